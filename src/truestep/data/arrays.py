@@ -1,0 +1,186 @@
+"""From pairs of arrays to checked, split data. The spiral, npz, idx and images all end here."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from truestep.data.bundle import SPLITS, Data, Spec, Wishes
+from truestep.data.examples import ArrayExamples, as_model_input
+from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
+from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError, listed
+
+log = logging.getLogger(__name__)
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+SCAN_BLOCK = 2**24  # values looked at together, so that a mapped file is never whole in memory
+
+
+@dataclass
+class Pair:
+    """Inputs and their targets, with the names under which the user knows them."""
+
+    x: np.ndarray
+    y: np.ndarray
+    x_name: str = "x"
+    y_name: str = "y"
+    place_of_row: Callable[[int], str] | None = None
+
+    def place(self, row: int) -> str:
+        return self.place_of_row(row) if self.place_of_row else f"{self.x_name}, row {row}"
+
+
+def assemble(
+    pairs: dict[str, Pair],
+    fingerprint: dict[str, str],
+    plan: SplitPlan,
+    wishes: Wishes,
+    augmentation: Augmentation | None = None,
+    labels: list[str] | None = None,
+    classes: int | None = None,
+) -> Data:
+    """`pairs` holds `train` and any of `val` and `test`. What it lacks is cut from `train`."""
+    source = pairs["train"]
+    for pair in pairs.values():
+        check_pair(pair, source.x.shape[1:])
+    spec = _describe(pairs, wishes, labels, classes)
+    targets = {
+        name: encode_targets(pair, spec, wishes.ignore_index) for name, pair in pairs.items()
+    }
+    rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=targets["train"].numpy())
+    if spec.kind == "image":
+        spec.encoding |= pixel_statistics(source.x, rows["train"])
+    if augmentation:
+        augmentation.check(source.x.shape[1:])
+
+    inputs = {name: held(pair.x) for name, pair in pairs.items()}
+    data = Data({}, spec, fingerprint, rows)
+    for name in SPLITS:
+        if name in rows or name in pairs:
+            home = "train" if name in rows else name
+            own_rows = torch.from_numpy(rows[name]) if name in rows else None
+            examples = ArrayExamples(inputs[home], targets[home], own_rows)
+            changes = augmentation if name == "train" else None
+            if changes or source.x.dtype == np.uint8:
+                examples.transform = PixelTransform(spec.encoding, changes, len(examples))
+            data.splits[name] = examples
+    data.train_targets = lambda: targets["train"].numpy()[rows["train"]]
+    data.may_ignore_targets = any(bool((t == wishes.ignore_index).any()) for t in targets.values())
+    data.locate = lambda split, i: (
+        source.place(int(rows[split][i])) if split in rows else pairs[split].place(i)
+    )
+    return data
+
+
+def held(inputs: np.ndarray) -> torch.Tensor | np.ndarray:
+    return inputs if isinstance(inputs, np.memmap) else as_model_input(inputs)
+
+
+def check_pair(pair: Pair, example_shape: tuple[int, ...]) -> None:
+    check_inputs(pair.x, pair.x_name, example_shape)
+    if pair.y.ndim == 0 or len(pair.x) != len(pair.y):
+        raise UsageError(
+            f"{pair.x_name} has {len(pair.x)} rows, but {pair.y_name} has shape {pair.y.shape}."
+        )
+    _check_finite(pair.y, pair.y_name)
+
+
+def check_inputs(x: np.ndarray, name: str, example_shape: tuple[int, ...]) -> None:
+    if x.dtype.kind not in "fiub":
+        raise UsageError(f"{name} must hold numbers, not {x.dtype}. For text columns use data=csv.")
+    if x.ndim < 2 or x.size == 0:
+        raise UsageError(f"{name} has shape {x.shape}; it must be examples x features, not empty.")
+    if x.shape[1:] != example_shape:
+        raise UsageError(
+            f"An example of {name} has shape {x.shape[1:]}, but a training one has {example_shape}."
+        )
+    _check_finite(x, name)
+
+
+def _check_finite(array: np.ndarray, name: str) -> None:
+    if array.dtype.kind != "f":
+        return
+    step = max(1, SCAN_BLOCK * len(array) // max(1, array.size))
+    for start in range(0, len(array), step):
+        block = array[start : start + step]
+        if not (float(block.min()) >= -FLOAT32_MAX and float(block.max()) <= FLOAT32_MAX):
+            index = np.argwhere(~(np.abs(block.astype(np.float64)) <= FLOAT32_MAX))[0]
+            column = f", column {', '.join(map(str, index[1:]))}" if len(index) > 1 else ""
+            raise UsageError(
+                f"{name}, row {start + index[0]}{column} (counting from 0) is "
+                f"{block[tuple(index)]}, which is not finite in float32. Mend or remove that row."
+            )
+
+
+def _describe(
+    pairs: dict[str, Pair], wishes: Wishes, labels: list[str] | None, classes: int | None
+) -> Spec:
+    x, y = pairs["train"].x, pairs["train"].y
+    is_image = x.dtype == np.uint8 and x.ndim in (3, 4)
+    shape = as_planes(torch.empty(0, *x.shape[1:])).shape[1:] if is_image else x.shape[1:]
+    natural = "regression" if y.dtype.kind == "f" else "classification"
+    task = wishes.task if wishes.task in ("classification", "regression") else natural
+    spec = Spec("image" if is_image else "array", task, list(shape), None)
+    spec.encoding = {"shape": list(x.shape[1:])}
+    if task == "regression":
+        spec.outputs = int(np.prod(y.shape[1:]))
+        return spec
+    if y.dtype.kind in "US":
+        labels = sorted(set(y.astype(str).ravel().tolist()))
+        spec.encoding["named_targets"] = True
+    count = classes or (0 if labels else count_classes(pairs["train"], wishes.ignore_index))
+    spec.labels = labels or [str(number) for number in range(count)]
+    spec.outputs = len(spec.labels)
+    if spec.outputs < 2:
+        raise UsageError(f"{pairs['train'].y_name} has one class only, so nothing can be learnt.")
+    return spec
+
+
+def count_classes(pair: Pair, ignore_index: int) -> int:
+    """The largest label plus one, unless that label looks like a slip."""
+    present, counts = np.unique(
+        pair.y[(pair.y != ignore_index) & (pair.y >= 0)], return_counts=True
+    )
+    if len(present) < 2:
+        return 2 * bool(len(present) and present[0])
+    count, runner_up = int(present[-1]) + 1, int(present[-2])
+    stray = count - runner_up > 2 and counts[-1] * 10 <= np.median(counts)
+    if stray or count > 2 * len(present) + 1:
+        row = np.argwhere(pair.y == present[-1])[0][0]
+        raise UsageError(
+            f"{pair.y_name}, row {row} (counting from 0) has the label {count - 1}, but only "
+            f"{len(present)} labels occur ({listed(present.astype(int).tolist())}). Labels must "
+            f"count from 0. Mend it, set data.classes={count} if it is right, or use "
+            "task=regression if these are amounts."
+        )
+    if absent := sorted(set(range(count)) - set(present.tolist())):
+        log.warning(f"{pair.y_name} has no example of the labels {listed(absent)}.")
+    return count
+
+
+def encode_targets(pair: Pair, spec: Spec, ignore_index: int) -> torch.Tensor:
+    y = np.asarray(pair.y)
+    if spec.labels is None:
+        if y.dtype.kind not in "fiub":
+            raise UsageError(f"Regression needs numbers, but {pair.y_name} holds {y.dtype}.")
+        return torch.from_numpy(y.astype(np.float32).reshape(-1, *(y.shape[1:] or [1])))
+    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.dtype.kind in "US":
+        number_of = {label: number for number, label in enumerate(spec.labels)}
+        numbers = np.vectorize(lambda label: number_of.get(label, -1), "l")(y.astype(str))
+        wrong = numbers < 0
+    else:
+        numbers = y.astype(np.int64)
+        outside = (numbers < 0) | (numbers >= len(spec.labels))
+        wrong = (numbers != y) | (outside & (numbers != ignore_index))
+    if wrong.any():
+        index = tuple(np.argwhere(wrong)[0])
+        raise UsageError(
+            f"{pair.y_name}, row {index[0]} (counting from 0) has the label {y[index]}, which is "
+            f"out of range: the classes are {listed(spec.labels)}. Mend it, or leave it out with "
+            "task.ignore_index."
+        )
+    return torch.from_numpy(numbers)

@@ -1,0 +1,76 @@
+"""Examples that lie in two arrays, batched by indexing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch, Examples
+
+SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
+
+
+@dataclass
+class ArrayExamples:
+    inputs: Tensor | np.ndarray  # a NumPy array here is memory-mapped
+    targets: Tensor
+    rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
+    transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.inputs, Tensor)
+
+    def __len__(self) -> int:
+        return len(self.targets if self.rows is None else self.rows)
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        rows = ids if self.rows is None else self.rows.index_select(0, ids)
+        if not self.targets.is_cpu:
+            rows = rows.to(self.targets.device, non_blocking=True)
+        if isinstance(self.inputs, Tensor):
+            inputs = self.inputs.index_select(0, rows)
+        else:
+            inputs = as_model_input(self.inputs[rows.numpy()])
+        if self.transform is not None:
+            inputs = self.transform(inputs, ids, seed)
+        return Batch(inputs, self.targets.index_select(0, rows), ids)
+
+    def near(self, device: torch.device) -> "ArrayExamples":
+        if device.type != "cuda" or not isinstance(self.inputs, Tensor):
+            return self
+        if (
+            self.inputs.nbytes
+            > SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+        ):
+            return self
+        rows = slice(None) if self.rows is None else self.rows
+        inputs, targets = self.inputs[rows].to(device), self.targets[rows].to(device)
+        return replace(self, inputs=inputs, targets=targets, rows=None)
+
+
+def as_model_input(array: np.ndarray) -> Tensor:
+    """Floats become float32 and whole numbers int64. Bytes stay, since they may be pixels."""
+    is_bytes = array.dtype == np.uint8
+    dtype = np.uint8 if is_bytes else np.int64 if array.dtype.kind in "iu" else np.float32
+    return torch.from_numpy(np.require(array, dtype, ["C", "A", "W", "E"]))
+
+
+@dataclass
+class FixedExamples:
+    """Some of a split's examples, the same in every epoch."""
+
+    source: Examples
+    ids: Tensor
+    in_memory: bool = True
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        return replace(self.source.fetch(self.ids[ids], 0), ids=ids)
+
+    def near(self, device: torch.device) -> "FixedExamples":
+        return self

@@ -1,0 +1,82 @@
+"""The IDX files of the MNIST family, gzipped or not."""
+
+import gzip
+import math
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from truestep.data.arrays import Pair, assemble
+from truestep.data.bundle import Data, Wishes, digest, existing_path
+from truestep.data.pixels import Augmentation
+from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError, listed
+
+DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+SPLIT_NAMES = {"train": "train", "val": "val|valid", "test": "t10k|test"}
+
+
+def load_idx(
+    plan: SplitPlan,
+    wishes: Wishes,
+    *,
+    path: str,
+    labels: list[str] | None,
+    crop_padding: int,
+    flip: bool,
+) -> Data:
+    folder = existing_path(path)
+    if not folder.is_dir():
+        raise UsageError(f"data.path must be the folder that holds the IDX files, not {folder}.")
+    found = {split: _find(folder, names) for split, names in SPLIT_NAMES.items()}
+    if found["train"] is None:
+        raise UsageError(
+            f"{folder} has no file like train-images-idx3-ubyte or train-images-idx3-ubyte.gz. "
+            f"It holds {listed(sorted(entry.name for entry in folder.iterdir())) or 'nothing'}."
+        )
+    pairs = {split: read_idx_pair(images) for split, images in found.items() if images}
+    content = digest(array for pair in pairs.values() for array in (pair.x, pair.y))
+    augmentation = Augmentation(crop_padding, flip)
+    return assemble(pairs, {"data.path": content}, plan, wishes, augmentation, labels)
+
+
+def _find(folder: Path, split_names: str) -> Path | None:
+    pattern = re.compile(rf"(?<![a-z])({split_names})[-_.]images", re.IGNORECASE)
+    files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.name[0] != "."]
+    files = [file for file in files if pattern.search(file.name)]
+    if len({re.split("images", file.name.lower())[0] for file in files}) > 1:
+        raise UsageError(
+            f"{folder} holds several data sets ({listed([file.name for file in files])}). "
+            "Put the one that you want in a folder of its own."
+        )
+    return files[0] if files else None
+
+
+def read_idx_pair(images: Path) -> Pair:
+    """The images in a file, with the labels in the file of the matching name."""
+    start = images.name.lower().split("images")[0] + "labels"
+    siblings = sorted(images.parent.iterdir())
+    labels = [file for file in siblings if file.is_file() and file.name.lower().startswith(start)]
+    if not labels:
+        raise UsageError(f"{images} has no file {start}-idx1-ubyte beside it.")
+    return Pair(read_idx(images), read_idx(labels[0]), str(images), str(labels[0]))
+
+
+def read_idx(path: Path) -> np.ndarray:
+    content = path.read_bytes()
+    try:
+        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is damaged ({error}). Download it again.") from error
+    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in DTYPES:
+        raise UsageError(f"{path} is not an IDX file.")
+    dtype, start = np.dtype(DTYPES[content[2]]), 4 + 4 * content[3]
+    shape = [int.from_bytes(content[i : i + 4], "big") for i in range(4, start, 4)]
+    if len(content) != start + math.prod(shape) * dtype.itemsize:
+        raise UsageError(
+            f"{path} is damaged: its {len(content):,} bytes don't fit the shape {shape} in its "
+            "header. Download it again."
+        )
+    return np.frombuffer(content, dtype, offset=start).reshape(shape)

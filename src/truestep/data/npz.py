@@ -1,0 +1,116 @@
+"""NumPy archives, and folders of .npy files."""
+
+import math
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from truestep.data.arrays import Pair, assemble
+from truestep.data.bundle import (
+    SPLITS,
+    Data,
+    Wishes,
+    digest_file,
+    existing_path,
+    refuse_if_too_large,
+)
+from truestep.data.pixels import Augmentation
+from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError, listed
+
+MAP_FROM = 256 * 2**20  # bytes; smaller arrays are read into memory
+
+
+def load_npz(
+    plan: SplitPlan,
+    wishes: Wishes,
+    *,
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    classes: int | None,
+    crop_padding: int,
+    flip: bool,
+) -> Data:
+    archive = Archive(existing_path(path))
+    pairs = {split: archive.pair(split) for split in SPLITS if f"x_{split}" in archive.names}
+    pairs["train"] = pairs.get("train") or archive.pair("train")
+    fingerprint = {"data.path": archive.digest()}
+    for split, other_path in (("val", val_path), ("test", test_path)):
+        if other_path is not None:
+            other = Archive(existing_path(other_path, key := f"data.{split}_path"))
+            pairs[split], fingerprint[key] = other.pair(split), other.digest()
+    augmentation = Augmentation(crop_padding, flip)
+    return assemble(pairs, fingerprint, plan, wishes, augmentation, classes=classes)
+
+
+class Archive:
+    """Arrays by name, in any letter case. A single .npy file is an archive that holds `x`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._zipped = zipfile.is_zipfile(path) and path.suffix != ".npy"
+        if self._zipped:
+            with zipfile.ZipFile(path) as archive:
+                members = [name for name in archive.namelist() if name.endswith(".npy")]
+            self.names = {Path(member).stem.lower(): member for member in members}
+        elif path.is_dir():
+            self.names = {file.stem.lower(): str(file) for file in sorted(path.glob("*.npy"))}
+        elif path.suffix == ".npy":
+            self.names = {"x": str(path)}
+        else:
+            raise UsageError(f"{path} is not an .npz archive, or is damaged. Tables need data=csv.")
+
+    def digest(self) -> str:
+        files = [self.path] if self._zipped else map(Path, self.names.values())
+        return " ".join(map(digest_file, files))
+
+    def pair(self, split: str) -> Pair:
+        suffix = f"_{split}" if f"x_{split}" in self.names else ""
+        x, y = f"x{suffix}", f"y{suffix}"
+        return Pair(self[x], self[y], f"{self.path}: {x}", f"{self.path}: {y}")
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.names:
+            raise UsageError(
+                f"{self.path} has no array {name}; it has {listed(list(self.names)) or 'none'}. "
+                "It needs x and y, or x_train and y_train with any of x_val, y_val, x_test, y_test."
+            )
+        try:
+            if self._zipped:
+                return self._member(self.names[name])
+            file = Path(self.names[name])
+            return np.load(file, mmap_mode="r" if file.stat().st_size >= MAP_FROM else None)
+        except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(
+                f"{self.path}: {name} is damaged, or holds Python objects instead of numbers "
+                f"({str(error).split('. ')[0]})."
+            ) from error
+
+    def _member(self, member: str) -> np.ndarray:
+        with zipfile.ZipFile(self.path) as archive, archive.open(member) as content:
+            entry = archive.getinfo(member)
+            if entry.file_size < MAP_FROM or entry.compress_type != zipfile.ZIP_STORED:
+                mend = "Save it with np.savez, not np.savez_compressed, and it is memory-mapped."
+                refuse_if_too_large(entry.file_size, f"{self.path}: {member}", mend)
+                return npy.read_array(content)
+            first_version = npy.read_magic(content) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(content)
+            if (
+                dtype.hasobject
+                or content.tell() + math.prod(shape) * dtype.itemsize > entry.file_size
+            ):
+                raise ValueError("its header doesn't fit its content")
+            offset = self._start_of(entry) + content.tell()
+        return np.memmap(self.path, dtype, "r", offset, shape, "F" if fortran_order else "C")
+
+    def _start_of(self, entry: zipfile.ZipInfo) -> int:
+        """A member's content follows a 30-byte header that ends with two more fields' lengths."""
+        with self.path.open("rb") as file:
+            file.seek(entry.header_offset + 26)
+            return entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))

@@ -1,0 +1,1 @@
+"""Tables: from a file as it was saved to a matrix of numbers."""

@@ -1,0 +1,212 @@
+"""What a column's cells mean: numbers, dates or words, however they are spelled."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from truestep.data.tables.dates import parse_dates
+from truestep.data.tables.layout import tidy
+from truestep.data.tables.reading import RawTable
+from truestep.errors import UsageError
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "<na>", "nat", "missing", "\\n"}
+    | {"?", ".", "-", "--", "–", "—", "#n/a", "#na", "#value!", "#div/0!", "#num!", "#ref!"}
+)
+# As a target these are more likely a class than a gap.
+POSSIBLE_LABELS = frozenset({"none", "nil", "missing", "-"})
+SPACES = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
+UNIT = r"[$€£¥%]"
+GROUPING = r"[ '’\x{a0}\x{202f}\x{2009}]"
+# With this decimal mark, and perhaps the other one between thousands.
+SPELLINGS = {
+    mark: (
+        rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}]|{GROUPING})\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"(e[-+]?\d+)?$|^[-+]?inf(inity)?$"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+@dataclass
+class Conventions:
+    """How a file spells things, where the user said so."""
+
+    missing: Collection[str] = ()
+    decimal: str | None = None
+
+
+class Column:
+    """A column of a table. Text is handled as its distinct values, which are usually few."""
+
+    def __init__(
+        self, table: RawTable, name: str, conventions: Conventions, *, is_target: bool = False
+    ) -> None:
+        self.table, self.name = table, name
+        self._cells = table.columns[name]
+        self._conventions = conventions
+        self._is_target = is_target
+        self.is_text = pa.types.is_string(self._cells.type)
+
+    @cached_property
+    def _distinct(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct values that aren't missing, and each row's index into them, or -1."""
+        cells = self._cells.cast(pa.large_string()) if self.is_text else self._cells
+        encoded = cells.combine_chunks().dictionary_encode()
+        values = encoded.dictionary
+        if self.is_text:
+            values = pc.utf8_trim(values, SPACES)
+            gaps = MISSING - POSSIBLE_LABELS if self._is_target else MISSING
+            gaps |= {word.lower() for word in self._conventions.missing}
+            absent = pc.is_in(pc.utf8_lower(values), pa.array(sorted(gaps), pa.large_string()))
+        else:
+            absent = pc.or_(pc.is_nan(values), pa.array(self._is_stated_gap(values.to_numpy())))
+        present = ~absent.to_numpy(zero_copy_only=False)
+        renumbered = np.append(np.where(present, np.cumsum(present) - 1, -1), -1)
+        return values.filter(present), renumbered[encoded.indices.fill_null(-1).to_numpy()]
+
+    def _is_stated_gap(self, numbers: np.ndarray) -> np.ndarray:
+        codes = [w for w in self._conventions.missing if re.fullmatch(r"-?\d+(\.\d*)?", w)]
+        return np.isin(numbers, [float(code) for code in codes])
+
+    def words(self) -> tuple[list[str], np.ndarray]:
+        """The sorted distinct values as text, and each row's index into them, or -1."""
+        values, codes = self._distinct
+        spelled = [tidy(v) if self.is_text else spell_number(v) for v in values.to_pylist()]
+        words = sorted(set(spelled))
+        position = {word: index for index, word in enumerate(words)}
+        return words, np.array([position[word] for word in spelled] + [-1])[codes]
+
+    def present(self) -> np.ndarray:
+        return self._distinct[1] >= 0 if self.is_text else ~np.isnan(self.numbers())
+
+    def is_blank(self) -> np.ndarray:
+        cells = self._cells
+        blank = pc.equal(pc.utf8_trim(cells, SPACES), "") if self.is_text else cells.is_null()
+        return blank.to_numpy()
+
+    @cached_property
+    def _bare(self) -> pa.Array:
+        """The distinct values without a unit, and with a plain minus sign."""
+        text = pc.replace_substring(pc.utf8_lower(self._distinct[0]), "−", "-")
+        text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")  # as accountants write it
+        text = pc.replace_substring_regex(text, rf"^([-+]?){UNIT}[\s\x{{a0}}]*", r"\1")
+        return pc.replace_substring_regex(text, rf"[\s\x{{a0}}\x{{202f}}]*{UNIT}$", "")
+
+    @cached_property
+    def _fits(self) -> dict[str, np.ndarray]:
+        """Per decimal mark, which distinct values are numbers when read with it."""
+        return {
+            mark: pc.match_substring_regex(self._bare, pattern).to_numpy(zero_copy_only=False)
+            for mark, pattern in SPELLINGS.items()
+        }
+
+    def is_numeric(self) -> bool:
+        """Mostly numbers. A few words among them are slips; many make it a column of codes."""
+        if not self.is_text:
+            return True
+        is_number = self._fits["."] | self._fits[","]
+        if self._is_target:
+            is_number = is_number | self._is_among(POSSIBLE_LABELS)
+        cells = is_number[self._distinct[1][self.present()]]
+        share, distinct_words = cells.mean() if len(cells) else 0.0, int((~is_number).sum())
+        mostly = share >= 0.9 or (share > 0.5 and distinct_words <= 5)
+        return bool(mostly and (self._fits["."] | self._fits[","]).any())
+
+    def _is_among(self, words: Collection[str]) -> np.ndarray:
+        choices = pa.array(sorted(words), pa.large_string())
+        return pc.is_in(self._bare, choices).to_numpy(zero_copy_only=False)
+
+    def shown_decimal(self) -> str | None:
+        """The decimal mark, if some value can be read with only one of the two."""
+        codes = self._distinct[1][self.present()]
+        only = {
+            mark: int((self._fits[mark] & ~self._fits[other])[codes].sum())
+            for mark, other in (".,", ",.")
+        }
+        return max(only, key=only.__getitem__) if any(only.values()) else None
+
+    def numbers(self) -> np.ndarray:
+        """float64, with NaN where a cell is missing. Anything else that isn't finite is refused."""
+        numbers = (
+            self._parsed() if self.is_text else self._cells.cast(pa.float64(), False).to_numpy()
+        )
+        if self._conventions.missing:
+            numbers = np.where(self._is_stated_gap(numbers), np.nan, numbers)
+        if (infinite := np.isinf(numbers)).any():
+            place = self.table.place(int(infinite.argmax()), self.name)
+            raise UsageError(f"{place} is infinite. Mend that cell, or empty it to have it filled.")
+        return numbers
+
+    def _parsed(self) -> np.ndarray:
+        mark = self._decimal()
+        gaps = self._is_among(POSSIBLE_LABELS)
+        if (wrong := ~self._fits[mark] & ~gaps).any():
+            row, value = self._first_of(wrong)
+            raise UsageError(
+                f"{self.table.place(row, self.name)} holds {value!r}, but the column holds numbers"
+                f"{' with a decimal comma' * (mark == ',')}. Mend that cell, or say what it is: "
+                f"\"data.missing=['{value}']\" for a gap, \"data.categorical=['{self.name}']\" if "
+                "the "
+                "column holds categories."
+            )
+        plain = pc.replace_substring_regex(self._bare, rf"^\+|[{'.,'.strip(mark)}]|{GROUPING}", "")
+        plain = pc.if_else(pa.array(gaps), "nan", pc.replace_substring(plain, ",", "."))
+        return np.append(plain.cast(pa.float64()).to_numpy(), np.nan)[self._distinct[1]]
+
+    def _decimal(self) -> str:
+        """What the user said, else what this column shows, else what the file's other columns
+        do."""
+        if mark := self._conventions.decimal or self.shown_decimal():
+            return mark
+        has = {
+            mark: pc.match_substring(self._bare, mark).to_numpy(zero_copy_only=False) & fits
+            for mark, fits in self._fits.items()
+        }
+        doubtful = has[","] | has["."] if self.table.delimiter == ";" else has[","]
+        if not (has["."] | has[","]).any():
+            return "."
+        if (mark := self._file_decimal()) or not doubtful.any():
+            return mark or "."
+        row, value = self._first_of(doubtful)
+        raise UsageError(
+            f"{self.table.place(row, self.name)}: in {value!r} the mark may be a decimal one or "
+            "part "
+            "thousands, and nothing in the file tells. Set data.decimal=comma or "
+            "data.decimal=point."
+        )
+
+    def _file_decimal(self) -> str | None:
+        others = (Column(self.table, name, self._conventions) for name in self.table.columns)
+        shown = {c.shown_decimal() for c in others if c.is_text and c.is_numeric()}
+        marks = (shown | {self.table.decimal}) - {None}
+        return marks.pop() if len(marks) == 1 else None
+
+    def _first_of(self, distinct_values: np.ndarray) -> tuple[int, str]:
+        values, codes = self._distinct
+        row = int(np.append(distinct_values, False)[codes].argmax())
+        return row, values[int(codes[row])].as_py()
+
+    def dates(self, preferred_order: str | None = None) -> tuple[np.ndarray, str] | str | None:
+        """Days since 1970 and the order of day, month and year; or why the dates can't be read;
+        or None if the column doesn't hold dates."""
+        if not self.is_text:
+            return None
+        values, codes = self._distinct
+        parsed = parse_dates(values, preferred_order)
+        if not isinstance(parsed, tuple):
+            return parsed
+        days, order = parsed
+        if np.isnan(days).any():
+            row, value = self._first_of(np.isnan(days))
+            return f"{value!r} in row {self.table.line_of(row)} is not a date like the others"
+        return np.append(days, np.nan)[codes], order
+
+
+def spell_number(number: float) -> str:
+    return str(int(number)) if float(number).is_integer() else repr(number)

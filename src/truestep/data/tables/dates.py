@@ -1,0 +1,61 @@
+"""Dates, as days since 1970."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TIME = (
+    r"(?:[T ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[AP]M)?"
+    r" ?(?:Z|UTC|(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
+)
+DATE = rf"^(?P<a>\d{{1,4}})[-/.](?P<b>\d\d?)[-/.](?P<c>\d{{4}}|\d\d?){TIME}$"
+MONTH = r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d\d$"
+ORDERS = {"year-month-day": "abc", "day-month-year": "cba", "month-day-year": "cab"}
+
+
+def parse_dates(
+    values: pa.Array, preferred_order: str | None
+) -> tuple[np.ndarray, str] | str | None:
+    """Days, NaN for a value that is no date, and the order of the fields. Or why dates can't be
+    read; or None if these aren't dates."""
+    first = values[:200]
+    if not len(first) or _share(first, DATE) <= 0.5:
+        spelled_out = (
+            len(first) and _share(first, MONTH) > 0.9 and _share(first, r"^.{6,30}$") > 0.9
+        )
+        return "dates with month names; write them as 2024-12-31" if spelled_out else None
+    found = pc.extract_regex(pc.utf8_upper(values), DATE)
+    fields = dict(zip([field.name for field in found.type], found.flatten(), strict=True))
+    is_pm = pc.equal(half := fields.pop("half").fill_null(""), "PM").to_numpy(zero_copy_only=False)
+    has_half = pc.not_equal(half, "").to_numpy(zero_copy_only=False)
+    number = {name: _whole_numbers(text) for name, text in fields.items()}
+    hour = np.where(has_half, number["hour"] % 12 + 12 * is_pm, number["hour"]) - number["zone"]
+    minute = number["minute"] - np.copysign(number["zone_minute"], number["zone"])
+    time_of_day = (hour + (minute + number["second"] / 60) / 60) / 24
+
+    readings = {order: _days(*(number[f] for f in places)) for order, places in ORDERS.items()}
+    failures = {order: int(np.isnan(days).sum()) for order, days in readings.items()}
+    if min(failures.values()) == len(values):
+        return "dates without a four-digit year; write them as 2024-12-31"
+    possible = [order for order in ORDERS if failures[order] == min(failures.values())]
+    if preferred_order in possible:
+        possible = [str(preferred_order)]
+    if not np.array_equal(readings[possible[0]], readings[possible[-1]], equal_nan=True):
+        return f"in dates like {values[0].as_py()}, day and month can't be told apart"
+    return readings[possible[0]] + time_of_day, possible[0]
+
+
+def _share(values: pa.Array, pattern: str) -> float:
+    return pc.mean(pc.match_substring_regex(values, f"(?i){pattern}")).as_py()
+
+
+def _whole_numbers(text: pa.Array) -> np.ndarray:
+    text = pc.utf8_ltrim(text.fill_null(""), "+")
+    return pc.if_else(pc.equal(text, ""), "0", text).cast(pa.int64()).to_numpy()
+
+
+def _days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
+    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    first, following = ((months + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
+    valid = (year >= 1000) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
+    return np.where(valid, first + day - 1, np.nan)

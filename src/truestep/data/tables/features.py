@@ -1,0 +1,147 @@
+"""Columns as model inputs. A feature is a dict of plain values, fitted on training rows alone."""
+
+import logging
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from truestep.data.tables.cells import Column
+from truestep.data.tables.layout import name_key
+from truestep.errors import UsageError, listed
+
+log = logging.getLogger(__name__)
+
+Feature = dict[str, Any]
+
+MOST_CATEGORIES = 100
+FEWEST_ROWS_TO_JUDGE = 20
+IDENTIFIER_NAME = re.compile(r"(^|_)(id|uuid|index|idx|key)$|^unnamed|^_*index_level|^(row|no|#)$")
+
+
+class LeftOut(Exception):
+    """A column tells the model nothing that it could use; the message says why."""
+
+
+def fit_feature(
+    column: Column, train_rows: np.ndarray, *, categorical: bool = False, keep: bool = False
+) -> tuple[Feature, np.ndarray]:
+    """The column's feature, and its values for `fill`. `keep` overrules the identifier guess."""
+    feature: Feature = {"name": column.name}
+    if not categorical:
+        if column.is_numeric():
+            numbers = column.numbers()
+            if not keep:
+                _reject_numbered_rows(column.name, numbers)
+            return feature | {"type": "number"} | _scale(numbers[train_rows]), numbers
+        dates = column.dates()
+        if isinstance(dates, str):
+            raise LeftOut(dates)
+        if dates is not None:
+            days, order = dates
+            return feature | {"type": "date", "order": order} | _scale(days[train_rows]), days
+    words, codes = column.words()
+    if not (keep or categorical):
+        _reject_unique_text(words, codes)
+    counts = np.bincount(codes[train_rows] + 1, minlength=len(words) + 1)
+    if np.count_nonzero(counts) < 2:
+        raise LeftOut("constant" if words else "empty")
+    frequent = sorted(np.argsort(-counts[1:], kind="stable")[:MOST_CATEGORIES])
+    categories = [words[index] for index in frequent if counts[index + 1]]
+    spellings = Counter(word.casefold() for word in categories)
+    if alike := [word for word in categories if spellings[word.casefold()] > 1]:
+        log.warning(f"Column {column.name!r}: {listed(alike)} count as different categories.")
+    feature |= {"type": "category", "categories": categories, "has_gaps": bool(counts[0])}
+    return feature, _category_numbers(feature, words, codes)
+
+
+def _scale(numbers: np.ndarray) -> Feature:
+    gaps = np.isnan(numbers)
+    has_gaps = bool(gaps.any())
+    known = numbers[~gaps] if has_gaps else numbers
+    if not len(known):
+        raise LeftOut("empty")
+    varies = known.min() < known.max()
+    if not (varies or has_gaps):
+        raise LeftOut("constant")
+    spread = float(known.std()) if varies else 1.0
+    return {"mean": float(known.mean()), "std": spread, "has_gaps": has_gaps}
+
+
+def _reject_numbered_rows(name: str, numbers: np.ndarray) -> None:
+    start = numbers[:1000][~np.isnan(numbers[:1000])]
+    if (start != start.round()).any() or len(np.unique(start)) < max(3, len(start)):
+        return
+    distinct = np.unique(known := numbers[~np.isnan(numbers)])
+    counts_rows = len(known) >= FEWEST_ROWS_TO_JUDGE and np.ptp(distinct) == len(known) - 1
+    is_named_so = IDENTIFIER_NAME.search(name_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", "_", name)))
+    if len(distinct) == len(known) and (counts_rows or is_named_so):
+        raise LeftOut("identifier: another whole number in every row")
+
+
+def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
+    rows = int((codes >= 0).sum())
+    if rows >= FEWEST_ROWS_TO_JUDGE and len(words) > rows / 2:
+        wordy = np.mean([word.count(" ") for word in words[:1000]]) >= 3
+        raise LeftOut(f"{'free text' if wordy else 'identifier'}: {len(words):,} different values")
+
+
+def _category_numbers(feature: Feature, words: list[str], codes: np.ndarray) -> np.ndarray:
+    """Per row: its category's number, the one after the last for a gap, or -1 if it is unknown."""
+    known = feature["categories"]
+    exact = {word: number for number, word in enumerate(known)}
+    loose = {word.casefold(): number for word, number in exact.items()}
+    numbers = [exact.get(word, loose.get(word.casefold(), -1)) for word in words]
+    return np.array([*numbers, len(known) if feature["has_gaps"] else -1], dtype=np.int32)[codes]
+
+
+def read_values(feature: Feature, column: Column) -> np.ndarray:
+    """Another file's values of a fitted feature."""
+    if feature["type"] == "number":
+        return column.numbers()
+    if feature["type"] == "date":
+        dates = column.dates(feature["order"]) if column.present().any() else (column.numbers(), "")
+        if not isinstance(dates, tuple):
+            why = dates or "it held dates in training, but not here"
+            raise UsageError(f"{column.table.path}, column {column.name!r}: {why}.")
+        return dates[0]
+    words, codes = column.words()
+    numbers = _category_numbers(feature, words, codes)
+    if unknown := [words[code] for code in np.unique(codes[(numbers < 0) & (codes >= 0)])]:
+        log.warning(
+            f"{column.table.path}, column {column.name!r}: training didn't know {listed(unknown)}, "
+            "which counts as none of its categories."
+        )
+    return numbers
+
+
+def input_names(feature: Feature) -> list[str]:
+    """The name of each model input that the feature fills."""
+    name = feature["name"]
+    own = [f"{name}={c}" for c in feature["categories"]] if "categories" in feature else [name]
+    return own + [f"{name} is missing"] * feature["has_gaps"]
+
+
+def fill(feature: Feature, values: np.ndarray, target: np.ndarray) -> None:
+    """Write the feature's inputs into `target`, which has a row for each of them."""
+    if feature["type"] == "category":
+        for number, row in enumerate(target):
+            row[:] = values == number
+        return
+    target[0] = (values - feature["mean"]) / feature["std"]
+    gaps = np.isnan(target[0])
+    target[0, gaps] = 0.0  # the training mean
+    if feature["has_gaps"]:
+        target[1] = gaps
+
+
+def describe(feature: Feature) -> str:
+    if feature["type"] == "category":
+        count = len(feature["categories"])
+        text = f"{count} categories: {listed(feature['categories'], 4)}"
+        text = f"the most frequent {text}" if count == MOST_CATEGORIES else text
+        return text + "; gaps are one more" * feature["has_gaps"]
+    text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
+    text = f"date ({feature['order']}), as days" if feature["type"] == "date" else text
+    return text + "; gaps filled and marked" * feature["has_gaps"]

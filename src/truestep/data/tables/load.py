@@ -1,0 +1,211 @@
+"""A table as training data, and other tables in the same encoding."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from truestep.data.bundle import Data, Spec, Wishes, digest_file, existing_file, refuse_if_too_large
+from truestep.data.examples import ArrayExamples
+from truestep.data.splits import SplitPlan
+from truestep.data.tables import features
+from truestep.data.tables.cells import Column, Conventions
+from truestep.data.tables.features import Feature
+from truestep.data.tables.reading import TOO_LARGE, RawTable, read_table
+from truestep.data.tables.targets import describe_target, read_targets
+from truestep.errors import UsageError, listed
+
+log = logging.getLogger(__name__)
+
+DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
+
+
+def load_table(
+    plan: SplitPlan,
+    wishes: Wishes,
+    *,
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    target: str | None,
+    group: str | None,
+    drop: Sequence[str],
+    keep: Sequence[str],
+    categorical: Sequence[str],
+    missing: Sequence[str],
+    decimal: str,
+    delimiter: str | None,
+) -> Data:
+    file = existing_file(path)
+    conventions = Conventions(list(missing), DECIMAL_MARKS[decimal])
+    as_text = [*categorical, *filter(None, [group])]
+    table = read_table(file, list(filter(None, [target])), as_text, delimiter, conventions.decimal)
+    if not table.size:
+        raise UsageError(f"{file} has a header but no rows.")
+    if target is None:
+        raise UsageError(
+            f"Set data.target to the column to predict: {listed(list(table.columns), 20)}."
+        )
+    target = table.require(target, "data.target")
+    group = group and table.require(group, "data.group")
+    named = {"drop": drop, "keep": keep, "categorical": categorical}
+    chosen = {k: {table.require(name, f"data.{k}") for name in names} for k, names in named.items()}
+
+    column = Column(table, target, conventions, is_target=True)
+    spec = describe_target(column, wishes.task, categorical=target in chosen["categorical"])
+    targets, has_target = read_targets(column, spec)
+    usable = _rows_with_target(table, has_target)
+    others = {split: name for split, name in (("val", val_path), ("test", test_path)) if name}
+    groups = _groups(Column(table, group, conventions))[usable] if group else None
+    cut = plan.cut(len(usable), given=others, targets=targets[usable], groups=groups)
+    rows = {split: usable[positions] for split, positions in cut.items()}
+    if spec.labels is None:
+        spec.target_mean = float(targets[rows["train"]].mean())
+        spec.target_std = float(targets[rows["train"]].std()) or 1.0
+
+    notes = dict.fromkeys(table.columns, "left out (data.drop)")
+    notes[target] = f"target: {_describe_target(spec)}"
+    if group and group != target:
+        notes[group] = "left out (keeps its rows in one split)"
+    candidates = [n for n in table.columns if n not in {target, group, *chosen["drop"]}]
+    fitted, inputs = _fit_features(table, candidates, rows["train"], conventions, chosen, notes)
+    spec.input_shape = [inputs.shape[1]]
+    spec.encoding |= {"target": target, "features": fitted, "conventions": asdict(conventions)}
+
+    encoded = _as_tensor(targets, spec)
+    splits = {
+        split: ArrayExamples(inputs, encoded, torch.from_numpy(r)) for split, r in rows.items()
+    }
+    data = Data(dict(splits), spec, {"data.path": digest_file(file)}, rows)
+    places: dict[str, Callable[[int], str]] = {}
+    for split, name in others.items():
+        other = existing_file(name, key := f"data.{split}_path")
+        data.splits[split], places[split] = encode_table(other, spec, with_targets=True)
+        data.fingerprint[key] = digest_file(other)
+    data.locate = lambda split, i: (
+        table.place(rows[split][i]) if split in rows else places[split](i)
+    )
+    data.train_targets = lambda: targets[rows["train"]]
+    data.feature_names = [name for feature in fitted for name in features.input_names(feature)]
+    data.column_notes = list(notes.items())
+    return data
+
+
+def _describe_target(spec: Spec) -> str:
+    if spec.labels is None:
+        return f"regression, mean {spec.target_mean:.4g}, spread {spec.target_std:.3g}"
+    other_reading = " (task=regression reads them as amounts)" * spec.encoding["numeric_target"]
+    return f"{len(spec.labels)} classes: {listed(spec.labels, 6)}{other_reading}"
+
+
+def _as_tensor(targets: np.ndarray, spec: Spec) -> torch.Tensor:
+    if spec.labels is not None:
+        return torch.from_numpy(targets)
+    return torch.from_numpy((targets - spec.target_mean) / spec.target_std).float().unsqueeze(1)
+
+
+def _groups(column: Column) -> np.ndarray:
+    codes = column.words()[1]
+    return np.where(codes >= 0, codes, -1 - np.arange(len(codes)))  # a row without one is alone
+
+
+def _blank_rows(table: RawTable) -> np.ndarray:
+    """Rows of nothing but delimiters, as spreadsheets write an empty row."""
+    blank = np.ones(table.size, dtype=bool)
+    for name in table.columns:
+        if table.delimiter is None or not blank.any():
+            return np.zeros(table.size, dtype=bool)
+        blank &= Column(table, name, Conventions()).is_blank()
+    return blank
+
+
+def _rows_with_target(table: RawTable, has_target: np.ndarray) -> np.ndarray:
+    if not has_target.all() and (lacking := ~has_target & ~_blank_rows(table)).any():
+        log.warning(
+            f"{table.path}: {lacking.sum():,} rows have no target and are dropped "
+            f"(the first is row {table.line_of(int(lacking.argmax()))})."
+        )
+    return np.flatnonzero(has_target)
+
+
+def _fit_features(
+    table: RawTable,
+    names: list[str],
+    train_rows: np.ndarray,
+    conventions: Conventions,
+    chosen: dict[str, set[str]],
+    notes: dict[str, str],
+) -> tuple[list[Feature], torch.Tensor]:
+    fitted: list[Feature] = []
+    blocks: list[np.ndarray] = []
+    for name in names:
+        column = Column(table, name, conventions)
+        keep = name in chosen["keep"] or (len(names) == 1 and column.is_numeric())
+        try:
+            feature, values = features.fit_feature(
+                column, train_rows, categorical=name in chosen["categorical"], keep=keep
+            )
+        except features.LeftOut as reason:
+            notes[name] = f"left out ({reason})"
+            continue
+        notes[name] = features.describe(feature)
+        fitted.append(feature)
+        blocks.append(_block(feature, values, table, sum(map(len, blocks))))
+        if not column.is_text:  # text stays, since it may show another column's decimal mark
+            del table.columns[name]
+    if not fitted:
+        reasons = listed([f"{name}: {note}" for name, note in notes.items()], 10)
+        raise UsageError(f"{table.path} has no column to learn from. {reasons}.")
+    table.columns.clear()
+    pa.default_memory_pool().release_unused()
+    return fitted, _side_by_side(blocks)
+
+
+def _block(feature: Feature, values: np.ndarray, table: RawTable, earlier: int = 0) -> np.ndarray:
+    width = len(features.input_names(feature))
+    refuse_if_too_large(8 * (earlier + width) * table.size, f"Encoding {table.path}", TOO_LARGE)
+    block = np.empty((width, table.size), dtype=np.float32)
+    features.fill(feature, values, block)
+    return block
+
+
+def _side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
+    """Rows x inputs. Transposing a slab at a time stays within the processor's cache."""
+    size, slab = blocks[0].shape[1], 2048
+    matrix = np.empty((size, sum(map(len, blocks))), dtype=np.float32)
+    for start in range(0, size, slab):
+        matrix[start : start + slab] = np.concatenate(
+            [b[:, start : start + slab] for b in blocks]
+        ).T
+    return torch.from_numpy(matrix)
+
+
+def encode_table(
+    path: Path, spec: Spec, *, with_targets: bool
+) -> tuple[ArrayExamples, Callable[[int], str]]:
+    """A table's rows as training encoded its own, and each example's place in the file."""
+    fitted, target = spec.encoding["features"], spec.encoding["target"]
+    conventions = Conventions(**spec.encoding["conventions"])
+    as_text = [feature["name"] for feature in fitted if feature["type"] != "number"]
+    as_text += [] if spec.encoding["numeric_target"] else [target]
+    table = read_table(path, [f["name"] for f in fitted], as_text, decimal=conventions.decimal)
+    names = [table.require(feature["name"], "the model was trained on it") for feature in fitted]
+    if with_targets:
+        column = Column(table, table.require(target, "the target"), conventions, is_target=True)
+        values, has_target = read_targets(column, spec)
+        targets, rows = _as_tensor(values, spec), _rows_with_target(table, has_target)
+    else:
+        targets, rows = torch.zeros(table.size), np.flatnonzero(~_blank_rows(table))
+    if not len(rows):
+        raise UsageError(f"{path} has no rows{' with a target' * with_targets}.")
+    blocks = [
+        _block(feature, features.read_values(feature, Column(table, name, conventions)), table)
+        for feature, name in zip(fitted, names, strict=True)
+    ]
+    table.columns.clear()
+    examples = ArrayExamples(_side_by_side(blocks), targets, torch.from_numpy(rows))
+    return examples, lambda example: table.place(rows[example])

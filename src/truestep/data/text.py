@@ -1,0 +1,173 @@
+"""Text for language models: a file of characters, or of token ids."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch
+from truestep.data.bundle import (
+    Data,
+    Spec,
+    Wishes,
+    digest_file,
+    existing_file,
+    refuse_if_too_large,
+)
+from truestep.data.encodings import detect_encoding, open_bytes
+from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError
+
+TOKEN_SUFFIXES = (".bin", ".npy")
+BYTES_PER_CHARACTER = 12  # while a text is being turned into ids
+LARGEST_VOCABULARY = 2**20
+
+
+@dataclass
+class Windows:
+    """Consecutive windows of tokens, each with the same window one token on as its target.
+
+    For evaluation the last one is padded, so that every token but the first is scored once.
+    For training (`moving`) all are full, and they move by a random offset each epoch.
+    """
+
+    tokens: np.ndarray
+    context: int
+    ignore_index: int = -100
+    moving: bool = False
+
+    @property
+    def in_memory(self) -> bool:
+        return not isinstance(self.tokens, np.memmap)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.tokens) - 1, self.context)
+        return max(1, whole + (rest > 0 and not self.moving))
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        starts, last = ids.numpy() * self.context, len(self.tokens) - 1
+        if self.moving:
+            starts = np.minimum(starts + seed % self.context, max(0, last - self.context))
+        positions = starts[:, None] + np.arange(self.context + 1)
+        window = np.asarray(self.tokens[np.minimum(positions, last)]).astype(np.int64)
+        targets = np.where(positions[:, 1:] <= last, window[:, 1:], self.ignore_index)
+        return Batch(torch.from_numpy(window[:, :-1].copy()), torch.from_numpy(targets), ids)
+
+    def near(self, device: torch.device) -> "Windows":
+        return self
+
+
+def load_text(
+    plan: SplitPlan,
+    wishes: Wishes,
+    *,
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    context: int,
+    token_dtype: str,
+    vocab_size: int | None,
+) -> Data:
+    paths = {"train": path, "val": val_path, "test": test_path}
+    keys = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+    files = {split: existing_file(name, keys[split]) for split, name in paths.items() if name}
+    encoding: dict[str, Any] = {"context": context, "token_dtype": token_dtype}
+    if files["train"].suffix in TOKEN_SUFFIXES:
+        tokens = {split: read_tokens(file, encoding, vocab_size) for split, file in files.items()}
+        vocab_size = vocab_size or max(int(ids.max()) for ids in tokens.values()) + 1
+    else:
+        texts = {split: read_text(file) for split, file in files.items()}
+        encoding["characters"] = "".join(sorted(set().union(*texts.values())))
+        vocab_size = max(vocab_size or 0, len(encoding["characters"]))
+        tokens = {
+            split: encode_text(text, encoding["characters"], str(files[split]))
+            for split, text in texts.items()
+        }
+    tokens = _cut_from_the_end(tokens, plan)
+    for split, ids in tokens.items():
+        if len(ids) < 2:
+            raise UsageError(
+                f"{files.get(split, path)} is too short: {split} gets {len(ids)} tokens."
+            )
+    splits = {
+        split: Windows(ids, context, wishes.ignore_index, moving=split == "train")
+        for split, ids in tokens.items()
+    }
+    spec = Spec("text", "language_model", [context], vocab_size, encoding=encoding)
+    fingerprint = {keys[split]: digest_file(file) for split, file in files.items()}
+    data = Data(dict(splits), spec, fingerprint, may_ignore_targets=True)
+    data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
+    return data
+
+
+def _cut_from_the_end(tokens: dict[str, np.ndarray], plan: SplitPlan) -> dict[str, np.ndarray]:
+    """Neighbouring windows are too alike for a random split, so the end is held out."""
+    whole, end = tokens["train"], len(tokens["train"])
+    for split, fraction in (("test", plan.test_fraction), ("val", plan.val_fraction)):
+        if fraction and split not in tokens:
+            start = max(0, int(end - fraction * len(whole)))
+            tokens[split], end = whole[start:end], start
+    tokens["train"] = whole[:end]
+    return {split: tokens[split] for split in ("train", "val", "test") if split in tokens}
+
+
+def read_text(path: Path) -> str:
+    mend = "Tokenise it into a .bin or .npy file of ids, which is memory-mapped."
+    refuse_if_too_large(path.stat().st_size * BYTES_PER_CHARACTER, f"The text {path}", mend)
+    try:
+        with open_bytes(path) as file:
+            content = file.read()
+        if (encoding := detect_encoding(content)) is None:
+            raise UsageError(f"{path} is not text. A file of token ids must end in .bin or .npy.")
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UsageError(f"{path} can't be read as text ({error}). Save it as UTF-8.") from error
+
+
+def encode_text(text: str, characters: str, source: str) -> np.ndarray:
+    points = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+    table = np.full(0x110000, -1, dtype=np.int32)
+    table[[ord(character) for character in characters]] = np.arange(len(characters))
+    ids = table[points]
+    if len(ids) and ids.min() < 0:
+        position = int(ids.argmin())
+        raise UsageError(
+            f"{source}, line {text.count(chr(10), 0, position) + 1}: the character "
+            f"{text[position]!r} was not in the text that the model learnt from."
+        )
+    return ids
+
+
+def read_tokens(path: Path, encoding: dict[str, Any], vocab_size: int | None) -> np.ndarray:
+    try:
+        if path.suffix == ".npy":
+            tokens = np.load(path, mmap_mode="r")
+        else:
+            tokens = np.memmap(path, dtype=encoding["token_dtype"], mode="r")
+    except (ValueError, EOFError) as error:
+        raise UsageError(
+            f"{path} can't be read as token ids ({error}). For a .bin file, check data.token_dtype."
+        ) from error
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
+        raise UsageError(
+            f"{path} must be one row of whole numbers, not {tokens.dtype} {tokens.shape}."
+        )
+    limit = vocab_size or LARGEST_VOCABULARY
+    if tokens.min() < 0 or int(tokens.max()) >= limit:
+        position = int(tokens.argmin() if tokens.min() < 0 else tokens.argmax())
+        raise UsageError(
+            f"{path}: token {position:,} is {tokens[position]}, outside 0 to {limit - 1}. "
+            "Check data.vocab_size and data.token_dtype."
+        )
+    return tokens
+
+
+def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
+    """Tokens as text; as numbers if the model learnt from a file of ids."""
+    if (characters := encoding.get("characters")) is None:
+        return "".join(f"{token} " for token in tokens)
+    return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)

@@ -1,0 +1,53 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from truestep.engine.replica import Replica
+
+
+class Ema:
+    """As `torch.optim.swa_utils.AveragedModel`, without a second module: it starts from the
+    weights after the first update, and buffers are the trained model's."""
+
+    def __init__(self, model: Replica, decay: float) -> None:
+        self._model = model
+        self._decay = decay
+        self._weights: list[torch.Tensor] = list(model.trainable.values())
+        self._averages = [weight.detach().clone() for weight in self._weights]
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(self._averages, self._weights, 1 - self._decay if step > 1 else 1.0)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model holds the averaged weights."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for weight, average in zip(self._weights, self._averages, strict=True):
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A complete state dict of the model, so that it loads strictly."""
+        averages = dict(zip(map(id, self._weights), self._averages, strict=True))
+        # Tied weights stand under each of their names.
+        named = self._model.bare.named_parameters(remove_duplicate=False)
+        averaged = {
+            name: self._model.whole(averages[id(p)]) for name, p in named if p.requires_grad
+        }
+        return self._model.state_dict() | averaged
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._averages = [self._model.like(p, state[n]) for n, p in self._model.trainable.items()]

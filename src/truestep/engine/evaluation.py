@@ -1,0 +1,113 @@
+"""Scoring a split so that every example, or token, counts once."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch, Task
+from truestep.engine.ema import Ema
+from truestep.engine.loading import Loader
+from truestep.engine.replica import Replica
+from truestep.errors import Diverged
+from truestep.signals import StopRequest
+from truestep.tensors import map_tensors, precise_sum
+
+
+@dataclass
+class Scores:
+    metrics: dict[str, float]
+    details: dict[str, Any]  # for pictures: a confusion matrix, or predictions and targets
+
+
+class Tally:
+    """One rank's running totals over a split."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._metric = task._new_metric()
+        self._sums: dict[str, list[Any]] = {}  # per name, a total and what it is divided by
+
+    def add(self, outputs: Any, batch: Batch) -> None:
+        self._add("loss", self._task.validation_loss(outputs, batch), self._task.weight(batch))
+        for name, values in self._task.metrics(outputs, batch).items():
+            values = torch.as_tensor(values)
+            # A single number is taken as the mean over the batch's examples.
+            values = values if values.ndim else values.expand(len(batch))
+            self._add(name, values, values.numel())
+        if self._metric is not None:
+            self._metric.update(outputs, batch)
+
+    def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
+        pair = self._sums.setdefault(name, [0.0, 0.0])
+        pair[0] += precise_sum(values)
+        pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
+
+    def state(self) -> dict[str, Any]:
+        metric = None if self._metric is None else self._metric.state()
+        return map_tensors({"sums": self._sums, "metric": metric}, Tensor.cpu)
+
+    def finalise(self, states: list[dict[str, Any]], split: str) -> Scores:
+        means = {}
+        for name in dict.fromkeys(name for state in states for name in state["sums"]):
+            pairs = [state["sums"][name] for state in states if name in state["sums"]]
+            total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
+            means[name] = total / weight if weight else math.nan
+        others: Mapping[str, float] = {}
+        details: dict[str, Any] = {}
+        if self._metric is not None:
+            others, details = self._metric.finalise([s["metric"] for s in states], means["loss"])
+        named = {f"{split}/{name}": value for name, value in {**means, **others}.items()}
+        return Scores(named, details)
+
+
+@contextmanager
+def scoring(model: Replica, ema: Ema | None) -> Iterator[None]:
+    """Inside, `model.bare` is the model that is scored and shipped: the EMA, if there is one."""
+    with ema.applied() if ema else nullcontext(), model.evaluating():
+        yield
+
+
+@dataclass
+class Evaluator:
+    """Scores one split, in fp32 whatever the precision of training."""
+
+    split: str
+    model: Replica
+    task: Task
+    loader: Loader
+    ema: Ema | None = None
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def run(self, step: int) -> Scores:
+        """As `score`, for a run in training: a loss that is not finite ends it."""
+        scores = self.score()
+        if not math.isfinite(loss := scores.metrics[f"{self.split}/loss"]):
+            raise Diverged(f"At step {step} {self.split}/loss is not finite ({loss}).")
+        return scores
+
+    def score(self) -> Scores:
+        while True:
+            try:
+                with scoring(self.model, self.ema):
+                    tally = self._tally()
+                return tally.finalise(self.model.ranks.gather(tally.state()), self.split)
+            except (RuntimeError, MemoryError) as error:
+                if not self.loader.shrink_after(error):
+                    raise
+
+    def _tally(self) -> Tally:
+        tally = Tally(self.task)
+        for index, micro_batches in enumerate(self.loader):
+            # A cluster won't wait for a long evaluation. The resumed run does it again.
+            if index and self.model.ranks.any(bool(self.stop))[0]:
+                raise self.stop.interruption()
+            for batch in micro_batches:
+                outputs = self.task.forward(self.model.bare, batch)
+                if not batch.filler:
+                    tally.add(outputs, batch)
+        return tally

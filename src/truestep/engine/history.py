@@ -1,0 +1,126 @@
+"""What a run remembers of its past: partial means, the best score, and an exploding loss."""
+
+import math
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from truestep.errors import Diverged
+
+
+@dataclass
+class _Remembered:
+    """A dataclass whose fields are its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class History(_Remembered):
+    """Counts the updates, and makes the lines of metrics.jsonl."""
+
+    step: int = 0
+    step_is_open: bool = False  # updated, but not yet evaluated and logged
+    unlogged_updates: int = 0
+    loss_sum: float = 0.0
+    norm_sum: float = 0.0
+    clipped_updates: int = 0
+    lr: float = 0.0
+    latest: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.start_clock(0.0)
+
+    def start_clock(self, earlier_seconds: float) -> None:
+        self._started = time.perf_counter() - earlier_seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def add_update(self, loss: float, norm: float, clipped: bool, lr: float) -> None:
+        self.step += 1
+        self.step_is_open = True
+        self.unlogged_updates += 1
+        self.loss_sum += loss
+        self.norm_sum += norm
+        self.clipped_updates += clipped
+        self.lr = lr
+
+    def close_step(
+        self, epoch: int, scores: dict[str, float], with_training: bool
+    ) -> dict[str, Any] | None:
+        """This step's line, if it has anything to say."""
+        self.step_is_open = False
+        if not (scores or with_training):
+            return None
+        values = (self._take_means() if with_training else {}) | scores
+        self.latest |= values
+        return {"step": self.step, "epoch": epoch, **values, "time/seconds": round(self.seconds, 4)}
+
+    def _take_means(self) -> dict[str, float]:
+        means = {
+            "train/loss": self.loss_sum / self.unlogged_updates,
+            "lr": self.lr,
+            "grad_norm": self.norm_sum / self.unlogged_updates,
+            "clip_fraction": self.clipped_updates / self.unlogged_updates,
+        }
+        self.unlogged_updates = self.clipped_updates = 0
+        self.loss_sum = self.norm_sum = 0.0
+        return means
+
+
+@dataclass
+class Best(_Remembered):
+    """The best evaluation so far, and early stopping."""
+
+    step: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    evaluations_since: int = 0
+
+    def __init__(self, monitor: str, mode: str, patience: int | None = None) -> None:
+        self.monitor, self.mode, self.patience = monitor, mode, patience
+        self.scores = {}
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.evaluations_since >= self.patience
+
+    def consider(self, scores: dict[str, float], step: int) -> bool:
+        """Whether these scores are the new best. A tie keeps the earlier one."""
+        new, old = scores[self.monitor], self.scores.get(self.monitor, math.nan)
+        improved = math.isnan(old) or (new < old if self.mode == "min" else new > old)
+        self.evaluations_since = 0 if improved else self.evaluations_since + 1
+        if improved:
+            self.step, self.scores = step, dict(scores)
+        return improved
+
+
+@dataclass
+class ExplosionGuard(_Remembered):
+    """Ends a run whose loss is finite, but far above where it began and not coming back."""
+
+    first_loss: float | None = None
+    updates_above: int = 0
+
+    def __init__(self, factor: float | None, patience: int) -> None:
+        self.factor, self.patience = factor, patience
+
+    def check(self, loss: float, step: int, total_steps: int) -> None:
+        if self.first_loss is None:
+            self.first_loss = loss
+        # At least 1, since a model that starts well trained has a first loss near zero.
+        above = self.factor is not None and loss > self.factor * max(abs(self.first_loss), 1.0)
+        self.updates_above = self.updates_above + 1 if above else 0
+        # At the end there is no time to recover, so only one hard batch is forgiven.
+        if self.updates_above >= (self.patience if step < total_steps else min(2, self.patience)):
+            raise Diverged(
+                f"At step {step} the loss has exploded: it is {loss:.3g}, and has been over "
+                f"{self.factor:g} times its first value ({self.first_loss:.3g}) for "
+                f"{self.updates_above} updates. The likely cause is too high a learning rate: "
+                "lower optimizer.lr or trainer.clip_norm."
+            )

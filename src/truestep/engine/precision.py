@@ -1,0 +1,75 @@
+"""Autocast and, for fp16, the gradient scaler."""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Gradients that overflow even when scaled down a thousandfold are not fp16's fault.
+LOWEST_SCALE = 2.0**-10
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    """Turn `amp` into the best format that the device computes natively."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if asked == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
+    if asked != "amp":
+        return asked
+    if capability >= (8, 0) or (device.type == "cpu" and _cpu_has_bf16()):
+        return "bf16"
+    if capability >= (7, 0):
+        return "fp16"
+    log.info(f"precision=amp: no 16-bit format is faster on this {device.type}, so fp32 is used.")
+    return "fp32"
+
+
+def _cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device, initial_scale: float = 2.0**16) -> None:
+        self.name = name
+        self._device_type = device.type
+        self._scaler = torch.GradScaler(device.type, initial_scale) if name == "fp16" else None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.name == "fp32":
+            return nullcontext()
+        return torch.autocast(self._device_type, DTYPES[self.name])
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss) if self._scaler else loss
+
+    def unscale(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._scaler:
+            self._scaler.unscale_(optimizer)
+
+    def lower_scale(self) -> bool:
+        """After a gradient that is not finite: whether a try at a lower scale is left."""
+        if not self._scaler or (scale := self._scaler.get_scale()) <= LOWEST_SCALE:
+            return False
+        self._scaler.update()
+        # The norm can overflow, or another rank's shard, while this scaler saw nothing wrong.
+        lowered = {"scale": scale * self._scaler.get_backoff_factor(), "_growth_tracker": 0}
+        self._scaler.load_state_dict(self._scaler.state_dict() | lowered)
+        return True
+
+    def after_step(self) -> None:
+        if self._scaler:
+            self._scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict() if self._scaler else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scaler and state:
+            self._scaler.load_state_dict(state)

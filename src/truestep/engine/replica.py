@@ -1,0 +1,96 @@
+"""The model as one process holds it. `parallel.py` has the forms for several processes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep import randomness
+from truestep.contracts import Batch, Task
+from truestep.engine.ranks import Ranks
+
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class Replica:
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        self.bare = model  # under its own parameter names; evaluation and checkpoints use it
+        self.wrapped = model  # what training calls: perhaps compiled, perhaps under DDP
+        self.ranks = ranks
+        self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._parameters = list(self.trainable.values())
+        model.train()
+
+    def new_optimizer(
+        self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
+    ) -> torch.optim.Optimizer:
+        return kind(groups, **settings)
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+
+    def global_weight(self, task: Task, micro_batches: list[Batch]) -> float | Tensor:
+        """The weight of the whole global batch; 1 if it has none, which gives a zero gradient."""
+        weight = sum([task.weight(batch) for batch in micro_batches if not batch.filler])
+        if self.ranks.world_size > 1:
+            on_device = torch.as_tensor(weight, dtype=torch.float32)
+            weight = self.ranks.sum(on_device.to(self.ranks.device, non_blocking=True))
+        return weight + (weight == 0)
+
+    def reducing(self, now: bool) -> AbstractContextManager[Any]:
+        """The context of one pass. Ranks exchange gradients only in an update's last one."""
+        return nullcontext()
+
+    def undo_averaging(self, share: Tensor) -> Tensor:
+        """Ranks average their gradients, but their shares of the loss must add up."""
+        return share if self.ranks.world_size == 1 else share * self.ranks.world_size
+
+    def measure(self, loss_share: Tensor) -> tuple[float, float]:
+        """The global batch's loss and gradient norm, the same on every rank."""
+        loss = self.ranks.sum(loss_share.float())
+        loss_value, norm = torch.stack([loss, self._gradient_norm()]).tolist()
+        return loss_value, norm
+
+    def _gradient_norm(self) -> Tensor:
+        norms = torch._foreach_norm(self.gradients() or [torch.zeros(1, device=self.ranks.device)])
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def clip(self, norm: float, limit: float) -> bool:
+        """Scale the gradients down to the limit; whether they were above it."""
+        if norm > limit:
+            torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
+        return norm > limit
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, no graph, and no draw from the training generators."""
+        self.bare.eval()
+        try:
+            # Not inference_mode: a tensor that the model caches there breaks later training.
+            with torch.no_grad(), randomness.aside(self.ranks.device):
+                yield
+        finally:
+            self.bare.train()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """The full value of a weight, or of state that is shaped like one, on the CPU."""
+        return tensor.detach().cpu().contiguous()
+
+    def like(self, own: Tensor, value: Tensor) -> Tensor:
+        """A full value, laid out like `own`. Fused optimizers rely on equal strides."""
+        return torch.empty_like(own, dtype=value.dtype).copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            key: self.whole(value) if isinstance(value, Tensor) else value
+            for key, value in self.bare.state_dict().items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.bare.load_state_dict(state)

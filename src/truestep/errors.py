@@ -1,0 +1,48 @@
+"""The ways in which a run ends early, and help with wording them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UsageError(Exception):
+    """A mistake that the user can mend. The message names cause and mend; no traceback is shown."""
+
+
+class Diverged(Exception):
+    """Training produced a value that is not finite, or a loss that exploded and stayed so."""
+
+
+class Interrupted(Exception):
+    """The run was asked to stop, and can be resumed."""
+
+
+class AnotherRankFailed(Exception):
+    """This rank ends because of another, which shows the error."""
+
+    def __init__(self, rank: int, reason: str) -> None:
+        super().__init__(reason)
+        self.rank = rank
+
+
+def reason_for(error: BaseException) -> str:
+    is_worded = isinstance(error, UsageError | AnotherRankFailed)
+    return str(error) if is_worded else f"{type(error).__name__}: {error}"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choice, led by a space; empty if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]}?" if nearest else ""
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    """Items joined by commas, with a count in place of a long tail."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def missing_extra(feature: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{feature} needs the {extra} extra. In truestep's checkout, run: pip install '.[{extra}]'"
+    )

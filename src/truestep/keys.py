@@ -1,0 +1,37 @@
+"""Nested configs as dotted keys, and values as a user would type them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def show(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, list):
+        return f"[{','.join(map(show, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{show(item)}" for key, item in value.items()) + "}"
+    return str(value)
+
+
+def quoted(text: str) -> str:
+    """Text as the value of an override, in quotes if Hydra's grammar needs them."""
+    if re.fullmatch(r"[A-Za-z0-9_./-]+", text):
+        return text
+    # Backslashes are special only before a quote, the closing one included.
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * bool(m[2]), text) + "'"
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

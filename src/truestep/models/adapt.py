@@ -1,0 +1,117 @@
+"""Changes to any model that keep its parameter names: freezing, and activation checkpointing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from truestep.errors import UsageError
+from truestep.models.structure import repeated_blocks
+from truestep.patterns import select
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Stop training the matching parameters. A frozen BatchNorm keeps its statistics too."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen = {
+        parameters[n] for pattern in patterns for n in select(pattern, parameters, "model.freeze")
+    }
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    for norm in batch_norms(model):
+        if norm.affine and frozen.issuperset(norm.parameters()):
+            norm.register_forward_pre_hook(_use_running_statistics)
+
+
+def _use_running_statistics(norm: nn.Module, _inputs: Any) -> None:
+    norm.training = False
+
+
+def allow_lone_examples(model: nn.Module) -> None:
+    """BatchNorm can't normalise one value, as in a last batch of one: use its running
+    statistics."""
+    for norm in batch_norms(model):
+        if not isinstance(norm, nn.SyncBatchNorm):
+            norm.forward = partial(_forward_perhaps_alone, norm)  # type: ignore[method-assign]
+
+
+def _forward_perhaps_alone(norm: _BatchNorm, x: torch.Tensor) -> torch.Tensor:
+    training, norm.training = norm.training, norm.training and x.numel() > x.shape[1]
+    try:
+        return type(norm).forward(norm, x)
+    finally:
+        norm.training = training
+
+
+def checkpoint_activations(model: nn.Module) -> int:
+    """Recompute each block's activations in backward instead of keeping them; how many blocks."""
+    blocks = list(repeated_blocks(model).values())
+    flat = [m for m in model.modules() if type(m) is nn.Sequential and len(m) >= 4]
+    if not blocks and flat:
+        for sequence in flat:
+            sequence.forward = partial(_in_segments, sequence)  # type: ignore[method-assign]
+        return len(flat)
+    blocks = blocks or [child for child in model.children() if any(True for _ in child.children())]
+    blocks = [block for block in blocks if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+    if not blocks:
+        raise UsageError(
+            "trainer.activation_checkpointing found nothing to recompute. Group the model's layers "
+            "into blocks, in an nn.ModuleList or an nn.Sequential."
+        )
+    for block in blocks:
+        block.forward = partial(_recomputed, block, block.forward)
+    return len(blocks)
+
+
+def _in_segments(sequence: nn.Sequential, x: Any) -> Any:
+    """A flat list of n layers, as about √n blocks that each start at a layer with weights."""
+    length, segments = round(len(sequence) ** 0.5), [nn.Sequential()]
+    for layer in sequence:
+        # An in-place activation at a segment's start would spoil the input that is kept.
+        if len(segments[-1]) >= length and any(True for _ in layer.parameters()):
+            segments.append(nn.Sequential())
+        segments[-1].append(layer)
+    for segment in segments:
+        x = _recomputed(segment, segment.forward, x)
+    return x
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    contexts: dict[str, Any] = {}
+    if batch_norms(block):
+        contexts["context_fn"] = lambda: (nullcontext(), _statistics_kept(block))
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **contexts)
+
+
+@contextmanager
+def _statistics_kept(block: nn.Module) -> Iterator[None]:
+    """The second forward pass must not count the batch into BatchNorm's statistics again."""
+    kept = [(buffer, buffer.clone()) for norm in batch_norms(block) for buffer in norm.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in kept:
+            buffer.data.copy_(value)
+
+
+def undo(model: nn.Module) -> None:
+    """Take back the forward functions and hooks that this file's functions have set."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), partial) and (
+            forward.func in (_forward_perhaps_alone, _in_segments, _recomputed)
+        ):
+            del module.forward
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is _use_running_statistics:
+                del module._forward_pre_hooks[key]

@@ -1,0 +1,50 @@
+"""A perceptron with binary activations: the pattern for a model with its own autograd.Function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def sign(x: Tensor) -> Tensor:
+    """-1 or 1, and never 0."""
+    return (x >= 0).to(x.dtype) * 2 - 1
+
+
+class SignWithStraightThrough(torch.autograd.Function):
+    """The sign has no slope, so backward lets the gradient through wherever |x| <= 1."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return sign(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return gradients[0] * (x.abs() <= 1)
+
+
+class Sign(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        # An exported file can't hold a Python Function, and needs no backward.
+        return SignWithStraightThrough.apply(x) if torch.is_grad_enabled() else sign(x)
+
+
+class BinaryMLP(nn.Module):
+    def __init__(
+        self, in_features: int, out_features: int, depth: int = 2, width: int = 128
+    ) -> None:
+        super().__init__()
+        sizes = [in_features] + [width] * depth
+        self.hidden = nn.ModuleList(
+            nn.Sequential(nn.Linear(size, width), nn.LayerNorm(width), Sign())
+            for size in sizes[:-1]
+        )
+        self.head = nn.Linear(sizes[-1], out_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1).float()
+        for block in self.hidden:
+            x = block(x)
+        return self.head(x)

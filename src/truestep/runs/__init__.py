@@ -1,0 +1,1 @@
+"""Run folders and sweep folders: their one writer and their one reader."""

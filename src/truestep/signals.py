@@ -1,0 +1,57 @@
+"""Signals only set a flag; the loop acts on it at a step boundary."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from truestep.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class StopRequest:
+    """Whether a signal has asked this process to stop."""
+
+    def __init__(self) -> None:
+        self.received: list[signal.Signals] = []
+        self.agreed = False  # all ranks know of it
+
+    def __bool__(self) -> bool:
+        return bool(self.received)
+
+    def interruption(self) -> Interrupted:
+        """What every rank raises once they have agreed to stop."""
+        self.agreed = True
+        return Interrupted(f"received {self.received[0].name}" if self else "a rank got a signal")
+
+    def handle(self, number: int, _frame: FrameType | None = None) -> None:
+        if number == signal.SIGINT and signal.SIGINT in self.received:
+            os.write(2, b"\x1b[?25h" * os.isatty(2) + b"\nLeft at once, without saving.\n")
+            os._exit(1)
+        self.received.append(signal.Signals(number))
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    request = StopRequest()
+    # Python allows handlers in the main thread only.
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, request.handle) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def children_shielded() -> Iterator[None]:
+    """Processes started inside inherit blocked stop signals, from their very first instruction."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

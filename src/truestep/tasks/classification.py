@@ -1,0 +1,146 @@
+"""Cross-entropy, with accuracy, macro F1 and AUROC."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from truestep.contracts import Batch, Metric, Task
+from truestep.errors import UsageError
+from truestep.tensors import main_output
+
+MOST_CLASSES_FOR_AUROC = 100  # it keeps every example's probabilities
+MOST_CLASSES_IN_MATRIX = 100
+
+
+class CrossEntropy(Task):
+    def __init__(
+        self,
+        class_weights: Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        may_ignore: bool = True,
+    ) -> None:
+        self.class_weights = None if class_weights is None else torch.tensor(class_weights).float()
+        self.label_smoothing = label_smoothing
+        self.ignore_index = ignore_index
+        self._may_ignore = may_ignore
+
+    def rows(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits with a row for each label, and the labels. Nothing is broadcast."""
+        logits, labels = main_output(outputs).float(), batch.targets
+        if logits.ndim == 2 and labels.ndim == 1 and logits.shape[0] == labels.shape[0]:
+            return logits, labels.long()
+        if logits.ndim > 2 and logits.shape[:-1] != labels.shape:
+            moved = logits.movedim(1, -1)  # classes second, as convolutions give them
+            logits = moved if moved.shape[:-1] == labels.shape else logits
+        if logits.ndim < 2 or labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
+            raise UsageError(
+                f"The model's outputs have shape {list(logits.shape)} and the labels "
+                f"{list(labels.shape)}. Cross-entropy needs a logit per class for each label, "
+                "and labels that are class numbers, not one-hot rows."
+            )
+        return logits.flatten(0, -2), labels.flatten().long()
+
+    def _weights_on(self, device: torch.device) -> Tensor | None:
+        if self.class_weights is not None and self.class_weights.device != device:
+            self.class_weights = self.class_weights.to(device)
+        return self.class_weights
+
+    def _summed(self, outputs: Any, batch: Batch, smoothing: float) -> Tensor:
+        logits, labels = self.rows(outputs, batch)
+        return functional.cross_entropy(
+            logits,
+            labels,
+            self._weights_on(logits.device),
+            ignore_index=self.ignore_index,
+            reduction="sum",
+            label_smoothing=smoothing,
+        )
+
+    def loss(self, outputs: Any, batch: Batch) -> Tensor:
+        return self._summed(outputs, batch, self.label_smoothing)
+
+    def validation_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        return self._summed(outputs, batch, 0.0)
+
+    def weight(self, batch: Batch) -> float | Tensor:
+        labels = batch.targets
+        if self.class_weights is None and not self._may_ignore:
+            return labels.numel()
+        counted = labels != self.ignore_index
+        if (weights := self._weights_on(labels.device)) is None:
+            return counted.sum()
+        return (weights[labels.long() * counted] * counted).sum()
+
+
+class Classification(CrossEntropy):
+    def _new_metric(self) -> Metric:
+        return ClassScores(self)
+
+
+class ClassScores:
+    def __init__(self, task: CrossEntropy) -> None:
+        self._task = task
+        self._kept: dict[str, list[Tensor]] = {"labels": [], "guesses": [], "scores": []}
+        self._classes = 0
+
+    def update(self, outputs: Any, batch: Batch) -> None:
+        logits, labels = self._task.rows(outputs, batch)
+        self._classes = logits.shape[1]
+        self._kept["labels"].append(labels)
+        self._kept["guesses"].append(logits.argmax(1))
+        if self._classes <= MOST_CLASSES_FOR_AUROC:
+            self._kept["scores"].append(logits)
+
+    def state(self) -> dict[str, Any]:
+        return {k: torch.cat(v) for k, v in self._kept.items() if v} | {"classes": self._classes}
+
+    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
+        classes = max(state["classes"] for state in states)
+        joined = {key: [s[key] for s in states if key in s] for key in self._kept}
+        counted = torch.cat(joined["labels"]) != self._task.ignore_index
+        labels, guesses = (torch.cat(joined[key])[counted].numpy() for key in ("labels", "guesses"))
+        actual, guessed, right = (
+            np.bincount(numbers, minlength=classes)
+            for numbers in (labels, guesses, labels[labels == guesses])
+        )
+        occurs = actual + guessed > 0  # as scikit-learn does, F1 averages over these
+        metrics = {
+            "accuracy": _mean(labels == guesses),
+            "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
+        }
+        if joined["scores"]:
+            # In float64, where confident probabilities don't all round to 1.
+            probabilities = torch.cat(joined["scores"])[counted].double().softmax(1)
+            metrics["auroc"] = macro_auroc(probabilities.T.contiguous().numpy(), labels)
+        details: dict[str, Any] = {"examples": len(labels)}
+        if classes <= MOST_CLASSES_IN_MATRIX:
+            cells = np.bincount(labels * classes + guesses, minlength=classes**2)
+            details["confusion"] = cells.reshape(classes, classes).tolist()
+        return metrics, details
+
+
+def _mean(values: Any) -> float:
+    return float(np.mean(values)) if len(values) else math.nan
+
+
+def macro_auroc(scores_by_class: np.ndarray, labels: np.ndarray) -> float:
+    """Each class against the rest: the chance that its example outscores another, ties as half."""
+    areas = []
+    for number, scores in enumerate(scores_by_class):
+        own, others = scores[labels == number], np.sort(scores[labels != number])
+        if len(own) and len(others):
+            beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
+            areas.append(beaten.sum() / (2 * len(own) * len(others)))
+    return _mean(areas)
+
+
+def balanced_weights(labels: np.ndarray, classes: int, ignore_index: int) -> list[float]:
+    """Weights that give every class the same total, and the examples a mean of 1."""
+    counts = np.bincount(labels[labels != ignore_index].ravel(), minlength=classes)
+    return [float(counts.sum() / (np.count_nonzero(counts) * n)) if n else 1.0 for n in counts]
