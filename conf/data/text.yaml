@@ -1,0 +1,14 @@
+# A text file, by characters; or token ids in a .bin or .npy file. Splits are cut from the end.
+name: text
+path: null
+context: 64 # tokens per example
+token_dtype: uint16 # of a .bin file
+vocab_size: null # null: from the data
+val_path: null # a validation set of your own, in the same form
+test_path: null
+val_fraction: 0.1 # cut from the training data where no validation set is given
+test_fraction: null # null: none
+split_seed: 0 # unused, since text isn't split at random
+shuffle: true # a new order each epoch
+drop_last: false # skip an epoch's last batch if it is smaller
+num_workers: 0 # loader processes; data that is held in memory needs none, and ignores this

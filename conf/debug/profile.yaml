@@ -1,0 +1,3 @@
+# torch.profiler over a few updates, after a few to warm up.
+name: profile
+updates: 10

@@ -1,0 +1,3 @@
+# ddp when launched with several ranks, else single.
+name: auto
+timeout_minutes: 30.0 # how long a rank waits for the others in one exchange

@@ -1,0 +1,3 @@
+# Every rank holds the whole model (DistributedDataParallel).
+name: ddp
+timeout_minutes: 30.0 # how long a rank waits for the others in one exchange

@@ -1,0 +1,3 @@
+# Weights, gradients and optimizer state are all shared out (FSDP2).
+name: fsdp
+timeout_minutes: 30.0 # how long a rank waits for the others in one exchange

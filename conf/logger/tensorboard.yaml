@@ -1,0 +1,2 @@
+# Event files in the run's tensorboard/ folder. Needs the tensorboard extra.
+name: tensorboard

@@ -1,0 +1,6 @@
+# A perceptron whose activations are signs, trained with a straight-through estimator.
+name: binary_mlp
+depth: 2
+width: 128
+init: default # as the layers' constructors do it; or kaiming, xavier, orthogonal
+freeze: [] # name patterns of parameters that aren't trained, such as [hidden.0]

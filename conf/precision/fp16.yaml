@@ -1,0 +1,2 @@
+# Training passes under float16 autocast, with a gradient scaler.
+name: fp16

@@ -1,0 +1,2 @@
+# Single precision.
+name: fp32

@@ -1,0 +1,54 @@
+"""hydra/launcher=parallel and slurm. Hydra loads launchers from this namespace only, and imports
+it in every Hydra program on the machine, so the work is in `truestep.app` and imported late."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra_plugins.hydra_submitit_launcher import submitit_launcher
+from omegaconf import open_dict
+
+
+def _launch(launcher: Any, batch: Sequence[Sequence[str]], first: int, run: Any) -> list[JobReturn]:
+    configs = []
+    for number, overrides in enumerate(batch, start=first):
+        loader = launcher.hydra_context.config_loader
+        configs.append(loader.load_sweep_config(launcher.config, list(overrides)))
+        with open_dict(configs[-1]):
+            configs[-1].hydra.job.id = configs[-1].hydra.job.num = number
+    scores = launcher.task_function.launch(configs, run)
+    return [
+        JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED, _return_value=score)
+        for overrides, score in zip(batch, scores, strict=True)
+    ]
+
+
+class Parallel(Launcher):
+    def __init__(self, workers: int | str) -> None:
+        self._count = workers
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        from truestep.app.parallel import Workers
+
+        self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
+        self._workers = Workers(self._count)
+        task_function.cleanup.callback(self._workers.close)
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        return _launch(self, job_overrides, initial_job_idx, self._workers.run)
+
+
+class Slurm(submitit_launcher.SlurmLauncher):
+    """Hydra's submitit launcher with its settings. That one's way of waiting never ends on a
+    cluster without accounting, and its tasks don't save before they are requeued."""
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        from truestep.app.slurm import run_array
+
+        return _launch(self, job_overrides, initial_job_idx, partial(run_array, self.params))

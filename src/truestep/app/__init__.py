@@ -1,0 +1,1 @@
+"""Configuration, the command line and launching. Only this package knows Hydra."""

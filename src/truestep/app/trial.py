@@ -1,0 +1,36 @@
+"""One trial of a sweep, wherever it runs. Its failure is a result, not the sweep's end."""
+
+import gc
+from typing import Any
+
+from truestep.app.job import Job
+from truestep.errors import AnotherRankFailed, reason_for
+from truestep.runs.folder import FORMAT_VERSION, RunFolder
+from truestep.runs.writer import RunWriter
+from truestep.signals import StopRequest
+
+
+def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
+    """The trial's summary."""
+    from truestep.app.session import run_job  # the first import of torch
+
+    try:
+        return run_job(job, stop)
+    except Exception as error:
+        rank = error.rank if isinstance(error, AnotherRankFailed) else 0
+        return {"status": "failed", "reason": reason_for(error), "failed_rank": rank}
+    finally:
+        gc.collect()  # models and figures are full of cycles, and the next trial needs the room
+
+
+def record_lost(job: Job, reason: str) -> dict[str, Any]:
+    """The summary of a trial whose process has ended. If it left no outcome, it has failed."""
+    folder = RunFolder(job.folder)
+    summary = folder.summary()
+    if summary.get("status", "running") == "running":
+        empty = {"format_version": FORMAT_VERSION, "step": 0, "last": {}, "best": {}, "test": {}}
+        summary = empty | summary | {"status": "failed", "reason": reason}
+        RunWriter(folder).write_summary(summary)
+        with folder.log_file(0).open("a", encoding="utf-8") as log:
+            print(reason, file=log)
+    return summary

@@ -1,0 +1,1 @@
+"""Checks before training, the doctor, and explanations after a failure."""

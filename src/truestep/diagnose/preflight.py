@@ -1,0 +1,53 @@
+"""The cheap checks that run before every training, on a copy, so that no bit of the run changes."""
+
+import torch
+
+from truestep.diagnose import model_checks
+from truestep.diagnose.data_checks import values_in_batch
+from truestep.diagnose.gradient_checks import every_parameter_is_reached
+from truestep.diagnose.subject import Subject
+from truestep.engine.evaluation import Tally
+from truestep.engine.loading import is_out_of_memory
+from truestep.errors import UsageError, did_you_mean, listed
+
+CHEAP_CHECKS = (
+    lambda subject: values_in_batch(subject, subject.batch()),
+    model_checks.no_hidden_layers,
+    model_checks.labels_fit_outputs,
+    model_checks.batch_norm_has_a_batch,
+    model_checks.outputs_are_logits,
+    model_checks.loss_adds_up,
+    model_checks.inputs_are_scaled,
+    every_parameter_is_reached,
+)
+
+
+def preflight(subject: Subject, monitor: str, with_checks: bool) -> list[str]:
+    """Raises on what would make training pointless, and returns the rest as warnings."""
+    warnings = []
+    try:
+        for check in CHEAP_CHECKS if with_checks else ():
+            for finding in check(subject):
+                if finding.severity == "fatal":
+                    raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
+                warnings.append(str(finding))
+        _check_monitor(subject, monitor)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):  # the loop will meet that too, and knows what to do
+            raise
+    return warnings
+
+
+def _check_monitor(subject: Subject, monitor: str) -> None:
+    with subject.copied(training=False) as trial, torch.no_grad():
+        batch = trial.batch()
+        outputs = trial.outputs(batch)
+        trial.task.loss(outputs, batch)  # a plain loss function learns here which metrics apply
+        tally = Tally(trial.task)
+        tally.add(outputs, batch)
+    names = list(tally.finalise([tally.state()], "val").metrics)
+    if monitor not in names:
+        raise UsageError(
+            f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "
+            f"There are {listed(names)}."
+        )

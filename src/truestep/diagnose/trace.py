@@ -1,0 +1,65 @@
+"""Recording what each module of a model takes and gives, through forward hooks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.tensors import map_tensors
+
+
+def place_of(name: str, module: nn.Module) -> str:
+    kind = type(module).__name__.removeprefix("FSDP")
+    return f"{name} ({kind})" if name else f"the model's own forward ({kind})"
+
+
+@dataclass
+class Call:
+    name: str
+    module: nn.Module
+    inputs: Any
+    outputs: Any = None
+
+    @property
+    def place(self) -> str:
+        return place_of(self.name, self.module)
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)  # as they ended: inner modules come first
+    running: list[Call] = field(default_factory=list)  # after an exception, where it was raised
+    on_boundary: Callable[[], None] = lambda: None  # just before `running` changes
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()  # a later in-place operation must not rewrite the record
+
+
+@contextmanager
+def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iterator[Trace]:
+    """`keep` says what to record of each tensor."""
+    trace = Trace()
+
+    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        trace.on_boundary()
+        trace.running.append(Call(name, module, map_tensors((*args, *kwargs.values()), keep)))
+
+    def leave(_module: nn.Module, _args: Any, outputs: Any) -> None:
+        trace.on_boundary()
+        call = trace.running.pop()
+        call.outputs = map_tensors(outputs, keep)
+        trace.calls.append(call)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                hooks.enter_context(
+                    module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
+                )
+                hooks.enter_context(module.register_forward_hook(leave))
+        yield trace

@@ -1,0 +1,116 @@
+"""What the model answers at a few moments, for the report: decision regions, or a sample of
+text."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch, Observer
+from truestep.data.bundle import Data
+from truestep.data.text import spell
+from truestep.engine.evaluation import scoring
+from truestep.engine.loop import Trainer
+from truestep.randomness import new_generator
+from truestep.tasks.classification import Classification
+from truestep.tasks.language_model import LanguageModel, continue_tokens
+from truestep.tensors import main_output
+
+Keep = Callable[[str, dict[str, Any]], None]
+
+GRID_SIDE = 80
+MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
+MOST_POINTS = 600
+SAMPLE_TOKENS = 300
+
+
+def snapshots_for(trainer: Trainer, data: Data, largest_pass: int, keep: Keep) -> list[Observer]:
+    if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
+        return [TextSample(trainer, data)]
+    if isinstance(trainer.task, Classification) and data.spec.input_shape == [2]:
+        train = data.splits["train"]
+        points = train.fetch(torch.linspace(0, len(train) - 1, MOST_POINTS).long().unique(), 0)
+        is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
+        if is_plane and points.targets.ndim == 1:
+            return [DecisionRegions(trainer, data, points, largest_pass, keep)]
+    return []
+
+
+class Snapshots(Observer):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        model = self._trainer.model
+        batch = Batch(inputs.to(model.ranks.device), None, torch.arange(len(inputs)))
+        return main_output(self._trainer.task.forward(model.bare, batch)).float().cpu()
+
+    def of_best(self) -> dict[str, Any]:
+        """Details for the report, taken while the model holds the best checkpoint's weights."""
+        raise NotImplementedError
+
+
+class DecisionRegions(Snapshots):
+    def __init__(
+        self, trainer: Trainer, data: Data, points: Batch, largest_pass: int, keep: Keep
+    ) -> None:
+        super().__init__(trainer)
+        self._keep, self._largest_pass = keep, largest_pass
+        low, high = points.inputs.aminmax(dim=0)
+        margin = 0.08 * (high - low).clamp(min=1e-6)
+        corners = torch.stack([low - margin, high + margin])
+        xs, ys = (torch.linspace(first, last, GRID_SIDE) for first, last in corners.T.tolist())
+        self._grid = torch.cartesian_prod(ys, xs).flip(1)
+        # The axes show a table's own units, not the standardised ones.
+        columns = [f for f in data.spec.encoding.get("features", []) if "std" in f]
+        columns = columns if len(columns) == 2 else [{"mean": 0.0, "std": 1.0}] * 2
+        mean, std = (torch.tensor([column[key] for column in columns]) for key in ("mean", "std"))
+        self._plane = {
+            "axes": data.feature_names or ["input 0", "input 1"],
+            "corners": (corners * std + mean).tolist(),
+            "points": (points.inputs * std + mean).tolist(),
+            "labels": points.targets.tolist(),
+        }
+
+    def on_start(self, step: int, total_steps: int) -> None:
+        self._moments = {0, *(round(share * total_steps) for share in MOMENTS)}
+        self._keep("plane", self._plane)
+        self.on_update(step)
+
+    def on_update(self, step: int) -> None:
+        if step in self._moments:
+            with scoring(self._trainer.model, self._trainer.ema):
+                self._keep(f"regions/{step}", self._regions())
+
+    def of_best(self) -> dict[str, Any]:
+        with self._trainer.model.evaluating():
+            return {"regions": self._regions()}
+
+    def _regions(self) -> dict[str, Any]:
+        logits = torch.cat([self._logits(part) for part in self._grid.split(self._largest_pass)])
+        confidence, winner = logits.softmax(1).nan_to_num().max(1)
+        percent = (100 * confidence).round().long()
+        return {
+            "winner": winner.view(GRID_SIDE, -1).tolist(),
+            "percent": percent.view(GRID_SIDE, -1).tolist(),
+        }
+
+
+class TextSample(Snapshots):
+    def __init__(self, trainer: Trainer, data: Data) -> None:
+        super().__init__(trainer)
+        self._encoding = data.spec.encoding
+        opening = data.splits.get("val", data.splits["train"]).fetch(torch.tensor([0]), 0)
+        self._prompt = opening.inputs[0, :16].tolist()
+
+    def of_best(self) -> dict[str, Any]:
+        with self._trainer.model.evaluating():
+            context, generator = self._encoding["context"], new_generator("sample")
+            tokens = continue_tokens(
+                self._logits, self._prompt, SAMPLE_TOKENS, context, 0.8, generator
+            )
+        return {
+            "prompt": spell(self._prompt, self._encoding),
+            "sample": spell(tokens, self._encoding),
+        }

@@ -1,0 +1,88 @@
+"""Weights & Biases."""
+
+import logging
+import netrc
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import wandb
+
+from truestep.contracts import Observer
+from truestep.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+EXIT_CODES = {"failed": 1, "diverged": 3}  # wandb shows a run with any but 0 as failed
+SECONDS_TO_CONNECT = 20
+
+
+def is_logged_in(server: str) -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        return urlparse(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class WandbLogger(Observer):
+    def __init__(
+        self, folder: RunFolder, config: dict[str, Any], name: str, mode: str, **labels: Any
+    ) -> None:
+        self._folder = folder
+        known = wandb.setup(wandb.Settings(silent=True)).settings
+        mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
+        if mode == "online" and not is_logged_in(known.base_url):
+            log.warning(
+                "wandb: you are not logged in (`wandb login`), so this run is logged offline."
+            )
+            mode = "offline"
+
+        def start(mode: Any) -> wandb.Run:
+            return wandb.init(
+                id=folder.record()["id"],  # the same after every resume
+                resume="allow" if mode == "online" else None,
+                reinit="create_new",
+                name=name,
+                config=config,
+                dir=folder.path,
+                mode=mode,
+                settings=wandb.Settings(
+                    silent=True, console="off", init_timeout=SECONDS_TO_CONNECT
+                ),
+                **labels,
+            )
+
+        try:
+            self._run = start(mode)
+        except wandb.errors.Error as error:
+            if mode != "online":
+                raise
+            log.warning(f"wandb can't be reached ({error}), so this run is logged offline.")
+            self._run = start("offline")
+        # wandb drops a line for an earlier step of its own, and a resumed run repeats some.
+        self._run.define_metric("*", step_metric="step")
+        if self._run.offline:
+            files = shlex.quote(str(Path(self._run.dir).parents[1]))
+            log.info(f"wandb is offline. To upload the run: wandb sync {files}/offline-run-*")
+        elif self._run.url:
+            log.info(f"wandb: {self._run.url}")
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        self._run.log(dict(record))
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        status = summary["status"]
+        if pictures := sorted(self._folder.path.glob("*.png")):
+            images = {f"report/{path.stem}": wandb.Image(str(path)) for path in pictures}
+            self._run.log({"step": summary["step"], **images})
+        best = {f"best/{key}": value for key, value in summary["best"].items()}
+        outcome = {key: summary[key] for key in ("status", "reason", "train_seconds")}
+        self._run.summary.update(outcome | best | summary["test"])
+        if status in EXIT_CODES:
+            self._run.tags = (*(self._run.tags or ()), status)
+        self._run.finish(EXIT_CODES.get(status, 0))

@@ -1,0 +1,122 @@
+"""Pictures of metrics.jsonl."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from truestep.reports.page import COLOURS, HALF_WIDTH
+
+MOST_POINTS = 500
+
+
+@dataclass
+class Curve:
+    """At most MOST_POINTS means of neighbouring values, however long the run was."""
+
+    _bins: list[list[float]] = field(default_factory=list)  # sums of steps and values, and a count
+    _per_bin: int = 1
+
+    def add(self, step: float, value: float) -> None:
+        if not self._bins or self._bins[-1][2] >= self._per_bin:
+            if len(self._bins) == MOST_POINTS:
+                self._bins = np.reshape(self._bins, (-1, 2, 3)).sum(1).tolist()
+                self._per_bin *= 2
+            self._bins.append([0.0, 0.0, 0])
+        self._bins[-1] = [a + b for a, b in zip(self._bins[-1], (step, value, 1), strict=True)]
+
+    @property
+    def points(self) -> tuple[np.ndarray, np.ndarray]:
+        steps, values, counts = np.transpose(self._bins)
+        return steps / counts, values / counts
+
+
+def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    curves: dict[str, Curve] = {}
+    for record in records:
+        for key, value in record.items():
+            if isinstance(value, int | float) and key not in ("step", "epoch"):
+                curves.setdefault(key, Curve()).add(record["step"], value)
+    return curves
+
+
+def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure, Axes]:
+    figure = Figure(HALF_WIDTH)
+    axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
+    if x_label == "update":
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    return figure, axes
+
+
+def plain_log_scale(axes: Axes, axis: str = "y") -> None:
+    """A log axis with plain numbers: the usual powers of ten need math text, which is off."""
+    getattr(axes, f"set_{axis}scale")("log")
+    line = getattr(axes, f"{axis}axis")
+    low, high = line.get_data_interval()
+    if 0 < low < high < 100 * low:
+        line.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    line.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    line.set_minor_formatter(ticker.NullFormatter())
+
+
+def log_scale_if_wide(axes: Axes) -> None:
+    low, high = axes.yaxis.get_data_interval()
+    if low > 0 and high > 20 * low:
+        plain_log_scale(axes)
+
+
+def draw(axes: Axes, curve: Curve, **style: Any) -> None:
+    steps, values = curve.points
+    style.setdefault("marker", "o" if len(steps) <= 40 else "")
+    axes.plot(steps, values, markersize=3, **style)
+
+
+def _mark_best(axes: Axes, step: int | None) -> None:
+    if step is not None:
+        axes.axvline(step, color="#777777", linestyle=":", label=f"best checkpoint (step {step:,})")
+
+
+def loss_figure(curves: Mapping[str, Curve], best_step: int | None) -> Figure:
+    figure, axes = new_axes("Loss", "loss")
+    for key, label in (("train/loss", "training"), ("val/loss", "validation")):
+        if key in curves:
+            draw(axes, curves[key], label=label)
+    _mark_best(axes, best_step)
+    log_scale_if_wide(axes)
+    axes.legend()
+    return figure
+
+
+def metrics_figure(curves: Mapping[str, Curve], keys: list[str], best_step: int | None) -> Figure:
+    names = [key.removeprefix("val/") for key in keys]
+    figure, axes = new_axes("Validation metrics", ", ".join(names))
+    for key, style in zip(keys, ("-", "--", "-."), strict=False):  # they may lie on each other
+        draw(axes, curves[key], label=key, linestyle=style)
+    _mark_best(axes, best_step)
+    axes.legend()
+    return figure
+
+
+def rate_figure(curves: Mapping[str, Curve]) -> Figure:
+    figure, axes = new_axes("Learning rate", "learning rate")
+    draw(axes, curves["lr"])
+    axes.set_ylim(bottom=0)
+    return figure
+
+
+def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, float | None]]) -> Figure:
+    """`limits` holds each clip limit with the step from which it applied."""
+    figure, axes = new_axes("Gradient norm before clipping", "global L2 norm")
+    draw(axes, curves["grad_norm"], label="norm")
+    ends = [step for step, _ in limits[1:]] + [curves["grad_norm"].points[0][-1]]
+    for (start, limit), end in zip(limits, ends, strict=True):
+        if limit is not None:
+            label = f"clip limit {limit:g}"
+            axes.plot([start, end], [limit, limit], "--", color=COLOURS[4], label=label)
+    log_scale_if_wide(axes)
+    axes.legend()
+    return figure

@@ -1,0 +1,136 @@
+"""What a sweep shows, in plain sentences. Each function gives its sentences, or none."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from truestep.keys import show
+from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.reports.wording import number
+
+SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
+
+
+def findings(ranking: Ranking) -> list[str]:
+    sentences = list(largest_stable_rate(ranking))
+    if ranking.best is None:
+        return ["No setting has finished without diverging, so none is best.", *sentences]
+    about_best = (lead_and_noise, on_the_edge, clipping_dominates, suitable_clip, still_improving)
+    return [sentence for find in about_best for sentence in find(ranking, ranking.best)] + sentences
+
+
+def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if len(ranking.ranked) < 2:
+        return
+    second = ranking.ranked[1]
+    lead = f"The lead over the runner-up ({second.label}) is {number(abs(best.mean - second.mean))}"
+    if min(len(best.finished), len(second.finished)) < 2:
+        yield f"{lead}, but with only one seed its noise is unknown. Add seed=0,1,2."
+        return
+    error = math.sqrt(sum(setting.spread**2 / len(setting.finished) for setting in (best, second)))
+    if abs(best.mean - second.mean) <= 2 * error:
+        yield (
+            f"{lead}, within the noise between seeds (two standard errors: {number(2 * error)}). "
+            "Either may be better."
+        )
+    else:
+        yield f"{lead}, more than two standard errors between seeds ({number(2 * error)})."
+
+
+def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
+    for key, value in best.values.items():
+        tried = ranking.values_of(key)
+        numbers = [v for v in tried if is_number(v)]
+        if (
+            len(numbers) < 2
+            or not is_number(value)
+            or value not in (tried[0], tried[-1])
+            or key.endswith("seed")
+        ):
+            continue
+        is_lowest = value == numbers[0]
+        if further := _continued(value, numbers[1] if is_lowest else numbers[-2], key):
+            yield (
+                f"The best {key}, {show(value)}, is on the edge of the grid: the "
+                f"{'lowest' if is_lowest else 'highest'} value tried. Next try "
+                f"{key}={','.join(map(show, further))}."
+            )
+
+
+def _continued(edge: float, neighbour: float, key: str) -> list[float]:
+    """Two more values beyond the edge, in the grid's own stride."""
+    if edge > 0 and neighbour > 0:
+        further = [edge * (edge / neighbour) ** steps for steps in (1, 2)]
+    else:
+        further = [edge + (edge - neighbour) * steps for steps in (1, 2)]
+    if key.endswith(SHARES):
+        further = [v for v in further if v < 1] or [1 - (1 - edge) / 2]
+    rounded = [round(v) if isinstance(edge, int) else float(f"{v:.3g}") for v in further]
+    return [v for v in dict.fromkeys(rounded) if v > 0 and v != edge]
+
+
+def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
+    if RATE not in ranking.keys or not any(setting.diverged for setting in ranking.settings):
+        return
+    by_limit: dict[float | None, list[Setting]] = {}
+    for setting in ranking.through_best(RATE, CLIP):
+        if setting.finished or setting.diverged:
+            limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
+            by_limit.setdefault(limits[0] if limits else setting.values.get(CLIP), []).append(
+                setting
+            )
+    parts = []
+    for limit in sorted(by_limit, key=lambda limit: -(limit or math.inf)):
+        breaks = min((s.values[RATE] for s in by_limit[limit] if s.diverged), default=math.inf)
+        stable = max(
+            (s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks), default=None
+        )
+        rate = (
+            "none of those tried"
+            if stable is None
+            else show(stable) + " or more" * math.isinf(breaks)
+        )
+        parts.append(
+            f"{rate} {'without clipping' if limit is None else f'with clipping at {show(limit)}'}"
+        )
+    if parts:
+        yield f"The largest stable rate is {'; '.join(parts)}."
+
+
+def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if best.clipped_share > 0.5:
+        yield (
+            f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). There "
+            "it is no guard against spikes: it rescales the gradient, and is really a smaller rate."
+        )
+
+
+def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
+    norms = [norm for lines in best.logged("grad_norm") for _, norm in lines]
+    if len(norms) < 2 or not (high := statistics.quantiles(norms, n=10, method="inclusive")[-1]):
+        return
+    limit = best.finished[0].value(CLIP)
+    if limit is None or not high / 2 <= limit <= high * 3:
+        yield (
+            f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: nine in "
+            "ten of its "
+            f"logged gradient norms are below that (median {statistics.median(norms):.2g})."
+        )
+
+
+def still_improving(ranking: Ranking, best: Setting) -> Iterator[str]:
+    """The best score came in the last tenth, and the last quarter gained over 2%."""
+    gains = []
+    for lines in best.logged(ranking.monitor):
+        signed = [(ranking.sign * value, step) for step, value in lines]
+        earlier = [value for value, step in signed if step <= 0.75 * lines[-1][0]]
+        if earlier:
+            (final, step), before = min(signed), min(earlier)
+            # A score near 1 that is to rise, such as accuracy, gains in what it still gets wrong.
+            room = 1 + before if ranking.mode == "max" and -1 <= before <= 0 else abs(before)
+            gains.append(step > 0.9 * lines[-1][0] and before - final > 0.02 * room)
+    if sum(gains) > len(best.finished) / 2:
+        yield (
+            "The best trials were still improving at the end. A longer run may do better, and may "
+            "rank the settings differently."
+        )

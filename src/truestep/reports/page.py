@@ -1,0 +1,93 @@
+"""What all pages share: the style of pictures, saving them, and the templates."""
+
+import base64
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib import rcsetup
+from matplotlib.figure import Figure
+
+from truestep.runs import files
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and then some more.
+COLOURS = (
+    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00"),
+    *("#56B4E9", "#7A5195", "#8C6D31", "#B5BD00", "#555555"),
+)
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a user's label is a dollar
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "axes.prop_cycle": rcsetup.cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 11,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "font.size": 9.5,
+    "figure.constrained_layout.use": True,
+    "savefig.dpi": 120,
+}
+HALF_WIDTH = (5.4, 3.5)  # inches, for two pictures side by side
+
+
+@dataclass
+class Picture:
+    name: str
+    caption: str
+    data: str  # the PNG, in base64
+    wide: bool
+
+
+class Gallery:
+    """Pictures for a page. Each is embedded, and lies beside the page too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.pictures: list[Picture] = []
+
+    def add(self, name: str, figure: Figure, caption: str) -> None:
+        figure.savefig(png := io.BytesIO(), format="png")
+        with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
+            file.write(png.getvalue())
+        wide = figure.get_figwidth() > 1.3 * HALF_WIDTH[0]
+        self.pictures.append(
+            Picture(name, caption, base64.b64encode(png.getvalue()).decode(), wide)
+        )
+        figure.clear()
+
+
+@contextmanager
+def drawing(folder: Path) -> Iterator[Gallery]:
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it announces its font cache
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # missing glyphs, overflow in a diverged run's axes
+        yield Gallery(folder)
+
+
+def short(label: object, most: int = 18) -> str:
+    text = " ".join(str(label).split())
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("truestep.reports")
+    return jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    files.write_text(path, _templates().get_template(template).render(values), durable=False)

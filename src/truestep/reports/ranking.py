@@ -1,0 +1,144 @@
+"""A sweep's trials as settings, ranked. Trials that differ only in their seed are one setting."""
+
+import math
+import shlex
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from truestep.keys import key_of, show
+from truestep.reports.wording import number
+from truestep.runs.sweep import SweepFolder, Trial
+
+RATE, CLIP = "optimizer.lr", "trainer.clip_norm"
+
+
+@dataclass
+class Setting:
+    values: dict[str, Any]  # of the swept keys, without the seed
+    trials: list[Trial]
+    monitor: str
+
+    @cached_property
+    def finished(self) -> list[Trial]:
+        scored = [
+            t for t in self.trials if (t.summary.get("best") or {}).get(self.monitor) is not None
+        ]
+        return [trial for trial in scored if trial.status == "finished"]
+
+    @property
+    def scores(self) -> list[float]:
+        return [trial.summary["best"][self.monitor] for trial in self.finished]
+
+    @property
+    def diverged(self) -> int:
+        return sum(trial.status == "diverged" for trial in self.trials)
+
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.finished) and not self.diverged
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores) if self.finished else math.nan
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation over seeds."""
+        return statistics.stdev(self.scores) if len(self.finished) > 1 else math.nan
+
+    @property
+    def label(self) -> str:
+        return (
+            " ".join(f"{key}={show(value)}" for key, value in self.values.items()) or "this setting"
+        )
+
+    @property
+    def note(self) -> str:
+        others = Counter(trial.status for trial in self.trials if trial.status != "finished")
+        return ", ".join(f"{count} {status}" for status, count in others.items())
+
+    def logged(self, key: str) -> list[list[tuple[int, float]]]:
+        """Per finished trial, the steps and values of a key of metrics.jsonl."""
+        return [
+            [
+                (line["step"], line[key])
+                for line in trial.folder.metrics()
+                if line.get(key) is not None
+            ]
+            for trial in self.finished
+        ]
+
+    @cached_property
+    def clipped_share(self) -> float:
+        """Of the finished trials' updates. A line's value is the mean since the line before."""
+        clipped = total = 0.0
+        for lines in self.logged("clip_fraction"):
+            for (before, _), (step, share) in zip([(0, 0.0), *lines], lines, strict=False):
+                clipped, total = clipped + share * (step - before), total + step - before
+        return clipped / total if total else math.nan
+
+
+def in_order(values: Any) -> list[Any]:
+    """Distinct values, numbers rising and null last, since a null limit is the largest."""
+    distinct = {show(value): value for value in values}.values()
+    return sorted(distinct, key=lambda v: (v is None, not is_number(v), v if is_number(v) else 0))
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+class Ranking:
+    def __init__(self, folder: SweepFolder) -> None:
+        self.folder = folder
+        self.trials = folder.trials()
+        self.columns = folder.swept_keys(self.trials)
+        self.keys = [key for key in self.columns if key != "seed"]
+        monitors: set[tuple[str, str]] = {
+            (trial.summary["monitor"], trial.summary["monitor_mode"])
+            for trial in self.trials
+            if "monitor" in trial.summary
+        }
+        self.monitor, self.mode = monitors.pop() if len(monitors) == 1 else ("val/loss", "min")
+        self.sign = 1 if self.mode == "min" else -1
+        by_values: dict[str, Setting] = {}
+        for trial in self.trials:
+            values = {key: trial.value(key) for key in self.keys}
+            by_values.setdefault(show(values), Setting(values, [], self.monitor)).trials.append(
+                trial
+            )
+        self.settings = sorted(by_values.values(), key=self._place)
+        self.ranked = [setting for setting in self.settings if setting.is_ranked]
+        self.best = self.ranked[0] if self.ranked else None
+
+    def _place(self, setting: Setting) -> tuple[bool, float]:
+        return not setting.is_ranked, self.sign * setting.mean if setting.finished else math.inf
+
+    def values_of(self, key: str) -> list[Any]:
+        return in_order(setting.values[key] for setting in self.settings)
+
+    def through_best(self, *free: str) -> list[Setting]:
+        """The settings that agree with the leading one in all keys but these."""
+        fixed = {key: value for key, value in self.settings[0].values.items() if key not in free}
+        return [s for s in self.settings if all(s.values[key] == v for key, v in fixed.items())]
+
+    def rows(self) -> list[list[str]]:
+        """The ranked table, with its header."""
+        rows = [["rank", *self.keys, self.monitor, "spread", "seeds", "note"]]
+        for place, setting in enumerate(self.settings, start=1):
+            scores = [number(setting.mean), number(setting.spread), str(len(setting.finished))]
+            values = map(show, setting.values.values())
+            rows.append([str(place) if setting.is_ranked else "–", *values, *scores, setting.note])
+        return rows
+
+    def rerun_command(self) -> str | None:
+        if self.best is None:
+            return None
+        plan = self.folder.plan()
+        overrides = [
+            o for o in self.best.finished[0].overrides if not key_of(o).startswith("hydra")
+        ]
+        return f"{plan['program']} {shlex.join([*plan['flags'], *overrides])}"

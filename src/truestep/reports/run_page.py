@@ -1,0 +1,123 @@
+"""A run's report.html."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from truestep.keys import show
+from truestep.reports import curves, predictions
+from truestep.reports.page import Gallery, drawing, write_page
+from truestep.reports.wording import metrics_rows
+from truestep.runs.files import read_json
+from truestep.runs.folder import RunFolder
+
+SHARES = ("val/accuracy", "val/f1", "val/auroc")
+TARGET_UNITS = ("val/rmse", "val/mae")
+
+
+def write_run_page(
+    folder: RunFolder, summary: Mapping[str, Any] | None = None, *, brief: bool = False
+) -> None:
+    """A brief page has only the loss curve: in a sweep, pictures would outlast the training."""
+    summary = summary or folder.current_summary()
+    config, record = folder.config(), folder.record()
+    final = read_json(folder.details / "final.json")
+    found = curves.read_curves(folder.metrics())
+    best_step = (summary.get("best") or {}).get("step")
+    with drawing(folder.path) as gallery:
+        if not brief:
+            _add_regions(gallery, folder, final, record)
+        if found.keys() & {"train/loss", "val/loss"}:
+            caption = "The training loss is the mean over the updates between two log lines."
+            gallery.add("loss", curves.loss_figure(found, best_step), caption)
+        if not brief:
+            _add_curves(gallery, found, best_step, _clip_limits(config, record))
+            _add_predictions(gallery, final, record.get("data", {}))
+    starts = record.get("starts", [])
+    write_page(
+        folder.report_file,
+        "run.html",
+        title=folder.path.name,
+        summary=summary,
+        record=record,
+        scores=metrics_rows(summary),
+        pictures=gallery.pictures,
+        brief=brief,
+        final=final,
+        starts=starts,
+        changes=[
+            f"From step {start['step']:,}, {change['key']} is {show(change['new'])} instead of "
+            f"{show(change['old'])}."
+            for start in starts
+            for change in start["changes"]
+        ],
+        config=folder.config_file.read_text(encoding="utf-8"),
+    )
+
+
+def _add_regions(
+    gallery: Gallery, folder: RunFolder, final: Mapping[str, Any], record: Mapping[str, Any]
+) -> None:
+    plane, earlier = read_json(folder.details / "plane.json"), folder.step_details("regions")
+    moments = {f"step {step:,}": regions for step, regions in list(earlier.items())[:5]}
+    if "regions" in final:
+        moments[f"step {final['step']:,} (best checkpoint)"] = final["regions"]
+    if plane and moments:
+        gallery.add(
+            "decision_regions",
+            predictions.regions_figure(plane, moments, record.get("data", {}).get("labels") or []),
+            "Decision regions during training. The colour is the predicted class; the deeper it "
+            "is, the higher the softmax confidence. The dots are training examples.",
+        )
+
+
+def _add_curves(
+    gallery: Gallery,
+    found: dict[str, curves.Curve],
+    best_step: int | None,
+    limits: list[tuple[int, float | None]],
+) -> None:
+    others = [
+        k for k in found if k.startswith("val/") and k not in ("val/loss", *SHARES, *TARGET_UNITS)
+    ]
+    groups = [[key for key in keys if key in found] for keys in (SHARES, TARGET_UNITS)]
+    for index, keys in enumerate(filter(None, groups + [[key] for key in others])):
+        caption = (
+            "In the target's own units."
+            if keys[0] in TARGET_UNITS
+            else "Over the whole validation split."
+        )
+        name = f"metrics_{index + 1}" if index else "metrics"
+        gallery.add(name, curves.metrics_figure(found, keys, best_step), caption)
+    if "lr" in found:
+        gallery.add(
+            "learning_rate", curves.rate_figure(found), "The rate that each logged update used."
+        )
+        clipped = found["clip_fraction"].points[1].mean()
+        clips = any(limit for _, limit in limits)
+        caption = (
+            f"About {clipped:.0%} of the updates were clipped." if clips else "Clipping is off."
+        )
+        caption = f"Means between log lines. {caption}"
+        gallery.add("gradient_norm", curves.gradient_figure(found, limits), caption)
+
+
+def _clip_limits(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[tuple[int, Any]]:
+    changes = [
+        (start["step"], change)
+        for start in record.get("starts", [])
+        for change in start["changes"]
+        if change["key"] == "trainer.clip_norm"
+    ]
+    first = changes[0][1]["old"] if changes else config["trainer"]["clip_norm"]
+    return [(0, first), *((step, change["new"]) for step, change in changes)]
+
+
+def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    split = "validation" if final.get("split") == "val" else "test"
+    caption = f"The best checkpoint on the {split} split."
+    if "confusion" in final:
+        figure = predictions.confusion_figure(final["confusion"], data.get("labels") or [], split)
+        gallery.add("confusion_matrix", figure, f"{caption} The numbers count examples.")
+    if "predicted" in final:
+        figure = predictions.scatter_figure(final, data.get("target") or "target", split)
+        gallery.add("predicted_against_actual", figure, caption)

@@ -1,0 +1,72 @@
+import itertools
+import os
+
+import pytest
+import torch
+
+from support import Run
+from truestep.app.cli import run_command
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+)
+os.environ.pop("OMP_NUM_THREADS", None)
+torch.set_num_threads(1)  # as tiny models get, so that references round alike
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a truestep command in this process, and checks its exit status."""
+
+    def run(*arguments, expect=0):
+        capsys.readouterr()
+        status = run_command([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        output = captured.out + captured.err
+        assert status == expect, output
+        assert expect != 2 or "Traceback" not in output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    numbers = itertools.count()
+
+    def run(*overrides, folder=None, expect=0, report=False):
+        folder = folder or tmp_path / f"run{next(numbers)}"
+        fixed = [f"hydra.run.dir={folder}", f"report={report}", "device=cpu"]
+        return Run(folder, expect, cli("train", *fixed, *overrides, expect=expect))
+
+    return run
+
+
+@pytest.fixture
+def refused(train):
+    """The message of a start that is refused, which must leave no folder."""
+
+    def run(*overrides):
+        attempt = train(*overrides, expect=2)
+        assert not attempt.path.exists()
+        return attempt.output
+
+    return run
+
+
+@pytest.fixture
+def resume(cli):
+    def run(earlier, *overrides, expect=0):
+        return Run(
+            earlier.path, expect, cli("train", f"resume={earlier.path}", *overrides, expect=expect)
+        )
+
+    return run

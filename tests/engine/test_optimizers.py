@@ -1,0 +1,87 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from support import TINY, parts
+from support.engine import trainer_for
+
+
+def groups_by_name(run):
+    groups = run.checkpoint()["optimizer_state_dict"]["param_groups"]
+    return {name: group for group in groups for name in group["params"]}
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_biases_and_norms_decay_only_if_asked(train, asked):
+    run = train(*TINY, "model.norm=layer", f"optimizer.decay_bias_and_norm={asked}")
+    groups = groups_by_name(run)
+    decayed = {name for name, group in groups.items() if group["weight_decay"]}
+    assert decayed == (
+        set(groups) if asked else {"hidden.0.0.weight", "hidden.1.0.weight", "head.weight"}
+    )
+    assert all(group["fused"] for group in groups.values())
+    assert run.checkpoint()["optimizer_state_dict"]["state"].keys() == run.weights.keys()
+
+
+def test_groups_by_pattern(train, refused):
+    rules = (
+        "optimizer.groups=[{pattern:hidden.0,lr_scale:0.1},{pattern:'*.weight',weight_decay:0.5}]"
+    )
+    run = train(*TINY, rules, "scheduler=constant", "optimizer.lr=0.01")
+    settings = {name: (g["lr"], g["weight_decay"]) for name, g in groups_by_name(run).items()}
+    assert settings["hidden.0.0.weight"] == (0.001, 0.01) and settings["hidden.0.0.bias"] == (
+        0.001,
+        0,
+    )
+    assert settings["head.weight"] == (0.01, 0.5) and settings["head.bias"] == (0.01, 0)
+    assert set(run.logged("lr")) == {0.01}
+    assert "matches no parameter" in refused("optimizer.groups=[{pattern:haed}]")
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad", "NAdam", "Adafactor", "Rprop", "ASGD"])
+def test_any_pytorch_optimizer_matches_its_plain_use(name):
+    model, x, y = parts.plain(3, 1), torch.randn(8, 3), torch.randn(8, 1)
+    reference = copy.deepcopy(model)
+    optimizer = getattr(torch.optim, name)(reference.parameters(), lr=0.01)
+    settings = {
+        "optimizer": "custom",
+        "optimizer._target_": f"torch.optim.{name}",
+        "optimizer.lr": 0.01,
+    }
+    trainer = trainer_for(model, (x, y), settings | {"trainer.clip_norm": None})
+    for _ in range(5):
+        trainer.update()
+        optimizer.zero_grad()
+        nn.functional.mse_loss(reference(x), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_an_optimizer_is_named_by_its_target_alone(train, refused):
+    run = train(*TINY, "optimizer._target_=torch.optim.RMSprop", "+optimizer.alpha=0.9")
+    assert groups_by_name(run)["head.bias"]["alpha"] == 0.9
+    assert "Did you mean alpha" in refused(
+        "optimizer._target_=torch.optim.RMSprop", "+optimizer.alpah=0.9"
+    )
+    assert "closure" in refused("optimizer._target_=torch.optim.LBFGS")
+
+
+def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest():
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+    reference, x, y = copy.deepcopy(model), torch.randn(8, 3), torch.randn(8, 1)
+    rest = [p for p in reference.parameters() if p is not reference[2].weight]
+    optimizers = [
+        torch.optim.Muon([reference[2].weight], lr=0.02, weight_decay=0),
+        torch.optim.AdamW(rest, lr=0.005, weight_decay=0, fused=True),
+    ]
+    settings = {"optimizer": "muon", "optimizer.lr": 0.02, "optimizer.weight_decay": 0.0}
+    trainer = trainer_for(model, (x, y), settings | {"trainer.clip_norm": None})
+    for _ in range(4):
+        trainer.update()
+        reference.zero_grad()
+        nn.functional.mse_loss(reference(x), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
