@@ -1,11 +1,13 @@
 import itertools
 import os
+import signal
 
 import pytest
 import torch
 
-from support import Run
+from support import Run, die
 from truestep.app.cli import run_command
+from truestep.engine.loop import Trainer
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -70,3 +72,20 @@ def resume(cli):
         )
 
     return run
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Makes the next run that reaches a step do something right after that update."""
+    planned, update = {}, Trainer.update
+
+    def update_then_act(trainer):
+        update(trainer)
+        planned.pop(trainer.history.step, lambda: None)()
+
+    monkeypatch.setattr(Trainer, "update", update_then_act)
+
+    def plan(step, number=signal.SIGTERM):
+        planned[step] = die if number == signal.SIGKILL else lambda: signal.raise_signal(number)
+
+    return plan

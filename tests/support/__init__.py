@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +114,7 @@ def environment(**extra):
     return os.environ | paths | extra
 
 
-def start(*arguments, ranks=None, launcher=(), cwd=None, **variables):
+def start(*arguments, ranks=None, launcher=(), script=ROOT / "train.py", **variables):
     """train.py in a process group of its own; under torchrun if `ranks` is given."""
     torchrun = [
         "-m",
@@ -126,7 +127,7 @@ def start(*arguments, ranks=None, launcher=(), cwd=None, **variables):
     command = [
         sys.executable,
         *(torchrun if ranks else []),
-        str(ROOT / "train.py"),
+        str(script),
         *map(str, arguments),
     ]
     return subprocess.Popen(
@@ -134,7 +135,6 @@ def start(*arguments, ranks=None, launcher=(), cwd=None, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        cwd=cwd,
         env=environment(**variables),
         start_new_session=True,
     )
@@ -160,3 +160,21 @@ def wait_for(condition, timeout=120):
 def has_lines(folder, count=1):
     file = Path(folder) / "metrics.jsonl"
     return file.exists() and file.read_bytes().count(b"\n") >= count
+
+
+class Killed(BaseException):
+    """Stands in for SIGKILL inside the test's own process: no handler writes anything after it."""
+
+
+def die(*_):
+    raise Killed
+
+
+def on_ranks(ranks, commands):
+    """Runs each command on this many real ranks; returns their exit statuses and output."""
+    plan = Path(tempfile.mkdtemp(dir=".")).absolute() / "plan.json"
+    plan.write_text(json.dumps([list(map(str, command)) for command in commands]))
+    result = finish(start(plan, ranks=ranks, script=ROOT / "tests/support/many.py"))
+    assert result.status == 0, result.output
+    statuses = [json.loads(plan.with_suffix(f".rank{rank}").read_text()) for rank in range(ranks)]
+    return statuses, result.output

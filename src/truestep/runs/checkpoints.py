@@ -69,7 +69,6 @@ class CheckpointFiles:
         self._last_step: int | None = None  # None while last.pt is missing or damaged
         self._best_step: int | None = None
         self._best_of_last: int | None = None
-        self._best_of_previous: int | None = None
 
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
         """The checkpoint to resume from, if one was ever written. Changes nothing."""
@@ -118,14 +117,15 @@ class CheckpointFiles:
     def save_last(self, state: dict[str, Any], best_step: int | None) -> None:
         if self._folder.metrics_file.exists():
             files.sync(self._folder.metrics_file)  # a checkpoint must never be ahead of its lines
-        if self._last_step not in (None, state["step"]):
+        is_newer = self._last_step not in (None, state["step"])
+        if is_newer:
             files.duplicate(self.last, self.previous)
-            self._best_of_previous = self._best_of_last
         _write(self.last, state)
+        if is_newer:
+            needed = {self._kept(self._best_of_last), self._kept(best_step)}
+            for path in set(self._folder.checkpoints.glob("best-at-*.pt")) - needed:
+                path.unlink()
         self._last_step, self._best_of_last = state["step"], best_step
-        needed = {self._kept(step) for step in (self._best_of_last, self._best_of_previous)}
-        for path in set(self._folder.checkpoints.glob("best-at-*.pt")) - needed:
-            path.unlink()
 
     def save_best(self, state: dict[str, Any]) -> None:
         if self.best.exists() and self._best_step == self._best_of_last:

@@ -1,0 +1,62 @@
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+from support import ROOT, Run, assert_same_run, contents, finish, has_lines, own, start, wait_for
+
+
+def test_ctrl_c_reaches_the_workers_too_and_the_printed_command_resumes(train, cli, tmp_path):
+    overrides = (
+        *own("data", "Noisy", pause=0.002),
+        "data.num_workers=2",
+        "model.dropout=0.2",
+        "report=false",
+    )
+    overrides += ("trainer.batch_size=8", "trainer.epochs=20", "device=cpu")
+    folder = tmp_path / "my run"
+    for lines, number in ((1, signal.SIGINT), (6, signal.SIGTERM)):
+        process = start(*overrides, f"hydra.run.dir={folder}")
+        wait_for(lambda lines=lines: has_lines(folder, lines))
+        os.killpg(process.pid, number)
+        stopped = finish(process)
+        assert stopped.status == 75 and "Traceback" not in stopped.output, stopped.output
+    cli("train", shlex.split(stopped.output.splitlines()[-1])[-1])
+    assert_same_run(Run(folder), train(*overrides, "data.num_workers=0"))
+
+
+def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tmp_path):
+    overrides = (
+        *own("model", "Eventful", pause=0.0),
+        "trainer.epochs=100000",
+        "report=false",
+        "device=cpu",
+    )
+    folder = tmp_path / "run"
+    process = start(*overrides, f"hydra.run.dir={folder}")
+    wait_for(lambda: has_lines(folder))
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    before = contents(folder)
+    assert f"in use by process {process.pid}" in train(*overrides, folder=folder, expect=2).output
+    assert contents(folder) == before
+    process.kill()
+    finish(process)
+    train(*overrides, "trainer.max_minutes=1e-9", folder=folder, expect=75)  # the lock died with it
+
+    slow = start(*own("model", "Eventful", pause=600), "trainer.checks=false")
+    slow.stdout.readline()
+    wait_for(lambda: slow.send_signal(signal.SIGINT) or slow.poll() is not None, timeout=60)
+    assert slow.returncode == 1 and "Left at once" in finish(slow).output
+
+
+def test_real_kills_at_random_moments():
+    command = [
+        sys.executable,
+        ROOT / "scripts/kill_test.py",
+        "--signals=5",
+        "--steps=400",
+        "--seed=1",
+    ]
+    assert "each ended on the unbroken run's bits" in subprocess.check_output(command, text=True)

@@ -1,0 +1,14 @@
+"""Runs several truestep commands on the ranks of one torchrun, whose start takes seconds."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from truestep.app.cli import run_command
+
+if __name__ == "__main__":
+    plan, statuses = Path(sys.argv[1]), []
+    for command in json.loads(plan.read_text()):
+        statuses.append(run_command(["train", "report=false", *command]))
+    plan.with_suffix(f".rank{os.environ['RANK']}").write_text(json.dumps(statuses))
