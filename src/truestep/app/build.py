@@ -22,7 +22,13 @@ from truestep.data.bundle import Data, Spec, Wishes
 from truestep.data.custom import wrap_datasets
 from truestep.data.splits import SplitPlan
 from truestep.engine.muon import MuonWithAdamW, muon_marks
-from truestep.engine.optimizers import GroupRule, NamedOptimizerState, fast_path, parameter_groups
+from truestep.engine.optimizers import (
+    GroupRule,
+    NamedOptimizerState,
+    fast_path,
+    parameter_groups,
+    prime_momentum,
+)
 from truestep.engine.replica import Replica
 from truestep.errors import UsageError
 from truestep.models.binary import BinaryMLP
@@ -75,6 +81,13 @@ _kept_for_next_trial: dict[str, Data] = {}
 
 def load_data(config: Config, given: Given, *, keep: bool = False) -> Data:
     """With `keep`, the next call for the same files and settings doesn't parse them again."""
+    data = _read(config, given, keep)
+    train = data.splits["train"]
+    data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
+    return data
+
+
+def _read(config: Config, given: Given, keep: bool) -> Data:
     option = config.data
     plan = SplitPlan(option.val_fraction, option.test_fraction, option.split_seed)
     wishes = Wishes(config.task.name, getattr(config.task, "ignore_index", -100))
@@ -221,6 +234,7 @@ def build_optimizer(config: Config, model: Replica) -> tuple[Optimizer, NamedOpt
         raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
     if any(group["weight_decay"] for group in groups) and not _takes_decay(kind):
         raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
+    prime_momentum(optimizer)
     return optimizer, NamedOptimizerState(optimizer, model, settings)
 
 

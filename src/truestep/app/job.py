@@ -12,6 +12,7 @@ from truestep.keys import quoted
 if TYPE_CHECKING:
     from truestep.app.config.schema import Config
 
+DEVICE_NAME = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 EXIT_STATUS = {"finished": 0, "diverged": 3, "interrupted": 75, "failed": 1}
 
 
@@ -30,6 +31,14 @@ def world_size() -> int:
 
 def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def quieten_torch(*, profiling: bool = False) -> None:
+    """Before torch is imported: DDP and the profiler would warn, from C++, of what is meant."""
+    if is_launched() or profiling:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if profiling:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def is_main_rank() -> bool:

@@ -3,7 +3,8 @@ outcome."""
 
 import logging
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from truestep import randomness
 from truestep.app import telling
 from truestep.app.assembly import assemble_trainer
 from truestep.app.build import Given, load_data
+from truestep.app.config.schema import Config
 from truestep.app.ending import final_scores
 from truestep.app.job import Job, is_main_rank
+from truestep.app.memory import out_of_memory
 from truestep.app.output import Output, speaking
 from truestep.app.own_code import working_in
 from truestep.app.recording import Recorder
@@ -29,8 +32,11 @@ from truestep.app.team import Team, teamed_up
 from truestep.app.watching import loggers_for, observers_for
 from truestep.contracts import Observer
 from truestep.diagnose.preflight import preflight
+from truestep.diagnose.replay import explain
 from truestep.engine.hardware import global_switches
+from truestep.engine.loading import is_out_of_memory
 from truestep.engine.loop import Trainer
+from truestep.engine.rewind import NotFinite
 from truestep.errors import AnotherRankFailed, Diverged, Interrupted, UsageError, reason_for
 from truestep.signals import StopRequest
 
@@ -48,13 +54,19 @@ def run_job(
         speaking(to_terminal=is_main_rank() and job.sweep is None) as output,
         teamed_up(TRIAL_GRACE_SECONDS if job.sweep else GRACE_SECONDS) as team,
     ):
-        try:
-            return Session(job, stop, given or Given(), observers, output, team).run()
-        except Exception as error:
-            # Their variables hold the model, and through it the connections to the other ranks.
-            for link in (error, error.__cause__, error.__context__):
-                traceback.clear_frames(link.__traceback__ if link else None)
+        return Session(job, stop, given or Given(), observers, output, team).run()
+
+
+@contextmanager
+def _worded(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as leaving:  # in the user's code; it would end a whole sweep
+        raise RuntimeError(f"sys.exit({leaving.code!r}) was called") from leaving
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
+        raise out_of_memory(config, error) from error
 
 
 class Session:
@@ -78,10 +90,8 @@ class Session:
             self.team.on_abandon = self.recorder.abandon
             cleanup.callback(setattr, self.team, "on_abandon", lambda reason: None)
             try:
-                try:
+                with _worded(self.config):
                     return self._run(cleanup)
-                except SystemExit as leaving:  # in the user's code; it would end a whole sweep
-                    raise RuntimeError(f"sys.exit({leaving.code!r}) was called") from leaving
             except Exception as error:
                 self._record_failure(error)
                 raise
@@ -152,6 +162,8 @@ class Session:
             return "interrupted", str(interruption), {}
         except Diverged as divergence:
             self.recorder.log_the_rest()
+            if isinstance(divergence, NotFinite):
+                return "diverged", explain(trainer, divergence, setup.data.locate), {}
             return "diverged", str(divergence), {}
         best = trainer.best
         early = f"Stopped early: {best.monitor} did not improve in {best.patience} evaluations."

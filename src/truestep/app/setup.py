@@ -4,7 +4,6 @@ here."""
 import logging
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,8 +26,7 @@ from truestep.engine.stream import BatchStream, Layout
 from truestep.errors import UsageError
 from truestep.models.adapt import freeze
 from truestep.models.transfer import match_weights
-from truestep.runs.checkpoints import read_checkpoint, scored_weights
-from truestep.runs.folder import RunFolder
+from truestep.runs.checkpoints import find_checkpoint, read_checkpoint, scored_weights
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +68,16 @@ class Setup:
         return Subject(self.model, self.task, self.data, self.ranks.device, largest_pass)
 
 
+def _evaluation_batch(config: Config) -> int:
+    size = config.trainer.eval_batch_size
+    return EVALUATION_BATCHES * config.trainer.batch_size if size == "auto" else size
+
+
+def largest_evaluation_pass(config: Config) -> int:
+    sizes = (_evaluation_batch(config), config.trainer.micro_batch_size)
+    return min(size for size in sizes if isinstance(size, int))
+
+
 def make_loader(
     config: Config, examples: Any, ranks: Ranks, stream: BatchStream | None = None
 ) -> Loader:
@@ -77,10 +85,7 @@ def make_loader(
     trainer = config.trainer
     micro = None if trainer.micro_batch_size == "auto" else trainer.micro_batch_size
     if stream is None:
-        size = trainer.eval_batch_size
-        if size == "auto":
-            size = EVALUATION_BATCHES * trainer.batch_size
-        stream = BatchStream(len(examples), size, endless=False)
+        stream = BatchStream(len(examples), _evaluation_batch(config), endless=False)
     return Loader(
         examples,
         stream,
@@ -126,9 +131,7 @@ def _one_batch(data: Data, config: Config) -> Data:
 
 
 def _take_weights(model: nn.Module, config: Config, data: Data) -> None:
-    source = existing_path(str(config.init_from), "init_from")
-    if source.is_dir():
-        source = _best_or_last(RunFolder.open(source))
+    source = find_checkpoint(existing_path(str(config.init_from), "init_from"))
     content = read_checkpoint(source)
     if "model_state_dict" in content:
         weights = scored_weights(content)
@@ -151,13 +154,6 @@ def _take_weights(model: nn.Module, config: Config, data: Data) -> None:
     log.info(f"Starting from {len(fitting)} tensors in {source}.")
     if not mismatches and content.get("label_map") not in (None, data.spec.labels):
         log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
-
-
-def _best_or_last(folder: RunFolder) -> Path:
-    for name in ("best.pt", "last.pt"):
-        if (folder.checkpoints / name).exists():
-            return folder.checkpoints / name
-    raise UsageError(f"init_from: {folder.path} has no checkpoint yet.")
 
 
 def choose_threads(config: Config, work: int, cores: int | None, earlier: int | None) -> int:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from truestep.app.job import EXIT_STATUS, Job, is_main_rank
+from truestep.app.job import EXIT_STATUS, Job, is_main_rank, quieten_torch
 from truestep.app.output import say
 from truestep.app.trial import record_lost, run_trial
 from truestep.cores import usable_cores
@@ -121,6 +121,7 @@ def run_task(job: Job, most_requeues: int) -> NoReturn:
     SLURM shows COMPLETED and submitit leaves a result that would outlive a requeue."""
     with catching_signals() as stop:  # submitit's own handler would requeue without saving
         _export_ranks()
+        quieten_torch()
         cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
         summary = run_trial(replace(job, cores=cores), stop)
         status = summary["status"]

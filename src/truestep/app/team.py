@@ -1,6 +1,5 @@
 """Joining the other ranks for one job, and making sure that all leave when one fails."""
 
-import gc
 import os
 import secrets
 import sys
@@ -12,6 +11,7 @@ from datetime import timedelta
 from functools import cache
 from itertools import count
 
+import torch
 import torch.distributed as dist
 
 from truestep.app.config.schema import Config
@@ -82,6 +82,7 @@ class LaunchedTeam(Team):
         self._store = dist.PrefixStore(f"job{next(_job_numbers)}", _attempts_store())
         self._grace_seconds = grace_seconds
         self._noticed = threading.Event()
+        self._has_failed = False
         own_connection = self._store.clone()  # type: ignore[attr-defined]
         self._watchdog = threading.Thread(target=self._watch, args=[own_connection], daemon=True)
         self._watchdog.start()
@@ -104,6 +105,7 @@ class LaunchedTeam(Team):
 
     def first_failure(self, reason: str) -> tuple[int, str]:
         self._noticed.set()
+        self._has_failed = True
         with suppress(dist.DistError):  # the store may have died with its host
             return _parsed(self._store.compare_set("failure", "", f"{self.rank} {reason}"))
         return self.rank, reason
@@ -118,13 +120,22 @@ class LaunchedTeam(Team):
                     self.on_abandon(f"Rank {rank}: {reason}")
                     os._exit(1)
 
+    def _hang_up(self) -> None:
+        """Release the ranks that wait for this one. Destroying the group doesn't, while anything
+        still refers to it, but gloo closes all its connections when a receive times out."""
+        for other in set(range(world_size())) - {self.rank}:
+            with suppress(RuntimeError):
+                receiving = dist.irecv(torch.zeros(1), src=other, tag=1)
+                assert receiving is not None
+                receiving.wait(timedelta(milliseconds=1))
+
     def leave(self) -> None:
-        """Closing the connections is what releases ranks that wait for this one."""
         self._noticed.set()
         self._watchdog.join()
         if dist.is_initialized():
+            if self._has_failed:
+                self._hang_up()
             dist.destroy_process_group()
-        gc.collect()
         # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
         deadline = time.monotonic() + 2 * self._grace_seconds
         with suppress(dist.DistError):

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from truestep.app.config.changes import resumed_config
 from truestep.app.config.checking import check_launch
 from truestep.app.config.composing import Composer, composing
-from truestep.app.job import EXIT_STATUS, Job, is_launched, program, world_size
+from truestep.app.job import EXIT_STATUS, Job, is_launched, program, quieten_torch, world_size
 from truestep.errors import UsageError
 from truestep.keys import key_of, quoted
 from truestep.runs.files import WriteFailed
@@ -117,6 +117,10 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
                 "Copy the folder first to keep both."
             )
     record = run.record()
+    if (record.get("starts") or [{}])[0].get("command") == "truestep.fit":
+        raise UsageError(
+            f"truestep.fit began {run.path}. Call it again, with that folder, to resume."
+        )
     config = resumed_config(composer, run.config(), record.get("overrides", []), overrides)
     check_launch(config, world_size(), launched=is_launched())
     began_in = (record.get("starts") or [{}])[0].get("directory", ".")
@@ -124,6 +128,7 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
 
 
 def _run(job: Job, stop: StopRequest) -> dict[str, Any]:
+    quieten_torch(profiling=job.config.debug.name == "profile")
     from truestep.app.session import run_job  # the first import of torch
 
     return run_job(job, stop)

@@ -2,13 +2,15 @@
 
 from contextlib import ExitStack
 
-from truestep.app.config.schema import Option, Wandb
+from truestep.app.config.schema import Layers, Option, Profile, Wandb
 from truestep.app.job import Job
 from truestep.app.recording import Recorder
-from truestep.app.setup import Setup
+from truestep.app.setup import Setup, largest_evaluation_pass
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
 from truestep.observers.guard import Guarded
+from truestep.observers.layers import LayerStatistics
+from truestep.observers.profiler import Profiler
 from truestep.observers.progress import progress_display
 from truestep.observers.snapshots import snapshots_for
 
@@ -20,8 +22,13 @@ def observers_for(
     on_terminal = setup.ranks.is_main and job.sweep is None
     observers: list[Observer] = [recorder, progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_pass = setup.subject().largest_pass
+        largest_pass = largest_evaluation_pass(config)
         observers += snapshots_for(trainer, setup.data, largest_pass, recorder.keep)
+    if isinstance(config.debug, Layers):
+        observers.append(LayerStatistics(trainer, config.debug.samples, recorder.keep, cleanup))
+    if isinstance(config.debug, Profile) and setup.ranks.is_main:
+        folder = job.folder / "profile"
+        observers.append(Profiler(trainer, config.debug.updates, folder, recorder.keep, cleanup))
     return observers + (loggers_for(job, recorder) if setup.ranks.is_main else [])
 
 

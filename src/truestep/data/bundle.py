@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.contracts import Examples
+from truestep.contracts import Batch, Examples
 from truestep.errors import UsageError
+from truestep.tensors import tensors_in
 
 SPLITS = ("train", "val", "test")
 WHOLE_FILE_LIMIT = 2**30  # larger files are fingerprinted by their size and by samples
@@ -31,6 +32,21 @@ class Spec:
     target_mean: float = 0.0  # regression: the model predicts (target - mean) / std
     target_std: float = 1.0
     encoding: dict[str, Any] = field(default_factory=dict)  # the reader's own settings
+    inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
+
+    def describe_inputs(self, batch: Batch) -> None:
+        """Enough to make up a batch without the data, as exporting must."""
+        named = batch.inputs.items() if isinstance(batch.inputs, dict) else [(None, batch.inputs)]
+        self.inputs = [
+            {
+                "keyword": keyword,
+                "shape": list(t.shape[1:]),
+                "dtype": str(t.dtype).removeprefix("torch."),
+            }
+            | ({} if t.is_floating_point() else {"min": int(t.min()), "max": int(t.max())})
+            for keyword, value in named
+            for t in tensors_in(value)
+        ]
 
     def to_checkpoint(self) -> dict[str, Any]:
         preprocessing = asdict(self)

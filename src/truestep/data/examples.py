@@ -18,6 +18,7 @@ class ArrayExamples:
     targets: Tensor
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
     transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
+    keyword: str | None = None  # under which the model takes the inputs
 
     @property
     def in_memory(self) -> bool:
@@ -36,7 +37,11 @@ class ArrayExamples:
             inputs = as_model_input(self.inputs[rows.numpy()])
         if self.transform is not None:
             inputs = self.transform(inputs, ids, seed)
-        return Batch(inputs, self.targets.index_select(0, rows), ids)
+        return Batch(
+            {self.keyword: inputs} if self.keyword else inputs,
+            self.targets.index_select(0, rows),
+            ids,
+        )
 
     def near(self, device: torch.device) -> "ArrayExamples":
         if device.type != "cuda" or not isinstance(self.inputs, Tensor):

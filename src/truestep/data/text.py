@@ -171,3 +171,11 @@ def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
     if (characters := encoding.get("characters")) is None:
         return "".join(f"{token} " for token in tokens)
     return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)
+
+
+def read_like_training(path: Path, spec: Spec) -> np.ndarray:
+    if "characters" in spec.encoding:
+        return encode_text(read_text(path), spec.encoding["characters"], str(path))
+    if path.suffix not in TOKEN_SUFFIXES:
+        raise UsageError(f"This model reads token ids, so {path} must be a .bin or .npy file.")
+    return read_tokens(path, spec.encoding, spec.outputs)

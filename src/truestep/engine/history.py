@@ -29,7 +29,8 @@ class History(_Remembered):
     loss_sum: float = 0.0
     norm_sum: float = 0.0
     clipped_updates: int = 0
-    lr: float = 0.0
+    lr: float = 0.0  # of the last update
+    norm: float = 0.0
     latest: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,7 +50,7 @@ class History(_Remembered):
         self.loss_sum += loss
         self.norm_sum += norm
         self.clipped_updates += clipped
-        self.lr = lr
+        self.lr, self.norm = lr, norm
 
     def close_step(
         self, epoch: int, scores: dict[str, float], with_training: bool

@@ -64,14 +64,25 @@ def parameter_groups(
 
 def fast_path(kind: type[Optimizer], model: Replica) -> dict[str, bool]:
     """`fused=True` where the optimizer and the device have that kernel."""
-    on_cpu_only = kind is torch.optim.Adagrad
-    devices = ("cpu",) if on_cpu_only else ("cpu", "cuda", "mps")
+    devices: tuple[str, ...] = ("cpu",) if kind is torch.optim.Adagrad else ("cpu", "cuda", "mps")
+    if model.is_sharded and kind in (torch.optim.SGD, torch.optim.Adagrad):
+        devices = ()  # only the fused Adams know sharded tensors
     possible = (
         "fused" in inspect.signature(kind).parameters
         and model.ranks.device.type in devices
         and all(parameter.is_floating_point() for parameter in model.trainable.values())
     )
     return {"fused": True} if possible else {}
+
+
+def prime_momentum(optimizer: Optimizer) -> None:
+    """Fused SGD fails if some parameters get their first gradient later than others. Starting
+    from zero momentum is the same arithmetic."""
+    local = getattr(optimizer, "optim", optimizer)
+    for group in local.param_groups if isinstance(local, torch.optim.SGD) else ():
+        if group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 class NamedOptimizerState:

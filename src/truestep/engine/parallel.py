@@ -58,6 +58,8 @@ class ShardedOptimizer(DataParallel):
 
 
 class FullySharded(_Shared):
+    is_sharded = True
+
     def _distributed(self, model: nn.Module, ranks: Ranks) -> nn.Module:
         if scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
             raise UsageError(

@@ -15,6 +15,8 @@ CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class Replica:
+    is_sharded = False
+
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self.bare = model  # under its own parameter names; evaluation and checkpoints use it
         self.wrapped = model  # what training calls: perhaps compiled, perhaps under DDP
@@ -22,6 +24,11 @@ class Replica:
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters = list(self.trainable.values())
         model.train()
+
+    @property
+    def eager(self) -> nn.Module:
+        """What training calls, without compilation."""
+        return getattr(self.wrapped, "_orig_mod", self.wrapped)
 
     def new_optimizer(
         self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any

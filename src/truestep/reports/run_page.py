@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep.keys import show
-from truestep.reports import curves, predictions
+from truestep.reports import curves, instruments, predictions
 from truestep.reports.page import Gallery, drawing, write_page
 from truestep.reports.wording import metrics_rows
 from truestep.runs.files import read_json
@@ -21,6 +21,7 @@ def write_run_page(
     summary = summary or folder.current_summary()
     config, record = folder.config(), folder.record()
     final = read_json(folder.details / "final.json")
+    profile = read_json(folder.details / "profile.json")
     found = curves.read_curves(folder.metrics())
     best_step = (summary.get("best") or {}).get("step")
     with drawing(folder.path) as gallery:
@@ -32,6 +33,7 @@ def write_run_page(
         if not brief:
             _add_curves(gallery, found, best_step, _clip_limits(config, record))
             _add_predictions(gallery, final, record.get("data", {}))
+            _add_instruments(gallery, folder.step_details("layers"), profile)
     starts = record.get("starts", [])
     write_page(
         folder.report_file,
@@ -43,6 +45,7 @@ def write_run_page(
         pictures=gallery.pictures,
         brief=brief,
         final=final,
+        profile=profile,
         starts=starts,
         changes=[
             f"From step {start['step']:,}, {change['key']} is {show(change['new'])} instead of "
@@ -121,3 +124,18 @@ def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[s
     if "predicted" in final:
         figure = predictions.scatter_figure(final, data.get("target") or "target", split)
         gallery.add("predicted_against_actual", figure, caption)
+
+
+def _add_instruments(
+    gallery: Gallery, layers: Mapping[int, Any], profile: Mapping[str, Any]
+) -> None:
+    if profile:
+        gallery.add("profile", instruments.profile_figure(profile["shares"]), "Under the profiler.")
+    if layers:
+        gallery.add(
+            "layers",
+            instruments.layers_figure(layers),
+            "Per layer, from the input (blue) to the output (red). A unit is dead if it is zero "
+            "for "
+            "the whole batch. Gradients are before clipping. A ratio near 0.001 is usual.",
+        )

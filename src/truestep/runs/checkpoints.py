@@ -55,6 +55,19 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+def find_checkpoint(run: Path, which: str | None = None) -> Path:
+    """A run's `best` or `last`; without a wish, the best that it has. A file stands for itself."""
+    if run.expanduser().is_file() and which is None:
+        return run.expanduser().absolute()
+    folder = RunFolder.open(run)
+    paths = [folder.checkpoints / f"{name}.pt" for name in ([which] if which else ["best", "last"])]
+    if not (found := [path for path in paths if path.exists()]):
+        raise UsageError(f"{folder.path} has no {which or 'saved'} checkpoint.")
+    if found[0] != paths[0]:
+        log.warning(f"{folder.path} has no best checkpoint, so the last one is used.")
+    return found[0]
+
+
 def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights that evaluation used: the EMA, if there is one."""
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]

@@ -174,6 +174,10 @@ def _check_combinations(config: Config) -> None:
             "splits. "
             "Use distributed=zero or ddp."
         )
+    if config.debug.name == "layers" and trainer.compile:
+        raise UsageError(
+            "debug=layers hooks into modules that trainer.compile=true fuses. Leave one out."
+        )
     if not trainer.monitor.startswith("val/"):
         name = trainer.monitor.rpartition("/")[2]
         raise UsageError(f"trainer.monitor must be a validation metric, such as val/{name}.")

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
+from truestep.app.job import DEVICE_NAME
+
 
 def _spelled(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value  # a column may be named 2024
@@ -311,7 +313,7 @@ class CheckpointSection(Section):
 
 class Config(Section):
     seed: Seed = 0
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|(cuda|xpu)(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=DEVICE_NAME)] = "auto"
     resume: Location | None = None
     init_from: Location | None = None
     init_partial: bool = False

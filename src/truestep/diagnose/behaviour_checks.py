@@ -1,0 +1,142 @@
+"""Checks that compare two forward passes: what must not differ, and in which module it first
+does."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch
+from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.trace import Call, tracing
+from truestep.tasks.language_model import LanguageModel
+from truestep.tensors import map_tensors, tensors_in
+
+Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
+
+
+def _passed(trial: Subject, batch: Batch) -> list[Call]:
+    with torch.no_grad(), tracing(trial.model) as trace:
+        trial.outputs(replace(batch, inputs=map_tensors(batch.inputs, Tensor.clone)))
+    return trace.calls
+
+
+def _differ(a: Any, b: Any, part: Part) -> bool:
+    for first, second in zip(tensors_in(a), tensors_in(b), strict=False):
+        ours, theirs = part(first), part(second)
+        if ours is not None and theirs is not None and ours.numel() and ours.shape == theirs.shape:
+            ours, theirs = ours.double(), theirs.double()
+            if (ours - theirs).abs().max() > 1e-5 * ours.abs().max() + 1e-9:
+                return True
+    return False
+
+
+def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> str | None:
+    """The innermost module that made different outputs of equal inputs, if the model's differ."""
+    if not first or not _differ(first[-1].outputs, second[-1].outputs, part):
+        return None
+    for a, b in zip(first, second, strict=False):
+        if _differ(a.outputs, b.outputs, part) and not _differ(a.inputs, b.inputs, part):
+            return a.place
+    return first[-1].place
+
+
+def evaluation_is_evaluation(subject: Subject) -> Iterator[Finding]:
+    with subject.copied(training=False) as trial:
+        batch, before = trial.batch(), copy.deepcopy(trial.model.state_dict())
+        passes = [_passed(trial, batch) for _ in range(2)]
+        after = trial.model.state_dict()
+        with (
+            torch.no_grad(),
+            tracing(trial.model, lambda t: torch.tensor(t.grad_fn is not None)) as graphs,
+        ):
+            trial.outputs(batch)
+    changed = [
+        k for k, v in before.items() if isinstance(v, Tensor) and not torch.equal(v, after[k])
+    ]
+    if changed:
+        evidence = "Evaluation changes this state, so validation data leaks into the model."
+        mend = "Update it only if self.training, and let eval() reach every module."
+        yield Finding("fault", changed[0], evidence, mend)
+    elif place := _source_of_difference(passes[0], passes[1], lambda tensor: tensor):
+        evidence = "Two evaluations of one batch differ, and here first: it is random under eval()."
+        yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
+    if graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
+        evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
+        yield Finding(
+            "fault", graphs.calls[-1].place, evidence, "Remove torch.enable_grad from forward."
+        )
+
+
+def examples_are_independent(subject: Subject) -> Iterator[Finding]:
+    with subject.copied(training=False) as trial:
+        batch = trial.batch()
+        size = len(batch)
+        if size < 2:
+            return
+        # Every second example becomes a copy of the next, and the others must not notice.
+        order = torch.arange(size)
+        order[::2] = (order[::2] + 1).clamp(max=size - 1)
+
+        def kept(tensor: Tensor) -> Tensor | None:
+            return tensor[1::2] if tensor.shape[:1] == (size,) else None
+
+        others = map_tensors(
+            batch.inputs, lambda t: t if kept(t) is None else t[order.to(t.device)]
+        )
+        _wake(trial)
+        passes = [_passed(trial, b) for b in (batch, replace(batch, inputs=others))]
+    if place := _source_of_difference(passes[0], passes[1], kept):
+        yield Finding(
+            "fault",
+            place,
+            "An example's output depends on the other examples in its batch, and here first.",
+            "Look for a view, a mean or a softmax over dimension 0, or a missing batch_first=True.",
+        )
+
+
+def _wake(trial: Subject) -> None:
+    """A layer that starts at zero would hide all that comes before it."""
+    with torch.no_grad():
+        for parameter in trial.model.parameters():
+            if not parameter.any():
+                parameter.normal_(0, 0.1)
+
+
+def no_look_ahead(subject: Subject) -> Iterator[Finding]:
+    batch = subject.batch(2)
+    tokens = next(tensors_in(batch.inputs), None)
+    if tokens is None or tokens.ndim != 2 or tokens.shape[1] < 2 or tokens.is_floating_point():
+        return
+    if not (
+        isinstance(subject.task, LanguageModel) or _targets_are_next_tokens(tokens, batch.targets)
+    ):
+        return
+    half = tokens.shape[1] // 2
+    changed = tokens.clone()
+    changed[:, half:] = torch.where(tokens[:, half:] == tokens.max(), tokens.min(), tokens.max())
+    other = replace(
+        batch, inputs=map_tensors(batch.inputs, lambda t: changed if t is tokens else t)
+    )
+    with subject.copied(training=False) as trial:
+        _wake(trial)
+        passes = [_passed(trial, b) for b in (batch, other)]
+
+    def earlier(tensor: Tensor) -> Tensor | None:
+        return tensor[:, :half] if tensor.shape[:2] == tokens.shape else None
+
+    if place := _source_of_difference(passes[0], passes[1], earlier):
+        evidence = (
+            "Outputs depend on later tokens, and here first, so the model can read its target."
+        )
+        yield Finding("fault", place, evidence, "Give attention a causal mask (is_causal=True).")
+
+
+def _targets_are_next_tokens(tokens: Tensor, targets: Any) -> bool:
+    if not isinstance(targets, Tensor) or targets.shape != tokens.shape:
+        return False
+    counted = targets[:, :-1] >= 0
+    return int(counted.sum()) > 3 and bool((targets[:, :-1] == tokens[:, 1:])[counted].all())

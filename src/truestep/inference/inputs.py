@@ -1,0 +1,103 @@
+"""New files as examples, through the preprocessing that training stored."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from truestep.contracts import Examples
+from truestep.data import arrays, images, text
+from truestep.data.bundle import Spec
+from truestep.data.examples import ArrayExamples
+from truestep.data.idx import read_idx, read_idx_pair
+from truestep.data.npz import Archive
+from truestep.data.pixels import PixelTransform
+from truestep.data.tables.cells import Column, Conventions
+from truestep.data.tables.load import encode_table
+from truestep.data.tables.reading import read_table
+from truestep.errors import UsageError
+
+
+def labelled_examples(path: Path, spec: Spec, ignore_index: int) -> Examples:
+    """For scoring."""
+    if spec.kind == "table":
+        return encode_table(path, spec, with_targets=True)[0]
+    if spec.kind == "text":
+        tokens = text.read_like_training(path, spec)
+        if len(tokens) < 2:
+            raise UsageError(f"{path} has {len(tokens)} tokens, too few to score.")
+        return text.Windows(tokens, spec.encoding["context"], ignore_index)
+    if _holds_images(path, spec):
+        by_class = images.files_by_class(path)
+        pair = images.read_classes(by_class, spec.labels or [], spec.input_shape or [])
+    else:
+        pair = read_idx_pair(path) if "idx" in path.name.lower() else Archive(path).pair("test")
+        arrays.check_pair(pair, pair.x.shape[1:])
+        pair.x = _as_trained(pair.x, pair.x_name, spec)
+    return _examples(pair.x, arrays.encode_targets(pair, spec, ignore_index), spec)
+
+
+def unlabelled_examples(path: Path, spec: Spec) -> tuple[Examples, list[Path]]:
+    """For predicting. Images come with their files, in the same order."""
+    if spec.kind == "table":
+        return encode_table(path, spec, with_targets=False)[0], []
+    files = []
+    if _holds_images(path, spec):
+        if not (files := images.image_files(path) if path.is_dir() else [path]):
+            raise UsageError(f"{path} holds no images.")
+        x = images.read_images(files, spec.input_shape or [])
+    else:
+        x = _as_trained(_read_array(path), str(path), spec)
+    return _examples(x, torch.zeros(len(x)), spec), files
+
+
+def _holds_images(path: Path, spec: Spec) -> bool:
+    is_image_folder = path.is_dir() and not any(path.glob("*.npy"))
+    if not (is_image_folder or path.suffix.lower() in images.EXTENSIONS):
+        return False
+    if spec.kind != "image":
+        raise UsageError(
+            f"This model was not trained on images, so {path} must be an .npy or .npz."
+        )
+    return True
+
+
+def _read_array(path: Path) -> np.ndarray:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        table = read_table(path, ())
+        if all(name.lstrip("+-")[:1].isdigit() for name in table.columns):
+            raise UsageError(f"{path} needs a header row, or its first example would be lost.")
+        return np.stack([Column(table, name, Conventions()).numbers() for name in table.columns], 1)
+    if "idx" in path.name.lower() and path.suffix not in (".npy", ".npz"):
+        return read_idx(path)
+    archive = Archive(path)
+    only = list(archive.names) if len(archive.names) == 1 else []
+    return archive[next((name for name in ("x", "x_test", *only) if name in archive.names), "x")]
+
+
+def _as_trained(x: np.ndarray, name: str, spec: Spec) -> np.ndarray:
+    if len(spec.inputs) != 1:
+        raise UsageError(
+            "This model takes several inputs, which one file can't hold. Export it instead."
+        )
+    shape = tuple(spec.encoding.get("shape") or spec.inputs[0]["shape"])
+    x = x[None] if x.shape == shape else x
+    is_tokens = (
+        spec.kind == "custom" and "int" in spec.inputs[0]["dtype"] and x.ndim == len(shape) + 1
+    )
+    is_planes = spec.kind == "image" and list(x.shape[1:]) == spec.input_shape
+    arrays.check_inputs(x, name, x.shape[1:] if is_tokens or is_planes else shape)
+    dtype = np.dtype("uint8" if spec.kind == "image" else spec.inputs[0]["dtype"])
+    if x.dtype == dtype or (dtype.kind == x.dtype.kind == "f"):
+        return x
+    if dtype.kind != "f" and not np.array_equal(x.astype(dtype), x):
+        wanted = "pixels from 0 to 255" if spec.kind == "image" else "whole numbers"
+        raise UsageError(f"{name} must hold {wanted}, as the training data did.")
+    return x.astype(dtype)
+
+
+def _examples(x: np.ndarray, targets: torch.Tensor, spec: Spec) -> Examples:
+    transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
+    return ArrayExamples(
+        arrays.held(x), targets, transform=transform, keyword=spec.inputs[0]["keyword"]
+    )

@@ -1,0 +1,77 @@
+"""These need a GPU, and the last one two."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import TINY, Run, assert_same_run, largest_difference, on_ranks, own, parts
+from support.engine import trainer_for
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+EXACT = ("device=cuda", "trainer.deterministic=true")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp", "fp16"])
+def test_the_spiral_trains(train, precision):
+    summary = train("device=cuda", f"precision={precision}", report=True).summary
+    assert summary["device"] == "cuda" and summary["last"]["val/accuracy"] >= 0.98
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd"])
+def test_fused_optimizers_agree_with_the_cpu(train, optimizer):
+    common = (*TINY, f"optimizer={optimizer}", "task.class_weights=balanced")
+    on_gpu = train(*common, *EXACT)
+    assert on_gpu.checkpoint()["optimizer_state_dict"]["param_groups"][0]["fused"]
+    assert largest_difference(on_gpu.weights, train(*common).weights) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp", "fp16"])
+def test_resume_gives_the_same_bits(train, resume, at_step, precision):
+    common = (
+        *own("data", "Noisy"),
+        "data.num_workers=2",
+        "model.dropout=0.3",
+        "model.norm=batch",
+        *EXACT,
+    )
+    common += (
+        f"precision={precision}",
+        "trainer.ema_decay=0.9",
+        "trainer.batch_size=8",
+        "trainer.epochs=3",
+    )
+    at_step(8)
+    assert_same_run(resume(train(*common, expect=75)), train(*common))
+
+
+def test_an_update_waits_for_the_gpu_once():
+    data = torch.randn(64, 3), torch.randint(0, 2, (64,))
+    trainer = trainer_for(
+        parts.plain(3, 2),
+        data,
+        {"optimizer": "adamw", "trainer.micro_batch_size": 16},
+        device="cuda",
+    )
+    trainer.update()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            trainer.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nccl_is_the_same_experiment(train, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    common = (*TINY, *EXACT, "optimizer=sgd", "model.norm=batch")
+    modes = ("ddp", "zero", "fsdp")
+    statuses, output = on_ranks(
+        ranks, [(*common, f"distributed={m}", f"hydra.run.dir={m}") for m in modes]
+    )
+    assert statuses == [[0] * 3] * ranks, output
+    for mode in modes:  # with BatchNorm too, since it is synchronised
+        assert largest_difference(Run(Path(mode)).weights, train(*common).weights) < 1e-4

@@ -1,0 +1,184 @@
+"""Against the real cluster of scripts/local_slurm.sh, named by SLURM_CONF."""
+
+import csv
+import fcntl
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import (
+    ROOT,
+    TINY,
+    Run,
+    assert_same_run,
+    environment,
+    finish,
+    has_lines,
+    own,
+    start,
+    wait_for,
+)
+
+SLOW = (
+    *own("model", "Eventful", dropout=0.2, pause=0.03),
+    "device=cpu",
+    "trainer.threads=1",
+    "report=false",
+)
+TWO_RANKS = "hydra.launcher.tasks_per_node=2"
+
+
+def slurm(*command):
+    return subprocess.check_output(command, text=True, env=environment()).strip()
+
+
+@pytest.fixture
+def cluster():
+    """One test at a time has it, since a preemption would hit the others' jobs."""
+    conf = Path(os.environ.get("SLURM_CONF", "/nowhere"))
+    if not (shutil.which("sbatch") and conf.exists() and "ClusterName=local" in conf.read_text()):
+        reason = "needs the loopback cluster: export SLURM_CONF=$(scripts/local_slurm.sh start)"
+        (pytest.fail if os.environ.get("TRUESTEP_REQUIRE_SLURM") else pytest.skip)(reason)
+    with conf.open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
+        slurm("scancel", "--quiet", "--partition=low")
+        wait_for(lambda: not slurm("squeue", "--noheader"))
+
+
+def submit(*overrides):
+    """The submitting process, and the array's id."""
+    process = start("--multirun", "hydra/launcher=slurm", "hydra.sweep.dir=sweep", *overrides)
+    opening = process.stdout.readline() + process.stdout.readline()
+    return process, re.search(r"SLURM job (\d+)", opening)[1]
+
+
+def state_of(job):
+    return re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job))[1]
+
+
+def the_trial():
+    return Run(wait_for(lambda: next(filter(has_lines, Path("sweep").glob("*")), None)))
+
+
+def wait_for_more(run, starts):
+    wait_for(lambda: (run.path / "rank0.log").read_text().count("truestep: ") == starts, 200)
+    lines = len(run.lines)
+    wait_for(lambda: has_lines(run.path, lines + 1))
+
+
+def test_a_sweep_with_a_trial_that_fails(cluster, train):
+    common = (
+        *TINY[:1],
+        *TINY[2:],
+        *own("model", "Eventful", event="raise"),
+        "report=false",
+        "device=cpu",
+    )
+    process, array = submit(
+        *common, "+model.at=0,9", "seed=0,1", "hydra.launcher.array_parallelism=2"
+    )
+    result = finish(process)
+    with Path("sweep/sweep.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["status"] for row in rows] == ["finished", "finished", "failed", "failed"]
+    assert result.status == 1 and result.output.count("planted failure") == 2
+    assert "Traceback" in Path("sweep", rows[2]["run"], "rank0.log").read_text()
+    assert [state_of(f"{array}_{n}") for n in (0, 2)] == ["COMPLETED", "FAILED"]
+    assert_same_run(Run(Path("sweep", rows[1]["run"])), train(*common, "+model.at=0", "seed=1"))
+
+
+def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(cluster):
+    overrides = (*SLOW, "trainer.max_steps=200")
+    process, job = submit(*overrides, "hydra.launcher.nodes=2")
+    run = the_trial()
+    slurm("scancel", "--signal=USR2", job)  # what SLURM sends as the limit nears
+    wait_for_more(run, starts=2)
+    slurm(
+        "sbatch",
+        "--partition=high",
+        "--nodes=2",
+        "--exclusive",
+        "--output=/dev/null",
+        "--wrap=true",
+    )
+    assert finish(process).status == 0
+    log = (run.path / "rank0.log").read_text()
+    assert "received SIGUSR2" in log and "received SIGTERM" in log and log.count("Resuming at") == 2
+    assert (
+        finish(start(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)).status == 0
+    )
+    assert run.summary["world_size"] == 2
+    assert_same_run(run, Run(Path("unbroken")))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("TRUESTEP_SLOW"), reason="takes minutes: set TRUESTEP_SLOW=1"
+)
+@pytest.mark.timeout(900)
+def test_a_two_rank_trial_survives_a_real_time_limit(cluster):
+    overrides = (*SLOW, "trainer.max_steps=3300")
+    process, _ = submit(
+        *overrides, TWO_RANKS, "hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=30"
+    )
+    assert finish(process, timeout=800).status == 0
+    run = the_trial()
+    assert "received SIGUSR2" in (run.path / "rank0.log").read_text()
+    assert (
+        finish(start(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)).status == 0
+    )
+    assert_same_run(run, Run(Path("unbroken")))
+
+
+@pytest.mark.parametrize("how", ["scancel", "ctrl-c"])
+def test_a_cancelled_trial_saves_and_stays_cancelled(cluster, how):
+    process, job = submit(*SLOW, "trainer.epochs=10000", *([TWO_RANKS] if how == "scancel" else []))
+    run = the_trial()
+    slurm("scancel", job) if how == "scancel" else process.send_signal(signal.SIGINT)
+    assert finish(process).status == 75
+    assert (
+        run.summary["status"] == "interrupted" and run.checkpoint()["step"] == run.summary["step"]
+    )
+    assert state_of(job) == "CANCELLED"
+
+
+def test_a_job_that_vanishes_is_not_waited_for(cluster):
+    process, _ = submit(*SLOW, "hydra.launcher.setup=['exit 9']")
+    result = finish(process, timeout=60)
+    assert result.status == 1 and "ended without a result" in result.output
+
+
+def test_mistakes_are_caught_before_anything_is_submitted(cluster, cli):
+    sweep = ("train", "--multirun", "hydra/launcher=slurm")
+    assert "none was started" in cli(*sweep, "optimizer.lr=0.1,-1", expect=2)
+    assert not Path("outputs").exists()
+    assert "SLURM refused the job" in cli(*sweep, "hydra.launcher.partition=nope", expect=2)
+
+
+def test_without_sbatch_the_error_says_so(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert "needs sbatch" in cli("train", "--multirun", "hydra/launcher=slurm", expect=2)
+
+
+def test_the_sbatch_file_runs_and_requeues(cluster, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    job = slurm(
+        "sbatch",
+        "--parsable",
+        str(ROOT / "scripts/torchrun.sbatch"),
+        *SLOW,
+        "trainer.max_steps=100",
+    )
+    run = Run(Path(f"outputs/slurm-{job}"))
+    wait_for(lambda: has_lines(run.path))
+    slurm("scancel", "--signal=USR2", job)
+    wait_for(lambda: state_of(job) in ("COMPLETED", "FAILED"), 200)
+    output = Path(f"slurm-{job}.out").read_text()
+    assert state_of(job) == "COMPLETED" and "Resuming at step" in output, output
+    assert (run.summary["status"], run.summary["world_size"]) == ("finished", 2)

@@ -1,0 +1,124 @@
+"""The real clients, offline, read back with their own readers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from support import TINY, Killed, assert_same_run, finish, own, start
+
+
+@pytest.fixture(autouse=True)
+def _wandb_keeps_to_itself(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield
+    wandb.teardown()
+
+
+def read_back(folder):
+    """Per start of the run: its labels, config, history, summary and exit code."""
+    starts = []
+    for file in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
+        text = subprocess.check_output(
+            [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file], text=True
+        )
+        records = [json.loads(line) for line in text.splitlines()]
+        found = {
+            kind: [r[kind] for r in records if kind in r]
+            for kind in ("run", "history", "summary", "exit")
+        }
+        starts.append(
+            {
+                **found["run"][0],
+                "tags": found["run"][-1].get("tags", []),
+                "config": values_of(found["run"][0]["config"]["update"]),
+                "history": [values_of(line["item"]) for line in found["history"]],
+                "summary": values_of(
+                    item for s in found["summary"] for item in s.get("update", [])
+                ),
+                "exit": found["exit"][0].get("exit_code", 0) if found["exit"] else None,
+            }
+        )
+    return starts
+
+
+def values_of(items):
+    return {
+        item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"])
+        for item in items
+    }
+
+
+def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_step):
+    at_step(8)
+    run = resume(train(*TINY, "logger=wandb", "trainer.log_every=3", expect=75, report=True))
+    first, second = read_back(run.path)
+    assert first["run_id"] == second["run_id"] and first["config"]["optimizer"]["lr"] == 0.003
+    *history, pictures = first["history"] + second["history"]
+    assert [
+        {key: line[key] for key in ours} for line, ours in zip(history, run.lines, strict=True)
+    ] == run.lines
+    assert any(key.startswith("report/decision_regions") for key in pictures)
+    assert second["summary"].items() >= ({"status": "finished"} | run.summary["test"]).items()
+
+
+def test_a_sweep_is_one_group_and_bad_runs_are_marked(cli):
+    model = own("model", "Eventful")
+    swept = ("+model.event=none,raise,poison", "+model.at=1", "trainer.max_steps=4", "report=false")
+    cli("train", "-m", *model, *swept, "logger=wandb", "hydra.sweep.dir=study", expect=1)
+    runs = {
+        run["display_name"]: run for folder in Path("study").glob("*/") for run in read_back(folder)
+    }
+    assert {run["run_group"] for run in runs.values()} == {"study"} and len(
+        {r["run_id"] for r in runs.values()}
+    ) == 3
+    assert {name: (run["exit"], run["tags"]) for name, run in runs.items()} == {
+        "model.event=none": (0, []),
+        "model.event=raise": (1, ["failed"]),
+        "model.event=poison": (3, ["diverged"]),
+    }
+
+
+def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    overrides = (*TINY, "logger=wandb", "report=false", "device=cpu", "hydra.run.dir=run")
+    result = finish(start(*overrides, ranks=2, WANDB_BASE_URL="http://127.0.0.1:9"))
+    assert result.status == 0 and "not logged in" in result.output and "wandb sync" in result.output
+    assert len(read_back("run")) == 1
+
+
+def test_a_dead_wandb_service_does_not_cost_the_run(train, monkeypatch):
+    log = wandb.Run.log
+
+    def kill_then_log(run, values):
+        if values["step"] == 6:
+            service = wandb.setup()._connection._proc._proc  # which this process started
+            os.kill(service.pid, signal.SIGKILL)
+            service.wait()
+        log(run, values)
+
+    monkeypatch.setattr(wandb.Run, "log", kill_then_log)
+    run = train(*TINY, "logger=wandb")
+    assert "wandb failed and is now off" in run.output
+    assert_same_run(run, train(*TINY))
+
+
+def test_tensorboard_has_each_step_once_after_a_kill(train, at_step, tmp_path):
+    overrides = (*TINY, "logger=tensorboard", "trainer.log_every=1", "checkpoint.every_steps=5")
+    at_step(9, signal.SIGKILL)
+    with pytest.raises(Killed):
+        train(*overrides, folder=tmp_path / "run")
+    run = train(*overrides, folder=tmp_path / "run", report=True)
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 19))
+    assert [event.value for event in events.Scalars("val/loss")] == pytest.approx(
+        run.logged("val/loss")
+    )
+    assert "report/loss" in events.Tags()["images"]

@@ -1,0 +1,151 @@
+"""On sweep folders that are written by hand, so that each finding can be provoked and withheld."""
+
+import csv
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from truestep.reports.findings import findings
+from truestep.reports.ranking import Ranking
+from truestep.runs.sweep import SweepFolder
+
+RATES, CLIPS, SEEDS = [0.001, 0.01, 0.1], [0.1, 1.0, None], [0, 1, 2]
+
+
+def bowl(lr=0.01, clip_norm=1.0, seed=0, **_):
+    return 1 + (lr != 0.01) + (clip_norm != 1.0) + seed / 100
+
+
+def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", "min"), **grid):
+    """`score` gives a trial's best value, or None for one that diverged."""
+    grid = grid or {"optimizer.lr": RATES, "trainer.clip_norm": CLIPS, "seed": SEEDS}
+    folder, trials = SweepFolder(Path("sweep").absolute()), {}
+    for number, values in enumerate(itertools.product(*grid.values())):
+        chosen = dict(zip(grid, values, strict=True))
+        value = score(**{key.rpartition(".")[2]: v for key, v in chosen.items()})
+        config = {"trainer": {"clip_norm": 1.0}}
+        for key, v in chosen.items():
+            group, _, name = key.rpartition(".")
+            (config.setdefault(group, {}) if group else config)[name] = v
+        final = 0.0 if value is None else value
+        lines = [
+            {
+                "step": step,
+                "train/loss": 3 - step / 50,
+                "grad_norm": norm,
+                "clip_fraction": clipped,
+                monitor[0]: final + last_gain * (step < 100),
+            }
+            for step in range(10, 101, 10)
+        ]
+        summary = {
+            "status": "diverged" if value is None else "finished",
+            "step": 100,
+            "monitor": monitor[0],
+            "monitor_mode": monitor[1],
+        }
+        summary |= {"best": {"step": 100, monitor[0]: final}, "test": {"test/loss": -final}}
+        (run := folder.path / f"trial{number}").mkdir(parents=True)
+        (run / "config.yaml").write_text(yaml.safe_dump(config))
+        (run / "summary.json").write_text(json.dumps(summary))
+        (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        trials[run.name] = [f"{key}={json.dumps(v)}" for key, v in chosen.items()]
+    folder.add_to_plan(trials, grid)
+    return Ranking(folder)
+
+
+def breaks(lr, clip_norm, seed):
+    return None if lr == 0.1 and clip_norm is None and seed == 1 else bowl(lr, clip_norm, seed)
+
+
+CASES = {
+    "Next try optimizer.lr=1.0,10.0": {"score": lambda lr, **rest: bowl(**rest) - lr},
+    "Next try trainer.clip_norm=0.01,0.001": {
+        "score": lambda clip_norm, **rest: bowl(**rest) + (clip_norm or 9)
+    },
+    "within the noise": {"score": lambda seed, **rest: bowl(**rest) + 2 * seed},
+    "only one seed": {"optimizer.lr": RATES},
+    "largest stable rate is 0.01 without clipping; 0.1 or more with clipping at 1.0": {
+        "score": breaks
+    },
+    "clipping acts on most updates (90%)": {"clipped": 0.9},
+    "A clip limit of about 25 would suit": {"norm": 25.0},
+    "still improving": {"last_gain": 0.2},
+    "none is best": {"score": lambda **_: None},
+}
+
+
+@pytest.mark.parametrize("words", CASES)
+def test_a_finding_appears_when_it_is_true(words):
+    assert words in " ".join(findings(made(**CASES[words])))
+
+
+def test_a_clear_sweep_has_none_of_them():
+    (only,) = findings(made())
+    assert "is 1.0000, more than two standard errors" in only
+
+
+def test_no_clipping_is_no_edge():
+    ranking = made(lambda clip_norm, **rest: bowl(**rest) + bool(clip_norm))
+    assert ranking.best.values["trainer.clip_norm"] is None and "edge" not in " ".join(
+        findings(ranking)
+    )
+
+
+def test_seeds_are_one_setting_ranked_by_validation():
+    ranking = made()
+    assert len(ranking.settings) == 9 and ranking.rows()[1] == [
+        "1",
+        "0.01",
+        "1.0",
+        "1.0100",
+        "0.0100",
+        "3",
+        "",
+    ]
+
+
+def test_a_rising_metric_ranks_the_other_way():
+    assert made(lambda **v: -bowl(**v), monitor=("val/accuracy", "max")).best.values == {
+        "optimizer.lr": 0.01,
+        "trainer.clip_norm": 1.0,
+    }
+
+
+def test_a_setting_with_a_diverged_seed_is_never_best():
+    ranking = made(lambda **v: None if bowl(**v) == 1.02 else bowl(**v))
+    assert (
+        ranking.best.mean > 2
+        and ranking.rows()[-1][0] == "–"
+        and ranking.rows()[-1][-1] == "1 diverged"
+    )
+
+
+@pytest.mark.parametrize(
+    ("grid", "pictures"),
+    [
+        ({"seed": SEEDS}, "training_curves"),
+        ({"model.activation": ["relu", "gelu"]}, "clipped_updates metric training_curves"),
+        (
+            {"model.width": [8, 16], "optimizer.lr": RATES, "trainer.clip_norm": CLIPS},
+            "clipped_updates heat_map metric metric_2 training_curves",
+        ),
+    ],
+)
+def test_other_grids_make_sense_too(cli, grid, pictures):
+    made(**grid)
+    cli("report", "sweep")
+    assert sorted(path.stem for path in Path("sweep").glob("*.png")) == pictures.split()
+
+
+def test_users_text_stays_text(cli):
+    made(**{"data.target": ["=1+1", "<script>alert(1)</script>", "$\\frac$"], "model.shift": [-1]})
+    cli("report", "sweep")
+    page = Path("sweep/report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    with Path("sweep/sweep.csv").open() as file:
+        first = next(csv.DictReader(file))
+    assert (first["data.target"], first["model.shift"]) == ("'=1+1", "-1")
