@@ -8,7 +8,7 @@ import truestep
 
 torch.manual_seed(0)
 x = 6 * torch.rand(2000, 1) - 3
-model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1))
+model = nn.Sequential(nn.Linear(1, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
 
 result = truestep.fit(
     model,

@@ -12,9 +12,9 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from truestep.app.config.changes import resumed_config
 from truestep.app.config.checking import check_launch
 from truestep.app.config.composing import Composer, composing
+from truestep.app.config.resuming import resumed_config
 from truestep.app.job import EXIT_STATUS, Job, is_launched, program, quieten_torch, world_size
 from truestep.errors import UsageError
 from truestep.keys import key_of, quoted

@@ -41,7 +41,11 @@ class DatasetExamples:
         with randomness.aside():
             for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
                 randomness.seed_all(randomness.derive_seed("example", seed, row))
-                items.append(self.dataset[row])
+                try:
+                    items.append(self.dataset[row])
+                except Exception as error:  # its traceback would not say which item
+                    vars(error).setdefault("__notes__", []).append(f"item {row} of the dataset")
+                    raise
             collated = self.collate(items) if self.collate else _stack(items)
         inputs, targets = self._taken_apart(map_tensors(collated, _single_precision))
         return Batch(inputs, targets, ids)

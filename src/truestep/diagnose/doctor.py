@@ -37,9 +37,7 @@ def examine(
     ) -> list[Callable[[], Iterable[Finding]]]:
         return [partial(check, subject) for check in checks]
 
-    values = on_subject(
-        data_checks.all_values, model_accepts_a_batch, model_checks.labels_fit_outputs
-    )
+    values = on_subject(data_checks.all_values, model_accepts_a_batch, loss_accepts_the_outputs)
     gradients = [
         partial(every_parameter_is_reached, subject, 256),
         partial(training_checks.gradients_are_healthy, new_trainer),
@@ -117,6 +115,7 @@ def _run(stage: Stage) -> list[Finding]:
 
 def finding_from(error: Exception, place: str, context: str = "") -> Finding:
     """A mistake's message holds its mend. An exception in the user's code keeps its traceback."""
+    place = getattr(error, "__notes__", [place])[-1]  # a dataset's error notes its item
     if isinstance(error, UsageError):
         return Finding("fatal", place, f"{context}{error}", "")
     lines = "".join(traceback.format_exception(error)).rstrip()
@@ -125,41 +124,39 @@ def finding_from(error: Exception, place: str, context: str = "") -> Finding:
 
 def a_batch_loads(subject: Subject) -> Iterator[Finding]:
     for split, examples in subject.data.splits.items():
-        for ids in subject.spread_ids(data_checks.MOST_FETCHED, split).split(256):
-            try:
+        try:
+            for ids in subject.spread_ids(data_checks.MOST_FETCHED, split).split(256):
                 examples.fetch(ids, 0)
-            except Exception as error:
-                place = f"a batch of the {split} split"
-                for example in ids.split(1):
-                    try:
-                        examples.fetch(example, 0)
-                    except Exception:
-                        place = subject.data.locate(split, int(example))
-                        break
-                yield finding_from(error, place)
-                return
+        except Exception as error:
+            yield finding_from(error, f"a batch of the {split} split")
+            return
 
 
 def model_accepts_a_batch(subject: Subject) -> Iterator[Finding]:
     for training in (True, False):
-        with (
-            subject.copied(training=training) as trial,
-            torch.no_grad(),
-            tracing(trial.model) as trace,
-        ):
+        with subject.copied(training=training) as trial, tracing(trial.model) as trace:
             try:
-                trial.mean_loss(trial.batch())
+                trial.outputs(trial.batch())
             except Exception as error:
                 if not trace.running:
-                    yield finding_from(error, "the model's output and the loss")
-                    return
+                    raise
                 call = trace.running[-1]
-                given = ", ".join(
+                given = [
                     f"{list(t.shape)} {t.dtype} on {t.device}" for t in tensors_in(call.inputs)
-                )
-                finding = finding_from(error, call.place, f"It fails on inputs of shape {given}. ")
-                yield replace(
-                    finding, mend=f"Make the layer's sizes and dtype fit these.{finding.mend}"
-                )
+                ]
+                context = f"It fails on inputs of shape {', '.join(given)}. "
+                finding = finding_from(error, call.place, context)
+                yield replace(finding, mend=f"Make its sizes and dtype fit these.{finding.mend}")
                 yield from model_checks.one_device(subject)
                 return
+
+
+def loss_accepts_the_outputs(subject: Subject) -> Iterator[Finding]:
+    try:
+        if out_of_range := list(model_checks.labels_fit_outputs(subject)):
+            yield from out_of_range
+            return
+        with subject.copied(training=True) as trial, torch.no_grad():
+            trial.mean_loss(trial.batch())
+    except Exception as error:
+        yield finding_from(error, "the model's output and the loss")

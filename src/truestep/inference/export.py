@@ -123,10 +123,12 @@ def _write_torchscript(eager: Plain, trained: Trained, path: Path) -> Callable[.
     example = _example(trained, TRACED_AT)
     try:  # a script keeps the branches that a trace would lose
         module = torch.jit.script(trained.model)
+        torch.jit.save(module, path)
         is_same = torch.equal(module(*example), eager(*example))
     except Exception:
         is_same = False
-    torch.jit.save(module if is_same else torch.jit.trace(eager, example), path)
+    if not is_same:
+        torch.jit.save(torch.jit.trace(eager, example), path)
     return torch.jit.load(path)
 
 

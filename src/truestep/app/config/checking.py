@@ -116,7 +116,7 @@ def unknown_key(key: str, config: Mapping[str, Any]) -> str:
                 f"{group}={chosen} has no key {rest}. {key} belongs to "
                 f"{group}={' or '.join(owners)}."
             )
-    known = [*flatten(config), *GROUPS, "experiment"]
+    known = [*flatten(config), *flatten(parse_config({}).plain()), *GROUPS, "experiment"]
     known = [name for name in known if name != key and not name.endswith(".name")]
     leaf = key.rpartition(".")[2]
 
