@@ -110,7 +110,7 @@ def compile(scratch: Path) -> None:
     """Timed between two late lines of the log, when compiling is over."""
     works = {
         "MLP": "report=false trainer.max_steps=3000 trainer.log_every=1500 data.drop_last=true",
-        "CNN": f"{images(scratch)} trainer.batch_size=128 trainer.max_steps=60 trainer.log_every=30",
+        "CNN": f"{images(scratch)} trainer.max_steps=200 trainer.log_every=100",
         "GPT": f"{text(scratch)} trainer.batch_size=12 trainer.max_steps=120 trainer.log_every=60",
     }
     for name, work in works.items():

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import logging
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,13 @@ SAVINGS = {
     "row numbers": lambda: write(FILE, [[i, *row] for i, row in enumerate(birds())], ["", *HEADER]),
     "day first": lambda: write(FILE, changed(lambda cell: ".".join(cell.split("-")[::-1]), "seen")),
     "parquet": parquet,
+    "month names": lambda: write(
+        FILE, changed(lambda cell: f"{date.fromisoformat(cell):%B %d, %Y}", "seen")
+    ),
+    "a category in capitals": lambda: with_cell(2, "sex", birds()[0][4].upper() + "."),
+    "curly quotes": lambda: write(
+        FILE, [[cell.replace("'", "’") for cell in row] for row in birds()[:30]] + birds()[30:]
+    ),
     **{
         f"missing as {gap!r}": lambda gap=gap: write(
             FILE, changed(lambda cell: gap if cell == "NA" else cell)
@@ -164,6 +172,11 @@ def test_a_regression_reports_in_the_targets_units(train, cli):
         (lambda: write(FILE, birds(), ["specie", *HEADER[1:]]), "Did you mean specie?"),
         (lambda: write(FILE, birds(), [*HEADER[:5], "sex"]), "both named 'sex'"),
         (lambda: write(FILE, []), "no rows"),
+        (
+            lambda: write(FILE, [*birds(), ["Total", "", "3900", "380000", "", ""]]),
+            "row 92, column 'species' says 'Total'",
+        ),
+        (lambda: FILE.write_bytes(write_clean(FILE).read_bytes() + b"a\0"), "line 92 holds a NUL"),
         (lambda: write(FILE, birds()[:3]), "too few to split"),
         (lambda: write(FILE, birds()[::3]), "is constant"),
         (lambda: FILE.write_bytes(b""), "is empty"),
@@ -203,7 +216,7 @@ def test_what_lies_beyond_the_first_rows_is_noticed_too():
         ([7] * 90, "left out (constant)"),
         ([""] * 90, "left out (empty)"),
         (["01/02/2024", "03/04/2024"] * 45, "day and month can't be told apart"),
-        (["3 Jan 2024", "4 Feb 2024"] * 45, "left out (dates with month names"),
+        (["3 Jan 2024", "4 Feb 2024"] * 45, "date (year-month-day)"),
         (["2024-01-02T10:00:00Z", "2024-01-02 22:30"] * 45, "date (year-month-day)"),
         (["TRUE", "FALSE"] * 45, "2 categories"),
     ],

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from support import TINY, parts
+from support import TINY, assert_same_bits, parts
 from support.engine import trainer_for
+from truestep.engine import adam
 
 
 def groups_by_name(run):
@@ -85,3 +86,39 @@ def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_the_lean_adams_give_pytorchs_bits_even_when_a_gradient_is_missing(name):
+    start = [torch.randn(5, 3), torch.randn(3), torch.randn(7)]
+    results = []
+    for home in (adam, torch.optim):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(tensor.clone()) for tensor in start]
+        groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.0}]
+        optimizer = getattr(home, name)(groups, weight_decay=0.1, fused=True)
+        for step in range(12):
+            for index, weight in enumerate(weights):
+                weight.grad = None if index == 1 and step in (0, 5) else torch.randn_like(weight)
+            optimizer.param_groups[0]["lr"] = 0.01 * step
+            optimizer.step()
+            if step == 8:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        results.append([weights, optimizer.state_dict()["state"]])
+    assert_same_bits(*results)
+
+
+def test_fused_sgd_takes_a_gradient_that_comes_late():
+    class Late(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + (self.bias + self.extra if x.sum() > 0 else self.bias)
+
+    model = Late(1, 1)
+    model.extra = nn.Parameter(torch.zeros(1))
+    trainer = trainer_for(
+        model, (torch.tensor([[-1.0], [1.0]]), torch.ones(2, 1)), {"trainer.batch_size": 1}
+    )
+    trainer.update()
+    assert model.extra == 0
+    trainer.update()
+    assert model.extra != 0

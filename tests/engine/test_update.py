@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -217,6 +218,19 @@ def test_a_spike_is_not_divergence(train):
     assert max(run.logged("train/loss")) > 100 and run.summary["status"] == "finished"
 
 
+def test_an_easy_first_example_is_not_divergence(train):
+    y = np.float32([0] + [300] * 39)
+    np.savez("data.npz", x_train=y[:, None] / 300, y_train=y, x_val=y[:, None] / 300, y_val=y)
+    run = train(
+        "data=npz",
+        "data.path=data.npz",
+        "trainer.batch_size=1",
+        "data.shuffle=false",
+        "trainer.epochs=1",
+    )
+    assert min(run.logged("train/loss")) > 1000 and run.summary["status"] == "finished"
+
+
 def test_weights_that_overflow_in_the_last_update_are_never_saved(train):
     settings = (
         "optimizer=sgd",
@@ -226,6 +240,11 @@ def test_weights_that_overflow_in_the_last_update_are_never_saved(train):
     )
     run = train(*TINY, *settings, "trainer.max_steps=1", "data.val_fraction=0", expect=3)
     assert "not finite" in run.summary["reason"] and not list(run.path.rglob("*.pt"))
+
+
+def test_a_run_that_learns_nothing_says_so(train):
+    run = train("optimizer.lr=10", "trainer.max_steps=300", "trainer.diverge_factor=null")
+    assert "loss did not fall" in run.output and "loss did not fall" in run.summary["warnings"][0]
 
 
 def test_early_stopping(train):

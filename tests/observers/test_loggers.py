@@ -37,22 +37,13 @@ def read_back(folder):
             {
                 **found["run"][0],
                 "tags": found["run"][-1].get("tags", []),
-                "config": values_of(found["run"][0]["config"]["update"]),
-                "history": [values_of(line["item"]) for line in found["history"]],
-                "summary": values_of(
-                    item for s in found["summary"] for item in s.get("update", [])
-                ),
+                "config": found["run"][0]["config"]["update"],
+                "history": [line["item"] for line in found["history"]],
+                "summary": {k: v for s in found["summary"] for k, v in s.get("update", {}).items()},
                 "exit": found["exit"][0].get("exit_code", 0) if found["exit"] else None,
             }
         )
     return starts
-
-
-def values_of(items):
-    return {
-        item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"])
-        for item in items
-    }
 
 
 def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_step):

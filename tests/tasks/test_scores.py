@@ -143,3 +143,17 @@ def test_logged_scores_are_those_of_the_saved_weights(train, ema):
     for split, logged in (("val", run.summary["best"]), ("test", run.summary["test"])):
         loss = functional.cross_entropy(reference(arrays[f"x_{split}"]), arrays[f"y_{split}"])
         assert logged[f"{split}/loss"] == pytest.approx(loss.item())
+
+
+@pytest.mark.parametrize(("outputs", "names"), [(1, {"loss", "rmse", "mae", "r2"}), (2, {"loss"})])
+def test_a_plain_loss_keeps_the_built_in_metrics_where_they_fit(outputs, names):
+    def loss(predicted, targets):
+        return (predicted.reshape(len(targets), -1)[:, 0] - targets).square()
+
+    trainer = trainer_for(
+        nn.Linear(2, outputs),
+        (torch.randn(9, 2), torch.randn(9)),
+        {},
+        task=lambda p, t: loss(p, t.flatten()),
+    )
+    assert set(trainer.validation.score().metrics) == {f"val/{name}" for name in names}

@@ -23,7 +23,7 @@ from truestep.engine.replica import Replica
 from truestep.engine.rewind import Rewind
 from truestep.engine.schedule import SCHEDULES, Course, Schedule
 from truestep.errors import UsageError
-from truestep.models import adapt
+from truestep.models import adapt, onednn
 from truestep.runs.checkpoints import CheckpointFiles
 from truestep.signals import StopRequest
 
@@ -120,6 +120,9 @@ def _replica(setup: Setup, cleanup: ExitStack) -> Replica:
 
         model = REPLICAS[mode](setup.model, setup.ranks)
     adapt.allow_lone_examples(model.bare)
+    is_plain_fp32 = setup.precision == "fp32" and not options.compile
+    if is_plain_fp32 and setup.ranks.device.type == "cpu" and onednn.suits_this_processor():
+        onednn.speed_up_linear_layers(model.bare)
     if options.compile:
         # Static shapes, or the kernels would depend on which batch sizes this process has met.
         model.wrapped = torch.compile(model.wrapped, dynamic=False)  # type: ignore[assignment]

@@ -21,6 +21,7 @@ from truestep.contracts import Task
 from truestep.data.bundle import Data, Spec, Wishes
 from truestep.data.custom import wrap_datasets
 from truestep.data.splits import SplitPlan
+from truestep.engine import adam
 from truestep.engine.muon import MuonWithAdamW, muon_marks
 from truestep.engine.optimizers import (
     GroupRule,
@@ -59,8 +60,8 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "binary_mlp": BinaryMLP,
 }
 OPTIMIZERS: dict[str, type[Optimizer]] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
+    "adamw": adam.AdamW,
+    "adam": adam.Adam,
     "sgd": torch.optim.SGD,
     "muon": MuonWithAdamW,
 }
@@ -127,7 +128,7 @@ def sizes_of(spec: Spec) -> dict[str, Any]:
         "in_features": None if shape is None else math.prod(shape),
         "out_features": spec.outputs,
         "input_shape": None if shape is None else tuple(shape),
-        "vocab_size": spec.outputs if spec.task in ("language_model", "classification") else None,
+        "vocab_size": spec.outputs if spec.task == "language_model" else None,
     }
 
 

@@ -63,13 +63,16 @@ class Job:
     from_python: bool = False  # its model and data are objects, which a config can't rebuild
     command: str = field(default_factory=lambda: shlex.join(sys.argv))
 
+    def __post_init__(self) -> None:
+        self.shown = nearby(self.folder)  # now, since a resumed run works where it began
+
     def resume_command(self) -> str:
         if self.from_python:
-            return f"call truestep.fit again, with folder={str(nearby(self.folder))!r}"
+            return f"call truestep.fit again, with folder={str(self.shown)!r}"
         start = program()
         if world_size() > 1:
             script = (
                 "-m truestep train" if start.startswith("truestep") else start.partition(" ")[2]
             )
             start = f"torchrun --standalone --nproc_per_node={world_size()} {script}"
-        return f"{start} {shlex.quote(f'resume={quoted(str(nearby(self.folder)))}')}"
+        return f"{start} {shlex.quote(f'resume={quoted(str(self.shown))}')}"

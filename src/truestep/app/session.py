@@ -33,6 +33,7 @@ from truestep.app.watching import loggers_for, observers_for
 from truestep.contracts import Observer
 from truestep.diagnose.preflight import preflight
 from truestep.diagnose.replay import explain
+from truestep.diagnose.subject import TYPICAL_SIZE
 from truestep.engine.hardware import global_switches
 from truestep.engine.loading import is_out_of_memory
 from truestep.engine.loop import Trainer
@@ -130,8 +131,12 @@ class Session:
         earlier = checkpoint["machine"] if checkpoint else {}
         had = earlier["threads"] if earlier.get("ranks") == setup.ranks.world_size else None
         torch.set_num_threads(choose_threads(self.config, subject.work(), self.job.cores, had))
+        # A first batch that is large and shuffled is typical by itself.
+        is_typical = self.config.data.shuffle and self.config.trainer.batch_size >= TYPICAL_SIZE
+        typical_loss = 0.0 if is_typical or checkpoint else subject.typical_loss()
         files = recorder.files if setup.ranks.is_main else None
         trainer = assemble_trainer(setup, cleanup, self.stop, files, recorder.describe)
+        trainer.guard.typical_loss = typical_loss
         if checkpoint:
             trainer.checkpoints.restore(checkpoint)
             check_work_is_left(start, trainer)
@@ -165,6 +170,7 @@ class Session:
             if isinstance(divergence, NotFinite):
                 return "diverged", explain(trainer, divergence, setup.data.locate), {}
             return "diverged", str(divergence), {}
+        telling.warn_if_nothing_was_learnt(trainer)
         best = trainer.best
         early = f"Stopped early: {best.monitor} did not improve in {best.patience} evaluations."
         return "finished", early if best.out_of_patience else None, test
@@ -174,7 +180,7 @@ class Session:
     ) -> dict[str, Any]:
         summary = trainer.model.ranks.from_main(self.recorder.end(status, reason, test))
         self._dismiss_observers(summary)
-        telling.tell_of_end(self.job, summary, trainer)
+        telling.tell_of_end(self.job, summary)
         return summary
 
     def _dismiss_observers(self, summary: dict[str, Any]) -> None:

@@ -30,6 +30,7 @@ from truestep.runs.checkpoints import find_checkpoint, read_checkpoint, scored_w
 
 log = logging.getLogger(__name__)
 
+THREADS_BESIDE_A_GPU = 4  # they only prepare batches
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
 
@@ -167,4 +168,6 @@ def choose_threads(config: Config, work: int, cores: int | None, earlier: int | 
     if stated.isdigit() and int(stated) and not is_torchruns:
         return int(stated)
     share = cores or max(1, usable_cores() // local_ranks)
-    return earlier if earlier and earlier <= share else hardware.threads_for(work, share)
+    if earlier and earlier <= share:
+        return earlier
+    return hardware.threads_for(work, share) if work else min(share, THREADS_BESIDE_A_GPU)

@@ -92,20 +92,21 @@ class Sweep:
         flat = flatten(config.plain())
         typed = {key_of(override): override.partition("=")[2] for override in overrides}
         values = {key: show(flat[key]) if key in flat else typed.get(key) for key in self.swept}
-        name = str(subdir) if str(subdir) != "." else self._name(flat, values)
+        name = str(subdir) if str(subdir) != "." else self._name(config, values)
         label = " ".join(f"{key}={value}" for key, value in values.items())
         folder = self.folder.path
         return Job(
             config, folder / name, overrides, sweep=folder, label=label, command=self._command
         )
 
-    def _name(self, flat: dict[str, Any], values: dict[str, Any]) -> str:
+    def _name(self, config: Config, values: dict[str, Any]) -> str:
         """Its swept values for people, and a digest of its config by which it is found again."""
-        swept = {key.partition(".")[0] if key not in flat else key for key in self.swept}
+        # Without defaults, so that a key that a later release adds renames no trial.
+        flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
         identity = {
             key: value
             for key, value in flat.items()
-            if not is_free(key, value) or key in swept or key.partition(".")[0] in swept
+            if value != {} and (not is_free(key, value) or {key, key.split(".")[0]} & set(values))
         }
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())

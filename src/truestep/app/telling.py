@@ -31,7 +31,7 @@ def tell_of_start(job: Job, setup: Setup, trainer: Trainer, *, with_columns: boo
     total = trainer.pace.total_steps
     epochs = total / trainer.loader.stream.batches_per_epoch
     log.info(
-        f"truestep: {nearby(job.folder)}\n"
+        f"truestep: {job.shown}\n"
         f"  {where}, precision {setup.precision}\n"
         f"  model {_name(config.model)}, {parameters:,} parameters{frozen}\n"
         f"  {counted(total, 'update')} ({epochs:.4g} epochs, batch {config.trainer.batch_size}), "
@@ -51,7 +51,16 @@ def _name(option: Any) -> str:
     return getattr(option, "code", None) or option.name
 
 
-def tell_of_end(job: Job, summary: Mapping[str, Any], trainer: Trainer) -> None:
+def warn_if_nothing_was_learnt(trainer: Trainer) -> None:
+    first, last = trainer.guard.first_loss, trainer.history.latest["train/loss"]
+    if trainer.history.step >= 100 and first is not None and last >= first - 0.02 * abs(first):
+        log.warning(
+            f"The training loss did not fall ({first:.3g} at first, {last:.3g} at the end). "
+            "`truestep doctor`, with the same overrides, looks for the cause."
+        )
+
+
+def tell_of_end(job: Job, summary: Mapping[str, Any]) -> None:
     status, step = summary["status"], summary["step"]
     if status == "interrupted":
         log.info(
@@ -66,19 +75,13 @@ def tell_of_end(job: Job, summary: Mapping[str, Any], trainer: Trainer) -> None:
         log.info(f"{took} {summary['reason'] or ''}".rstrip())
         header, *rows = metrics_rows(summary)
         log.info(table_text(header, rows))
-        first, last = trainer.guard.first_loss, summary["last"].get("train/loss")
-        if step >= 100 and first is not None and last >= first - 0.02 * abs(first):
-            log.warning(
-                f"The training loss did not fall ({first:.3g} at first, {last:.3g} at the end). "
-                "`truestep doctor`, with the same overrides, looks for the cause."
-            )
     _tell_where(job)
 
 
 def tell_it_is_over(job: Job, summary: Mapping[str, Any]) -> None:
     reason = f" {summary['reason']}" if summary.get("reason") else ""
     log.info(
-        f"{nearby(job.folder)} has already {summary['status']}, at step {summary['step']:,}."
+        f"{job.shown} has already {summary['status']}, at step {summary['step']:,}."
         f"{reason} Nothing was changed."
     )
     _tell_where(job)
@@ -86,6 +89,4 @@ def tell_it_is_over(job: Job, summary: Mapping[str, Any]) -> None:
 
 def _tell_where(job: Job) -> None:
     report = RunFolder(job.folder).report_file
-    log.info(
-        f"Report: {nearby(report)}" if report.exists() else f"Run folder: {nearby(job.folder)}"
-    )
+    log.info(f"Report: {nearby(report)}" if report.exists() else f"Run folder: {job.shown}")

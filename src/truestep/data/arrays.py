@@ -61,7 +61,7 @@ def assemble(
     for name in SPLITS:
         if name in rows or name in pairs:
             home = "train" if name in rows else name
-            own_rows = torch.from_numpy(rows[name]) if name in rows else None
+            own_rows = torch.from_numpy(rows[name]) if name in rows and len(rows) > 1 else None
             examples = ArrayExamples(inputs[home], targets[home], own_rows)
             changes = augmentation if name == "train" else None
             if changes or source.x.dtype == np.uint8:

@@ -114,6 +114,8 @@ def wrap_datasets(
         return np.concatenate([known_targets[row].ravel() for row in rows])
 
     strata = None
+    if spec.task == "language_model":
+        spec.outputs = classes or int(targets_of(range(len(whole))).max()) + 1
     if spec.task == "classification":
         if "val" not in datasets and sample.targets.numel() == len(sample):
             strata = targets_of(range(len(whole)))

@@ -41,10 +41,8 @@ def preflight(subject: Subject, monitor: str, with_checks: bool) -> list[str]:
 def _check_monitor(subject: Subject, monitor: str) -> None:
     with subject.copied(training=False) as trial, torch.no_grad():
         batch = trial.batch()
-        outputs = trial.outputs(batch)
-        trial.task.loss(outputs, batch)  # a plain loss function learns here which metrics apply
         tally = Tally(trial.task)
-        tally.add(outputs, batch)
+        tally.add(trial.outputs(batch), batch)
     names = list(tally.finalise([tally.state()], "val").metrics)
     if monitor not in names:
         raise UsageError(

@@ -17,7 +17,7 @@ from truestep.diagnose.trace import tracing
 from truestep.models import adapt
 from truestep.tensors import tensors_in
 
-PROBE_SIZE = 8
+PROBE_SIZE, TYPICAL_SIZE = 8, 32
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,16 @@ class Subject:
                     model.load_state_dict(kept)
                     model.zero_grad()
 
+    def typical_loss(self) -> float:
+        """Of the model as it is, over examples from all of the training split; 0 if not finite."""
+        with self.copied(training=False) as trial, torch.no_grad():
+            losses = [float(trial.mean_loss(batch)) for batch in trial.batches(TYPICAL_SIZE)]
+        return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0
+
     def work(self) -> int:
-        """Roughly, the multiply-adds of one forward pass."""
+        """Roughly, the multiply-adds of one forward pass on the CPU."""
+        if self.device.type != "cpu":
+            return 0
         with self.copied(training=False) as trial, torch.no_grad(), tracing(trial.model) as trace:
             trial.outputs(trial.batch(1))
         per_example = sum(parameter.numel() for parameter in self.model.parameters())

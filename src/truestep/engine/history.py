@@ -106,6 +106,7 @@ class ExplosionGuard(_Remembered):
     """Ends a run whose loss is finite, but far above where it began and not coming back."""
 
     first_loss: float | None = None
+    typical_loss: float = 0.0  # of the untrained model; a small first batch may be an easy one
     updates_above: int = 0
 
     def __init__(self, factor: float | None, patience: int) -> None:
@@ -115,13 +116,14 @@ class ExplosionGuard(_Remembered):
         if self.first_loss is None:
             self.first_loss = loss
         # At least 1, since a model that starts well trained has a first loss near zero.
-        above = self.factor is not None and loss > self.factor * max(abs(self.first_loss), 1.0)
+        start = max(abs(self.first_loss), abs(self.typical_loss), 1.0)
+        above = self.factor is not None and loss > self.factor * start
         self.updates_above = self.updates_above + 1 if above else 0
         # At the end there is no time to recover, so only one hard batch is forgiven.
         if self.updates_above >= (self.patience if step < total_steps else min(2, self.patience)):
             raise Diverged(
                 f"At step {step} the loss has exploded: it is {loss:.3g}, and has been over "
-                f"{self.factor:g} times its first value ({self.first_loss:.3g}) for "
+                f"{self.factor:g} times its first level ({start:.3g}) for "
                 f"{self.updates_above} updates. The likely cause is too high a learning rate: "
                 "lower optimizer.lr or trainer.clip_norm."
             )

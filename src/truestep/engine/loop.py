@@ -60,14 +60,14 @@ class Trainer:
         micro_batches = self.loader.take()
         while True:
             try:
-                summed_loss = self.backward(micro_batches)
+                own_loss = self.backward(micro_batches)
             except (RuntimeError, MemoryError) as error:
                 if not self.loader.shrink_after(error):  # micro_batch_size=auto, out of memory
                     raise
                 micro_batches = self.loader.take()
             else:
                 self.precision.unscale(self.optimizer)
-                loss, norm = self.model.measure(summed_loss)  # the one wait for the device
+                loss, norm = self.model.measure(own_loss)  # the one wait for the device
                 if math.isfinite(loss) and math.isfinite(norm):
                     break
                 if not (math.isfinite(loss) and self.precision.lower_scale()):  # fp16 overflow
@@ -87,18 +87,18 @@ class Trainer:
         self.guard.check(loss, self.history.step, self.pace.total_steps)
 
     def backward(self, micro_batches: list[Batch]) -> torch.Tensor:
-        """Leave the gradient of the global batch's mean loss; return this rank's share of it."""
+        """Leave the gradient of the global batch's mean loss; return this rank's estimate of it."""
         self.model.clear_gradients()
-        weight = self.model.global_weight(self.task, micro_batches)
-        shares = []
+        per_weight = self.model.inverse_weight(self.task, micro_batches)
+        sums = []
         for batch in micro_batches:
             with self.model.reducing(batch is micro_batches[-1]):
                 with self.precision.autocast():
                     loss = self.task.loss(self.task.forward(self.model.wrapped, batch), batch)
-                share = (loss.sum() if loss.ndim else loss) / (math.inf if batch.filler else weight)
-                self.precision.scale(self.model.undo_averaging(share)).backward()
-            shares.append(share.detach())
-        return sum(shares[1:], shares[0])
+                loss = (0 * loss).sum() if batch.filler else loss.sum() if loss.ndim else loss
+                self.precision.scale(loss).backward(per_weight)  # as (loss / weight).backward()
+            sums.append(loss.detach())
+        return per_weight * sum(sums[1:], sums[0])
 
     def close_step(self) -> None:
         """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""

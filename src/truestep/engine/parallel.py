@@ -1,6 +1,6 @@
 """The model on several ranks, through PyTorch's DDP, sharded optimizer and FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
@@ -87,8 +87,9 @@ class FullySharded(_Shared):
         with torch.no_grad():
             return [cast(DTensor, gradient).to_local() for gradient in super().gradients()]
 
-    def _gradient_norm(self) -> Tensor:
-        return self.ranks.sum(super()._gradient_norm().square()).sqrt()
+    def _gradient_norms(self) -> Sequence[Tensor]:
+        own = torch.stack([*super()._gradient_norms(), torch.zeros((), device=self.ranks.device)])
+        return [self.ranks.sum(own.square().sum()).sqrt()]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

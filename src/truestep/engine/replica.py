@@ -1,7 +1,9 @@
 """The model as one process holds it. `parallel.py` has the forms for several processes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,6 +14,11 @@ from truestep.contracts import Batch, Task
 from truestep.engine.ranks import Ranks
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+@lru_cache(maxsize=16)
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 class Replica:
@@ -42,31 +49,29 @@ class Replica:
     def gradients(self) -> list[Tensor]:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
-    def global_weight(self, task: Task, micro_batches: list[Batch]) -> float | Tensor:
-        """The weight of the whole global batch; 1 if it has none, which gives a zero gradient."""
+    def inverse_weight(self, task: Task, micro_batches: list[Batch]) -> Tensor:
+        """One over the global batch's weight per rank, since ranks average their gradients.
+        A batch without weight counts as 1, and gives a zero gradient."""
         weight = sum([task.weight(batch) for batch in micro_batches if not batch.filler])
-        if self.ranks.world_size > 1:
-            on_device = torch.as_tensor(weight, dtype=torch.float32)
-            weight = self.ranks.sum(on_device.to(self.ranks.device, non_blocking=True))
-        return weight + (weight == 0)
+        if isinstance(weight, Tensor):
+            total = self.ranks.sum(weight.sum(dtype=torch.float32))
+        elif self.ranks.world_size > 1:
+            total = self.ranks.sum(_scalar(weight, self.ranks.device).clone())
+        else:
+            return _scalar(1 / (weight or 1), self.ranks.device)
+        return self.ranks.world_size / (total + (total == 0))
 
     def reducing(self, now: bool) -> AbstractContextManager[Any]:
         """The context of one pass. Ranks exchange gradients only in an update's last one."""
         return nullcontext()
 
-    def undo_averaging(self, share: Tensor) -> Tensor:
-        """Ranks average their gradients, but their shares of the loss must add up."""
-        return share if self.ranks.world_size == 1 else share * self.ranks.world_size
-
-    def measure(self, loss_share: Tensor) -> tuple[float, float]:
+    def measure(self, own_loss: Tensor) -> tuple[float, float]:
         """The global batch's loss and gradient norm, the same on every rank."""
-        loss = self.ranks.sum(loss_share.float())
-        loss_value, norm = torch.stack([loss, self._gradient_norm()]).tolist()
-        return loss_value, norm
+        loss, *norms = torch.stack([self.ranks.sum(own_loss), *self._gradient_norms()]).tolist()
+        return loss / self.ranks.world_size, math.hypot(*norms)
 
-    def _gradient_norm(self) -> Tensor:
-        norms = torch._foreach_norm(self.gradients() or [torch.zeros(1, device=self.ranks.device)])
-        return torch.linalg.vector_norm(torch.stack(norms))
+    def _gradient_norms(self) -> Sequence[Tensor]:
+        return torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
 
     def clip(self, norm: float, limit: float) -> bool:
         """Scale the gradients down to the limit; whether they were above it."""

@@ -15,6 +15,24 @@ from truestep.models.structure import repeated_blocks
 from truestep.patterns import select
 
 
+class _Replacement(partial[Any]):
+    """A module's forward function for the length of a run."""
+
+
+def replace_forward(module: nn.Module, function: Callable[..., Any], *first: Any) -> None:
+    module.forward = _Replacement(function, *first)
+
+
+def undo(model: nn.Module) -> None:
+    """Take back the forward functions and hooks that a run has set."""
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), _Replacement):
+            del module.forward
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is _use_running_statistics:
+                del module._forward_pre_hooks[key]
+
+
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
@@ -41,7 +59,7 @@ def allow_lone_examples(model: nn.Module) -> None:
     statistics."""
     for norm in batch_norms(model):
         if not isinstance(norm, nn.SyncBatchNorm):
-            norm.forward = partial(_forward_perhaps_alone, norm)  # type: ignore[method-assign]
+            replace_forward(norm, _forward_perhaps_alone, norm)
 
 
 def _forward_perhaps_alone(norm: _BatchNorm, x: torch.Tensor) -> torch.Tensor:
@@ -58,7 +76,7 @@ def checkpoint_activations(model: nn.Module) -> int:
     flat = [m for m in model.modules() if type(m) is nn.Sequential and len(m) >= 4]
     if not blocks and flat:
         for sequence in flat:
-            sequence.forward = partial(_in_segments, sequence)  # type: ignore[method-assign]
+            replace_forward(sequence, _in_segments, sequence)
         return len(flat)
     blocks = blocks or [child for child in model.children() if any(True for _ in child.children())]
     blocks = [block for block in blocks if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
@@ -68,7 +86,7 @@ def checkpoint_activations(model: nn.Module) -> int:
             "into blocks, in an nn.ModuleList or an nn.Sequential."
         )
     for block in blocks:
-        block.forward = partial(_recomputed, block, block.forward)
+        replace_forward(block, _recomputed, block, block.forward)
     return len(blocks)
 
 
@@ -103,15 +121,3 @@ def _statistics_kept(block: nn.Module) -> Iterator[None]:
     finally:
         for buffer, value in kept:
             buffer.data.copy_(value)
-
-
-def undo(model: nn.Module) -> None:
-    """Take back the forward functions and hooks that this file's functions have set."""
-    for module in model.modules():
-        if isinstance(forward := vars(module).get("forward"), partial) and (
-            forward.func in (_forward_perhaps_alone, _in_segments, _recomputed)
-        ):
-            del module.forward
-        for key, hook in list(module._forward_pre_hooks.items()):
-            if hook is _use_running_statistics:
-                del module._forward_pre_hooks[key]

@@ -9,7 +9,7 @@ from truestep.contracts import Batch, Metric, Task
 from truestep.errors import UsageError
 from truestep.tasks.classification import Classification
 from truestep.tasks.regression import aligned
-from truestep.tensors import main_output, tensors_in
+from truestep.tensors import main_output
 
 
 class LossTask(Task):
@@ -24,12 +24,6 @@ class LossTask(Task):
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         targets = batch.targets
-        predictions = next(tensors_in(outputs), None)
-        if predictions is None or self._outputs not in (
-            *predictions.shape[1:],
-            predictions[0].numel(),
-        ):
-            self._natural = None  # these outputs aren't what its metrics would take them for
         if isinstance(self._loss, nn.Module):
             outputs = main_output(outputs)
             self._loss.to(outputs.device)
@@ -49,7 +43,33 @@ class LossTask(Task):
         return values if is_sum else values.mean() * len(batch)
 
     def _new_metric(self) -> Metric | None:
-        return self._natural._new_metric() if self._natural else None
+        metric = self._natural._new_metric() if self._natural else None
+        return None if metric is None else IfOutputsFit(metric, self._outputs)
+
+
+class IfOutputsFit:
+    """A built-in task's metrics, unless the model's outputs are not what they take them for."""
+
+    def __init__(self, metric: Metric, width: int | None) -> None:
+        self._metric, self._width = metric, width
+        self._fit = True
+
+    def update(self, outputs: Any, batch: Batch) -> None:
+        try:
+            predictions = main_output(outputs)
+            self._fit &= self._width in (*predictions.shape[1:], predictions[0].numel())
+            if self._fit:
+                self._metric.update(outputs, batch)
+        except UsageError:
+            self._fit = False
+
+    def state(self) -> dict[str, Any]:
+        return {"fit": self._fit, "inner": self._metric.state()}
+
+    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
+        if not all(state["fit"] for state in states):
+            return {}, {}
+        return self._metric.finalise([state["inner"] for state in states], loss)
 
 
 def as_task(made: Any, natural: Task | None, outputs: int | None) -> Task:

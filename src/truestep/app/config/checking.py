@@ -164,8 +164,9 @@ def _check_combinations(config: Config) -> None:
         config.optimizer, "momentum", 1
     ):
         raise UsageError("optimizer.nesterov=true needs an optimizer.momentum above 0.")
-    if config.model.name == "gpt" and config.data.name not in ("text", "custom"):
-        raise UsageError("model=gpt reads tokens. Use it with data=text data.path=FILE.")
+    has_tokens = config.data.name == "text" or config.task.name == "language_model"
+    if config.model.name == "gpt" and not has_tokens:
+        raise UsageError("model=gpt needs data=text, or data=custom with task=language_model.")
     if config.data.name == "text" and config.model.name not in ("gpt", "custom"):
         raise UsageError("data=text needs a language model: add model=gpt, or model=custom.")
     if config.distributed.name == "fsdp" and config.optimizer.name in ("muon", "adamw8bit"):

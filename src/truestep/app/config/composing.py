@@ -55,6 +55,7 @@ class Composer:
         key, equals, value = override.partition("=")
         if re.fullmatch(r"\+(experiment|debug)", key):  # a habit from other Hydra projects
             key = key[1:]
+        value = "none" if key in ("experiment", "debug") and value == "null" else value
         # Hydra's grammar has no room for a bare path or column name like "Größe (cm)" or "a=b".
         candidates = [key + equals + value]
         if equals and not re.match(r"['\"{]|(range|choice|interval|glob|sort|shuffle)\(", value):

@@ -9,7 +9,7 @@ TIME = (
     r" ?(?:Z|UTC|(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
 DATE = rf"^(?P<a>\d{{1,4}})[-/.](?P<b>\d\d?)[-/.](?P<c>\d{{4}}|\d\d?){TIME}$"
-MONTH = r"(?i)\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d\d$"
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 ORDERS = {"year-month-day": "abc", "day-month-year": "cba", "month-day-year": "cab"}
 
 
@@ -18,12 +18,10 @@ def parse_dates(
 ) -> tuple[np.ndarray, str] | str | None:
     """Days, NaN for a value that is no date, and the order of the fields. Or why dates can't be
     read; or None if these aren't dates."""
-    first = values[:200]
-    if not len(first) or _share(first, DATE) <= 0.5:
-        spelled_out = (
-            len(first) and _share(first, MONTH) > 0.9 and _share(first, r"^.{6,30}$") > 0.9
-        )
-        return "dates with month names; write them as 2024-12-31" if spelled_out else None
+    if len(values) and _share(values[:200], rf"\b({'|'.join(MONTHS)})") > 0.5:
+        values = _with_numbered_months(values)
+    if not len(values) or _share(values[:200], DATE) <= 0.5:
+        return None
     found = pc.extract_regex(pc.utf8_upper(values), DATE)
     fields = dict(zip([field.name for field in found.type], found.flatten(), strict=True))
     is_pm = pc.equal(half := fields.pop("half").fill_null(""), "PM").to_numpy(zero_copy_only=False)
@@ -43,6 +41,16 @@ def parse_dates(
     if not np.array_equal(readings[possible[0]], readings[possible[-1]], equal_nan=True):
         return f"in dates like {values[0].as_py()}, day and month can't be told apart"
     return readings[possible[0]] + time_of_day, possible[0]
+
+
+def _with_numbered_months(values: pa.Array) -> pa.Array:
+    """3 Jan 2024 and January 3rd, 2024 become 2024-1-3."""
+    day, year = r"(\d\d?)(?:st|nd|rd|th)?", r"(\d{4}|\d\d)\b"
+    for number, name in enumerate(MONTHS, start=1):
+        for order in (f"{day}[-. ]+{name}[a-z]*", f"{name}[a-z]*[-. ]+{day}"):
+            pattern = f"(?i)^(?:[a-z]+, )?{order}[-., ]+{year}"
+            values = pc.replace_substring_regex(values, pattern, rf"\2-{number}-\1")
+    return values
 
 
 def _share(values: pa.Array, pattern: str) -> float:

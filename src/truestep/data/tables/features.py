@@ -2,13 +2,12 @@
 
 import logging
 import re
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from truestep.data.tables.cells import Column
-from truestep.data.tables.layout import name_key
+from truestep.data.tables.layout import name_key, word_key
 from truestep.errors import UsageError, listed
 
 log = logging.getLogger(__name__)
@@ -44,16 +43,22 @@ def fit_feature(
     words, codes = column.words()
     if not (keep or categorical):
         _reject_unique_text(words, codes)
+    words, codes = _one_spelling_each(words, codes)
     counts = np.bincount(codes[train_rows] + 1, minlength=len(words) + 1)
     if np.count_nonzero(counts) < 2:
         raise LeftOut("constant" if words else "empty")
     frequent = sorted(np.argsort(-counts[1:], kind="stable")[:MOST_CATEGORIES])
     categories = [words[index] for index in frequent if counts[index + 1]]
-    spellings = Counter(word.casefold() for word in categories)
-    if alike := [word for word in categories if spellings[word.casefold()] > 1]:
-        log.warning(f"Column {column.name!r}: {listed(alike)} count as different categories.")
     feature |= {"type": "category", "categories": categories, "has_gaps": bool(counts[0])}
     return feature, _category_numbers(feature, words, codes)
+
+
+def _one_spelling_each(words: list[str], codes: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Spellings of one word become one category, named by the most frequent."""
+    keys, key_of_word = np.unique([word_key(word) for word in words], return_inverse=True)
+    rarest_first = np.argsort(np.bincount(codes + 1, minlength=len(words) + 1)[1:], kind="stable")
+    names = {key_of_word[index]: words[index] for index in rarest_first}
+    return [names[index] for index in range(len(keys))], np.append(key_of_word, -1)[codes]
 
 
 def _scale(numbers: np.ndarray) -> Feature:
@@ -90,9 +95,8 @@ def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
 def _category_numbers(feature: Feature, words: list[str], codes: np.ndarray) -> np.ndarray:
     """Per row: its category's number, the one after the last for a gap, or -1 if it is unknown."""
     known = feature["categories"]
-    exact = {word: number for number, word in enumerate(known)}
-    loose = {word.casefold(): number for word, number in exact.items()}
-    numbers = [exact.get(word, loose.get(word.casefold(), -1)) for word in words]
+    number_of = {word_key(word): number for number, word in enumerate(known)}
+    numbers = [number_of.get(word_key(word), -1) for word in words]
     return np.array([*numbers, len(known) if feature["has_gaps"] else -1], dtype=np.int32)[codes]
 
 

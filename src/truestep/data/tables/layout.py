@@ -19,6 +19,7 @@ DELIMITERS = "\t;|,"  # at a tie the earlier wins: commas are also found inside 
 HEAD_BYTES = 2**18
 LONGEST_HEAD = 2**26
 MOST_TITLE_ROWS = 30
+PLAIN_MARKS = str.maketrans("‘’“”–—", "''\"\"--")
 
 
 def tidy(text: str) -> str:
@@ -28,6 +29,14 @@ def tidy(text: str) -> str:
 def name_key(name: str) -> str:
     """Column names match whatever their letter case, and whether a space or _ parts the words."""
     return re.sub(r"[\s_]+", "_", tidy(name).casefold())
+
+
+def word_key(word: str) -> str:
+    """Spellings of one category differ in case, spaces, the shape of quotes or a final full
+    stop."""
+    word = " ".join(unicodedata.normalize("NFKC", word).translate(PLAIN_MARKS).split())
+    word = word.rstrip(".") or word
+    return word.casefold() if len(word) > 1 else word  # single letters may differ by case alone
 
 
 @dataclass
@@ -104,7 +113,8 @@ def _head(path: Path) -> tuple[str, str, int]:
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a spreadsheet or a zip archive. Save the table as CSV.")
     if (encoding := detect_encoding(start)) is None:
-        raise UsageError(f"{path} is neither a text table nor Parquet.")
+        line = start.count(b"\n", 0, start.index(b"\0")) + 1
+        raise UsageError(f"{path} is neither text nor Parquet: line {line} holds a NUL byte.")
     text = codecs.getincrementaldecoder(encoding)("replace").decode(start)
     if not is_whole:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]

@@ -1,6 +1,7 @@
 """A table as training data, and other tables in the same encoding."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +22,7 @@ from truestep.errors import UsageError, listed
 
 log = logging.getLogger(__name__)
 
+TOTAL = r"(grand )?(totals?|sum|summe|gesamt):?"
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
@@ -123,7 +125,19 @@ def _blank_rows(table: RawTable) -> np.ndarray:
     return blank
 
 
+def _refuse_a_row_of_totals(table: RawTable, last: int) -> None:
+    for name, cells in table.columns.items():
+        cell = cells[last].as_py()
+        is_total = isinstance(cell, str) and re.fullmatch(TOTAL, cell.strip(), re.IGNORECASE)
+        if is_total and cells.index(cell).as_py() == last:
+            raise UsageError(
+                f"{table.place(last, name)} says {cell!r}, so it is no example. Remove that row."
+            )
+
+
 def _rows_with_target(table: RawTable, has_target: np.ndarray) -> np.ndarray:
+    if has_target.any():
+        _refuse_a_row_of_totals(table, int(np.flatnonzero(has_target)[-1]))
     if not has_target.all() and (lacking := ~has_target & ~_blank_rows(table)).any():
         log.warning(
             f"{table.path}: {lacking.sum():,} rows have no target and are dropped "

@@ -4,6 +4,7 @@ import numpy as np
 
 from truestep.data.bundle import Spec
 from truestep.data.tables.cells import Column, spell_number
+from truestep.data.tables.layout import word_key
 from truestep.errors import UsageError, listed
 
 MOST_NUMBERED_CLASSES = 20
@@ -49,18 +50,14 @@ def describe_target(column: Column, asked_task: str, *, categorical: bool) -> Sp
 def _refuse_spellings_of_one_label(column: Column, labels: list[str]) -> None:
     first_spelling: dict[str, str] = {}
     for label in labels:
-        # Single letters may well differ by case alone, as in recognising handwriting.
-        if (
-            len(label) > 1
-            and (other := first_spelling.setdefault(label.casefold(), label)) != label
-        ):
+        if (other := first_spelling.setdefault(word_key(label), label)) != label:
             codes = column.words()[1]
             rarer = min(label, other, key=lambda word: (codes == labels.index(word)).sum())
             row = int((codes == labels.index(rarer)).argmax())
             raise UsageError(
                 f"{column.table.place(row, column.name)}: the labels {other!r} and {label!r} "
                 "differ "
-                "only in letter case. Spell them alike, or give them names that differ."
+                "only in spelling. Spell them alike, or give them names that differ."
             )
 
 
@@ -76,9 +73,8 @@ def read_targets(column: Column, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
         codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
     else:
         words, codes = column.words()
-    exact = {label: number for number, label in enumerate(spec.labels)}
-    loose = {label.casefold(): number for label, number in exact.items()}
-    classes = np.array([exact.get(w, loose.get(w.casefold(), -1)) for w in words] + [0])[codes]
+    number_of = {word_key(label): number for number, label in enumerate(spec.labels)}
+    classes = np.array([number_of.get(word_key(w), -1) for w in words] + [0])[codes]
     if (classes < 0).any():
         row = int(classes.argmin())
         raise UsageError(
