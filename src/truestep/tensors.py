@@ -54,3 +54,9 @@ def main_output(outputs: Any) -> Tensor:
         f"The model returned {what}, and it isn't clear which part is the prediction. Return a "
         "tensor, a tuple that starts with it or a dict with 'logits', or use task=custom."
     )
+
+
+def magnitude(value: Any) -> float:
+    """The largest root mean square of the float tensors in it."""
+    floats = [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
+    return max((float(t.float().square().mean().sqrt()) for t in floats), default=0.0)

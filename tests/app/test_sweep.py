@@ -21,7 +21,7 @@ from support import (
     wait_for,
 )
 from support.tables import write_clean
-from truestep.app import sweep as sweeping
+from truestep.app.sweeping import sweep as sweeping
 from truestep.data.tables import load
 
 QUIET = ("report=false", "device=cpu")

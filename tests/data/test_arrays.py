@@ -9,7 +9,7 @@ from PIL import Image
 from torch.nn import functional
 
 from support import assert_same_run, make_npz
-from truestep.app.build import Given, load_data
+from truestep.app.building.build import Given, load_data
 from truestep.app.config.checking import parse_config
 from truestep.data import npz
 from truestep.data.images import read_images

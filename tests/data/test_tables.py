@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support.tables import HEADER, birds, write, write_clean
-from truestep.app.build import Given, load_data
+from truestep.app.building.build import Given, load_data
 from truestep.app.config.checking import parse_config
 from truestep.data import bundle
 from truestep.errors import UsageError

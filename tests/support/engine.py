@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import torch
 from torch.utils.data import TensorDataset
 
-from truestep.app.assembly import assemble_trainer
-from truestep.app.build import Given, load_data
+from truestep.app.building.assembly import assemble_trainer
+from truestep.app.building.build import Given, load_data
+from truestep.app.building.setup import set_up
 from truestep.app.config.checking import parse_config
 from truestep.app.notebook import _nested
-from truestep.app.setup import set_up
 from truestep.engine.ranks import Ranks
 from truestep.signals import StopRequest
 

@@ -30,7 +30,7 @@ class Parallel(Launcher):
         self._count = workers
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        from truestep.app.parallel import Workers
+        from truestep.app.sweeping.parallel import Workers
 
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
         self._workers = Workers(self._count)
@@ -49,6 +49,6 @@ class Slurm(submitit_launcher.SlurmLauncher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
-        from truestep.app.slurm import run_array
+        from truestep.app.sweeping.slurm import run_array
 
         return _launch(self, job_overrides, initial_job_idx, partial(run_array, self.params))

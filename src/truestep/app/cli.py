@@ -45,12 +45,12 @@ def run_command(argv: Sequence[str]) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if argv[:1] == ["train"]:
-        from truestep.app.train import train
+        from truestep.app.commands.train import train
 
         return train(argv[1:])
     arguments = vars(_parser().parse_args(argv or ["--help"]))
     module, _, function = arguments.pop("function").partition(".")
-    return getattr(import_module(f"truestep.app.{module}"), function)(**arguments) or 0
+    return getattr(import_module(f"truestep.app.commands.{module}"), function)(**arguments) or 0
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from truestep.app.build import Given
+from truestep.app.building.build import Given
 from truestep.app.config.checking import check_launch, parse_config
 from truestep.app.config.schema import GROUPS
 from truestep.app.job import Job, is_launched, world_size
-from truestep.app.session import run_job
-from truestep.app.team import agree_on
+from truestep.app.running.session import run_job
+from truestep.app.running.team import agree_on
 from truestep.contracts import Observer, Task
 from truestep.errors import UsageError
 from truestep.runs.checkpoints import read_run_checkpoint, scored_weights

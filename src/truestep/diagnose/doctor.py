@@ -7,7 +7,13 @@ from functools import partial
 
 import torch
 
-from truestep.diagnose import behaviour_checks, data_checks, model_checks, training_checks
+from truestep.diagnose import (
+    behaviour_checks,
+    data_checks,
+    loss_checks,
+    model_checks,
+    training_checks,
+)
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.subject import Finding, Subject
 from truestep.diagnose.trace import tracing
@@ -51,7 +57,7 @@ def examine(
         Stage("All is on one device", on_subject(model_checks.one_device)),
         Stage(
             "The first loss is finite and plausible",
-            on_subject(model_checks.first_loss_is_plausible),
+            on_subject(loss_checks.first_loss_is_plausible),
             ("Every", *NEEDS_GRADIENTS),
         ),
         Stage("Every parameter gets a healthy gradient", list(gradients), NEEDS_GRADIENTS),
@@ -66,12 +72,12 @@ def examine(
         ),
         Stage(
             "Outputs are logits",
-            on_subject(model_checks.outputs_are_logits),
+            on_subject(loss_checks.outputs_are_logits),
             ("The model can overfit",),
         ),
         Stage(
             "The loss suits any layout",
-            on_subject(model_checks.loss_adds_up, model_checks.batch_norm_has_a_batch),
+            on_subject(loss_checks.loss_adds_up, model_checks.batch_norm_has_a_batch),
         ),
         Stage("No layer hides in a plain list", on_subject(model_checks.no_hidden_layers)),
         Stage(
@@ -153,7 +159,7 @@ def model_accepts_a_batch(subject: Subject) -> Iterator[Finding]:
 
 def loss_accepts_the_outputs(subject: Subject) -> Iterator[Finding]:
     try:
-        if out_of_range := list(model_checks.labels_fit_outputs(subject)):
+        if out_of_range := list(loss_checks.labels_fit_outputs(subject)):
             yield from out_of_range
             return
         with subject.copied(training=True) as trial, torch.no_grad():

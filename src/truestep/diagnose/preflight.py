@@ -2,7 +2,7 @@
 
 import torch
 
-from truestep.diagnose import model_checks
+from truestep.diagnose import loss_checks, model_checks
 from truestep.diagnose.data_checks import values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.subject import Subject
@@ -13,10 +13,10 @@ from truestep.errors import UsageError, did_you_mean, listed
 CHEAP_CHECKS = (
     lambda subject: values_in_batch(subject, subject.batch()),
     model_checks.no_hidden_layers,
-    model_checks.labels_fit_outputs,
+    loss_checks.labels_fit_outputs,
     model_checks.batch_norm_has_a_batch,
-    model_checks.outputs_are_logits,
-    model_checks.loss_adds_up,
+    loss_checks.outputs_are_logits,
+    loss_checks.loss_adds_up,
     model_checks.inputs_are_scaled,
     every_parameter_is_reached,
 )

@@ -29,7 +29,11 @@ def write_run_page(
             _add_regions(gallery, folder, final, record)
         if found.keys() & {"train/loss", "val/loss"}:
             caption = "The training loss is the mean over the updates between two log lines."
-            gallery.add("loss", curves.loss_figure(found, best_step), caption)
+            figure = curves.loss_figure(found, best_step)
+            if brief:  # fixed margins, since fitting them takes longer than drawing
+                figure.set_layout_engine("none")
+                figure.subplots_adjust(left=0.14, bottom=0.14, right=0.97, top=0.91)
+            gallery.add("loss", figure, caption)
         if not brief:
             _add_curves(gallery, found, best_step, _clip_limits(config, record))
             _add_predictions(gallery, final, record.get("data", {}))

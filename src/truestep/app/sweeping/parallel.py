@@ -22,7 +22,7 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from truestep.app.job import Job
-from truestep.app.trial import record_lost, run_trial
+from truestep.app.sweeping.trial import record_lost, run_trial
 from truestep.cores import usable_cores
 from truestep.errors import UsageError
 from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded

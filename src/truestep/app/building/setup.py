@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truestep import randomness
-from truestep.app import build
+from truestep.app.building import build
 from truestep.app.config.schema import Config
 from truestep.app.output import table_text
 from truestep.contracts import Task

@@ -16,7 +16,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from truestep.app.job import EXIT_STATUS, Job, is_main_rank, quieten_torch
 from truestep.app.output import say
-from truestep.app.trial import record_lost, run_trial
+from truestep.app.sweeping.trial import record_lost, run_trial
 from truestep.cores import usable_cores
 from truestep.errors import UsageError
 from truestep.reports.wording import counted

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from truestep.app.build import build_optimizer
+from truestep.app.building.build_optimizer import build_optimizer
+from truestep.app.building.setup import Setup
 from truestep.app.config.checking import monitor_mode
 from truestep.app.config.schema import Option
 from truestep.app.job import is_launched
-from truestep.app.setup import Setup
 from truestep.contracts import Stateful
 from truestep.engine.checkpoint import Checkpoints, Generators
 from truestep.engine.ema import Ema

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from truestep.app.assembly import distributed_mode
+from truestep.app.building.assembly import distributed_mode
+from truestep.app.building.setup import Setup
 from truestep.app.job import Job, nearby
 from truestep.app.output import table_text
-from truestep.app.setup import Setup
 from truestep.engine.loop import Trainer
 from truestep.keys import show
 from truestep.reports.wording import counted, metrics_rows

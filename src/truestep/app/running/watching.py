@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
+from truestep.app.building.setup import Setup, largest_evaluation_pass
 from truestep.app.config.schema import Layers, Option, Profile, Wandb
 from truestep.app.job import Job
-from truestep.app.recording import Recorder
-from truestep.app.setup import Setup, largest_evaluation_pass
+from truestep.app.running.recording import Recorder
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
 from truestep.observers.guard import Guarded

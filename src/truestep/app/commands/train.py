@@ -43,7 +43,7 @@ def train(argv: Sequence[str]) -> int:
             ]
         composed = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
-            from truestep.app.sweep import run_sweep
+            from truestep.app.commands.multirun import run_sweep
 
             folder = _folder(composer, composed.hydra.sweep, overrides)
             return run_sweep(composer, overrides, folder, command, stop)
@@ -87,7 +87,7 @@ def _folder(composer: Composer, node: DictConfig, overrides: list[str]) -> Path:
     with composer.explaining(overrides):
         folder = Path(str(node.dir)).expanduser().absolute()
     if is_launched():  # the ranks' clocks give different names, and a restart needs the old one
-        from truestep.app.team import agree_on
+        from truestep.app.running.team import agree_on
 
         folder = Path(agree_on(f"folder/{overrides}", str(folder)))
     return folder
@@ -129,7 +129,7 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
 
 def _run(job: Job, stop: StopRequest) -> dict[str, Any]:
     quieten_torch(profiling=job.config.debug.name == "profile")
-    from truestep.app.session import run_job  # the first import of torch
+    from truestep.app.running.session import run_job  # the first import of torch
 
     return run_job(job, stop)
 

@@ -1,6 +1,7 @@
 """One trial of a sweep, wherever it runs. Its failure is a result, not the sweep's end."""
 
 import gc
+from functools import cache
 from typing import Any
 
 from truestep.app.job import Job
@@ -10,9 +11,15 @@ from truestep.runs.writer import RunWriter
 from truestep.signals import StopRequest
 
 
+@cache
+def _freeze_the_libraries() -> None:
+    """They are what is left after a first trial, and take the collector 0.2 s to look through."""
+    gc.freeze()
+
+
 def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
     """The trial's summary."""
-    from truestep.app.session import run_job  # the first import of torch
+    from truestep.app.running.session import run_job  # the first import of torch
 
     try:
         return run_job(job, stop)
@@ -21,6 +28,7 @@ def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
         return {"status": "failed", "reason": reason_for(error), "failed_rank": rank}
     finally:
         gc.collect()  # models and figures are full of cycles, and the next trial needs the room
+        _freeze_the_libraries()
 
 
 def record_lost(job: Job, reason: str) -> dict[str, Any]:

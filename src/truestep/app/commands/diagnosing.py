@@ -6,18 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep.app.building.own_code import working_in
 from truestep.app.config.checking import check_launch, check_paths, parse_config
 from truestep.app.config.composing import composing
 from truestep.app.config.schema import Config
 from truestep.app.job import nearby
 from truestep.app.output import say
-from truestep.app.own_code import working_in
 from truestep.errors import UsageError
 from truestep.reports.wording import counted
 from truestep.runs.files import write_json
 
 if TYPE_CHECKING:
-    from truestep.app.bench import Bench
+    from truestep.app.building.bench import Bench
     from truestep.diagnose.subject import Finding
 
 MARKS = {"warning": "warning", "fault": "FAULT", "fatal": "FAULT"}
@@ -39,7 +39,7 @@ def _configured(overrides: Sequence[str], config_dir: str | None) -> tuple[Confi
 
 @contextmanager
 def _on_the_bench(config: Config) -> Iterator["Bench"]:
-    from truestep.app.bench import Bench  # the first import of torch
+    from truestep.app.building.bench import Bench  # the first import of torch
 
     with working_in(Path.cwd()), ExitStack() as cleanup:
         yield Bench(config, cleanup)

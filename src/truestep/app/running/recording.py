@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from truestep.app.assembly import distributed_mode
+from truestep.app.building.assembly import distributed_mode
+from truestep.app.building.own_code import uses_own_code
+from truestep.app.building.setup import Setup
 from truestep.app.config.checking import monitor_mode
 from truestep.app.job import Job
 from truestep.app.output import Output
-from truestep.app.own_code import uses_own_code
-from truestep.app.setup import Setup
-from truestep.app.start import Start
+from truestep.app.running.start import Start
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
 from truestep.runs.checkpoints import CheckpointFiles

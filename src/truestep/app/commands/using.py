@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from truestep import randomness
-from truestep.app import build
+from truestep.app.building import build
+from truestep.app.building.own_code import working_in
+from truestep.app.building.setup import largest_evaluation_pass, make_loader
 from truestep.app.config.checking import check_paths, parse_config
 from truestep.app.config.schema import Config
 from truestep.app.job import nearby
 from truestep.app.output import say, table_text
-from truestep.app.own_code import working_in
-from truestep.app.setup import largest_evaluation_pass, make_loader
 from truestep.contracts import Examples, Stateful
 from truestep.cores import usable_cores
 from truestep.data.bundle import Spec, existing_path

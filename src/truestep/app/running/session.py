@@ -10,26 +10,26 @@ from typing import Any
 import torch
 
 from truestep import randomness
-from truestep.app import telling
-from truestep.app.assembly import assemble_trainer
-from truestep.app.build import Given, load_data
+from truestep.app.building.assembly import assemble_trainer
+from truestep.app.building.build import Given, load_data
+from truestep.app.building.own_code import working_in
+from truestep.app.building.setup import Setup, choose_threads, set_up
 from truestep.app.config.schema import Config
-from truestep.app.ending import final_scores
 from truestep.app.job import Job, is_main_rank
-from truestep.app.memory import out_of_memory
 from truestep.app.output import Output, speaking
-from truestep.app.own_code import working_in
-from truestep.app.recording import Recorder
-from truestep.app.setup import Setup, choose_threads, set_up
-from truestep.app.start import (
+from truestep.app.running import telling
+from truestep.app.running.ending import final_scores
+from truestep.app.running.memory import out_of_memory
+from truestep.app.running.recording import Recorder
+from truestep.app.running.start import (
     Start,
     check_data_is_unchanged,
     check_work_is_left,
     plan_start,
     tell_of_resume,
 )
-from truestep.app.team import Team, teamed_up
-from truestep.app.watching import loggers_for, observers_for
+from truestep.app.running.team import Team, teamed_up
+from truestep.app.running.watching import loggers_for, observers_for
 from truestep.contracts import Observer
 from truestep.diagnose.preflight import preflight
 from truestep.diagnose.replay import explain

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 
 from truestep import randomness
-from truestep.app.assembly import assemble_trainer
-from truestep.app.build import Given, load_data
+from truestep.app.building.assembly import assemble_trainer
+from truestep.app.building.build import Given, load_data
+from truestep.app.building.setup import Setup, choose_threads, set_up
 from truestep.app.config.schema import Config, CustomData
-from truestep.app.setup import Setup, choose_threads, set_up
 from truestep.data.bundle import Data
 from truestep.diagnose.doctor import examine, finding_from
 from truestep.diagnose.subject import Finding

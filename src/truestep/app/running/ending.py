@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from truestep.app.recording import Recorder
-from truestep.app.setup import Setup
+from truestep.app.building.setup import Setup
+from truestep.app.running.recording import Recorder
 from truestep.contracts import Observer
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer

@@ -1,8 +1,7 @@
-"""From a config's options to PyTorch objects."""
+"""From a config's options to its data, model and task."""
 
 import importlib
 import inspect
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,26 +10,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from truestep import randomness
-from truestep.app import own_code
+from truestep.app.building import own_code
 from truestep.app.config import schema
 from truestep.app.config.schema import Config
 from truestep.contracts import Task
 from truestep.data.bundle import Data, Spec, Wishes
 from truestep.data.custom import wrap_datasets
 from truestep.data.splits import SplitPlan
-from truestep.engine import adam
-from truestep.engine.muon import MuonWithAdamW, muon_marks
-from truestep.engine.optimizers import (
-    GroupRule,
-    NamedOptimizerState,
-    fast_path,
-    parameter_groups,
-    prime_momentum,
-)
-from truestep.engine.replica import Replica
 from truestep.errors import UsageError
 from truestep.models.binary import BinaryMLP
 from truestep.models.cnn import CNN
@@ -41,8 +29,6 @@ from truestep.tasks.classification import Classification, balanced_weights
 from truestep.tasks.custom import as_task
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.regression import Regression
-
-log = logging.getLogger(__name__)
 
 # By name, so that a run imports only the reader that it uses.
 READERS = {
@@ -58,12 +44,6 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": CNN,
     "gpt": GPT,
     "binary_mlp": BinaryMLP,
-}
-OPTIMIZERS: dict[str, type[Optimizer]] = {
-    "adamw": adam.AdamW,
-    "adam": adam.Adam,
-    "sgd": torch.optim.SGD,
-    "muon": MuonWithAdamW,
 }
 
 
@@ -205,61 +185,3 @@ def _is_loss_function(target: Any) -> bool:
         return False
     parameters = inspect.signature(target).parameters.values()
     return sum(parameter.default is parameter.empty for parameter in parameters) == 2
-
-
-def build_optimizer(config: Config, model: Replica) -> tuple[Optimizer, NamedOptimizerState]:
-    option = config.optimizer
-    if not model.trainable:
-        raise UsageError("The model has no parameter to train. Check model.freeze.")
-    kind, settings = _optimizer_class(option)
-    marks = {}
-    if isinstance(option, schema.Muon):
-        marks["marks"] = muon_marks(model.bare, settings.pop("adamw_lr_scale"))
-    groups = parameter_groups(
-        model.bare,
-        option.lr,
-        option.weight_decay,
-        decay_all=option.decay_bias_and_norm,
-        rules=[GroupRule(**group.model_dump()) for group in option.groups],
-        **marks,
-    )
-    if marks and not any(group["muon"] for group in groups):
-        log.warning("optimizer=muon: this model has no hidden matrix, so AdamW trains all of it.")
-    if "betas" in settings:
-        settings["betas"] = tuple(settings["betas"])
-    if not settings.keys() & {"fused", "foreach"}:
-        settings |= fast_path(kind, model)
-    try:
-        optimizer = model.new_optimizer(kind, groups, lr=option.lr, **settings)
-    except ValueError as error:
-        raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
-    if any(group["weight_decay"] for group in groups) and not _takes_decay(kind):
-        raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
-    prime_momentum(optimizer)
-    return optimizer, NamedOptimizerState(optimizer, model, settings)
-
-
-def _takes_decay(kind: type[Optimizer]) -> bool:
-    names = inspect.signature(kind).parameters
-    return kind is MuonWithAdamW or "weight_decay" in names or "kwargs" in names
-
-
-def _optimizer_class(option: schema.OptimizerOption) -> tuple[type[Optimizer], dict[str, Any]]:
-    if isinstance(option, schema.CustomOptimizer):
-        kind = own_code.locate(str(option.code), "optimizer._target_")
-        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-            raise UsageError(f"optimizer._target_={option.code} is not a torch.optim.Optimizer.")
-        if issubclass(kind, torch.optim.LBFGS | torch.optim.SparseAdam):
-            raise UsageError(
-                f"{kind.__name__} needs a closure or sparse gradients; the loop has neither."
-            )
-        settings = own_code.arguments_of(option, "optimizer")
-        supplied = {next(iter(inspect.signature(kind).parameters)): [], "lr": option.lr}
-        own_code.fitted_arguments(kind, settings, "optimizer", supplied)
-        return kind, settings
-    settings = option.beyond(schema.OptimizerOption)
-    if option.name != "adamw8bit":
-        return OPTIMIZERS[option.name], settings
-    from bitsandbytes.optim import AdamW8bit
-
-    return AdamW8bit, settings

@@ -1,0 +1,1 @@
+"""From a checked config to PyTorch objects, and to the loop made of them."""

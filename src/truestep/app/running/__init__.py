@@ -1,0 +1,1 @@
+"""One job, from claiming its folder to recording its outcome."""

@@ -1,0 +1,1 @@
+"""Many jobs: in turn, side by side, or on SLURM."""
