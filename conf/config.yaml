@@ -29,7 +29,7 @@ trainer:
   max_minutes: null # save and stop (exit 75) after training this long
   batch_size: 64 # examples per update, over all ranks and micro-batches
   micro_batch_size: null # most examples per forward pass on one rank; auto halves on out-of-memory
-  eval_batch_size: auto # over all ranks; auto is four times batch_size.
+  eval_batch_size: auto # over all ranks; auto is up to four times batch_size
   clip_norm: 1.0 # limit on the gradient's global L2 norm; null is off
   log_every: 10 # updates between lines of metrics.jsonl
   eval_every: null # updates between evaluations; null is once per epoch

@@ -1,5 +1,5 @@
 # @package _global_
-# A small convolutional network on Fashion-MNIST. Add data.path=DIR, the folder with the IDX files.
+# Four convolutions with BatchNorm on Fashion-MNIST. Add data.path=DIR, the folder with the IDX files.
 defaults:
   - override /data: idx
   - override /model: cnn
@@ -11,7 +11,8 @@ data:
   val_fraction: 0.05
   flip: true
 model:
-  channels: [32, 64, 128]
+  channels: [32, 64]
+  convs_per_stage: 2
   width: 256
   dropout: 0.3
 task:
@@ -20,6 +21,6 @@ optimizer:
   lr: 4.0e-3
   weight_decay: 0.1
 trainer:
-  epochs: 12
+  epochs: 10
   batch_size: 128
   monitor: val/accuracy

@@ -21,7 +21,7 @@ def images(scratch: Path) -> str:
 
 
 def ranks(scratch: Path) -> None:
-    work = f"{images(scratch)} trainer.batch_size=256 trainer.epochs=2 trainer.threads=1"
+    work = f"{images(scratch)} trainer.batch_size=256 trainer.epochs=3 trainer.threads=1"
     rounds = [[train(scratch, work, n).ms_per_update for n in (1, 2)] for _ in range(3)]
     one, two = map(statistics.median, zip(*rounds, strict=True))
     each = ", ".join(f"{a / b:.2f}" for a, b in rounds)

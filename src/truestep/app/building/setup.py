@@ -30,6 +30,7 @@ from truestep.runs.checkpoints import find_checkpoint, read_checkpoint, scored_w
 
 log = logging.getLogger(__name__)
 
+CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
 THREADS_BESIDE_A_GPU = 4  # they only prepare batches
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
@@ -69,13 +70,21 @@ class Setup:
         return Subject(self.model, self.task, self.data, self.ranks.device, largest_pass)
 
 
-def _evaluation_batch(config: Config) -> int:
-    size = config.trainer.eval_batch_size
-    return EVALUATION_BATCHES * config.trainer.batch_size if size == "auto" else size
+def _evaluation_batch(config: Config, ranks: Ranks) -> int:
+    trainer = config.trainer
+    if trainer.eval_batch_size != "auto":
+        return trainer.eval_batch_size
+    size = EVALUATION_BATCHES * trainer.batch_size
+    if ranks.device.type == "cpu":
+        size = min(size, max(trainer.batch_size, CPU_EVALUATION_PASS * ranks.world_size))
+    return size
 
 
-def largest_evaluation_pass(config: Config) -> int:
-    sizes = (_evaluation_batch(config), config.trainer.micro_batch_size)
+def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
+    sizes = (
+        -(-_evaluation_batch(config, ranks) // ranks.world_size),
+        config.trainer.micro_batch_size,
+    )
     return min(size for size in sizes if isinstance(size, int))
 
 
@@ -86,7 +95,7 @@ def make_loader(
     trainer = config.trainer
     micro = None if trainer.micro_batch_size == "auto" else trainer.micro_batch_size
     if stream is None:
-        stream = BatchStream(len(examples), _evaluation_batch(config), endless=False)
+        stream = BatchStream(len(examples), _evaluation_batch(config, ranks), endless=False)
     return Loader(
         examples,
         stream,

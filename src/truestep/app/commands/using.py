@@ -67,7 +67,7 @@ def opened(
             task.to(device)
         model.to(device).eval()
         yield (
-            Trained(model, task, spec, device, largest_evaluation_pass(config)),
+            Trained(model, task, spec, device, largest_evaluation_pass(config, Ranks(device))),
             config,
             checkpoint,
         )

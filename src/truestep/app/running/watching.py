@@ -22,7 +22,7 @@ def observers_for(
     on_terminal = setup.ranks.is_main and job.sweep is None
     observers: list[Observer] = [recorder, progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_pass = largest_evaluation_pass(config)
+        largest_pass = largest_evaluation_pass(config, setup.ranks)
         observers += snapshots_for(trainer, setup.data, largest_pass, recorder.keep)
     if isinstance(config.debug, Layers):
         observers.append(LayerStatistics(trainer, config.debug.samples, recorder.keep, cleanup))
