@@ -1,5 +1,6 @@
 """Signals only set a flag; the loop acts on it at a step boundary."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -31,6 +32,11 @@ class StopRequest:
         if number == signal.SIGINT and signal.SIGINT in self.received:
             os.write(2, b"\x1b[?25h" * os.isatty(2) + b"\nLeft at once, without saving.\n")
             os._exit(1)
+        is_in_front = (
+            multiprocessing.parent_process() is None and os.environ.get("RANK", "0") == "0"
+        )
+        if number == signal.SIGINT and is_in_front and os.isatty(2):
+            os.write(2, b"\nSaving after this update. Ctrl-C again leaves at once.\n")
         self.received.append(signal.Signals(number))
 
 

@@ -83,6 +83,10 @@ def test_every_config_is_checked_before_the_first_trial(sweep):
     assert "belongs to optimizer=sgd" in sweep(
         "optimizer=sgd,adam", "optimizer.momentum=0.5", expect=2
     )
+    assert "Choose 0 to 990" in sweep("scheduler.warmup_steps=5,1000", expect=2)
+    assert "there is no nest.py" in sweep("model._target_=torch.nn.Linear,nest.Mine", expect=2)
+    table = ("data=csv", f"data.path={write_clean('birds.csv')}")
+    assert "Did you mean mass?" in sweep(*table, "data.target=species,mas", expect=2)
     assert not Path("sweep").exists()
 
 

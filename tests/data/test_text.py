@@ -1,5 +1,6 @@
 import json
 import math
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,9 @@ def test_training_windows_are_full_and_move():
 
 
 def test_a_character_model_learns_reports_and_continues(train, cli, refused):
-    Path("text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    Path("text.txt").write_text(
+        unicodedata.normalize("NFD", TEXT), encoding="utf-16", newline="\r\n"
+    )
     run = train(
         *SMALL, "data.path=text.txt", "optimizer=muon", "trainer.max_steps=150", report=True
     )

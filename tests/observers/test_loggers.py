@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,17 @@ def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
     result = finish(start(*overrides, ranks=2, WANDB_BASE_URL="http://127.0.0.1:9"))
     assert result.status == 0 and "not logged in" in result.output and "wandb sync" in result.output
     assert len(read_back("run")) == 1
+
+
+def test_a_server_that_does_not_answer_means_offline(train, monkeypatch):
+    with socket.socket() as deaf:  # bound and not listening
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setattr("truestep.observers.wandb.SECONDS_TO_CONNECT", 2)
+        run = train(*TINY, "logger=wandb", "logger.mode=online")
+    assert "can't be reached" in run.output and "wandb sync" in run.output
+    assert len(read_back(run.path)[0]["history"]) == len(run.lines)
 
 
 def test_a_dead_wandb_service_does_not_cost_the_run(train, monkeypatch):

@@ -1,5 +1,6 @@
 """Text for language models: a file of characters, or of token ids."""
 
+import unicodedata
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,10 +123,18 @@ def read_text(path: Path) -> str:
         with open_bytes(path) as file:
             content = file.read()
         if (encoding := detect_encoding(content)) is None:
-            raise UsageError(f"{path} is not text. A file of token ids must end in .bin or .npy.")
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+            raise UsageError(
+                f"{path} holds NUL bytes, so it is not text. A file of token ids must end in .bin "
+                "or .npy."
+            )
+        return plain_text(content.decode(encoding))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UsageError(f"{path} can't be read as text ({error}). Save it as UTF-8.") from error
+
+
+def plain_text(text: str) -> str:
+    """One spelling of line ends and of accented letters, whichever system wrote them."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def encode_text(text: str, characters: str, source: str) -> np.ndarray:

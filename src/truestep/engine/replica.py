@@ -54,7 +54,7 @@ class Replica:
         A batch without weight counts as 1, and gives a zero gradient."""
         weight = sum([task.weight(batch) for batch in micro_batches if not batch.filler])
         if isinstance(weight, Tensor):
-            total = self.ranks.sum(weight.sum(dtype=torch.float32))
+            total = self.ranks.sum(weight.sum(dtype=torch.float32).to(self.ranks.device))
         elif self.ranks.world_size > 1:
             total = self.ranks.sum(_scalar(weight, self.ranks.device).clone())
         else:

@@ -27,6 +27,14 @@ class Course:
         return lr / self.peak_lr if self.peak_lr else 0.0
 
 
+def check_warmup(warmup: int, total_steps: int) -> None:
+    if warmup > total_steps:
+        raise UsageError(
+            f"scheduler.warmup_steps={warmup} is longer than the run, which has "
+            f"{total_steps} updates. Choose 0 to {total_steps}, or auto."
+        )
+
+
 class Schedule:
     """The rate is a function of the step, so a resumed run may change its length or peak."""
 
@@ -71,11 +79,7 @@ class Constant(Schedule):
         super().__init__(optimizer, course)
         self._warmup_is_derived = warmup_steps == "auto"
         self.warmup = min(100, course.total_steps // 10) if warmup_steps == "auto" else warmup_steps
-        if self.warmup > course.total_steps:
-            raise UsageError(
-                f"scheduler.warmup_steps={self.warmup} is longer than the run, which has "
-                f"{course.total_steps} updates. Choose 0 to {course.total_steps}, or auto."
-            )
+        check_warmup(self.warmup, course.total_steps)
         self.scheduler = LambdaLR(optimizer, self._factor)
 
     def _factor(self, step: int) -> float:

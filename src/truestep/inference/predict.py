@@ -91,7 +91,9 @@ def prompt_tokens(prompt: str, trained: Trained) -> list[int]:
     if not prompt:
         raise UsageError("The prompt is empty.")
     if "characters" in spec.encoding:
-        return text.encode_text(prompt, spec.encoding["characters"], "The prompt").tolist()
+        return text.encode_text(
+            text.plain_text(prompt), spec.encoding["characters"], "The prompt"
+        ).tolist()
     words = prompt.replace(",", " ").split()
     if not words or not all(word.isdigit() and int(word) < (spec.outputs or 0) for word in words):
         raise UsageError(

@@ -52,7 +52,9 @@ class WandbLogger(Observer):
                 dir=folder.path,
                 mode=mode,
                 settings=wandb.Settings(
-                    silent=True, console="off", init_timeout=SECONDS_TO_CONNECT
+                    silent=True,
+                    console="off",
+                    init_timeout=SECONDS_TO_CONNECT if mode == "online" else 90,
                 ),
                 **labels,
             )
@@ -62,7 +64,8 @@ class WandbLogger(Observer):
         except wandb.errors.Error as error:
             if mode != "online":
                 raise
-            log.warning(f"wandb can't be reached ({error}), so this run is logged offline.")
+            log.warning(f"wandb can't be reached, so this run is logged offline. {error}")
+            wandb.teardown()  # its service still holds this run's id
             self._run = start("offline")
         # wandb drops a line for an earlier step of its own, and a resumed run repeats some.
         self._run.define_metric("*", step_metric="step")

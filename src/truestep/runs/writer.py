@@ -1,6 +1,7 @@
 """Writing a run folder."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -63,7 +64,5 @@ class RunWriter:
     def close(self) -> None:
         if self._metrics is not None:
             metrics, self._metrics = self._metrics, None
-            try:
+            with suppress(OSError):  # each line was flushed, so a failure is known already
                 metrics.close()
-            except OSError as error:
-                raise files.WriteFailed(self.folder.metrics_file, error) from error

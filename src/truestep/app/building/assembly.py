@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from truestep.app.building.build_optimizer import build_optimizer
-from truestep.app.building.setup import Setup
+from truestep.app.building.setup import Setup, total_steps
 from truestep.app.config.checking import monitor_mode
 from truestep.app.config.schema import Option
 from truestep.app.job import is_launched
@@ -46,7 +46,7 @@ def assemble_trainer(
     loader = setup.loader("train", training=True)
     cleanup.callback(loader.close)
     steps_per_epoch, mode = loader.stream.batches_per_epoch, monitor_mode(config)
-    course = Course(config.optimizer.lr, setup.total_steps(), steps_per_epoch, mode)
+    course = Course(config.optimizer.lr, total_steps(config, setup.data), steps_per_epoch, mode)
     schedule = _schedule(setup, optimizer, course)
     precision = Precision(setup.precision, ranks.device)
     ema = None if options.ema_decay is None else Ema(model, options.ema_decay)
@@ -119,6 +119,7 @@ def _replica(setup: Setup, cleanup: ExitStack) -> Replica:
         from truestep.engine.parallel import REPLICAS  # FSDP takes a second to import
 
         model = REPLICAS[mode](setup.model, setup.ranks)
+        adapt.freeze(model.bare, setup.config.model.freeze)  # on CUDA, its BatchNorms are new
     adapt.allow_lone_examples(model.bare)
     is_plain_fp32 = setup.precision == "fp32" and not options.compile
     if is_plain_fp32 and setup.ranks.device.type == "cpu" and onednn.suits_this_processor():

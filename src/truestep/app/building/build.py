@@ -60,6 +60,10 @@ class Given:
 _kept_for_next_trial: dict[str, Data] = {}
 
 
+def forget_data() -> None:
+    _kept_for_next_trial.clear()
+
+
 def load_data(config: Config, given: Given, *, keep: bool = False) -> Data:
     """With `keep`, the next call for the same files and settings doesn't parse them again."""
     data = _read(config, given, keep)
@@ -88,7 +92,7 @@ def _read(config: Config, given: Given, keep: bool) -> Data:
     paths = [Path(v) for k, v in settings.items() if k.endswith("path") and v and Path(v).exists()]
     key = repr((option.name, plan, wishes, settings, [path.stat().st_mtime_ns for path in paths]))
     if (data := _kept_for_next_trial.get(key)) is None:
-        _kept_for_next_trial.clear()
+        forget_data()
         module, _, name = f"truestep.data.{READERS[option.name]}".rpartition(".")
         data = getattr(importlib.import_module(module), name)(plan, wishes, **settings)
         if keep:

@@ -45,22 +45,8 @@ class Setup:
     task_settings: dict[str, Any]
     precision: str
 
-    def stream(self) -> BatchStream:
-        option, size = self.config.data, len(self.data.splits["train"])
-        batch_size = self.config.trainer.batch_size
-        if option.drop_last and batch_size > size:
-            raise UsageError(
-                f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, and "
-                f"there are {size} training examples."
-            )
-        return BatchStream(size, batch_size, self.config.seed, option.shuffle, option.drop_last)
-
-    def total_steps(self) -> int:
-        trainer = self.config.trainer
-        return trainer.max_steps or trainer.epochs * self.stream().batches_per_epoch
-
     def loader(self, split: str, *, training: bool = False) -> Loader:
-        stream = self.stream() if training else None
+        stream = training_stream(self.config, self.data) if training else None
         return make_loader(self.config, self.data.splits[split], self.ranks, stream)
 
     def subject(self) -> Subject:
@@ -68,6 +54,21 @@ class Setup:
         sizes = [-(-trainer.batch_size // self.ranks.world_size), trainer.micro_batch_size]
         largest_pass = min(size for size in sizes if isinstance(size, int))
         return Subject(self.model, self.task, self.data, self.ranks.device, largest_pass)
+
+
+def training_stream(config: Config, data: Data) -> BatchStream:
+    option, size, batch_size = config.data, len(data.splits["train"]), config.trainer.batch_size
+    if option.drop_last and batch_size > size:
+        raise UsageError(
+            f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, and "
+            f"there are {size} training examples."
+        )
+    return BatchStream(size, batch_size, config.seed, option.shuffle, option.drop_last)
+
+
+def total_steps(config: Config, data: Data) -> int:
+    per_epoch = training_stream(config, data).batches_per_epoch
+    return config.trainer.max_steps or config.trainer.epochs * per_epoch
 
 
 def _evaluation_batch(config: Config, ranks: Ranks) -> int:

@@ -12,10 +12,10 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from truestep.app.config.checking import check_launch, check_paths
 from truestep.app.config.composing import Composer
-from truestep.app.job import Job, is_launched, is_main_rank, nearby, world_size
+from truestep.app.job import Job, is_main_rank, nearby, world_size
 from truestep.app.output import say
+from truestep.app.sweeping.screening import blaming, screen
 from truestep.app.sweeping.sweep import Sweep, SweepStopped
 from truestep.errors import UsageError
 from truestep.keys import key_of, quoted
@@ -46,6 +46,8 @@ def run_sweep(
         with composer.explaining(overrides):
             (grid,) = BasicSweeper.split_arguments(list(by_key.values()), None)
         jobs = [_checked_trial(sweep, composer, master, *trial) for trial in enumerate(grid)]
+        is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
+        screen(jobs, _ranks_per_trial(master), run_here=is_basic)
         sweep.total = len({job.folder for job in jobs})
     with sweep.cleanup as stack:
         if is_main_rank():
@@ -94,19 +96,11 @@ def _checked_trial(
 ) -> Job:
     if sweep.stop and world_size() == 1:
         raise KeyboardInterrupt
-    try:
+    with blaming(" ".join(override for override in trial if key_of(override) in sweep.swept)):
         with composer.explaining(trial):
             composed = composer.hydra.config_loader.load_sweep_config(master, trial)
         composed.hydra.job.id = composed.hydra.job.num = index
-        job = sweep.job_from(composed)
-        check_launch(job.config, _ranks_per_trial(master), launched=is_launched())
-        check_paths(job.config)
-    except UsageError as mistake:
-        label = " ".join(override for override in trial if key_of(override) in sweep.swept)
-        raise UsageError(
-            f"{mistake}\nThat is in the trial {label or 'as typed'}; none was started."
-        ) from None
-    return job
+        return sweep.job_from(composed)
 
 
 def _ranks_per_trial(master: DictConfig) -> int:

@@ -4,7 +4,6 @@ import argparse
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from truestep.app.config.resuming import resumed_config
 from truestep.app.job import EXIT_STATUS, Job, is_launched, program, quieten_torch, world_size
 from truestep.errors import UsageError
 from truestep.keys import key_of, quoted
-from truestep.runs.files import WriteFailed
+from truestep.runs.files import made_if_used
 from truestep.runs.folder import RunFolder
 from truestep.signals import StopRequest, catching_signals
 
@@ -136,10 +135,6 @@ def _run(job: Job, stop: StopRequest) -> dict[str, Any]:
 
 def _run_under_hydra(composer: Composer, job: Job, stop: StopRequest) -> int:
     """So that Hydra's callbacks run, and the user's code can ask HydraConfig for the folder."""
-    try:
-        job.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise WriteFailed(job.folder, error) from error
     outcomes: list[Any] = []
 
     def task(_config: DictConfig) -> None:
@@ -149,9 +144,8 @@ def _run_under_hydra(composer: Composer, job: Job, stop: StopRequest) -> int:
             outcomes.append(error)
 
     pinned = [*job.overrides, f"hydra.run.dir={quoted(str(job.folder))}"]
-    composer.hydra.run(composer.config_name, task, pinned)
+    with made_if_used(job.folder):  # Hydra would make it, even for a start that is refused
+        composer.hydra.run(composer.config_name, task, pinned)
     if isinstance(outcomes[0], Exception):
-        with suppress(OSError):
-            job.folder.rmdir()  # only if it is empty, as after a refused start
         raise outcomes[0]
     return EXIT_STATUS[outcomes[0]["status"]]

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -19,6 +19,7 @@ from truestep.app.running.start import Start
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
 from truestep.runs.checkpoints import CheckpointFiles
+from truestep.runs.files import made_if_used
 from truestep.runs.folder import FORMAT_VERSION, RunFolder
 from truestep.runs.lock import FolderLock
 from truestep.runs.provenance import describe_start
@@ -42,13 +43,8 @@ class Recorder(Observer):
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-                self._writer.close()
-        finally:
-            with suppress(OSError):
-                self.folder.path.rmdir()  # only if it is empty, as after a refused start
+        with made_if_used(self.folder.path), self._lock, closing(self._writer):
+            yield
 
     def found(self, start: Start) -> None:
         """The folder is this job's to write."""
