@@ -72,7 +72,7 @@ def quick_commands(page):
     return [line for line in lines if not re.search(r"\b(FILE|DIR)\b", line)]
 
 
-@pytest.mark.parametrize("page", filter(quick_commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(quick_commands, PAGES)), ids=lambda page: page.name)
 def test_the_quick_commands_run(page, cli, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("outputs"))
     shutil.copy(ROOT / "train.py", ".")

@@ -41,7 +41,8 @@ class StopRequest:
 
 
 @contextmanager
-def catching_signals() -> Iterator[StopRequest]:
+def catching_signals(*, exiting: bool = False) -> Iterator[StopRequest]:
+    """In a process that is `exiting` afterwards, a late signal must not replace the exit status."""
     request = StopRequest()
     # Python allows handlers in the main thread only.
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
@@ -50,7 +51,7 @@ def catching_signals() -> Iterator[StopRequest]:
         yield request
     finally:
         for number, handler in earlier.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            signal.signal(number, signal.SIG_IGN if exiting else handler or signal.SIG_DFL)
 
 
 @contextmanager

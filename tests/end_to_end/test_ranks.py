@@ -1,6 +1,7 @@
 """Real torchrun on CPU ranks. Every process has a time-out, through `finish`."""
 
 import itertools
+import os
 import signal
 import socket
 import subprocess
@@ -177,6 +178,25 @@ def test_gradients_are_reduced_once_per_update():
     runs = launch(2, {f"micro-{micro}": command for micro, command in counts.items()})
     traces = [(run.path / "profile/trace.json").read_text() for run in runs.values()]
     assert traces[0].count('"gloo:all_reduce"') == traces[1].count('"gloo:all_reduce"') > 0
+
+
+@pytest.mark.skipif(
+    not os.environ.get("TRUESTEP_SLOW"), reason="compiles for a minute: set TRUESTEP_SLOW=1"
+)
+def test_compiled_ranks_are_the_same_experiment(train):
+    data, _ = make_npz("data.npz", train=32)
+    common = (
+        *data,
+        *own("model", "plain"),
+        "optimizer=sgd",
+        "trainer.batch_size=16",
+        "trainer.epochs=3",
+    )
+    runs = launch(
+        2, {mode: (*common, f"distributed={mode}", "trainer.compile=true") for mode in MODES}
+    )
+    for run in runs.values():
+        assert_close(run, train(*common))
 
 
 def test_an_exception_on_one_rank_ends_all_of_them():

@@ -51,6 +51,13 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tm
     assert slow.returncode == 1 and "Left at once" in finish(slow).output
 
 
+def test_a_signal_after_the_end_leaves_the_exit_status_alone():
+    process = start("trainer.max_steps=1", "report=false")
+    next(line for line in process.stdout if line.startswith("Run folder"))
+    wait_for(lambda: process.send_signal(signal.SIGTERM) or process.poll() is not None)
+    assert finish(process).status == 0
+
+
 def test_real_kills_at_random_moments():
     command = [
         sys.executable,

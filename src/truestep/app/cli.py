@@ -16,7 +16,7 @@ from truestep.errors import AnotherRankFailed, UsageError
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """`truestep` and `python -m truestep`."""
-    sys.exit(run_command(sys.argv[1:] if argv is None else argv))
+    sys.exit(run_command(sys.argv[1:] if argv is None else argv, exiting=True))
 
 
 def train_main() -> NoReturn:
@@ -24,12 +24,12 @@ def train_main() -> NoReturn:
     main(["train", *sys.argv[1:]])
 
 
-def run_command(argv: Sequence[str]) -> int:
+def run_command(argv: Sequence[str], *, exiting: bool = False) -> int:
     """Returns the exit status."""
     quieten_torch()
     try:
         with speaking(to_terminal=is_main_rank(), to_stderr=True):
-            return _dispatch(list(argv))
+            return _dispatch(list(argv), exiting)
     except UsageError as mistake:
         say(f"Error: {mistake}", sys.stderr)
         return 2
@@ -43,11 +43,11 @@ def run_command(argv: Sequence[str]) -> int:
         return 1
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch(argv: list[str], exiting: bool) -> int:
     if argv[:1] == ["train"]:
         from truestep.app.commands.train import train
 
-        return train(argv[1:])
+        return train(argv[1:], exiting=exiting)
     arguments = vars(_parser().parse_args(argv or ["--help"]))
     module, _, function = arguments.pop("function").partition(".")
     return getattr(import_module(f"truestep.app.commands.{module}"), function)(**arguments) or 0

@@ -24,12 +24,12 @@ from truestep.signals import StopRequest, catching_signals
 log = logging.getLogger(__name__)
 
 
-def train(argv: Sequence[str]) -> int:
+def train(argv: Sequence[str], *, exiting: bool) -> int:
     parser = get_args_parser()
     parser.prog = program()
     flags = parser.parse_intermixed_args(argv)
     with (
-        catching_signals() as stop,
+        catching_signals(exiting=exiting) as stop,
         composing(flags.config_dir, flags.config_path, flags.config_name) as composer,
     ):
         overrides = composer.tidy(flags.overrides)

@@ -119,7 +119,8 @@ def _queue(array: str) -> dict[str, str]:
 def run_task(job: Job, most_requeues: int) -> NoReturn:
     """One rank of one trial. It exits with the run's status, since for a function that returns
     SLURM shows COMPLETED and submitit leaves a result that would outlive a requeue."""
-    with catching_signals() as stop:  # submitit's own handler would requeue without saving
+    # submitit's own handler would requeue without saving.
+    with catching_signals(exiting=True) as stop:
         _export_ranks()
         quieten_torch()
         cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
