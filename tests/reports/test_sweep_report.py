@@ -34,7 +34,7 @@ def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", 
         lines = [
             {
                 "step": step,
-                "train/loss": 3 - step / 50,
+                "train/loss": 3 - step / 50 * (final < 9),
                 "grad_norm": norm,
                 "clip_fraction": clipped,
                 monitor[0]: final + last_gain * (step < 100),
@@ -64,12 +64,15 @@ def breaks(lr, clip_norm, seed):
 CASES = {
     "Next try optimizer.lr=1.0,10.0": {"score": lambda lr, **rest: bowl(**rest) - lr},
     "Next try trainer.clip_norm=0.01,0.001": {
-        "score": lambda clip_norm, **rest: bowl(**rest) + (clip_norm or 9)
+        "score": lambda clip_norm, **rest: bowl(**rest) + (clip_norm or 4)
     },
     "within the noise": {"score": lambda seed, **rest: bowl(**rest) + 2 * seed},
     "only one seed": {"optimizer.lr": RATES},
     "largest stable rate is 0.01 without clipping; 0.1 or more with clipping at 1.0": {
         "score": breaks
+    },
+    "largest stable rate is 0.01 without clipping; 0.01 with clipping at 1.0": {
+        "score": lambda lr, **rest: 9 if lr == 0.1 else bowl(lr, **rest)
     },
     "clipping acts on most updates (90%)": {"clipped": 0.9},
     "A clip limit of about 25 would suit": {"norm": 25.0},

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from truestep.contracts import Batch
 from truestep.diagnose.subject import Finding, Subject
-from truestep.diagnose.trace import tracing
+from truestep.diagnose.trace import size_only, tracing
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.tensors import magnitude, main_output, tensors_in
@@ -52,7 +52,8 @@ def outputs_are_logits(subject: Subject) -> Iterator[Finding]:
         # Small untrained outputs can look like anything. Those of large weights show the bounds.
         for parameter in trial.model.parameters():
             parameter.normal_(0, 4 / math.sqrt(parameter[0].numel()) if parameter.ndim > 1 else 2)
-        with tracing(trial.model) as trace:
+        shape = main_output(trial.outputs(batch)).shape
+        with tracing(trial.model, lambda t: t.clone() if t.shape == shape else None) as trace:
             outputs = main_output(trial.outputs(batch))
         others = [outputs]
         for _ in range(16 if outputs.min() >= 0 else 0):
@@ -124,7 +125,11 @@ def loss_adds_up(subject: Subject) -> Iterator[Finding]:
 
 
 def first_loss_is_plausible(subject: Subject) -> Iterator[Finding]:
-    with subject.copied(training=True) as trial, torch.no_grad(), tracing(trial.model) as trace:
+    with (
+        subject.copied(training=True) as trial,
+        torch.no_grad(),
+        tracing(trial.model, size_only) as trace,
+    ):
         batch = trial.batch(64)
         outputs = trial.outputs(batch)
         loss = float(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.diagnose.subject import Finding, Subject
-from truestep.diagnose.trace import place_of, tracing
+from truestep.diagnose.trace import place_of, size_only, tracing
 from truestep.errors import listed
 from truestep.models.adapt import batch_norms
 from truestep.tasks.regression import Regression
@@ -72,8 +72,12 @@ def batch_norm_has_a_batch(subject: Subject) -> Iterator[Finding]:
 
 def inputs_are_scaled(subject: Subject) -> Iterator[Finding]:
     """Judged at the first layer with weights, since a model may standardise for itself."""
-    with subject.copied(training=True) as trial, torch.no_grad(), tracing(trial.model) as trace:
-        batch = trial.batch(64)
+    with (
+        subject.copied(training=True) as trial,
+        torch.no_grad(),
+        tracing(trial.model, size_only) as trace,
+    ):
+        batch = trial.batch()
         trial.outputs(batch)
     first = next(
         (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False))), None

@@ -90,7 +90,11 @@ class Subject:
         """Roughly, the multiply-adds of one forward pass on the CPU."""
         if self.device.type != "cpu":
             return 0
-        with self.copied(training=False) as trial, torch.no_grad(), tracing(trial.model) as trace:
+        with (
+            self.copied(training=False) as trial,
+            torch.no_grad(),
+            tracing(trial.model, lambda tensor: tensor.to("meta")) as trace,
+        ):
             trial.outputs(trial.batch(1))
         per_example = sum(parameter.numel() for parameter in self.model.parameters())
         for call in trace.calls:

@@ -40,6 +40,11 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()  # a later in-place operation must not rewrite the record
 
 
+def size_only(tensor: Tensor) -> Tensor:
+    """For `keep`, where copies of all activations would take more memory than training does."""
+    return tensor.detach().float().square().mean().sqrt() if tensor.is_floating_point() else tensor
+
+
 @contextmanager
 def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iterator[Trace]:
     """`keep` says what to record of each tensor."""

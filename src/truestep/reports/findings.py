@@ -70,31 +70,33 @@ def _continued(edge: float, neighbour: float, key: str) -> list[float]:
 
 
 def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
-    if RATE not in ranking.keys or not any(setting.diverged for setting in ranking.settings):
-        return
     by_limit: dict[float | None, list[Setting]] = {}
-    for setting in ranking.through_best(RATE, CLIP):
+    for setting in ranking.through_best(RATE, CLIP) if RATE in ranking.keys else ():
         if setting.finished or setting.diverged:
             limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
-            by_limit.setdefault(limits[0] if limits else setting.values.get(CLIP), []).append(
-                setting
-            )
+            by_limit.setdefault(limits[0] if limits else None, []).append(setting)
+    breaks = {limit: _first_broken_rate(settings) for limit, settings in by_limit.items()}
+    if all(map(math.isinf, breaks.values())):
+        return
     parts = []
     for limit in sorted(by_limit, key=lambda limit: -(limit or math.inf)):
-        breaks = min((s.values[RATE] for s in by_limit[limit] if s.diverged), default=math.inf)
-        stable = max(
-            (s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks), default=None
-        )
-        rate = (
-            "none of those tried"
-            if stable is None
-            else show(stable) + " or more" * math.isinf(breaks)
-        )
-        parts.append(
-            f"{rate} {'without clipping' if limit is None else f'with clipping at {show(limit)}'}"
-        )
-    if parts:
-        yield f"The largest stable rate is {'; '.join(parts)}."
+        stable = [s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks[limit]]
+        rate = show(max(stable)) if stable else "none of those tried"
+        clipping = "without clipping" if limit is None else f"with clipping at {show(limit)}"
+        parts.append(f"{rate}{' or more' * math.isinf(breaks[limit])} {clipping}")
+    yield f"The largest stable rate is {'; '.join(parts)}."
+
+
+def _first_broken_rate(settings: list[Setting]) -> float:
+    """Too high a rate may kill a network without an explosion. So a trial is also broken if it
+    learnt nothing where a lower rate did."""
+    learns = [s.values[RATE] for s in settings if s.is_ranked and not s.stalled]
+    broken = [
+        s
+        for s in settings
+        if s.diverged or (s.stalled and s.values[RATE] > min(learns, default=math.inf))
+    ]
+    return min((setting.values[RATE] for setting in broken), default=math.inf)
 
 
 def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:

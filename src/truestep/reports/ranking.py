@@ -72,6 +72,12 @@ class Setting:
         ]
 
     @cached_property
+    def stalled(self) -> bool:
+        """Whether a finished trial's training loss ended about where it began, or above."""
+        curves = [[loss for _, loss in lines] for lines in self.logged("train/loss")]
+        return any(len(c) > 2 and min(c[-3:]) > c[0] - 0.1 * abs(c[0]) for c in curves)
+
+    @cached_property
     def clipped_share(self) -> float:
         """Of the finished trials' updates. A line's value is the mean since the line before."""
         clipped = total = 0.0

@@ -130,7 +130,7 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
     if means and min(means) > 0 and max(means) > 10 * min(means):
         curves.plain_log_scale(axes)
         axes.set_ylim(min(means) / 2, max(means) * 4)
-    axes.legend(fontsize=8)
+    figure.legend(loc="outside lower center", ncols=4, fontsize=8, columnspacing=1)
     return figure
 
 
