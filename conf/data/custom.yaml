@@ -1,6 +1,5 @@
 # Your own code, which returns a map-style Dataset, or a mapping with train and any of val and test.
 # Keys added with + are its arguments.
-name: custom
 _target_: null # module.name
 collate: null # module.function that makes a batch from a list of items
 target: null # where items are dicts, the target's key; null: labels, label, targets, target or y

@@ -1,5 +1,4 @@
 # Any dense optimizer class that needs no closure. Keys added with + are its arguments.
-name: custom
 lr: 1.0e-3 # the peak rate, under every scheduler
 weight_decay: 0.0
 _target_: null # such as torch.optim.RMSprop

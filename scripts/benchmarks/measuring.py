@@ -16,6 +16,7 @@ class Cost:
     seconds: float
     peak_mib: float
     folder: Path
+    output: str
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -27,16 +28,20 @@ class Cost:
 
 
 def measure(*arguments: str, folder: Path = Path()) -> Cost:
-    """Of `python ARGUMENTS`."""
+    """Of `python ARGUMENTS`, run in `folder`."""
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output)
+        process = subprocess.Popen(
+            [sys.executable, *arguments], stdout=output, stderr=output, cwd=folder
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
-        if status:
-            output.seek(0)
-            sys.exit(output.read())
-    return Cost(seconds, usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10), folder)
+        output.seek(0)
+        text = output.read()
+    if status:
+        sys.exit(text)
+    peak_mib = usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+    return Cost(seconds, peak_mib, folder, text)
 
 
 def train(scratch: Path, overrides: str, ranks: int = 1) -> Cost:

@@ -56,26 +56,40 @@ pyarrow.csv.write_csv(pa.table(columns), sys.argv[1])
 """
 
 
-def table(scratch: Path) -> None:
-    def cost(rows: int) -> tuple[float, float, float]:
-        measure("-c", WRITE_TABLE, file := f"{scratch}/{rows}.csv", str(rows))
-        command = f"data=csv data.path={file} data.target=y trainer.max_steps=1 report=false"
-        command += " data.val_fraction=0.001" * (rows > 1000)  # scoring isn't starting
-        runs = [train(scratch, command) for _ in range(3)]
-        reads = [measure("-c", f"import pyarrow.csv as c; c.read_csv({file!r})") for _ in range(3)]
-        return (
-            min(r.seconds for r in runs),
-            min(r.seconds for r in reads),
-            max(r.peak_mib for r in runs),
-        )
+# Both are timed inside their process after a small table, so start-up and its noise are left out.
+TIME_TABLE = """
+import sys, time, pyarrow.csv
+from truestep.app.cli import run_command
+for file in sys.argv[2:]:
+    began = time.perf_counter()
+    if sys.argv[1] == "arrow":
+        pyarrow.csv.read_csv(file)
+    else:  # with small held-out splits, since scoring them isn't starting
+        words = f"train data=csv data.path={file} data.target=y data.val_fraction=0.001"
+        assert not run_command([*words.split(), "trainer.max_steps=1", "report=false"])
+print(time.perf_counter() - began)
+"""
 
-    start_up = cost(200)
+
+def table(scratch: Path) -> None:
+    files = {rows: f"{scratch}/{rows}.csv" for rows in (200, 100_000, 1_000_000)}
+    for rows, file in files.items():
+        measure("-c", WRITE_TABLE, file, str(rows))
+
+    def cost(reader: str, rows: int) -> tuple[float, float]:
+        runs = [
+            measure("-c", TIME_TABLE, reader, files[200], files[rows], folder=scratch)
+            for _ in range(3)
+        ]
+        return min(float(run.output.split()[-1]) for run in runs), max(run.peak_mib for run in runs)
+
+    fixed_seconds, fixed_mib = cost("truestep", 200)
     for rows in (100_000, 1_000_000):
-        ours, arrows, memory = (a - b for a, b in zip(cost(rows), start_up, strict=True))
+        (seconds, mib), (arrows, _) = cost("truestep", rows), cost("arrow", rows)
+        seconds, mib = seconds - fixed_seconds, mib - fixed_mib
         print(
-            f"{rows:,} rows x 50: {ours:.2f} s beyond start-up, Arrow's read {arrows:.2f} s "
-            f"({ours / arrows:.2f}×); {memory:.0f} MiB, {memory * 2**20 / (rows * 200):.1f}× "
-            "float32"
+            f"{rows:,} rows x 50: {seconds:.2f} s, Arrow's read {arrows:.2f} s "
+            f"({seconds / arrows:.2f}×); {mib:.0f} MiB, {mib * 2**20 / (rows * 200):.1f}× float32"
         )
 
 

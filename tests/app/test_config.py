@@ -79,7 +79,9 @@ def test_the_yaml_and_the_schema_agree():
             assert {file.stem for file in (CONF / group).glob("*.yaml")} == set(options)
             for name, kind in options.items():
                 written = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{name}.yaml"))
-                assert written.get(group, written) == kind(name=name).model_dump(by_alias=True)
+                assert {"name": "custom"} | written.get(group, written) == kind(
+                    name=name
+                ).model_dump(by_alias=True)
 
 
 @pytest.mark.parametrize("name", [file.stem for file in (CONF / "experiment").glob("*.yaml")])
@@ -110,6 +112,22 @@ def test_own_options_and_experiments(train):
         Path(f"conf/{name}.yaml").write_text(header + yaml.safe_dump(content))
     run = train("experiment=short", "model.width=6", "model.init=xavier")
     assert run.summary["step"] == 2 and run.weights["0.weight"].shape == (6, 2)
+
+
+def test_arguments_that_share_a_name_with_truesteps_keys_arrive(train, resume, at_step):
+    Path("named_parts.py").write_text(
+        "import torch\n"
+        "def net(in_features, out_features, name):\n"
+        "    sizes = (in_features, len(name)), (len(name), out_features)\n"
+        "    return torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in sizes))\n"
+        "def data(classes):\n"
+        "    return [(torch.randn(2), n % classes) for n in range(40)]\n"
+    )
+    overrides = ("model=custom", "model._target_=named_parts.net", "+model.name=seven..")
+    overrides += ("data._target_=named_parts.data", "+data.classes=5", "trainer.max_steps=4")
+    at_step(2)
+    run = resume(train(*overrides, expect=75), *overrides)
+    assert run.weights["1.weight"].shape == (5, 7)
 
 
 def test_an_exception_in_own_code_keeps_its_traceback(train):

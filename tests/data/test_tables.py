@@ -235,7 +235,7 @@ def test_the_user_can_overrule_each_guess():
 
 def test_rows_without_a_target_are_counted_and_dropped(caplog):
     data = load(with_cell(10, "species", ""))
-    assert "1 rows have no target and are dropped (the first is row 10)" in caplog.text
+    assert "rows without a target are dropped: 1 (the first is row 10)" in caplog.text
     assert sorted(np.concatenate(list(data.rows.values()))) == [n for n in range(90) if n != 8]
 
 

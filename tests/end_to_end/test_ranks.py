@@ -105,7 +105,7 @@ def test_a_run_resumes_under_any_other_layout(train, resume, monkeypatch):
     resumed = launch(
         3, {f"{m}-to-3": (f"resume={m}-to-3", f"distributed={targets[m]}") for m in MODES}
     )
-    resumed |= {m: resume(stopped[f"{m}-to-1"], "distributed=auto") for m in MODES}
+    resumed |= {m: resume(stopped[f"{m}-to-1"]) for m in MODES}
     reference = train(*common)
     for run in resumed.values():
         assert_close(run, reference)

@@ -65,6 +65,7 @@ def flat_sequence():
         (lambda: CNN((1, 16, 16), 2, channels=[8, 8]), lambda: torch.randn(32, 1, 16, 16)),
         (lambda: GPT(9, [16], width=16, dropout=0.1), lambda: torch.randint(0, 9, (16, 16))),
         (flat_sequence, lambda: torch.randn(256, 16)),
+        (lambda: nn.Sequential(flat_sequence(), nn.Linear(16, 2)), lambda: torch.randn(256, 16)),
     ],
 )
 def test_checkpointing_gives_equal_gradients_and_keeps_less(make, inputs):

@@ -1,5 +1,6 @@
 """Changes to any model that keep its parameter names: freezing, and activation checkpointing."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,9 +11,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from truestep.errors import UsageError
 from truestep.models.structure import repeated_blocks
 from truestep.patterns import select
+
+log = logging.getLogger(__name__)
 
 
 class _Replacement(partial[Any]):
@@ -70,24 +72,36 @@ def _forward_perhaps_alone(norm: _BatchNorm, x: torch.Tensor) -> torch.Tensor:
         norm.training = training
 
 
-def checkpoint_activations(model: nn.Module) -> int:
-    """Recompute each block's activations in backward instead of keeping them; how many blocks."""
+def checkpoint_activations(model: nn.Module) -> None:
+    """Recompute each block's activations in backward instead of keeping them."""
     blocks = list(repeated_blocks(model).values())
-    flat = [m for m in model.modules() if type(m) is nn.Sequential and len(m) >= 4]
-    if not blocks and flat:
-        for sequence in flat:
-            replace_forward(sequence, _in_segments, sequence)
-        return len(flat)
-    blocks = blocks or [child for child in model.children() if any(True for _ in child.children())]
-    blocks = [block for block in blocks if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+    if not blocks and _is_chain(model, 4):
+        blocks = [model]
+    blocks = blocks or _composite_parts(model)
     if not blocks:
-        raise UsageError(
-            "trainer.activation_checkpointing found nothing to recompute. Group the model's layers "
-            "into blocks, in an nn.ModuleList or an nn.Sequential."
+        log.warning(
+            "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
+            "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
         )
     for block in blocks:
-        replace_forward(block, _recomputed, block, block.forward)
-    return len(blocks)
+        if _is_chain(block, 8 if len(blocks) > 1 else 4):
+            replace_forward(block, _in_segments, block)
+        else:
+            replace_forward(block, _recomputed, block, block.forward)
+
+
+def _is_chain(module: nn.Module, fewest_layers: int) -> bool:
+    return type(module) is nn.Sequential and len(module) >= fewest_layers
+
+
+def _composite_parts(model: nn.Module) -> list[nn.Module]:
+    parts = []
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):  # these are never called
+            parts += _composite_parts(child)
+        elif any(True for _ in child.children()):
+            parts.append(child)
+    return parts
 
 
 def _in_segments(sequence: nn.Sequential, x: Any) -> Any:

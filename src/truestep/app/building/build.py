@@ -78,7 +78,8 @@ def _read(config: Config, given: Given, keep: bool) -> Data:
     wishes = Wishes(config.task.name, getattr(config.task, "ignore_index", -100))
     if isinstance(option, schema.CustomData):  # never kept: it may carry state into the next trial
         with randomness.aside(seed=option.split_seed):
-            made = _make(option, "data") if given.datasets is None else given.datasets
+            shared = {"classes": option.classes, "target": option.target}
+            made = _make(option, "data", shared) if given.datasets is None else given.datasets
             collate = own_code.locate(option.collate, "data.collate") if option.collate else None
             return wrap_datasets(
                 made,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from truestep.app.config.schema import GROUPS, Config, Custom
+from truestep.app.config.schema import GROUPS, NAME_ARGUMENT, Config, Custom
 from truestep.errors import UsageError, did_you_mean
 
 
@@ -71,9 +71,8 @@ def locate(target: str, key: str) -> Any:
 
 def arguments_of(option: Custom, group: str) -> dict[str, Any]:
     """The keys that were added with +. A nested `_target_` is built first."""
-    return {
-        name: _built(value, f"{group}.{name}") for name, value in (option.model_extra or {}).items()
-    }
+    added = {"name" if k == NAME_ARGUMENT else k: v for k, v in (option.model_extra or {}).items()}
+    return {name: _built(value, f"{group}.{name}") for name, value in added.items()}
 
 
 def _built(value: Any, key: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from truestep.app.config.schema import GROUPS, SECTIONS, Config, Custom, FileData
+from truestep.app.config.schema import GROUPS, NAME_ARGUMENT, SECTIONS, Config, Custom, FileData
 from truestep.errors import UsageError, did_you_mean, listed, missing_extra
 from truestep.keys import flatten, show
 
@@ -44,6 +44,8 @@ def _with_name(key: str, section: Any) -> dict[str, Any]:
         return dict(section or {})
     options = list(GROUPS[key])
     section = {"name": "custom" if "_target_" in (section or {}) else options[0], **(section or {})}
+    if "_target_" in section and section["name"] not in options:  # the constructor's own `name`
+        section |= {NAME_ARGUMENT: section["name"], "name": "custom"}
     if section["name"] not in options:
         raise unknown_option(key, str(section["name"]), options)
     return section

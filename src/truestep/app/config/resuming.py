@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from truestep.app.config.checking import parse_config, unknown_key
 from truestep.app.config.composing import Composer
 from truestep.app.config.schema import GROUPS, Config
+from truestep.app.job import is_launched, world_size
 from truestep.errors import UsageError
 from truestep.keys import flatten, key_of
 
@@ -33,8 +34,8 @@ def resumed_config(
                 )
         elif key in GROUPS:
             chosen = composer.plain(composer.compose([line]))[key]
-            if line not in first_overrides or chosen.get("name") != plain[key]["name"]:
-                same_option = chosen.get("name") == override.value() == plain[key]["name"]
+            if line not in first_overrides or chosen.get("name", "custom") != plain[key]["name"]:
+                same_option = chosen.get("name", "custom") == override.value() == plain[key]["name"]
                 plain[key] = plain[key] if same_option else chosen
         elif key in flatten(plain) or override.is_add() or override.is_force_add():
             node = OmegaConf.create(plain)
@@ -42,6 +43,11 @@ def resumed_config(
             plain = composer.plain(node)
         else:
             raise UsageError(unknown_key(key, plain))
+    cannot_run = (
+        {"single"} if world_size() > 1 else set() if is_launched() else {"ddp", "zero", "fsdp"}
+    )
+    if plain["distributed"]["name"] in cannot_run and "distributed" not in map(key_of, overrides):
+        plain["distributed"]["name"] = "auto"  # the launch says how many ranks there are now
     config = parse_config(plain)
     if config.trainer.max_steps and config.trainer.epochs != saved["trainer"]["epochs"]:
         raise UsageError(

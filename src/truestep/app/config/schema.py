@@ -49,6 +49,10 @@ class Option(Section):
         return self.model_dump(exclude=set(base.model_fields))
 
 
+# `name` says which option a section is, so a constructor argument of that name is kept under this.
+NAME_ARGUMENT = "_name_"
+
+
 class Custom(BaseModel):
     """An option that names the user's own code. Keys that aren't declared go to its constructor."""
 

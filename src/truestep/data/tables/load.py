@@ -140,7 +140,7 @@ def _rows_with_target(table: RawTable, has_target: np.ndarray) -> np.ndarray:
         _refuse_a_row_of_totals(table, int(np.flatnonzero(has_target)[-1]))
     if not has_target.all() and (lacking := ~has_target & ~_blank_rows(table)).any():
         log.warning(
-            f"{table.path}: {lacking.sum():,} rows have no target and are dropped "
+            f"{table.path}: rows without a target are dropped: {lacking.sum():,} "
             f"(the first is row {table.line_of(int(lacking.argmax()))})."
         )
     return np.flatnonzero(has_target)
