@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from truestep.cores import usable_cores
 from truestep.data.bundle import Data, Spec, Wishes, digest_file, existing_file, refuse_if_too_large
 from truestep.data.examples import ArrayExamples
 from truestep.data.splits import SplitPlan
@@ -23,6 +25,7 @@ from truestep.errors import UsageError, listed
 log = logging.getLogger(__name__)
 
 TOTAL = r"(grand )?(totals?|sum|summe|gesamt):?"
+MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
@@ -154,9 +157,9 @@ def _fit_features(
     chosen: dict[str, set[str]],
     notes: dict[str, str],
 ) -> tuple[list[Feature], torch.Tensor]:
-    fitted: list[Feature] = []
-    blocks: list[np.ndarray] = []
-    for name in names:
+    widths: list[int] = []
+
+    def fit(name: str) -> tuple[Feature, np.ndarray] | None:
         column = Column(table, name, conventions)
         keep = name in chosen["keep"] or (len(names) == 1 and column.is_numeric())
         try:
@@ -165,18 +168,26 @@ def _fit_features(
             )
         except features.LeftOut as reason:
             notes[name] = f"left out ({reason})"
-            continue
+            return None
         notes[name] = features.describe(feature)
-        fitted.append(feature)
-        blocks.append(_block(feature, values, table, sum(map(len, blocks))))
-        if not column.is_text:  # text stays, since it may show another column's decimal mark
+        block = _block(feature, values, table, sum(widths))
+        widths.append(len(block))
+        if not column.is_text:
             del table.columns[name]
+        return feature, block
+
+    # Text first and in turn, since it may look at the other columns for the decimal mark.
+    results = {name: fit(name) for name in names if Column(table, name, conventions).is_text}
+    numeric = [name for name in names if name not in results]
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
+        results |= zip(numeric, threads.map(fit, numeric), strict=True)
+    fitted = [result for name in names if (result := results[name])]
     if not fitted:
         reasons = listed([f"{name}: {note}" for name, note in notes.items()], 10)
         raise UsageError(f"{table.path} has no column to learn from. {reasons}.")
     table.columns.clear()
     pa.default_memory_pool().release_unused()
-    return fitted, _side_by_side(blocks)
+    return [feature for feature, _ in fitted], _side_by_side([block for _, block in fitted])
 
 
 def _block(feature: Feature, values: np.ndarray, table: RawTable, earlier: int = 0) -> np.ndarray:
@@ -191,10 +202,13 @@ def _side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
     """Rows x inputs. Transposing a slab at a time stays within the processor's cache."""
     size, slab = blocks[0].shape[1], 2048
     matrix = np.empty((size, sum(map(len, blocks))), dtype=np.float32)
-    for start in range(0, size, slab):
-        matrix[start : start + slab] = np.concatenate(
-            [b[:, start : start + slab] for b in blocks]
-        ).T
+
+    def copy(start: int) -> None:
+        rows = slice(start, start + slab)
+        matrix[rows] = np.concatenate([block[:, rows] for block in blocks]).T
+
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
+        list(threads.map(copy, range(0, size, slab)))
     return torch.from_numpy(matrix)
 
 
