@@ -123,11 +123,12 @@ def activations(scratch: Path) -> None:
 def compile(scratch: Path) -> None:
     """Timed between two late lines of the log, when compiling is over."""
     works = {
-        "MLP": "report=false trainer.max_steps=3000 trainer.log_every=1500 data.drop_last=true",
+        "MLP": "report=false trainer.max_steps=3000 trainer.log_every=1500",
         "CNN": f"{images(scratch)} trainer.max_steps=200 trainer.log_every=100",
         "GPT": f"{text(scratch)} trainer.batch_size=12 trainer.max_steps=120 trainer.log_every=60",
     }
     for name, work in works.items():
+        work += " data.drop_last=true"  # a smaller last batch would be compiled anew
         paces = []
         for on in (False, True):
             run = train(
