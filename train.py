@@ -1,6 +1,8 @@
 """Train a model. `python train.py --help` shows the options."""
 
-from truestep.app.cli import train_main
+import sys
+
+from truestep.commands.cli import main
 
 if __name__ == "__main__":
-    train_main()
+    sys.exit(main(["train", *sys.argv[1:]]))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import Run, die
-from truestep.app.cli import run_command
+from truestep.commands.cli import main
 from truestep.engine.loop import Trainer
 
 os.environ.update(
@@ -30,7 +30,7 @@ def cli(capsys):
 
     def run(*arguments, expect=0):
         capsys.readouterr()
-        status = run_command([str(argument) for argument in arguments])
+        status = main([str(argument) for argument in arguments], exiting=False)
         captured = capsys.readouterr()
         output = captured.out + captured.err
         assert status == expect, output
@@ -79,8 +79,8 @@ def at_step(monkeypatch):
     """Makes the next run that reaches a step do something right after that update."""
     planned, update = {}, Trainer.update
 
-    def update_then_act(trainer):
-        update(trainer)
+    def update_then_act(trainer, *observers):
+        update(trainer, *observers)
         planned.pop(trainer.history.step, lambda: None)()
 
     monkeypatch.setattr(Trainer, "update", update_then_act)

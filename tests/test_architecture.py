@@ -1,55 +1,141 @@
-"""Imports run one way, and the loop stays short."""
+"""The shape of the source: imports run one way, names are unique, and the path is short."""
 
 import ast
+import graphlib
+import inspect
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
-from support import ROOT
+from support import ROOT, TINY
+from truestep.config import hydra_internals
+from truestep.config.compose import composing
 
 PACKAGE = ROOT / "src/truestep"
-# A package may import its own layer and those below. Single modules at the top are the lowest.
-LAYERS = {"app": 3} | dict.fromkeys(["diagnose", "inference", "reports", "observers"], 2)
-LAYERS |= dict.fromkeys(["engine", "data", "models", "tasks", "runs"], 1)
-ONLY_IN_APP = {"hydra", "omegaconf", "submitit", "pydantic"}
+FILES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
+# From the bottom. A package imports only those before it, and single modules at the top.
+ORDER = [
+    "storage",
+    "reports",
+    "engine",
+    "data",
+    "models",
+    "tasks",
+    "optim",
+    "observers",
+    "diagnose",
+    "inference",
+]
+ORDER += ["config", "run", "sweep", "commands", "api"]
+KNOW_HYDRA = {"config", "sweep", "commands"}
+
+
+def nodes_in(path):
+    return list(ast.walk(ast.parse(path.read_text())))
 
 
 def imports_in(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Also those inside functions, and those for type checking."""
+    for node in nodes_in(path):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def modules_of(package):
-    if package:
-        return list((PACKAGE / package).rglob("*.py"))
-    return [path for path in PACKAGE.glob("*.py") if not path.name.startswith("__")]
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
-def test_every_package_has_a_layer():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+def level(name):
+    package = name.split(".")[1]
+    return ORDER.index(package) if package in ORDER else -1
 
 
-@pytest.mark.parametrize("package", ["", *LAYERS])
-def test_imports_run_one_way(package):
-    for path in modules_of(package):
-        for library, *inner in imports_in(path):
-            assert package == "app" or library not in ONLY_IN_APP, path
-            if library == "truestep":
-                assert LAYERS.get(inner[0], 0) <= LAYERS.get(package, 0), (path, inner)
+def test_imports_run_one_way():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} | {"api"} == set(ORDER)
+    for path in FILES:
+        own = module_name(path)
+        for name in imports_in(path):
+            if name.startswith("truestep."):
+                assert level(name) <= level(own), (own, name)
+            if name.startswith(("hydra", "omegaconf")):
+                assert own.split(".")[1] in KNOW_HYDRA, (own, name)
 
 
-def test_no_two_packages_import_each_other():
+def test_there_is_no_import_cycle():
+    modules = {module_name(path): path for path in FILES}
     uses = {
-        (package, inner[0])
-        for package in LAYERS
-        for path in modules_of(package)
-        for library, *inner in imports_in(path)
-        if library == "truestep" and inner[0] != package
+        name: {m for used in imports_in(path) for m in modules if f"{used}.".startswith(f"{m}.")}
+        for name, path in modules.items()
     }
-    assert not uses & {pair[::-1] for pair in uses}
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(modules)
 
 
-def test_the_loop_fits_two_screens():
-    assert len((PACKAGE / "engine/loop.py").read_text().splitlines()) <= 125
+def test_no_two_modules_or_classes_share_a_name():
+    classes = [n.name for path in FILES for n in nodes_in(path) if isinstance(n, ast.ClassDef)]
+    counts = Counter([*classes, *(path.name for path in FILES)])
+    assert not [name for name, count in counts.items() if count > 1]
+
+
+def test_no_conditional_expression_is_nested():
+    for path in FILES:
+        for outer in (node for node in nodes_in(path) if isinstance(node, ast.IfExp)):
+            nested = [node for node in ast.walk(outer) if isinstance(node, ast.IfExp)]
+            assert nested == [outer], f"{path}:{outer.lineno}"
+
+
+def test_the_way_from_train_py_to_the_loop_is_short():
+    Path("counting.py").write_text(
+        "import inspect, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        names = [frame.function for frame in reversed(inspect.stack(0))]\n"
+        "        if 'update' in names:\n"
+        "            print('frames', names.index('update'))\n"
+        "        return super().forward(x)\n"
+    )
+    overrides = [TINY[0], "model._target_=counting.Net", "trainer.max_steps=1", "report=false"]
+    output = subprocess.check_output([sys.executable, ROOT / "train.py", *overrides], text=True)
+    assert int(output.split("frames ")[1].split()[0]) <= 9
+
+
+def test_hydras_private_names_stand_in_one_file():
+    users = {
+        path.name
+        for path in (ROOT / "src").rglob("*.py")
+        if any(name.startswith("hydra") and "._" in name for name in imports_in(path))
+    }
+    assert users == {"hydra_internals.py"}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("hydra.compose_config", "config_name overrides run_mode"),
+        ("hydra.run", "config_name task_function overrides"),
+        ("hydra.multirun", "config_name task_function overrides"),
+        ("hydra.app_help", "config_name args_parser args"),
+        ("hydra.hydra_help", "config_name args_parser args"),
+        ("hydra.show_cfg", "config_name overrides cfg_type package resolve"),
+        ("hydra.show_info", "info config_name overrides"),
+        ("hydra.shell_completion", "config_name overrides"),
+        ("loader.load_sweep_config", "master_config sweep_overrides"),
+        ("sweeper.split_arguments", "overrides max_batch_size"),
+        ("utils.create_config_search_path", "search_path_dir"),
+        ("utils.get_args_parser", ""),
+    ],
+)
+def test_hydra_still_has_the_private_names_that_we_use(name, parameters):
+    with composing() as composer:
+        owners = {"hydra": composer.hydra, "loader": composer.hydra.config_loader}
+        owners |= {"sweeper": BasicSweeper, "utils": hydra_internals}
+        owner, attribute = name.split(".")
+        mend = f"This Hydra has changed {name}. Adapt truestep/config/hydra_internals.py."
+        assert hasattr(owners[owner], attribute), mend
+        taken = list(inspect.signature(getattr(owners[owner], attribute)).parameters)
+        assert taken[: len(parameters.split())] == parameters.split(), mend

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, environment
-from truestep.app.config import schema
-from truestep.app.config.checking import parse_config
-from truestep.app.config.composing import CONF
+from truestep.config.mistakes import CONF
+from truestep.config.registry import GROUPS, option_class
+from truestep.config.schema import parse_config
 from truestep.keys import flatten, show
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,26 +30,24 @@ def names_in(cell):
 
 def test_the_configuration_page_has_every_key_and_no_other():
     defaults = flatten(parse_config({}).plain())
-    keys = {key for key in defaults if key.partition(".")[0] not in schema.GROUPS}
-    for group, options in schema.GROUPS.items():
-        for name, kind in options.items():
+    keys = {key for key in defaults if key.partition(".")[0] not in GROUPS}
+    for group, options in GROUPS.items():
+        for name in options:
             keys |= {
                 f"{group}.{key}"
-                for key in kind(name=name).model_dump(by_alias=True)
+                for key in option_class(group, name)(name=name).model_dump(by_alias=True)
                 if key != "name"
             }
-    groups = {*schema.GROUPS, "experiment", "hydra/launcher"}
+    groups = {*GROUPS, "experiment", "hydra/launcher"}
     assert {name for row in ROWS for name in names_in(row[0])} - groups == keys
     for key, default, *_ in ROWS:
-        if key.strip("`") in defaults and key.strip("`").partition(".")[0] not in schema.GROUPS:
+        if key.strip("`") in defaults and key.strip("`").partition(".")[0] not in GROUPS:
             assert default == f"`{show(defaults[key.strip('`')])}`", key
 
 
 def test_the_configuration_page_has_every_option():
     listed = {row[0].strip("`"): names_in(row[1]) for row in ROWS if len(row) == 2}
-    assert {group: listed[group] for group in schema.GROUPS} == {
-        g: list(o) for g, o in schema.GROUPS.items()
-    }
+    assert {group: listed[group] for group in GROUPS} == {g: list(o) for g, o in GROUPS.items()}
     assert set(listed["experiment"]) == {file.stem for file in CONF.glob("experiment/*.yaml")}
 
 

@@ -1,4 +1,5 @@
 # A folder of images for each class, with or without train/, val/ and test/ above them.
+defaults: [/data_keys@_here_, _self_]
 name: images
 path: null
 size: null # the side of a square; null: the most common size, shrunk to at most 64
@@ -6,9 +7,3 @@ val_path: null # a validation set of your own, in the same form
 test_path: null
 crop_padding: 0 # augmentation: shift each training image by up to this many pixels
 flip: false # augmentation: mirror half of the training images
-val_fraction: 0.15 # cut from the training data where no validation set is given
-test_fraction: null # null: as val_fraction, unless the data brings a validation or test set
-split_seed: 0 # of the split; the run's seed never moves it
-shuffle: true # a new order each epoch
-drop_last: false # skip an epoch's last batch if it is smaller
-num_workers: 0 # loader processes; data that is held in memory needs none, and ignores this

@@ -1,12 +1,7 @@
 # Interleaved spiral arms in the plane, generated from split_seed.
+defaults: [/data_keys@_here_, _self_]
 name: spiral
 points: 3000
 arms: 3 # the classes
 turns: 1.25
 noise: 0.06
-val_fraction: 0.15 # cut from the training data where no validation set is given
-test_fraction: null # null: as val_fraction, unless the data brings a validation or test set
-split_seed: 0 # of the split; the run's seed never moves it
-shuffle: true # a new order each epoch
-drop_last: false # skip an epoch's last batch if it is smaller
-num_workers: 0 # loader processes; data that is held in memory needs none, and ignores this

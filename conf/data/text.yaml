@@ -1,4 +1,5 @@
 # A text file, by characters; or token ids in a .bin or .npy file. Splits are cut from the end.
+defaults: [/data_keys@_here_, _self_]
 name: text
 path: null
 context: 64 # tokens per example
@@ -9,6 +10,3 @@ test_path: null
 val_fraction: 0.1 # cut from the training data where no validation set is given
 test_fraction: null # null: none
 split_seed: 0 # unused, since text isn't split at random
-shuffle: true # a new order each epoch
-drop_last: false # skip an epoch's last batch if it is smaller
-num_workers: 0 # loader processes; data that is held in memory needs none, and ignores this

@@ -59,14 +59,14 @@ pyarrow.csv.write_csv(pa.table(columns), sys.argv[1])
 # Both are timed inside their process after a small table, so start-up and its noise are left out.
 TIME_TABLE = """
 import sys, time, pyarrow.csv
-from truestep.app.cli import run_command
+from truestep.commands.cli import main
 for file in sys.argv[2:]:
     began = time.perf_counter()
     if sys.argv[1] == "arrow":
         pyarrow.csv.read_csv(file)
     else:  # with small held-out splits, since scoring them isn't starting
         words = f"train data=csv data.path={file} data.target=y data.val_fraction=0.001"
-        assert not run_command([*words.split(), "trainer.max_steps=1", "report=false"])
+        assert not main([*words.split(), "trainer.max_steps=1", "report=false"], exiting=False)
 print(time.perf_counter() - began)
 """
 

@@ -30,8 +30,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from truestep.app.cli import run_command
-from truestep.models.mlp import MLP
+from truestep.commands import cli
+from truestep.models.mlp import MLP, MLPConfig
 
 LR = 1e-3
 UPDATES_PER_EPOCH = 200
@@ -59,7 +59,9 @@ class Work:
         )
 
     def model(self) -> nn.Module:
-        return MLP(self.features, self.classes, width=self.width).to(self.device)
+        return MLP(MLPConfig(name="mlp", width=self.width), self.features, self.classes).to(
+            self.device
+        )
 
     def loader(self) -> DataLoader[Any]:
         return DataLoader(TensorDataset(self.x, self.y), self.batch, shuffle=True)
@@ -79,7 +81,7 @@ def truestep_loop(work: Work, bf16: bool) -> float:
         f"report=false hydra.run.dir={run}"
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        assert run_command(["train", *overrides.split()]) == 0
+        assert cli.main(["train", *overrides.split()], exiting=False) == 0
     return json.loads((run / "summary.json").read_text())["train_seconds"]
 
 

@@ -1,4 +1,6 @@
-from truestep.app.cli import main
+import sys
+
+from truestep.commands.cli import main
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

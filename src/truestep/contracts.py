@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from truestep.tensors import map_tensors
 
+IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
+
 
 @dataclass(slots=True)
 class Batch:

@@ -30,7 +30,8 @@ def quoted(text: str) -> str:
     if re.fullmatch(r"[A-Za-z0-9_./-]+", text):
         return text
     # Backslashes are special only before a quote, the closing one included.
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * bool(m[2]), text) + "'"
+    doubled = re.sub(r"(\\+)(?='|$)", r"\1\1", text)
+    return "'" + doubled.replace("'", "\\'") + "'"
 
 
 def key_of(override: str) -> str:

@@ -52,7 +52,7 @@ def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 
 @contextmanager
-def aside(device: torch.device = CPU, seed: int = 0) -> Iterator[None]:
+def forked(device: torch.device = CPU, seed: int = 0) -> Iterator[None]:
     """Inside, random numbers come from `seed`. Afterwards the generators are as they were."""
     state = capture(device)
     seed_all(seed, device)

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from truestep.environment import is_main_rank
 from truestep.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+SHOW_CURSOR = b"\x1b[?25h"
 
 
 class StopRequest:
@@ -30,11 +32,11 @@ class StopRequest:
 
     def handle(self, number: int, _frame: FrameType | None = None) -> None:
         if number == signal.SIGINT and signal.SIGINT in self.received:
-            os.write(2, b"\x1b[?25h" * os.isatty(2) + b"\nLeft at once, without saving.\n")
+            if os.isatty(2):
+                os.write(2, SHOW_CURSOR)  # which the progress bar hides
+            os.write(2, b"\nLeft at once, without saving.\n")
             os._exit(1)
-        is_in_front = (
-            multiprocessing.parent_process() is None and os.environ.get("RANK", "0") == "0"
-        )
+        is_in_front = multiprocessing.parent_process() is None and is_main_rank()
         if number == signal.SIGINT and is_in_front and os.isatty(2):
             os.write(2, b"\nSaving after this update. Ctrl-C again leaves at once.\n")
         self.received.append(signal.Signals(number))

@@ -9,17 +9,17 @@ from PIL import Image
 from torch.nn import functional
 
 from support import assert_same_run, make_npz
-from truestep.app.building.build import Given, load_data
-from truestep.app.config.checking import parse_config
+from truestep.config.schema import parse_config
 from truestep.data import npz
 from truestep.data.images import read_images
 from truestep.data.pixels import Augmentation
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
+from truestep.run.components import load_data
 
 
 def load(name, path, **settings):
-    return load_data(parse_config({"data": {"name": name, "path": str(path), **settings}}), Given())
+    return load_data(parse_config({"data": {"name": name, "path": str(path), **settings}}))
 
 
 def whole(examples, seed=0):
@@ -28,14 +28,19 @@ def whole(examples, seed=0):
 
 def test_splits_are_stratified_disjoint_and_follow_their_own_seed():
     labels = np.repeat([0, 1, 2, 3], [600, 300, 99, 1])
-    rows = SplitPlan().cut(1000, targets=labels)
+    rows = SplitPlan(0.15, None, 0).cut(1000, targets=labels)
     assert sorted(np.concatenate(list(rows.values()))) == list(range(1000))
     for name in ("val", "test"):
         assert np.abs(np.bincount(labels[rows[name]], minlength=4) - [90, 45, 15, 0]).max() <= 1
     assert 999 in rows["train"], "a class's only example stays in training"
-    assert set(rows["val"]) != set(SplitPlan(seed=1).cut(1000, targets=labels)["val"])
+    assert set(rows["val"]) != set(SplitPlan(0.15, None, 1).cut(1000, targets=labels)["val"])
     amounts = np.arange(1000.0)
-    assert np.abs(np.bincount(SplitPlan().cut(1000, targets=amounts)["val"] // 100) - 15).max() <= 1
+    assert (
+        np.abs(
+            np.bincount(SplitPlan(0.15, None, 0).cut(1000, targets=amounts)["val"] // 100) - 15
+        ).max()
+        <= 1
+    )
 
 
 def test_float_arrays_go_to_the_model_as_they_are():

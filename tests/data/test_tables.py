@@ -11,17 +11,17 @@ import pytest
 import torch
 
 from support.tables import HEADER, birds, write, write_clean
-from truestep.app.building.build import Given, load_data
-from truestep.app.config.checking import parse_config
-from truestep.data import bundle
+from truestep.config.schema import parse_config
+from truestep.data import paths
 from truestep.errors import UsageError
+from truestep.run.components import load_data
 
 FILE = Path("table.csv")
 
 
 def load(path=FILE, target="species", task="auto", **settings):
     data = {"name": "csv", "path": str(path), "target": target, **settings}
-    return load_data(parse_config({"data": data, "task": task}), Given())
+    return load_data(parse_config({"data": data, "task": task}))
 
 
 def everything(data):
@@ -257,6 +257,6 @@ def test_groups_stay_in_one_split():
 
 
 def test_a_table_past_the_limit_is_refused_before_it_is_read(monkeypatch):
-    monkeypatch.setattr(bundle.os, "sysconf", lambda name: 64)
+    monkeypatch.setattr(paths.os, "sysconf", lambda name: 64)
     with pytest.raises(UsageError, match="half of this machine's memory"):
         load(write_clean(FILE))

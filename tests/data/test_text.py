@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from support import assert_same_run, largest_difference
 from truestep.data.text import Windows
-from truestep.models.gpt import GPT
+from truestep.models.gpt import GPT, GPTConfig
 
 TEXT = "the <b>quick</b> brown fox jumps over the lazy dög.\n" * 40
 SMALL = (
@@ -46,7 +46,7 @@ def test_a_character_model_learns_reports_and_continues(train, cli, refused):
         *SMALL, "data.path=text.txt", "optimizer=muon", "trainer.max_steps=150", report=True
     )
     best, characters = run.summary["best"], sorted(set(TEXT))
-    model = GPT(len(characters), [16], depth=1, width=32)
+    model = GPT(GPTConfig(name="gpt", depth=1, width=32), 16, len(characters))
     model.load_state_dict(run.checkpoint("best")["model_state_dict"])
     ids = torch.tensor([characters.index(c) for c in TEXT[int(0.9 * len(TEXT)) :]])
     logits = torch.cat([model(window[None])[0] for window in ids[:-1].split(16)])

@@ -88,7 +88,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
     program = (
-        "import truestep.app.cli as c, truestep.app.config.composing as f; print(f.CONF); c.main()"
+        "import truestep.commands.cli as c, truestep.config.compose as f; print(f.CONF); c.main()"
     )
     command = [sys.executable, "-c", program, "train", "trainer.max_steps=2", "hydra.run.dir=run"]
     output = subprocess.check_output(

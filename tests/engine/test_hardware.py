@@ -27,13 +27,13 @@ def test_a_missing_device_is_refused(refused):
 )
 def test_amp_on_cuda(monkeypatch, capability, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert precision.choose_precision("amp", torch.device("cuda")) == chosen
+    assert precision.fastest_format(torch.device("cuda")) == chosen
 
 
 def test_amp_falls_back_with_a_notice(monkeypatch, caplog):
     monkeypatch.setattr(precision, "_cpu_has_bf16", lambda: False)
     with caplog.at_level(logging.INFO):
-        assert precision.choose_precision("amp", CPU) == "fp32"
+        assert precision.fastest_format(CPU) == "fp32"
     assert len(caplog.messages) == 1 and "fp32 is used" in caplog.text
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from support import TINY, assert_same_bits, parts
 from support.engine import trainer_for
-from truestep.engine import adam
+from truestep.optim import adam
 
 
 def groups_by_name(run):
@@ -92,11 +92,11 @@ def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest():
 def test_the_lean_adams_give_pytorchs_bits_even_when_a_gradient_is_missing(name):
     start = [torch.randn(5, 3), torch.randn(3), torch.randn(7)]
     results = []
-    for home in (adam, torch.optim):
+    for kind in (getattr(adam, f"Fast{name}"), getattr(torch.optim, name)):
         torch.manual_seed(0)
         weights = [nn.Parameter(tensor.clone()) for tensor in start]
         groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.0}]
-        optimizer = getattr(home, name)(groups, weight_decay=0.1, fused=True)
+        optimizer = kind(groups, weight_decay=0.1, fused=True)
         for step in range(12):
             for index, weight in enumerate(weights):
                 weight.grad = None if index == 1 and step in (0, 5) else torch.randn_like(weight)

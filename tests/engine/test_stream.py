@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import assert_same_run, own, parts
-from truestep.data.custom import DatasetExamples
+from truestep.data.user_dataset import DatasetExamples
 from truestep.engine.stream import BatchStream, Layout
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from support import TINY, make_npz, own, parts
 from support.tables import HEADER, birds, write, write_clean
-from truestep.models.gpt import GPT
+from truestep.models.gpt import GPT, GPTConfig
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def test_an_exported_transformer_takes_any_batch_and_length(train, cli, kind):
     )
     run = train("data=text", "data.path=text.txt", "model=gpt", *sizes)
     cli("export", run.path, "--format", kind, "--out", f"model.{kind}")
-    eager = GPT(5, [8], depth=1, width=16).eval()
+    eager = GPT(GPTConfig(name="gpt", depth=1, width=16), 8, 5).eval()
     eager.load_state_dict(run.checkpoint("best")["model_state_dict"])
     for shape in ((1, 8), (3, 8), (3, 5)):
         ids = torch.randint(0, 5, shape)

@@ -1,22 +1,25 @@
 import copy
 import math
+from contextlib import ExitStack
 
 import pytest
 import torch
 from torch import nn
 
 from support import TINY, assert_same_run, largest_difference, parts
-from truestep.models import adapt
+from truestep.config.registry import option_class
 from truestep.models.binary import SignWithStraightThrough
-from truestep.models.cnn import CNN
-from truestep.models.gpt import GPT
 from truestep.models.init import initialise
-from truestep.models.mlp import MLP
+from truestep.models.recompute import checkpoint_activations
+
+
+def built(name, input_shape, outputs, **keys):
+    return option_class("model", name)(name=name, **keys).create(input_shape, outputs)
 
 
 @pytest.mark.parametrize("shape", [(28, 28), (1, 1, 9), (3, 64, 40), (20, 20, 3)])
 def test_the_cnn_takes_any_image(shape):
-    assert CNN(shape, 7, channels=[4, 4])(torch.randn(2, *shape)).shape == (2, 7)
+    assert built("cnn", shape, 7, channels=[4, 4])(torch.randn(2, *shape)).shape == (2, 7)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,7 @@ def test_the_cnn_takes_any_image(shape):
     ("scheme", "fan"), [("kaiming", 400), ("xavier", 300), ("orthogonal", 400)]
 )
 def test_the_gain_suits_the_activation(activation, gain, scheme, fan):
-    model = MLP(400, 200, depth=1, width=200, activation=activation, norm="layer")
+    model = built("mlp", [400], 200, depth=1, width=200, activation=activation, norm="layer")
     initialise(model, scheme)
     first = model.hidden[0][0]
     assert first.weight.std().item() == pytest.approx(gain / math.sqrt(fan), rel=0.02)
@@ -61,16 +64,22 @@ def flat_sequence():
 @pytest.mark.parametrize(
     ("make", "inputs"),
     [
-        (lambda: MLP(16, 2, depth=6, dropout=0.3, norm="batch"), lambda: torch.randn(256, 16)),
-        (lambda: CNN((1, 16, 16), 2, channels=[8, 8]), lambda: torch.randn(32, 1, 16, 16)),
-        (lambda: GPT(9, [16], width=16, dropout=0.1), lambda: torch.randint(0, 9, (16, 16))),
+        (
+            lambda: built("mlp", [16], 2, depth=6, dropout=0.3, norm="batch"),
+            lambda: torch.randn(256, 16),
+        ),
+        (lambda: built("cnn", [1, 16, 16], 2, channels=[8, 8]), lambda: torch.randn(32, 1, 16, 16)),
+        (
+            lambda: built("gpt", [16], 9, width=16, dropout=0.1),
+            lambda: torch.randint(0, 9, (16, 16)),
+        ),
         (flat_sequence, lambda: torch.randn(256, 16)),
         (lambda: nn.Sequential(flat_sequence(), nn.Linear(16, 2)), lambda: torch.randn(256, 16)),
     ],
 )
 def test_checkpointing_gives_equal_gradients_and_keeps_less(make, inputs):
     plain, x = make(), inputs()
-    adapt.checkpoint_activations(frugal := copy.deepcopy(plain))
+    checkpoint_activations(frugal := copy.deepcopy(plain), ExitStack())
     kept = []
     for model in (plain, frugal):
         torch.manual_seed(0)

@@ -10,7 +10,7 @@ import yaml
 
 from truestep.reports.findings import findings
 from truestep.reports.ranking import Ranking
-from truestep.runs.sweep import SweepFolder
+from truestep.storage.sweep_folder import SweepFolder
 
 RATES, CLIPS, SEEDS = [0.001, 0.01, 0.1], [0.1, 1.0, None], [0, 1, 2]
 

@@ -5,12 +5,10 @@ from contextlib import ExitStack
 import torch
 from torch.utils.data import TensorDataset
 
-from truestep.app.building.assembly import assemble_trainer
-from truestep.app.building.build import Given, load_data
-from truestep.app.building.setup import set_up
-from truestep.app.config.checking import parse_config
-from truestep.app.notebook import _nested
+from truestep.api import _nested
+from truestep.config.schema import parse_config
 from truestep.engine.ranks import Ranks
+from truestep.run import components
 from truestep.signals import StopRequest
 
 
@@ -22,9 +20,19 @@ def trainer_for(model, dataset, settings, *, task=None, collate=None, device="cp
     keys |= {"optimizer": "sgd", "optimizer.lr": 1.0, "scheduler": "constant"}
     keys |= {"task._target_": "a.b"} if task else {}
     config = parse_config(_nested({}, keys | settings))
-    given = Given(model, {"train": dataset, "val": dataset}, collate, task)
-    setup = set_up(config, Ranks(torch.device(device)), given, load_data(config, given))
-    return assemble_trainer(setup, ExitStack(), StopRequest())
+    config.data.give({"train": dataset, "val": dataset})
+    config.data.give_collate(collate)
+    if task:
+        config.task.give(task)
+    ranks, cleanup = Ranks(torch.device(device)), ExitStack()
+    data = components.load_data(config)
+    torch.manual_seed(0)
+    task = config.task.build(data.spec, config.task.settings(data))
+    probe = components.make_probe(config, data, model, task, ranks)
+    components.prepare_model(config, probe, cleanup)
+    replica = components.replicate(config, model, ranks, cleanup)
+    optimizer = config.optimizer.build(replica)
+    return components.build_trainer(config, data, replica, task, optimizer, cleanup, StopRequest())
 
 
 def flat(tensors):

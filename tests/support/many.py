@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from truestep.app.cli import run_command
+from truestep.commands.cli import main
 
 if __name__ == "__main__":
     plan, statuses = Path(sys.argv[1]), []
     for command in json.loads(plan.read_text()):
-        statuses.append(run_command(["train", "report=false", *command]))
+        statuses.append(main(["train", "report=false", *command], exiting=False))
     plan.with_suffix(f".rank{os.environ['RANK']}").write_text(json.dumps(statuses))

@@ -8,7 +8,7 @@ from torch.nn import functional
 from support import make_npz, own, parts
 from support.engine import trainer_for
 from truestep.contracts import Batch
-from truestep.engine.evaluation import Tally
+from truestep.engine.evaluation import Accumulator
 from truestep.errors import UsageError
 from truestep.tasks.classification import Classification
 from truestep.tasks.regression import Regression
@@ -18,10 +18,10 @@ def scores(task, outputs, targets, cuts):
     """As ranks that each see two batches would find them. A rank may have nothing."""
     tallies = []
     for rank in torch.arange(len(targets)).tensor_split(cuts):
-        tallies.append(Tally(task))
+        tallies.append(Accumulator(task))
         for ids in filter(len, rank.tensor_split(2)):
             tallies[-1].add(outputs[ids], Batch(None, targets[ids], ids))
-    return tallies[0].finalise([tally.state() for tally in tallies], "val")
+    return tallies[0].finalise([accumulator.state() for accumulator in tallies], "val")
 
 
 def test_five_rows_in_batches_of_four_with_only_the_last_right(train):

@@ -1,5 +1,5 @@
 """hydra/launcher=parallel and slurm. Hydra loads launchers from this namespace only, and imports
-it in every Hydra program on the machine, so the work is in `truestep.app` and imported late."""
+it in every Hydra program on the machine, so the work is in `truestep.sweep` and imported late."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,10 +19,10 @@ def _launch(launcher: Any, batch: Sequence[Sequence[str]], first: int, run: Any)
         with open_dict(configs[-1]):
             configs[-1].hydra.job.id = configs[-1].hydra.job.num = number
     scores = launcher.task_function.launch(configs, run)
-    return [
-        JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED, _return_value=score)
-        for overrides, score in zip(batch, scores, strict=True)
-    ]
+    results = [JobReturn(overrides=list(trial), status=JobStatus.COMPLETED) for trial in batch]
+    for result, score in zip(results, scores, strict=True):
+        result.return_value = score
+    return results
 
 
 class Parallel(Launcher):
@@ -30,10 +30,10 @@ class Parallel(Launcher):
         self._count = workers
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        from truestep.app.sweeping.parallel import Workers
+        from truestep.sweep.local import WorkerPool
 
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
-        self._workers = Workers(self._count)
+        self._workers = WorkerPool(self._count)
         task_function.cleanup.callback(self._workers.close)
 
     def launch(
@@ -49,6 +49,6 @@ class Slurm(submitit_launcher.SlurmLauncher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
-        from truestep.app.sweeping.slurm import run_array
+        from truestep.sweep.slurm import run_array
 
         return _launch(self, job_overrides, initial_job_idx, partial(run_array, self.params))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from truestep.data.bundle import SPLITS, Data, Spec, Wishes
 from truestep.data.examples import ArrayExamples, as_model_input
 from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
+from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError, listed
 
@@ -37,7 +37,7 @@ def assemble(
     pairs: dict[str, Pair],
     fingerprint: dict[str, str],
     plan: SplitPlan,
-    wishes: Wishes,
+    request: DataRequest,
     augmentation: Augmentation | None = None,
     labels: list[str] | None = None,
     classes: int | None = None,
@@ -46,9 +46,9 @@ def assemble(
     source = pairs["train"]
     for pair in pairs.values():
         check_pair(pair, source.x.shape[1:])
-    spec = _describe(pairs, wishes, labels, classes)
+    spec = _describe(pairs, request, labels, classes)
     targets = {
-        name: encode_targets(pair, spec, wishes.ignore_index) for name, pair in pairs.items()
+        name: encode_targets(pair, spec, request.ignore_index) for name, pair in pairs.items()
     }
     rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=targets["train"].numpy())
     if spec.kind == "image":
@@ -68,7 +68,7 @@ def assemble(
                 examples.transform = PixelTransform(spec.encoding, changes, len(examples))
             data.splits[name] = examples
     data.train_targets = lambda: targets["train"].numpy()[rows["train"]]
-    data.may_ignore_targets = any(bool((t == wishes.ignore_index).any()) for t in targets.values())
+    spec.may_ignore_targets = any(bool((t == request.ignore_index).any()) for t in targets.values())
     data.locate = lambda split, i: (
         source.place(int(rows[split][i])) if split in rows else pairs[split].place(i)
     )
@@ -116,14 +116,14 @@ def _check_finite(array: np.ndarray, name: str) -> None:
 
 
 def _describe(
-    pairs: dict[str, Pair], wishes: Wishes, labels: list[str] | None, classes: int | None
-) -> Spec:
+    pairs: dict[str, Pair], request: DataRequest, labels: list[str] | None, classes: int | None
+) -> DataSpec:
     x, y = pairs["train"].x, pairs["train"].y
     is_image = x.dtype == np.uint8 and x.ndim in (3, 4)
     shape = as_planes(torch.empty(0, *x.shape[1:])).shape[1:] if is_image else x.shape[1:]
     natural = "regression" if y.dtype.kind == "f" else "classification"
-    task = wishes.task if wishes.task in ("classification", "regression") else natural
-    spec = Spec("image" if is_image else "array", task, list(shape), None)
+    task = request.task if request.task in ("classification", "regression") else natural
+    spec = DataSpec("image" if is_image else "array", task, list(shape), None)
     spec.encoding = {"shape": list(x.shape[1:])}
     if task == "regression":
         spec.outputs = int(np.prod(y.shape[1:]))
@@ -131,7 +131,7 @@ def _describe(
     if y.dtype.kind in "US":
         labels = sorted(set(y.astype(str).ravel().tolist()))
         spec.encoding["named_targets"] = True
-    count = classes or (0 if labels else count_classes(pairs["train"], wishes.ignore_index))
+    count = classes or (0 if labels else count_classes(pairs["train"], request.ignore_index))
     spec.labels = labels or [str(number) for number in range(count)]
     spec.outputs = len(spec.labels)
     if spec.outputs < 2:
@@ -145,7 +145,7 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
         pair.y[(pair.y != ignore_index) & (pair.y >= 0)], return_counts=True
     )
     if len(present) < 2:
-        return 2 * bool(len(present) and present[0])
+        return 2 if present.any() else 0
     count, runner_up = int(present[-1]) + 1, int(present[-2])
     stray = count - runner_up > 2 and counts[-1] * 10 <= np.median(counts)
     if stray or count > 2 * len(present) + 1:
@@ -161,7 +161,7 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
     return count
 
 
-def encode_targets(pair: Pair, spec: Spec, ignore_index: int) -> torch.Tensor:
+def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tensor:
     y = np.asarray(pair.y)
     if spec.labels is None:
         if y.dtype.kind not in "fiub":

@@ -46,10 +46,8 @@ class ArrayExamples:
     def near(self, device: torch.device) -> "ArrayExamples":
         if device.type != "cuda" or not isinstance(self.inputs, Tensor):
             return self
-        if (
-            self.inputs.nbytes
-            > SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
-        ):
+        room = SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+        if self.inputs.nbytes > room:
             return self
         rows = slice(None) if self.rows is None else self.rows
         inputs, targets = self.inputs[rows].to(device), self.targets[rows].to(device)
@@ -58,8 +56,9 @@ class ArrayExamples:
 
 def as_model_input(array: np.ndarray) -> Tensor:
     """Floats become float32 and whole numbers int64. Bytes stay, since they may be pixels."""
-    is_bytes = array.dtype == np.uint8
-    dtype = np.uint8 if is_bytes else np.int64 if array.dtype.kind in "iu" else np.float32
+    dtype: type = np.int64 if array.dtype.kind in "iu" else np.float32
+    if array.dtype == np.uint8:
+        dtype = np.uint8
     return torch.from_numpy(np.require(array, dtype, ["C", "A", "W", "E"]))
 
 

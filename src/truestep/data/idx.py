@@ -9,37 +9,37 @@ from pathlib import Path
 import numpy as np
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.bundle import Data, Wishes, digest, existing_path
-from truestep.data.pixels import Augmentation
-from truestep.data.splits import SplitPlan
+from truestep.data.paths import digest, existing_path
+from truestep.data.pixels import AugmentedConfig
+from truestep.data.source import FileConfig
+from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
+from truestep.options import Fraction, Names
 
 DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 SPLIT_NAMES = {"train": "train", "val": "val|valid", "test": "t10k|test"}
 
 
-def load_idx(
-    plan: SplitPlan,
-    wishes: Wishes,
-    *,
-    path: str,
-    labels: list[str] | None,
-    crop_padding: int,
-    flip: bool,
-) -> Data:
-    folder = existing_path(path)
-    if not folder.is_dir():
-        raise UsageError(f"data.path must be the folder that holds the IDX files, not {folder}.")
-    found = {split: _find(folder, names) for split, names in SPLIT_NAMES.items()}
-    if found["train"] is None:
-        raise UsageError(
-            f"{folder} has no file like train-images-idx3-ubyte or train-images-idx3-ubyte.gz. "
-            f"It holds {listed(sorted(entry.name for entry in folder.iterdir())) or 'nothing'}."
+class IdxConfig(FileConfig, AugmentedConfig):
+    val_fraction: Fraction = 0.1
+    labels: Names | None = None
+
+    def load(self, request: DataRequest) -> Data:
+        folder = existing_path(str(self.path))
+        if not folder.is_dir():
+            raise UsageError(f"data.path must be the folder with the IDX files, not {folder}.")
+        found = {split: _find(folder, names) for split, names in SPLIT_NAMES.items()}
+        if found["train"] is None:
+            content = listed(sorted(entry.name for entry in folder.iterdir())) or "nothing"
+            raise UsageError(
+                f"{folder} has no file like train-images-idx3-ubyte or train-images-idx3-ubyte.gz. "
+                f"It holds {content}."
+            )
+        pairs = {split: read_idx_pair(images) for split, images in found.items() if images}
+        fingerprint = {"data.path": digest(a for pair in pairs.values() for a in (pair.x, pair.y))}
+        return assemble(
+            pairs, fingerprint, self.split_plan, request, self.augmentation, self.labels
         )
-    pairs = {split: read_idx_pair(images) for split, images in found.items() if images}
-    content = digest(array for pair in pairs.values() for array in (pair.x, pair.y))
-    augmentation = Augmentation(crop_padding, flip)
-    return assemble(pairs, {"data.path": content}, plan, wishes, augmentation, labels)
 
 
 def _find(folder: Path, split_names: str) -> Path | None:

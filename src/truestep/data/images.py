@@ -1,6 +1,7 @@
 """A folder of images per class."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,52 +12,56 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.bundle import Data, Wishes, digest, existing_path, refuse_if_too_large
-from truestep.data.pixels import Augmentation
-from truestep.data.splits import SplitPlan
+from truestep.data.paths import digest, existing_path, refuse_if_too_large
+from truestep.data.pixels import AugmentedConfig
+from truestep.data.source import SplitFilesConfig
+from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
+from truestep.options import Count
 
 log = logging.getLogger(__name__)
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
-SPLIT_OF_FOLDER = {"train": "train", "training": "train", "test": "test", "testing": "test"} | (
-    dict.fromkeys(("val", "valid", "validation"), "val")
-)
+SPLIT_OF_FOLDER = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 LARGEST_DERIVED_SIDE = 64
 EXIF_ORIENTATION = 0x0112
 
 
-def load_images(
-    plan: SplitPlan,
-    wishes: Wishes,
-    *,
-    path: str,
-    val_path: str | None,
-    test_path: str | None,
-    size: int | None,
-    crop_padding: int,
-    flip: bool,
-) -> Data:
-    folders = _split_folders(existing_path(path))
-    for split, other in (("val", val_path), ("test", test_path)):
-        if other is not None:
-            folders[split] = existing_path(other, f"data.{split}_path")
-    files = {split: files_by_class(folder) for split, folder in folders.items()}
-    labels = list(files["train"])
-    if len(labels) < 2:
-        raise UsageError(
-            f"{folders['train']} needs a folder of images for each of 2 or more classes."
-        )
-    shape = _common_shape([file for group in files["train"].values() for file in group], size)
-    count = sum(len(group) for by_class in files.values() for group in by_class.values())
-    mend = "Lower data.size, or read them on demand with data=custom."
-    refuse_if_too_large(count * float(np.prod(shape)), f"{count:,} images of shape {shape}", mend)
-    pairs = {split: read_classes(by_class, labels, shape) for split, by_class in files.items()}
-    content = digest([repr(labels).encode(), *(a for p in pairs.values() for a in (p.x, p.y))])
-    augmentation = Augmentation(crop_padding, flip)
-    return assemble(pairs, {"data.path": content}, plan, wishes, augmentation, labels)
+class ImagesConfig(SplitFilesConfig, AugmentedConfig):
+    size: Count | None = None
+
+    def is_quick_to_read(self) -> bool:
+        return False
+
+    def load(self, request: DataRequest) -> Data:
+        folders = _split_folders(existing_path(str(self.path)))
+        for split, path in self.held_out_paths().items():
+            folders[split] = existing_path(path, f"data.{split}_path")
+        files = {split: files_by_class(folder) for split, folder in folders.items()}
+        labels = list(files["train"])
+        if len(labels) < 2:
+            raise UsageError(
+                f"{folders['train']} needs a folder of images for each of 2 or more classes."
+            )
+        training_files = [file for group in files["train"].values() for file in group]
+        shape = _common_shape(training_files, self.size)
+        count = sum(len(group) for by_class in files.values() for group in by_class.values())
+        mend = "Lower data.size, or read them on demand with data=custom."
+        refuse_if_too_large(count * math.prod(shape), f"{count:,} images of shape {shape}", mend)
+        pairs = {split: read_classes(by_class, labels, shape) for split, by_class in files.items()}
+        arrays = [array for pair in pairs.values() for array in (pair.x, pair.y)]
+        fingerprint = {"data.path": digest([repr(labels).encode(), *arrays])}
+        return assemble(pairs, fingerprint, self.split_plan, request, self.augmentation, labels)
 
 
 def _is_hidden(path: Path) -> bool:

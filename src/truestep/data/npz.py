@@ -10,42 +10,30 @@ import numpy as np
 from numpy.lib import format as npy
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.bundle import (
-    SPLITS,
-    Data,
-    Wishes,
-    digest_file,
-    existing_path,
-    refuse_if_too_large,
-)
-from truestep.data.pixels import Augmentation
-from truestep.data.splits import SplitPlan
+from truestep.data.paths import digest_file, existing_path, refuse_if_too_large
+from truestep.data.pixels import AugmentedConfig
+from truestep.data.source import SplitFilesConfig
+from truestep.data.spec import SPLITS, Data, DataRequest
 from truestep.errors import UsageError, listed
+from truestep.options import AtLeastTwo
 
 MAP_FROM = 256 * 2**20  # bytes; smaller arrays are read into memory
 
 
-def load_npz(
-    plan: SplitPlan,
-    wishes: Wishes,
-    *,
-    path: str,
-    val_path: str | None,
-    test_path: str | None,
-    classes: int | None,
-    crop_padding: int,
-    flip: bool,
-) -> Data:
-    archive = Archive(existing_path(path))
-    pairs = {split: archive.pair(split) for split in SPLITS if f"x_{split}" in archive.names}
-    pairs["train"] = pairs.get("train") or archive.pair("train")
-    fingerprint = {"data.path": archive.digest()}
-    for split, other_path in (("val", val_path), ("test", test_path)):
-        if other_path is not None:
-            other = Archive(existing_path(other_path, key := f"data.{split}_path"))
+class NpzConfig(SplitFilesConfig, AugmentedConfig):
+    classes: AtLeastTwo | None = None
+
+    def load(self, request: DataRequest) -> Data:
+        archive = Archive(existing_path(str(self.path)))
+        pairs = {split: archive.pair(split) for split in SPLITS if f"x_{split}" in archive.names}
+        pairs["train"] = pairs.get("train") or archive.pair("train")
+        fingerprint = {"data.path": archive.digest()}
+        for split, path in self.held_out_paths().items():
+            key = f"data.{split}_path"
+            other = Archive(existing_path(path, key))
             pairs[split], fingerprint[key] = other.pair(split), other.digest()
-    augmentation = Augmentation(crop_padding, flip)
-    return assemble(pairs, fingerprint, plan, wishes, augmentation, classes=classes)
+        plan = self.split_plan
+        return assemble(pairs, fingerprint, plan, request, self.augmentation, classes=self.classes)
 
 
 class Archive:
@@ -101,10 +89,8 @@ class Archive:
             first_version = npy.read_magic(content) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
             shape, fortran_order, dtype = read_header(content)
-            if (
-                dtype.hasobject
-                or content.tell() + math.prod(shape) * dtype.itemsize > entry.file_size
-            ):
+            end = content.tell() + math.prod(shape) * dtype.itemsize
+            if dtype.hasobject or end > entry.file_size:
                 raise ValueError("its header doesn't fit its content")
             offset = self._start_of(entry) + content.tell()
         return np.memmap(self.path, dtype, "r", offset, shape, "F" if fortran_order else "C")

@@ -1,5 +1,6 @@
 """Normalising and augmenting batches of images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from truestep.data.source import DataConfig
 from truestep.errors import UsageError
-from truestep.models.structure import channels_are_last
+from truestep.options import Whole
 from truestep.randomness import new_generator
 
 STATISTICS_SAMPLE = 4096
+COLOUR_CHANNELS = (1, 3, 4)
+
+
+def channels_are_last(shape: Sequence[int]) -> bool:
+    """Whether an image of this shape is height x width x channels."""
+    return len(shape) == 3 and shape[-1] in COLOUR_CHANNELS and shape[0] > max(COLOUR_CHANNELS)
 
 
 def pixel_statistics(images: Any, rows: np.ndarray) -> dict[str, list[float]]:
     """Per channel, the mean and spread of evenly spaced training images, on a scale of 0 to 1."""
-    sample = np.asarray(images[rows[:: -(-len(rows) // STATISTICS_SAMPLE)]])
+    sample = np.asarray(images[rows[:: math.ceil(len(rows) / STATISTICS_SAMPLE)]])
     planes = as_planes(torch.from_numpy(sample)).numpy()
     levels = np.arange(256) / 255
     means, spreads = [], []
@@ -70,6 +78,17 @@ class Augmentation:
         result = torch.empty_like(images)
         as_planes(result).copy_(padded.gather(2, sources.expand(-1, channels, -1)).view_as(planes))
         return result
+
+
+class AugmentedConfig(DataConfig):
+    """A source that may hold images."""
+
+    crop_padding: Whole = 0
+    flip: bool = False
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(self.crop_padding, self.flip)
 
 
 class PixelTransform:

@@ -1,25 +1,33 @@
 """The built-in data: interleaved spiral arms in the plane."""
 
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.bundle import Data, Wishes
-from truestep.data.splits import SplitPlan
+from truestep.data.source import DataConfig
+from truestep.data.spec import Data, DataRequest
+from truestep.options import AtLeastTwo, NonNegative, Positive
 from truestep.randomness import new_generator
 
 
-def load_spiral(
-    plan: SplitPlan, wishes: Wishes, *, points: int, arms: int, turns: float, noise: float
-) -> Data:
-    generator = new_generator("spiral", plan.seed)
-    arm = torch.arange(points) % arms
-    along = 0.1 + 0.9 * torch.rand(points, generator=generator, dtype=torch.float64)
-    angle = 2 * math.pi * (turns * along + arm / arms)
-    x = 2 * along[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
-    x += noise * torch.randn(points, 2, generator=generator, dtype=torch.float64)
-    pair = Pair(x.numpy(), arm.numpy(), "the spiral", "the spiral's arm")
-    data = assemble({"train": pair}, {}, plan, wishes, labels=[f"arm {i}" for i in range(arms)])
-    data.feature_names = ["x", "y"]
-    return data
+class SpiralConfig(DataConfig):
+    points: Annotated[int, Field(ge=10)] = 3000
+    arms: AtLeastTwo = 3
+    turns: Positive = 1.25
+    noise: NonNegative = 0.06
+
+    def load(self, request: DataRequest) -> Data:
+        generator = new_generator("spiral", self.split_seed)
+        arm = torch.arange(self.points) % self.arms
+        along = 0.1 + 0.9 * torch.rand(self.points, generator=generator, dtype=torch.float64)
+        angle = 2 * math.pi * (self.turns * along + arm / self.arms)
+        x = 2 * along[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
+        x += self.noise * torch.randn(self.points, 2, generator=generator, dtype=torch.float64)
+        pair = Pair(x.numpy(), arm.numpy(), "the spiral", "the spiral's arm")
+        labels = [f"arm {number}" for number in range(self.arms)]
+        data = assemble({"train": pair}, {}, self.split_plan, request, labels=labels)
+        data.feature_names = ["x", "y"]
+        return data

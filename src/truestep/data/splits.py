@@ -14,9 +14,9 @@ REGRESSION_STRATA = 10
 
 @dataclass(frozen=True)
 class SplitPlan:
-    val_fraction: float = 0.15
-    test_fraction: float | None = None  # None: as val_fraction, unless the data brings a split
-    seed: int = 0
+    val_fraction: float
+    test_fraction: float | None  # None: as val_fraction, unless the data brings a split
+    seed: int
 
     def cut(
         self,
@@ -31,14 +31,11 @@ class SplitPlan:
         Every class, and every tenth of a numeric target, is shared out in the same proportions.
         Rows of one group stay together.
         """
-        derived_test = 0.0 if given else self.val_fraction
-        fractions = {
-            "val": self.val_fraction,
-            "test": derived_test if self.test_fraction is None else self.test_fraction,
-        }
-        fractions = {
-            name: share for name, share in fractions.items() if name not in given and share
-        }
+        test_fraction = self.test_fraction
+        if test_fraction is None:
+            test_fraction = 0.0 if given else self.val_fraction
+        asked = {"val": self.val_fraction, "test": test_fraction}
+        fractions = {name: share for name, share in asked.items() if share and name not in given}
         if not fractions:
             return {"train": np.arange(size)}
         if sum(fractions.values()) >= 1:

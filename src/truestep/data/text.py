@@ -4,24 +4,20 @@ import unicodedata
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch
-from truestep.data.bundle import (
-    Data,
-    Spec,
-    Wishes,
-    digest_file,
-    existing_file,
-    refuse_if_too_large,
-)
+from truestep.contracts import IGNORE_INDEX, Batch
 from truestep.data.encodings import detect_encoding, open_bytes
+from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
+from truestep.data.source import SplitFilesConfig
+from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
+from truestep.options import Count, Fraction
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 BYTES_PER_CHARACTER = 12  # while a text is being turned into ids
@@ -38,7 +34,7 @@ class Windows:
 
     tokens: np.ndarray
     context: int
-    ignore_index: int = -100
+    ignore_index: int = IGNORE_INDEX
     moving: bool = False
 
     @property
@@ -62,47 +58,48 @@ class Windows:
         return self
 
 
-def load_text(
-    plan: SplitPlan,
-    wishes: Wishes,
-    *,
-    path: str,
-    val_path: str | None,
-    test_path: str | None,
-    context: int,
-    token_dtype: str,
-    vocab_size: int | None,
-) -> Data:
-    paths = {"train": path, "val": val_path, "test": test_path}
-    keys = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
-    files = {split: existing_file(name, keys[split]) for split, name in paths.items() if name}
-    encoding: dict[str, Any] = {"context": context, "token_dtype": token_dtype}
-    if files["train"].suffix in TOKEN_SUFFIXES:
-        tokens = {split: read_tokens(file, encoding, vocab_size) for split, file in files.items()}
-        vocab_size = vocab_size or max(int(ids.max()) for ids in tokens.values()) + 1
-    else:
-        texts = {split: read_text(file) for split, file in files.items()}
-        encoding["characters"] = "".join(sorted(set().union(*texts.values())))
-        vocab_size = max(vocab_size or 0, len(encoding["characters"]))
-        tokens = {
-            split: encode_text(text, encoding["characters"], str(files[split]))
-            for split, text in texts.items()
+class TextConfig(SplitFilesConfig):
+    holds_tokens: ClassVar[bool] = True
+
+    val_fraction: Fraction = 0.1
+    context: Count = 64
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
+    vocab_size: Count | None = None
+
+    def load(self, request: DataRequest) -> Data:
+        paths = {"train": str(self.path)} | self.held_out_paths()
+        keys = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+        files = {split: existing_file(name, keys[split]) for split, name in paths.items()}
+        context, vocab_size = self.context, self.vocab_size
+        encoding: dict[str, Any] = {"context": context, "token_dtype": self.token_dtype}
+        if files["train"].suffix in TOKEN_SUFFIXES:
+            tokens = {
+                split: read_tokens(file, encoding, vocab_size) for split, file in files.items()
+            }
+            vocab_size = vocab_size or max(int(ids.max()) for ids in tokens.values()) + 1
+        else:
+            texts = {split: read_text(file) for split, file in files.items()}
+            encoding["characters"] = "".join(sorted(set().union(*texts.values())))
+            vocab_size = max(vocab_size or 0, len(encoding["characters"]))
+            tokens = {
+                split: encode_text(text, encoding["characters"], str(files[split]))
+                for split, text in texts.items()
+            }
+        tokens = _cut_from_the_end(tokens, self.split_plan)
+        for split, ids in tokens.items():
+            if len(ids) < 2:
+                raise UsageError(
+                    f"{files.get(split, self.path)} is too short: {split} gets {len(ids)} tokens."
+                )
+        splits = {
+            split: Windows(ids, context, request.ignore_index, moving=split == "train")
+            for split, ids in tokens.items()
         }
-    tokens = _cut_from_the_end(tokens, plan)
-    for split, ids in tokens.items():
-        if len(ids) < 2:
-            raise UsageError(
-                f"{files.get(split, path)} is too short: {split} gets {len(ids)} tokens."
-            )
-    splits = {
-        split: Windows(ids, context, wishes.ignore_index, moving=split == "train")
-        for split, ids in tokens.items()
-    }
-    spec = Spec("text", "language_model", [context], vocab_size, encoding=encoding)
-    fingerprint = {keys[split]: digest_file(file) for split, file in files.items()}
-    data = Data(dict(splits), spec, fingerprint, may_ignore_targets=True)
-    data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
-    return data
+        spec = DataSpec("text", "language_model", [context], vocab_size, encoding=encoding)
+        fingerprint = {keys[split]: digest_file(file) for split, file in files.items()}
+        data = Data(dict(splits), spec, fingerprint)
+        data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
+        return data
 
 
 def _cut_from_the_end(tokens: dict[str, np.ndarray], plan: SplitPlan) -> dict[str, np.ndarray]:
@@ -182,7 +179,7 @@ def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
     return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)
 
 
-def read_like_training(path: Path, spec: Spec) -> np.ndarray:
+def read_like_training(path: Path, spec: DataSpec) -> np.ndarray:
     if "characters" in spec.encoding:
         return encode_text(read_text(path), spec.encoding["characters"], str(path))
     if path.suffix not in TOKEN_SUFFIXES:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import Batch
-from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.probe import Finding, Probe
 from truestep.diagnose.trace import Call, tracing
 from truestep.tasks.language_model import LanguageModel
 from truestep.tensors import map_tensors, tensors_in
@@ -18,7 +18,7 @@ from truestep.tensors import map_tensors, tensors_in
 Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
 
 
-def _passed(trial: Subject, batch: Batch) -> list[Call]:
+def _passed(trial: Probe, batch: Batch) -> list[Call]:
     with torch.no_grad(), tracing(trial.model) as trace:
         trial.outputs(replace(batch, inputs=map_tensors(batch.inputs, Tensor.clone)))
     return trace.calls
@@ -44,8 +44,8 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
     return first[-1].place
 
 
-def evaluation_is_evaluation(subject: Subject) -> Iterator[Finding]:
-    with subject.copied(training=False) as trial:
+def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
+    with probe.copied(training=False) as trial:
         batch, before = trial.batch(), copy.deepcopy(trial.model.state_dict())
         passes = [_passed(trial, batch) for _ in range(2)]
         after = trial.model.state_dict()
@@ -71,8 +71,8 @@ def evaluation_is_evaluation(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def examples_are_independent(subject: Subject) -> Iterator[Finding]:
-    with subject.copied(training=False) as trial:
+def examples_are_independent(probe: Probe) -> Iterator[Finding]:
+    with probe.copied(training=False) as trial:
         batch = trial.batch()
         size = len(batch)
         if size < 2:
@@ -98,7 +98,7 @@ def examples_are_independent(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def _wake(trial: Subject) -> None:
+def _wake(trial: Probe) -> None:
     """A layer that starts at zero would hide all that comes before it."""
     with torch.no_grad():
         for parameter in trial.model.parameters():
@@ -106,13 +106,13 @@ def _wake(trial: Subject) -> None:
                 parameter.normal_(0, 0.1)
 
 
-def no_look_ahead(subject: Subject) -> Iterator[Finding]:
-    batch = subject.batch(2)
+def no_look_ahead(probe: Probe) -> Iterator[Finding]:
+    batch = probe.batch(2)
     tokens = next(tensors_in(batch.inputs), None)
     if tokens is None or tokens.ndim != 2 or tokens.shape[1] < 2 or tokens.is_floating_point():
         return
     if not (
-        isinstance(subject.task, LanguageModel) or _targets_are_next_tokens(tokens, batch.targets)
+        isinstance(probe.task, LanguageModel) or _targets_are_next_tokens(tokens, batch.targets)
     ):
         return
     half = tokens.shape[1] // 2
@@ -121,7 +121,7 @@ def no_look_ahead(subject: Subject) -> Iterator[Finding]:
     other = replace(
         batch, inputs=map_tensors(batch.inputs, lambda t: changed if t is tokens else t)
     )
-    with subject.copied(training=False) as trial:
+    with probe.copied(training=False) as trial:
         _wake(trial)
         passes = [_passed(trial, b) for b in (batch, other)]
 

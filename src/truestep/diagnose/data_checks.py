@@ -8,43 +8,43 @@ from torch import Tensor
 
 from truestep.contracts import Batch
 from truestep.data.examples import ArrayExamples
-from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.probe import Finding, Probe
 from truestep.tasks.classification import CrossEntropy
 from truestep.tensors import tensors_in
 
 MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
 
 
-def _how_many(subject: Subject, split: str) -> int:
-    return MOST_IN_MEMORY if isinstance(subject.data.splits[split], ArrayExamples) else MOST_FETCHED
+def _how_many(probe: Probe, split: str) -> int:
+    return MOST_IN_MEMORY if isinstance(probe.data.splits[split], ArrayExamples) else MOST_FETCHED
 
 
-def values_in_batch(subject: Subject, batch: Batch, split: str = "train") -> Iterator[Finding]:
+def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterator[Finding]:
     for role, value in (("input", batch.inputs), ("target", batch.targets)):
         for tensor in tensors_in(value):
             if tensor.ndim and len(tensor) == len(batch) and not tensor.isfinite().all():
                 row, *rest = (~tensor.isfinite()).nonzero()[0].tolist()
                 column = f", column {', '.join(map(str, rest))}" if rest else ""
-                place = subject.data.locate(split, int(batch.ids[row])) + column
+                place = probe.data.locate(split, int(batch.ids[row])) + column
                 evidence = f"The {role} is {tensor[(row, *rest)]}, which is not finite."
                 yield Finding("fatal", place, evidence, "Mend or remove that example.")
                 return
 
 
-def all_values(subject: Subject) -> Iterator[Finding]:
-    classes = subject.data.spec.outputs or 0
-    for split in subject.data.splits:
-        for ids in subject.spread_ids(_how_many(subject, split), split).split(256):
-            batch = subject.fetch(ids, split)
-            found = list(values_in_batch(subject, batch, split))
-            if isinstance(subject.task, CrossEntropy) and not found:
+def all_values(probe: Probe) -> Iterator[Finding]:
+    classes = probe.data.spec.outputs or 0
+    for split in probe.data.splits:
+        for ids in probe.spread_ids(_how_many(probe, split), split).split(256):
+            batch = probe.fetch(ids, split)
+            found = list(values_in_batch(probe, batch, split))
+            if isinstance(probe.task, CrossEntropy) and not found:
                 labels = batch.targets.reshape(len(batch), -1)
-                wrong = ((labels < 0) | (labels >= classes)) & (labels != subject.task.ignore_index)
+                wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
                 for row, column in wrong.nonzero()[:1].tolist():
                     evidence = (
                         f"The label {labels[row, column]} is out of range: 0 to {classes - 1}."
                     )
-                    place = subject.data.locate(split, int(ids[row]))
+                    place = probe.data.locate(split, int(ids[row]))
                     found = [
                         Finding("fatal", place, evidence, "Mend it, or set task.ignore_index.")
                     ]
@@ -53,10 +53,10 @@ def all_values(subject: Subject) -> Iterator[Finding]:
                 break
 
 
-def _raw_inputs(subject: Subject, split: str) -> Iterator[tuple[int, np.ndarray]]:
+def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
     """Each example's inputs as one row, before augmentation where that is truestep's."""
-    examples = subject.data.splits[split]
-    for example in subject.spread_ids(_how_many(subject, split), split).tolist():
+    examples = probe.data.splits[split]
+    for example in probe.spread_ids(_how_many(probe, split), split).tolist():
         if isinstance(examples, ArrayExamples):
             row = example if examples.rows is None else int(examples.rows[example])
             yield example, np.asarray(examples.inputs[row]).ravel()
@@ -68,18 +68,18 @@ def _raw_inputs(subject: Subject, split: str) -> Iterator[tuple[int, np.ndarray]
             )
 
 
-def splits_are_apart(subject: Subject) -> Iterator[Finding]:
-    data = subject.data
+def splits_are_apart(probe: Probe) -> Iterator[Finding]:
+    data = probe.data
     if data.spec.kind == "text" or data.splits.get("val") is data.splits["train"]:
         return
     seen: dict[int, int] = {}
     values: set[float] = set()
-    for example, inputs in _raw_inputs(subject, "train"):
+    for example, inputs in _raw_inputs(probe, "train"):
         seen[hash(inputs.tobytes())] = example
         if len(values) < 50:
             values.update(inputs[:1000].tolist())
     for split in [name for name in data.splits if name != "train"]:
-        twins = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(subject, split)]
+        twins = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
         if repeated := [(example, twin) for example, twin in twins if twin is not None]:
             # Inputs of a few possible values repeat by chance.
             is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(twins))
@@ -93,8 +93,8 @@ def splits_are_apart(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def no_column_gives_it_away(subject: Subject) -> Iterator[Finding]:
-    batch = subject.data.splits["train"].fetch(subject.spread_ids(MOST_FETCHED), 0)
+def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
+    batch = probe.data.splits["train"].fetch(probe.spread_ids(MOST_FETCHED), 0)
     inputs, targets = batch.inputs, batch.targets
     is_flat = isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] > 1
     if not (is_flat and isinstance(targets, Tensor) and targets.numel() == len(batch) >= 30):
@@ -110,7 +110,7 @@ def no_column_gives_it_away(subject: Subject) -> Iterator[Finding]:
     explained = ((bases.T @ columns).square() / bases.square().sum(0)[:, None]).sum(0)
     shares = (explained / columns.square().sum(0)).nan_to_num()
     if shares.max() > limit:
-        column, names = int(shares.argmax()), subject.data.feature_names
+        column, names = int(shares.argmax()), probe.data.feature_names
         yield Finding(
             "fault",
             f"column {names[column] if names else column}",

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from truestep.contracts import Batch
 from truestep.diagnose.model_checks import summarised
-from truestep.diagnose.subject import PROBE_SIZE, Finding, Subject
+from truestep.diagnose.probe import PROBE_SIZE, Finding, Probe
 from truestep.diagnose.trace import tracing
 
 
-def every_parameter_is_reached(subject: Subject, examples: int = PROBE_SIZE) -> Iterator[Finding]:
-    with subject.copied(training=True) as trial:
+def every_parameter_is_reached(probe: Probe, examples: int = PROBE_SIZE) -> Iterator[Finding]:
+    with probe.copied(training=True) as trial:
         called = set()
         for batch in trial.batches(min(examples, 4 * trial.largest_pass)):
             with tracing(trial.model, lambda tensor: None) as trace:
@@ -52,7 +52,7 @@ def every_parameter_is_reached(subject: Subject, examples: int = PROBE_SIZE) -> 
         )
 
 
-def _in_place_culprit(trial: Subject, batch: Batch) -> Finding:
+def _in_place_culprit(trial: Probe, batch: Batch) -> Finding:
     """Watch the version of each tensor that autograd saves, and see in which module one moves."""
     saved: list[tuple[Tensor, int, str]] = []
     culprits: list[tuple[str, str]] = []

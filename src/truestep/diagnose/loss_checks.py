@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.contracts import Batch
-from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.probe import Finding, Probe
 from truestep.diagnose.trace import size_only, tracing
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.tensors import magnitude, main_output, tensors_in
 
 
-def labels_fit_outputs(subject: Subject) -> Iterator[Finding]:
-    if not isinstance(task := subject.task, CrossEntropy):
+def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
+    if not isinstance(task := probe.task, CrossEntropy):
         return
-    data = subject.data
-    with subject.copied(training=False) as trial, torch.no_grad():
+    data = probe.data
+    with probe.copied(training=False) as trial, torch.no_grad():
         batch = trial.batch()
         width = task.rows(trial.outputs(batch), batch)[0].shape[1]
     labels = (
@@ -44,8 +44,8 @@ def labels_fit_outputs(subject: Subject) -> Iterator[Finding]:
         yield Finding("fatal", "task.class_weights", evidence, "Give a weight for each.")
 
 
-def outputs_are_logits(subject: Subject) -> Iterator[Finding]:
-    with subject.copied(training=True) as trial, torch.no_grad():
+def outputs_are_logits(probe: Probe) -> Iterator[Finding]:
+    with probe.copied(training=True) as trial, torch.no_grad():
         batch = trial.batch()
         if not _goes_into_cross_entropy(trial, batch):
             return
@@ -82,7 +82,7 @@ def outputs_are_logits(subject: Subject) -> Iterator[Finding]:
         yield Finding("fault", place, f"The outputs {kind}, but cross-entropy needs logits.", mend)
 
 
-def _goes_into_cross_entropy(trial: Subject, batch: Batch) -> bool:
+def _goes_into_cross_entropy(trial: Probe, batch: Batch) -> bool:
     if isinstance(trial.task, CrossEntropy):
         return True
     outputs, labels = trial.outputs(batch), batch.targets
@@ -96,18 +96,18 @@ def _goes_into_cross_entropy(trial: Subject, batch: Batch) -> bool:
     return math.isclose(trial.task.loss(outputs, batch).sum(), plain, rel_tol=1e-5)
 
 
-def loss_adds_up(subject: Subject) -> Iterator[Finding]:
+def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
-    ids = subject.batch().ids
+    ids = probe.batch().ids
     ids = ids[: len(ids) // 2 * 2]
-    if isinstance(subject.task, CrossEntropy | Regression) or not len(ids):
+    if isinstance(probe.task, CrossEntropy | Regression) or not len(ids):
         return
-    with subject.copied(training=False) as trial, torch.no_grad():
+    with probe.copied(training=False) as trial, torch.no_grad():
         batches = [trial.fetch(part) for part in (ids, *ids.chunk(2))]
         whole, *halves = (float(trial.task.loss(trial.outputs(b), b).sum()) for b in batches)
     if not math.isfinite(whole) or math.isclose(whole, sum(halves), rel_tol=1e-3, abs_tol=1e-5):
         return
-    place = f"the task's loss ({type(subject.task).__name__})"
+    place = f"the task's loss ({type(probe.task).__name__})"
     evidence = (
         f"It gives {whole:.4g} for {len(ids)} examples, but {halves[0]:.4g} and {halves[1]:.4g} "
         "for their halves"
@@ -124,9 +124,9 @@ def loss_adds_up(subject: Subject) -> Iterator[Finding]:
         yield Finding("warning", place, f"{evidence}, so it depends on the layout.", mend)
 
 
-def first_loss_is_plausible(subject: Subject) -> Iterator[Finding]:
+def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
     with (
-        subject.copied(training=True) as trial,
+        probe.copied(training=True) as trial,
         torch.no_grad(),
         tracing(trial.model, size_only) as trace,
     ):

@@ -7,34 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.probe import Finding, Probe
 from truestep.diagnose.trace import place_of, size_only, tracing
 from truestep.errors import listed
-from truestep.models.adapt import batch_norms
+from truestep.models.batch_norm import batch_norms
 from truestep.tasks.regression import Regression
 from truestep.tensors import magnitude, tensors_in
 
 
-def one_device(subject: Subject) -> Iterator[Finding]:
+def one_device(probe: Probe) -> Iterator[Finding]:
     """Parameters, buffers and batches are moved for the user. Plain attributes are not."""
-    for name, module in subject.model.named_modules():
+    for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
-            strays = [
-                t for t in tensors_in(value) if t.ndim and t.device.type != subject.device.type
-            ]
+            strays = [t for t in tensors_in(value) if t.ndim and t.device.type != probe.device.type]
             if strays and not attribute.startswith("_"):
                 yield Finding(
                     "fault",
                     f"{name}.{attribute}".lstrip("."),
                     f"This tensor is on the device {strays[0].device}, and the model on "
-                    f"{subject.device}.",
+                    f"{probe.device}.",
                     "Make it a buffer with register_buffer, so that it moves with the model.",
                 )
 
 
-def no_hidden_layers(subject: Subject) -> Iterator[Finding]:
-    known = set(subject.model.parameters())
-    for name, module in subject.model.named_modules():
+def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
+    known = set(probe.model.parameters())
+    for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
             if attribute in ("_modules", "_parameters"):
                 continue
@@ -59,10 +57,10 @@ def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
             yield from _parameters_in(item)
 
 
-def batch_norm_has_a_batch(subject: Subject) -> Iterator[Finding]:
-    dense = [norm for norm in batch_norms(subject.model) if isinstance(norm, nn.BatchNorm1d)]
-    if subject.largest_pass == 1 and dense:
-        name = next(name for name, module in subject.model.named_modules() if module is dense[0])
+def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
+    dense = [norm for norm in batch_norms(probe.model) if isinstance(norm, nn.BatchNorm1d)]
+    if probe.largest_pass == 1 and dense:
+        name = next(name for name, module in probe.model.named_modules() if module is dense[0])
         evidence = (
             "Every forward pass holds one example, so BatchNorm has no batch to normalise by."
         )
@@ -70,10 +68,10 @@ def batch_norm_has_a_batch(subject: Subject) -> Iterator[Finding]:
         yield Finding("fault", place_of(name, dense[0]), evidence, mend)
 
 
-def inputs_are_scaled(subject: Subject) -> Iterator[Finding]:
+def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
     """Judged at the first layer with weights, since a model may standardise for itself."""
     with (
-        subject.copied(training=True) as trial,
+        probe.copied(training=True) as trial,
         torch.no_grad(),
         tracing(trial.model, size_only) as trace,
     ):
@@ -87,21 +85,21 @@ def inputs_are_scaled(subject: Subject) -> Iterator[Finding]:
         place = "the inputs"
         if inputs[0].ndim == 2 and size > 1:
             column = int(inputs[0].float().abs().mean(0).argmax())
-            names = subject.data.feature_names
+            names = probe.data.feature_names
             place = f"the inputs, most of all column {names[column] if names else column}"
         evidence = f"They reach {first.place} on a scale of {size:.3g}, where about 1 is expected."
         yield Finding(
             "fault", place, evidence, "Standardise them: subtract the mean, divide by the spread."
         )
-    if isinstance(subject.task, Regression) and (size := magnitude(batch.targets)) > 100:
+    if isinstance(probe.task, Regression) and (size := magnitude(batch.targets)) > 100:
         evidence = f"Their scale is {size:.3g}, which an untrained model takes long to reach."
         yield Finding("warning", "the targets", evidence, "Standardise them, as data=csv does.")
 
 
-def units_are_alive(subject: Subject) -> Iterator[Finding]:
+def units_are_alive(probe: Probe) -> Iterator[Finding]:
     """A unit is dead if it hands the next layer zero for every example."""
     alive: dict[tuple[str, str], Tensor] = {}
-    with subject.copied(training=True) as trial, torch.no_grad():
+    with probe.copied(training=True) as trial, torch.no_grad():
         for batch in trial.batches(256):
             with tracing(trial.model, lambda tensor: tensor != 0) as trace:
                 trial.outputs(batch)

@@ -5,13 +5,13 @@ import torch
 from truestep.diagnose import loss_checks, model_checks
 from truestep.diagnose.data_checks import values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
-from truestep.diagnose.subject import Subject
-from truestep.engine.evaluation import Tally
-from truestep.engine.loading import is_out_of_memory
+from truestep.diagnose.probe import Probe
+from truestep.engine.evaluation import Accumulator
+from truestep.engine.loader import is_out_of_memory
 from truestep.errors import UsageError, did_you_mean, listed
 
 CHEAP_CHECKS = (
-    lambda subject: values_in_batch(subject, subject.batch()),
+    lambda probe: values_in_batch(probe, probe.batch()),
     model_checks.no_hidden_layers,
     loss_checks.labels_fit_outputs,
     model_checks.batch_norm_has_a_batch,
@@ -22,28 +22,28 @@ CHEAP_CHECKS = (
 )
 
 
-def preflight(subject: Subject, monitor: str, with_checks: bool) -> list[str]:
+def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
     """Raises on what would make training pointless, and returns the rest as warnings."""
     warnings = []
     try:
         for check in CHEAP_CHECKS if with_checks else ():
-            for finding in check(subject):
+            for finding in check(probe):
                 if finding.severity == "fatal":
                     raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
                 warnings.append(str(finding))
-        _check_monitor(subject, monitor)
+        _check_monitor(probe, monitor)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):  # the loop will meet that too, and knows what to do
             raise
     return warnings
 
 
-def _check_monitor(subject: Subject, monitor: str) -> None:
-    with subject.copied(training=False) as trial, torch.no_grad():
+def _check_monitor(probe: Probe, monitor: str) -> None:
+    with probe.copied(training=False) as trial, torch.no_grad():
         batch = trial.batch()
-        tally = Tally(trial.task)
-        tally.add(trial.outputs(batch), batch)
-    names = list(tally.finalise([tally.state()], "val").metrics)
+        accumulator = Accumulator(trial.task)
+        accumulator.add(trial.outputs(batch), batch)
+    names = list(accumulator.finalise([accumulator.state()], "val").metrics)
     if monitor not in names:
         raise UsageError(
             f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "

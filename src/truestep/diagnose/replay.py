@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from truestep.diagnose.trace import Call, Trace, tracing
 from truestep.engine.loop import Trainer
 from truestep.engine.precision import Precision
 from truestep.engine.rewind import NotFinite
-from truestep.errors import listed
+from truestep.errors import Diverged, listed
 from truestep.tensors import all_finite, tensors_in
 
 HUGE = 1e4  # no weight or standardised input of a healthy run comes near it
@@ -49,8 +49,10 @@ def _bad(part: object, field: str) -> Tensor | None:
     return next((rows for item in items if (rows := _bad(item, field)) is not None), None)
 
 
-def explain(trainer: Trainer, failure: NotFinite, locate: Callable[[str, int], str]) -> str:
+def explain(trainer: Trainer, failure: Diverged, locate: Callable[[str, int], str]) -> str:
     """Collective: all ranks replay, and the first that has something to tell is heard."""
+    if not isinstance(failure, NotFinite):
+        return str(failure)
     trainer.model.wrapped = trainer.model.eager  # a compiled graph would pass the hooks by
     was_fp16 = trainer.precision.name == "fp16"
     if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
@@ -70,10 +72,9 @@ def explain(trainer: Trainer, failure: NotFinite, locate: Callable[[str, int], s
     is_fine_in_fp32 = False
     if was_fp16:
         trainer.rewind.restore()
-        exact = replace(trainer, precision=Precision("fp32", trainer.model.ranks.device))
-        is_fine_in_fp32 = all(
-            map(math.isfinite, exact.model.measure(exact.backward(failure.micro_batches)))
-        )
+        trainer.precision = Precision("fp32")
+        loss_and_norm = trainer.model.measure(trainer.backward(failure.micro_batches))
+        is_fine_in_fp32 = all(map(math.isfinite, loss_and_norm))
     weights = [
         trainer.model.whole(weight).abs().max() for weight in trainer.model.trainable.values()
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truestep.contracts import Batch
 from truestep.diagnose.model_checks import summarised
-from truestep.diagnose.subject import Finding, Subject
+from truestep.diagnose.probe import Finding, Probe
 from truestep.engine.loop import Trainer
 from truestep.errors import Diverged
 from truestep.tasks.classification import CrossEntropy
@@ -163,12 +163,12 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
             return
 
 
-def can_overfit(subject: Subject) -> Iterator[Finding]:
+def can_overfit(probe: Probe) -> Iterator[Finding]:
     """Two examples, which even a linear model or a head on a frozen backbone can fit."""
-    ids = _unlike_pair(subject)
+    ids = _unlike_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
-        with subject.copied(training=False) as trial:
+        with probe.copied(training=False) as trial:
             batches = [trial.fetch(part) for part in ids.split(trial.largest_pass)]
             optimizer = torch.optim.Adam(
                 [p for p in trial.model.parameters() if p.requires_grad], rate
@@ -193,7 +193,7 @@ def can_overfit(subject: Subject) -> Iterator[Finding]:
                 loss.backward()
                 optimizer.step()
     yield Finding(
-        "fault" if isinstance(subject.task, CrossEntropy | Regression) else "warning",
+        "fault" if isinstance(probe.task, CrossEntropy | Regression) else "warning",
         "the model",
         f"It can't overfit one batch of two examples: the loss stops at {reached:.3g}, not below "
         f"{goal:.3g}.",
@@ -201,19 +201,19 @@ def can_overfit(subject: Subject) -> Iterator[Finding]:
     )
 
 
-def _unlike_pair(subject: Subject) -> Tensor:
-    ids = subject.spread_ids(64)
-    batch = subject.data.splits["train"].fetch(ids, 0)
+def _unlike_pair(probe: Probe) -> Tensor:
+    ids = probe.spread_ids(64)
+    batch = probe.data.splits["train"].fetch(ids, 0)
     inputs, targets = (
         next(tensors_in(part), ids).reshape(len(ids), -1).double()
         for part in (batch.inputs, batch.targets)
     )
     gap = torch.cdist(targets, targets)
-    apart = torch.cdist(inputs, inputs) * (gap if isinstance(subject.task, Regression) else gap > 0)
+    apart = torch.cdist(inputs, inputs) * (gap if isinstance(probe.task, Regression) else gap > 0)
     return ids[list(divmod(int(apart.argmax()), len(ids)))]
 
 
-def _goal(trial: Subject, batch: Batch, first_loss: float) -> float:
+def _goal(trial: Probe, batch: Batch, first_loss: float) -> float:
     """Half of what the best answer gives that ignores the input, where that is known."""
     if isinstance(trial.task, CrossEntropy) and batch.targets.numel() == 2:
         weights = torch.tensor(

@@ -1,18 +1,27 @@
-"""A checkpoint is the registry of a run's stateful parts, each under its name."""
+"""What a checkpoint holds, and when one is saved."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from truestep import randomness
 from truestep.contracts import Stateful
-from truestep.engine.history import Best, History
+from truestep.engine.history import History
 from truestep.engine.ranks import Ranks
-from truestep.errors import Diverged
-from truestep.runs.checkpoints import CheckpointFiles
+from truestep.errors import Diverged, Interrupted, UsageError
+from truestep.signals import StopRequest
+from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.tensors import tensors_in
+
+log = logging.getLogger(__name__)
+
+# These say where a run is. Any other part may be missing from an older checkpoint.
+ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")
 
 
 class Generators:
@@ -20,8 +29,10 @@ class Generators:
 
     def __init__(self, ranks: Ranks, seed: int, history: History) -> None:
         self._ranks, self._seed, self._history = ranks, seed, history
+        if not ranks.is_main:
+            self._reseed()
 
-    def reseed(self) -> None:
+    def _reseed(self) -> None:
         """Give each rank numbers of its own, so that dropout masks differ between ranks."""
         seed = randomness.derive_seed("rank", self._seed, self._ranks.rank, self._history.step)
         randomness.seed_all(seed, self._ranks.device)
@@ -30,50 +41,104 @@ class Generators:
         return {"ranks": self._ranks.gather(randomness.capture(self._ranks.device))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reseed()  # for a rank, or a device, that the saved run didn't have
+        self._reseed()  # for a rank, or a device, that the saved run didn't have
         if len(state["ranks"]) == self._ranks.world_size:
             randomness.restore(state["ranks"][self._ranks.rank], self._ranks.device)
 
 
-@dataclass
-class Checkpoints:
-    """Saving is collective: every rank calls it, and the one with `files` writes."""
+class TrainingState:
+    """The registry of all parts that have state, each under its name."""
 
-    registry: dict[str, Stateful]
-    describe: Callable[[], dict[str, Any]]  # all that isn't state: config, preprocessing, ...
-    history: History
-    best: Best
-    files: CheckpointFiles | None
-    buffer_names: Collection[str] = ()  # these may hold infinities, as attention masks do
-    after_save: Callable[[], None] = lambda: None
+    def __init__(self, **parts: Any) -> None:
+        self._parts: dict[str, Any] = {n: p for n, p in parts.items() if isinstance(p, Stateful)}
+        self._history: History = parts["history"]
 
-    def save_last(self) -> None:
-        state = self._collect()
-        if self.files:
-            self.files.save_last(state, self.best.step)
-            self.after_save()
+    def state_dict(self) -> dict[str, Any]:
+        """Collective: every rank calls it."""
+        states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
+        self._refuse_broken_weights(states)
+        return {
+            "step": self._history.step,
+            "epoch": self._parts["loader"].epoch,
+            "train_seconds": self._history.seconds,
+            **states,
+        }
 
-    def save_best(self) -> None:
-        state = self._collect()
-        if self.files:
-            self.files.save_best(state)
-
-    def _collect(self) -> dict[str, Any]:
-        parts = {f"{name}_state_dict": part.state_dict() for name, part in self.registry.items()}
+    def _refuse_broken_weights(self, states: dict[str, Any]) -> None:
+        # Buffers may hold infinities, as attention masks do.
+        buffers = dict(self._parts["model"].bare.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
-            for key, value in parts.get(f"{name}_state_dict", {}).items():
-                if any(self._is_broken(key, tensor) for tensor in tensors_in(value)):
+            for key, value in states.get(f"{name}_state_dict", {}).items():
+                if any(_is_broken(tensor, key in buffers) for tensor in tensors_in(value)):
                     raise Diverged(
-                        f"At step {self.history.step} the {name}'s {key} is not finite. "
+                        f"At step {self._history.step} the {name}'s {key} is not finite. "
                         "The likely cause is too high a learning rate."
                     )
-        return {"step": self.history.step, **self.describe(), **parts}
 
-    def _is_broken(self, key: str, tensor: Tensor) -> bool:
-        if not tensor.is_floating_point() or tensor.sum().isfinite():  # the quick, common case
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self._parts.items():
+            if f"{name}_state_dict" in checkpoint:
+                part.load_state_dict(checkpoint[f"{name}_state_dict"])
+            elif name in ESSENTIAL_PARTS:
+                raise UsageError(
+                    f"The checkpoint has no {name}_state_dict, so the run can't resume from it. "
+                    "init_from starts a new run from its weights."
+                )
+            else:  # the part is newer than the checkpoint
+                log.warning(f"The checkpoint has no {name}_state_dict, so that starts fresh.")
+        self._history.earlier_seconds = checkpoint["train_seconds"]
+
+
+def _is_broken(tensor: Tensor, may_be_infinite: bool) -> bool:
+    if not tensor.is_floating_point() or tensor.sum().isfinite():  # the quick, common case
+        return False
+    return bool(tensor.isnan().any() if may_be_infinite else ~tensor.isfinite().all())
+
+
+@dataclass
+class Checkpointer:
+    """Decides when a run saves or stops. Every rank calls it, and the one with `files` writes."""
+
+    files: CheckpointFiles | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)  # config, preprocessing, ...
+    every_steps: int | None = None
+    every_minutes: float | None = None
+    max_minutes: float | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+    stop: StopRequest = field(default_factory=StopRequest)
+    after_save: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._deadline = _after(self.max_minutes)
+        self._next_save = _after(self.every_minutes)
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        """Whether to save now. Raises Interrupted, on all ranks at once, if one wants to stop."""
+        if step == total_steps:
             return False
-        return bool(tensor.isnan().any() if key in self.buffer_names else ~tensor.isfinite().all())
+        now = time.monotonic()
+        signalled, out_of_time, time_to_save = self.ranks.any(
+            bool(self.stop), now >= self._deadline, now >= self._next_save
+        )
+        if signalled:
+            raise self.stop.interruption()
+        if out_of_time:
+            raise Interrupted(f"reached trainer.max_minutes={self.max_minutes:g}")
+        if time_to_save:
+            self._next_save = _after(self.every_minutes)
+        return time_to_save or (self.every_steps is not None and step % self.every_steps == 0)
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.registry.items():
-            part.load_state_dict(checkpoint[f"{name}_state_dict"])
+    def save_last(self, state: TrainingState) -> None:
+        checkpoint = self.metadata | state.state_dict()
+        if self.files:
+            self.files.save_last(checkpoint, checkpoint["best_state_dict"]["step"])
+            self.after_save()
+
+    def save_best(self, state: TrainingState) -> None:
+        checkpoint = self.metadata | state.state_dict()
+        if self.files:
+            self.files.save_best(checkpoint)
+
+
+def _after(minutes: float | None) -> float:
+    return math.inf if minutes is None else time.monotonic() + 60 * minutes

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from truestep.engine.replica import Replica
 
 
 class Ema:
-    """As `torch.optim.swa_utils.AveragedModel`, without a second module: it starts from the
-    weights after the first update, and buffers are the trained model's."""
+    """It starts from the weights after the first update. Buffers are the trained model's."""
 
     def __init__(self, model: Replica, decay: float) -> None:
         self._model = model
@@ -21,7 +21,8 @@ class Ema:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        torch._foreach_lerp_(self._averages, self._weights, 1 - self._decay if step > 1 else 1.0)
+        decay = self._decay if step > 1 else 0.0
+        get_ema_multi_avg_fn(decay)(self._averages, self._weights, step)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

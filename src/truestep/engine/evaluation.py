@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.contracts import Batch, Task
 from truestep.engine.ema import Ema
-from truestep.engine.loading import Loader
+from truestep.engine.loader import Loader
 from truestep.engine.replica import Replica
 from truestep.errors import Diverged
 from truestep.signals import StopRequest
@@ -24,7 +24,7 @@ class Scores:
     details: dict[str, Any]  # for pictures: a confusion matrix, or predictions and targets
 
 
-class Tally:
+class Accumulator:
     """One rank's running totals over a split."""
 
     def __init__(self, task: Task) -> None:
@@ -83,10 +83,10 @@ class Evaluator:
     ema: Ema | None = None
     stop: StopRequest = field(default_factory=StopRequest)
 
-    def run(self, step: int) -> Scores:
-        """As `score`, for a run in training: a loss that is not finite ends it."""
-        scores = self.score()
-        if not math.isfinite(loss := scores.metrics[f"{self.split}/loss"]):
+    def validate(self, step: int) -> dict[str, float]:
+        """The metrics of a run in training, which a loss that is not finite ends."""
+        scores = self.score().metrics
+        if not math.isfinite(loss := scores[f"{self.split}/loss"]):
             raise Diverged(f"At step {step} {self.split}/loss is not finite ({loss}).")
         return scores
 
@@ -94,14 +94,16 @@ class Evaluator:
         while True:
             try:
                 with scoring(self.model, self.ema):
-                    tally = self._tally()
-                return tally.finalise(self.model.ranks.gather(tally.state()), self.split)
+                    accumulator = self._accumulate()
+                return accumulator.finalise(
+                    self.model.ranks.gather(accumulator.state()), self.split
+                )
             except (RuntimeError, MemoryError) as error:
                 if not self.loader.shrink_after(error):
                     raise
 
-    def _tally(self) -> Tally:
-        tally = Tally(self.task)
+    def _accumulate(self) -> Accumulator:
+        accumulator = Accumulator(self.task)
         for index, micro_batches in enumerate(self.loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
             if index and self.model.ranks.any(bool(self.stop))[0]:
@@ -109,5 +111,5 @@ class Evaluator:
             for batch in micro_batches:
                 outputs = self.task.forward(self.model.bare, batch)
                 if not batch.filler:
-                    tally.add(outputs, batch)
-        return tally
+                    accumulator.add(outputs, batch)
+        return accumulator

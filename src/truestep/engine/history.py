@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,7 +11,7 @@ from truestep.errors import Diverged
 
 
 @dataclass
-class _Remembered:
+class _FieldsAsState:
     """A dataclass whose fields are its state."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -20,7 +22,7 @@ class _Remembered:
 
 
 @dataclass
-class History(_Remembered):
+class History(_FieldsAsState):
     """Counts the updates, and makes the lines of metrics.jsonl."""
 
     step: int = 0
@@ -34,14 +36,22 @@ class History(_Remembered):
     latest: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.start_clock(0.0)
+        self.earlier_seconds = 0.0  # of training, before the clock last started
+        self._clock_started: float | None = None
 
-    def start_clock(self, earlier_seconds: float) -> None:
-        self._started = time.perf_counter() - earlier_seconds
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self._clock_started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.earlier_seconds, self._clock_started = self.seconds, None
 
     @property
     def seconds(self) -> float:
-        return time.perf_counter() - self._started
+        if self._clock_started is None:
+            return self.earlier_seconds
+        return self.earlier_seconds + time.perf_counter() - self._clock_started
 
     def add_update(self, loss: float, norm: float, clipped: bool, lr: float) -> None:
         self.step += 1
@@ -49,7 +59,8 @@ class History(_Remembered):
         self.unlogged_updates += 1
         self.loss_sum += loss
         self.norm_sum += norm
-        self.clipped_updates += clipped
+        if clipped:
+            self.clipped_updates += 1
         self.lr, self.norm = lr, norm
 
     def close_step(
@@ -76,14 +87,16 @@ class History(_Remembered):
 
 
 @dataclass
-class Best(_Remembered):
+class Best(_FieldsAsState):
     """The best evaluation so far, and early stopping."""
 
     step: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
     evaluations_since: int = 0
 
-    def __init__(self, monitor: str, mode: str, patience: int | None = None) -> None:
+    def __init__(
+        self, monitor: str = "val/loss", mode: str = "min", patience: int | None = None
+    ) -> None:
         self.monitor, self.mode, self.patience = monitor, mode, patience
         self.scores = {}
 
@@ -102,15 +115,17 @@ class Best(_Remembered):
 
 
 @dataclass
-class ExplosionGuard(_Remembered):
+class ExplosionGuard(_FieldsAsState):
     """Ends a run whose loss is finite, but far above where it began and not coming back."""
 
     first_loss: float | None = None
     typical_loss: float = 0.0  # of the untrained model; a small first batch may be an easy one
     updates_above: int = 0
 
-    def __init__(self, factor: float | None, patience: int) -> None:
-        self.factor, self.patience = factor, patience
+    def __init__(
+        self, factor: float | None = None, patience: int = 1, typical_loss: float = 0.0
+    ) -> None:
+        self.factor, self.patience, self.typical_loss = factor, patience, typical_loss
 
     def check(self, loss: float, step: int, total_steps: int) -> None:
         if self.first_loss is None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UsageError
+from truestep.options import Applied, Option
+from truestep.randomness import CPU
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +18,18 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LOWEST_SCALE = 2.0**-10
 
 
-def choose_precision(asked: str, device: torch.device) -> str:
-    """Turn `amp` into the best format that the device computes natively."""
+class PrecisionConfig(Option):
+    name: Applied[str]
+
+    def build(self, device: torch.device) -> "Precision":
+        if self.name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
+        return Precision(fastest_format(device) if self.name == "amp" else self.name, device)
+
+
+def fastest_format(device: torch.device) -> str:
+    """Of those that the device computes natively."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    if asked == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
-    if asked != "amp":
-        return asked
     if capability >= (8, 0) or (device.type == "cpu" and _cpu_has_bf16()):
         return "bf16"
     if capability >= (7, 0):
@@ -32,14 +39,18 @@ def choose_precision(asked: str, device: torch.device) -> str:
 
 
 def _cpu_has_bf16() -> bool:
+    # Private, since torch 2.9 has no public way to ask.
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 class Precision:
-    def __init__(self, name: str, device: torch.device, initial_scale: float = 2.0**16) -> None:
+    def __init__(
+        self, name: str = "fp32", device: torch.device = CPU, initial_scale: float = 2.0**16
+    ) -> None:
         self.name = name
+        self.may_overflow = name == "fp16"
         self._device_type = device.type
-        self._scaler = torch.GradScaler(device.type, initial_scale) if name == "fp16" else None
+        self._scaler = torch.GradScaler(device.type, initial_scale) if self.may_overflow else None
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.name == "fp32":

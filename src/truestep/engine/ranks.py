@@ -7,9 +7,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truestep.environment import is_launched
+from truestep.errors import UsageError
+from truestep.options import Free, Option, Positive
 from truestep.randomness import CPU
 
 T = TypeVar("T")
+
+
+class DistributedConfig(Option):
+    name: Free[str]
+    timeout_minutes: Free[Positive] = 30.0
+
+    def mode(self, ranks: int) -> str:
+        if self.name != "auto":
+            return self.name
+        return "ddp" if ranks > 1 else "single"
+
+    def check_launch(self, ranks: int) -> None:
+        if self.mode(ranks) != "single" and ranks == 1 and not is_launched():
+            raise UsageError(
+                f"distributed={self.name} needs a launcher to start the ranks:\n"
+                f"  torchrun --standalone --nproc_per_node=2 train.py distributed={self.name}\n"
+                "or --multirun hydra/launcher=slurm hydra.launcher.tasks_per_node=2."
+            )
+        if self.name == "single" and ranks > 1:
+            raise UsageError(f"distributed=single, but there are {ranks} ranks. Leave it out.")
 
 
 @dataclass(frozen=True)

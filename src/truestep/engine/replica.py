@@ -1,4 +1,4 @@
-"""The model as one process holds it. `parallel.py` has the forms for several processes."""
+"""The model as one process holds it. `distributed.py` has the forms for several processes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,25 +24,25 @@ def _scalar(value: float, device: torch.device) -> Tensor:
 class Replica:
     is_sharded = False
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks | None = None) -> None:
         self.bare = model  # under its own parameter names; evaluation and checkpoints use it
-        self.wrapped = model  # what training calls: perhaps compiled, perhaps under DDP
-        self.ranks = ranks
+        self.eager = model  # perhaps under DDP
+        self.wrapped: Any = model  # what training calls: the same, perhaps compiled
+        self.ranks = ranks or Ranks()
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters = list(self.trainable.values())
         model.train()
 
-    @property
-    def eager(self) -> nn.Module:
-        """What training calls, without compilation."""
-        return getattr(self.wrapped, "_orig_mod", self.wrapped)
+    def compile(self) -> None:
+        # Static shapes, or the kernels would depend on which batch sizes this process has met.
+        self.wrapped = torch.compile(self.eager, dynamic=False)
 
     def new_optimizer(
         self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
     ) -> torch.optim.Optimizer:
         return kind(groups, **settings)
 
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -59,9 +59,9 @@ class Replica:
             total = self.ranks.sum(_scalar(weight, self.ranks.device).clone())
         else:
             return _scalar(1 / (weight or 1), self.ranks.device)
-        return self.ranks.world_size / (total + (total == 0))
+        return self.ranks.world_size / total.where(total != 0, 1.0)
 
-    def reducing(self, now: bool) -> AbstractContextManager[Any]:
+    def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         """The context of one pass. Ranks exchange gradients only in an update's last one."""
         return nullcontext()
 
@@ -71,13 +71,15 @@ class Replica:
         return loss / self.ranks.world_size, math.hypot(*norms)
 
     def _gradient_norms(self) -> Sequence[Tensor]:
+        # torch.nn.utils.get_total_norm would sort the tensors by device again at every step.
         return torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
 
-    def clip(self, norm: float, limit: float) -> bool:
+    def clip(self, norm: float, limit: float | None) -> bool:
         """Scale the gradients down to the limit; whether they were above it."""
-        if norm > limit:
-            torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
-        return norm > limit
+        if limit is None or not norm > limit:
+            return False
+        torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
+        return True
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -85,7 +87,7 @@ class Replica:
         self.bare.eval()
         try:
             # Not inference_mode: a tensor that the model caches there breaks later training.
-            with torch.no_grad(), randomness.aside(self.ranks.device):
+            with torch.no_grad(), randomness.forked(self.ranks.device):
                 yield
         finally:
             self.bare.train()

@@ -25,7 +25,7 @@ class Rewind:
 
     def __init__(self, model: nn.Module, device: torch.device, *, with_buffers: bool) -> None:
         self._device = device
-        self._model = model if with_buffers and any(True for _ in model.buffers()) else None
+        self._model = model if with_buffers and list(model.buffers()) else None
         self._buffers: dict[str, torch.Tensor] = {}
         self.mark()
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from truestep.randomness import derive_seed, new_generator
 
 
-class Draw(NamedTuple):
-    """One global batch."""
+class GlobalBatch(NamedTuple):
+    """The examples of one update."""
 
     seed: int  # of this epoch, for augmentation
     ids: Tensor
@@ -33,20 +33,23 @@ class BatchStream:
 
     @property
     def batches_per_epoch(self) -> int:
-        whole, rest = divmod(self.size, self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        if self.drop_last:
+            return self.size // self.batch_size
+        return math.ceil(self.size / self.batch_size)
 
     @property
     def epoch(self) -> int:
         return self.position // self.batches_per_epoch
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[GlobalBatch]:
         """The batches from the position on. Reading ahead doesn't move the position."""
         first_epoch, first_batch = divmod(self.position, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:
             order, seed = self._order(epoch), derive_seed("epoch", self.seed, epoch)
             for batch in range(first_batch, self.batches_per_epoch):
-                yield Draw(seed, order[batch * self.batch_size : (batch + 1) * self.batch_size])
+                yield GlobalBatch(
+                    seed, order[batch * self.batch_size : (batch + 1) * self.batch_size]
+                )
             first_batch = 0
 
     def _order(self, epoch: int) -> Tensor:

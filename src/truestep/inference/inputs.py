@@ -7,18 +7,18 @@ import torch
 
 from truestep.contracts import Examples
 from truestep.data import arrays, images, text
-from truestep.data.bundle import Spec
 from truestep.data.examples import ArrayExamples
 from truestep.data.idx import read_idx, read_idx_pair
 from truestep.data.npz import Archive
 from truestep.data.pixels import PixelTransform
+from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column, Conventions
 from truestep.data.tables.load import encode_table
 from truestep.data.tables.reading import read_table
 from truestep.errors import UsageError
 
 
-def labelled_examples(path: Path, spec: Spec, ignore_index: int) -> Examples:
+def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples:
     """For scoring."""
     if spec.kind == "table":
         return encode_table(path, spec, with_targets=True)[0]
@@ -37,7 +37,7 @@ def labelled_examples(path: Path, spec: Spec, ignore_index: int) -> Examples:
     return _examples(pair.x, arrays.encode_targets(pair, spec, ignore_index), spec)
 
 
-def unlabelled_examples(path: Path, spec: Spec) -> tuple[Examples, list[Path]]:
+def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path]]:
     """For predicting. Images come with their files, in the same order."""
     if spec.kind == "table":
         return encode_table(path, spec, with_targets=False)[0], []
@@ -51,7 +51,7 @@ def unlabelled_examples(path: Path, spec: Spec) -> tuple[Examples, list[Path]]:
     return _examples(x, torch.zeros(len(x)), spec), files
 
 
-def _holds_images(path: Path, spec: Spec) -> bool:
+def _holds_images(path: Path, spec: DataSpec) -> bool:
     is_image_folder = path.is_dir() and not any(path.glob("*.npy"))
     if not (is_image_folder or path.suffix.lower() in images.EXTENSIONS):
         return False
@@ -75,7 +75,7 @@ def _read_array(path: Path) -> np.ndarray:
     return archive[next((name for name in ("x", "x_test", *only) if name in archive.names), "x")]
 
 
-def _as_trained(x: np.ndarray, name: str, spec: Spec) -> np.ndarray:
+def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
     if len(spec.inputs) != 1:
         raise UsageError(
             "This model takes several inputs, which one file can't hold. Export it instead."
@@ -96,7 +96,7 @@ def _as_trained(x: np.ndarray, name: str, spec: Spec) -> np.ndarray:
     return x.astype(dtype)
 
 
-def _examples(x: np.ndarray, targets: torch.Tensor, spec: Spec) -> Examples:
+def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
     return ArrayExamples(
         arrays.held(x), targets, transform=transform, keyword=spec.inputs[0]["keyword"]

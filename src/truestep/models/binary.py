@@ -1,9 +1,13 @@
 """A perceptron with binary activations: the pattern for a model with its own autograd.Function."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from truestep.models.model_config import ModelConfig
+from truestep.options import Count, Whole
 
 
 def sign(x: Tensor) -> Tensor:
@@ -31,10 +35,16 @@ class Sign(nn.Module):
         return SignWithStraightThrough.apply(x) if torch.is_grad_enabled() else sign(x)
 
 
+class BinaryMLPConfig(ModelConfig):
+    depth: Whole = 2
+    width: Count = 128
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        return BinaryMLP(math.prod(input_shape), outputs, self.depth, self.width)
+
+
 class BinaryMLP(nn.Module):
-    def __init__(
-        self, in_features: int, out_features: int, depth: int = 2, width: int = 128
-    ) -> None:
+    def __init__(self, in_features: int, out_features: int, depth: int, width: int) -> None:
         super().__init__()
         sizes = [in_features] + [width] * depth
         self.hidden = nn.ModuleList(

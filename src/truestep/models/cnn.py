@@ -2,31 +2,37 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from truestep.data.pixels import channels_are_last
 from truestep.errors import UsageError
-from truestep.models.layers import ACTIVATIONS
-from truestep.models.structure import channels_are_last
+from truestep.models.activations import ACTIVATIONS, Activation
+from truestep.models.model_config import ModelConfig
+from truestep.options import Count, Fraction, Whole
 
 LARGEST_FINAL_SIDE = 7
+
+
+class CNNConfig(ModelConfig):
+    channels: Annotated[list[Count], Field(min_length=1)] = [32, 64]
+    convs_per_stage: Count = 1
+    width: Whole = 128
+    activation: Activation = "relu"
+    dropout: Fraction = 0.0
+    norm: Literal["batch", "layer"] | None = "batch"
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        return CNN(self, input_shape, outputs)
 
 
 class CNN(nn.Module):
     """Stages of 3x3 convolutions that each end by halving the image, then a dense head."""
 
-    def __init__(
-        self,
-        input_shape: Sequence[int],
-        out_features: int,
-        channels: Sequence[int] = (32, 64),
-        convs_per_stage: int = 1,
-        width: int = 128,
-        activation: str = "relu",
-        dropout: float = 0.0,
-        norm: str | None = "batch",
-    ) -> None:
+    def __init__(self, config: CNNConfig, input_shape: Sequence[int], out_features: int) -> None:
         super().__init__()
         if len(input_shape) not in (2, 3):
             raise UsageError(
@@ -39,18 +45,19 @@ class CNN(nn.Module):
         depth, *sides = [1, *input_shape][-3:]
 
         self.stages = nn.ModuleList()
-        for count in channels:
+        activation = ACTIVATIONS[config.activation]
+        for count in config.channels:
             stage = nn.Sequential()
-            for conv in range(convs_per_stage):
-                stage.append(nn.Conv2d(depth, count, 3, padding=1, bias=norm is None))
-                if conv == convs_per_stage - 1 and min(sides) > 1:
+            for conv in range(config.convs_per_stage):
+                stage.append(nn.Conv2d(depth, count, 3, padding=1, bias=config.norm is None))
+                if conv == config.convs_per_stage - 1 and min(sides) > 1:
                     stage.append(nn.MaxPool2d(2))  # first, so what follows has a quarter to do
                     sides = [side // 2 for side in sides]
-                if norm:
-                    stage.append(
-                        nn.BatchNorm2d(count) if norm == "batch" else nn.GroupNorm(1, count)
-                    )
-                stage.append(ACTIVATIONS[activation]())
+                if config.norm == "batch":
+                    stage.append(nn.BatchNorm2d(count))
+                elif config.norm == "layer":
+                    stage.append(nn.GroupNorm(1, count))
+                stage.append(activation())
                 depth = count
             self.stages.append(stage)
 
@@ -58,10 +65,11 @@ class CNN(nn.Module):
         window = [math.ceil(side / LARGEST_FINAL_SIDE) for side in sides]
         self.pool = nn.AvgPool2d((window[0], window[1])) if max(window) > 1 else nn.Identity()
         features = depth * (sides[0] // window[0]) * (sides[1] // window[1])
-        dense = [nn.Linear(features, width), ACTIVATIONS[activation]()] if width else []
-        self.head = nn.Sequential(
-            nn.Flatten(), *dense, nn.Dropout(dropout), nn.Linear(width or features, out_features)
-        )
+        self.head = nn.Sequential(nn.Flatten())
+        if config.width:
+            self.head.extend([nn.Linear(features, config.width), activation()])
+            features = config.width
+        self.head.extend([nn.Dropout(config.dropout), nn.Linear(features, out_features)])
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:

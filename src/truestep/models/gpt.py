@@ -1,13 +1,34 @@
 """A small causal transformer."""
 
 import math
-from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.errors import UsageError
+from truestep.models.model_config import ModelConfig
+from truestep.options import Count, Fraction
+
+
+class GPTConfig(ModelConfig):
+    reads_tokens: ClassVar[bool] = True
+
+    depth: Count = 4
+    heads: Count = 4
+    width: Count = 128
+    dropout: Fraction = 0.0
+    tie_weights: bool = True
+
+    def check(self, group: str) -> None:
+        if self.width % self.heads:
+            raise UsageError(
+                f"model.width={self.width} must be a multiple of model.heads={self.heads}."
+            )
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        return GPT(self, context=input_shape[0], vocab_size=outputs)
 
 
 class Attention(nn.Module):
@@ -41,26 +62,16 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(
-        self,
-        vocab_size: int,
-        input_shape: Sequence[int],
-        depth: int = 4,
-        heads: int = 4,
-        width: int = 128,
-        dropout: float = 0.0,
-        tie_weights: bool = True,
-    ) -> None:
+    def __init__(self, config: GPTConfig, context: int, vocab_size: int) -> None:
         super().__init__()
-        if width % heads:
-            raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        width, depth, dropout = config.width, config.depth, config.dropout
         self.tokens = nn.Embedding(vocab_size, width)
-        self.positions = nn.Embedding(input_shape[0], width)
+        self.positions = nn.Embedding(context, width)
         self.dropout = nn.Dropout(dropout)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, config.heads, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, vocab_size, bias=False)
-        if tie_weights:
+        if config.tie_weights:
             self.head.weight = self.tokens.weight
         # GPT-2's start: small, and smaller where each block adds to the residual stream.
         for name, weight in self.named_parameters():

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import nn
 
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -10,6 +11,8 @@ RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.PReLU)
 
 def initialise(model: nn.Module, scheme: str) -> None:
     """`kaiming`, `xavier` or `orthogonal` for linear and convolution layers; biases become 0."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the bits of an orthogonal start depend on the threads
     for layer, gain in _gains(model).items():
         if scheme == "kaiming":
             nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
@@ -17,11 +20,11 @@ def initialise(model: nn.Module, scheme: str) -> None:
             nn.init.xavier_uniform_(layer.weight, gain)
         else:
             # Into a copy, since it needs a contiguous tensor and channels-last weights aren't.
-            layer.weight.data.copy_(
-                nn.init.orthogonal_(layer.weight.new_empty(layer.weight.shape), gain)
-            )
+            weight = nn.init.orthogonal_(layer.weight.new_empty(layer.weight.shape), gain)
+            layer.weight.data.copy_(weight)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
+    torch.set_num_threads(threads)
 
 
 def _gains(model: nn.Module) -> dict[nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d, float]:

@@ -1,35 +1,42 @@
 """A multi-layer perceptron."""
 
+import math
+from typing import Literal
+
 from torch import Tensor, nn
 
-from truestep.models.layers import ACTIVATIONS
+from truestep.models.activations import ACTIVATIONS, Activation
+from truestep.models.model_config import ModelConfig
+from truestep.options import Count, Fraction, Whole
 
 NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
+class MLPConfig(ModelConfig):
+    depth: Whole = 2
+    width: Count = 128
+    activation: Activation = "relu"
+    dropout: Fraction = 0.0
+    norm: Literal["batch", "layer"] | None = None
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        return MLP(self, math.prod(input_shape), outputs)
+
+
 class MLP(nn.Module):
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        depth: int = 2,
-        width: int = 128,
-        activation: str = "relu",
-        dropout: float = 0.0,
-        norm: str | None = None,
-    ) -> None:
+    def __init__(self, config: MLPConfig, in_features: int, out_features: int) -> None:
         super().__init__()
         self.hidden = nn.ModuleList()
-        for _ in range(depth):
+        for _ in range(config.depth):
             # BatchNorm would cancel a bias.
-            block = nn.Sequential(nn.Linear(in_features, width, bias=norm != "batch"))
-            if norm:
-                block.append(NORMS[norm](width))
-            block.append(ACTIVATIONS[activation]())
-            if dropout:
-                block.append(nn.Dropout(dropout))
+            block = nn.Sequential(nn.Linear(in_features, config.width, bias=config.norm != "batch"))
+            if config.norm:
+                block.append(NORMS[config.norm](config.width))
+            block.append(ACTIVATIONS[config.activation]())
+            if config.dropout:
+                block.append(nn.Dropout(config.dropout))
             self.hidden.append(block)
-            in_features = width
+            in_features = config.width
         self.head = nn.Linear(in_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,33 +1,59 @@
 """Starting from the weights of another run, or of any state dict."""
 
+import logging
 import re
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from truestep.console import table_text
+from truestep.errors import UsageError
+from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
 
-@dataclass(frozen=True)
-class Mismatch:
-    key: str
-    problem: str  # missing, unexpected or mis-shaped
-    in_model: str
-    in_file: str
+log = logging.getLogger(__name__)
 
 
-def match_weights(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], list[Mismatch]]:
-    """The given weights that fit the model, under the model's keys, and all that doesn't fit."""
+def load_initial_weights(
+    model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
+) -> None:
+    """`source` is a run, a checkpoint or a state dict. With `partial`, misfits are skipped."""
+    file = find_checkpoint(source)
+    content = read_checkpoint(file)
     own = model.state_dict()
-    given = {_own_key(str(key), own): value for key, value in given.items()}
+    given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
     fitting = {k: v for k, v in given.items() if k in own and _shape(v) == _shape(own[k])}
-    mismatches = []
-    for key in own | given:
-        if key not in fitting:
-            problem = (
-                "missing" if key not in given else "mis-shaped" if key in own else "unexpected"
-            )
-            mismatches.append(Mismatch(key, problem, _shape(own.get(key)), _shape(given.get(key))))
-    return fitting, mismatches
+    if misfits := [key for key in own | given if key not in fitting]:
+        table = _table_of(misfits, own, given)
+        refusal = f"init_from: the weights in {file} don't fit.\n{table}\n"
+        if not fitting:
+            raise UsageError(f"{refusal}None fits.")
+        if not partial:
+            raise UsageError(f"{refusal}Add init_partial=true to load the {len(fitting)} that fit.")
+        log.info(f"init_from: these keys are not loaded.\n{table}")
+    model.load_state_dict(fitting, strict=False)
+    log.info(f"Starting from {len(fitting)} tensors in {file}.")
+    if not misfits and content.get("label_map") not in (None, labels):
+        log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
+
+
+def _weights_in(content: dict[str, Any]) -> dict[str, Any]:
+    if "model_state_dict" in content:
+        return scored_weights(content)
+    for key in ("state_dict", "model"):  # as other trainers save them
+        if isinstance(content.get(key), dict):
+            return content[key]
+    return content
+
+
+def _table_of(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) -> str:
+    rows = []
+    for key in misfits:
+        problem = "mis-shaped" if key in own else "unexpected"
+        if key not in given:
+            problem = "missing"
+        rows.append([key, problem, _shape(own.get(key)), _shape(given.get(key))])
+    return table_text(["key", "problem", "in the model", "in the file"], rows, most=40)
 
 
 def _own_key(key: str, own: dict[str, Any]) -> str:

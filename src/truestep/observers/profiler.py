@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import torch
 
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
+from truestep.observers.debug_config import DebugConfig, WriteDetails
+from truestep.options import Count
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +30,28 @@ MENDS = {
 }
 
 
+class ProfileConfig(DebugConfig):
+    updates: Count = 10
+
+    def build(
+        self, trainer: Trainer, folder: Path, write_details: WriteDetails, cleanup: ExitStack
+    ) -> list[Observer]:
+        if not trainer.model.ranks.is_main:
+            return []
+        return [Profiler(trainer, self.updates, folder / "profile", write_details, cleanup)]
+
+
 class Profiler(Observer):
     def __init__(
         self,
         trainer: Trainer,
         updates: int,
         folder: Path,
-        keep: Callable[[str, dict[str, Any]], None],
+        write_details: WriteDetails,
         cleanup: ExitStack,
     ) -> None:
-        self._trainer, self._updates, self._folder, self._keep = trainer, updates, folder, keep
+        self._trainer, self._updates, self._folder = trainer, updates, folder
+        self._write_details = write_details
         self._device = trainer.model.ranks.device
         self._running = cleanup.enter_context(ExitStack())
         self._seconds: Counter[str] = Counter()
@@ -123,7 +137,9 @@ class Profiler(Observer):
             f"Top operators: {', '.join(operator[0] for operator in operators[:4])}.",
             self._peak_memory(trace),
         ]
-        self._keep("profile", {"shares": shares, "sentences": self._lines, "operators": operators})
+        self._write_details(
+            "profile", {"shares": shares, "sentences": self._lines, "operators": operators}
+        )
         self._lines = [*self._lines, f"Chrome trace: {trace}"]
 
     def _peak_memory(self, trace: Path) -> str:

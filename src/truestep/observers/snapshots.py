@@ -1,23 +1,21 @@
 """What the model answers at a few moments, for the report: decision regions, or a sample of
 text."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truestep.contracts import Batch, Observer
-from truestep.data.bundle import Data
+from truestep.data.spec import Data
 from truestep.data.text import spell
 from truestep.engine.evaluation import scoring
 from truestep.engine.loop import Trainer
+from truestep.observers.debug_config import WriteDetails
 from truestep.randomness import new_generator
 from truestep.tasks.classification import Classification
 from truestep.tasks.language_model import LanguageModel, continue_tokens
 from truestep.tensors import main_output
-
-Keep = Callable[[str, dict[str, Any]], None]
 
 GRID_SIDE = 80
 MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
@@ -25,7 +23,9 @@ MOST_POINTS = 600
 SAMPLE_TOKENS = 300
 
 
-def snapshots_for(trainer: Trainer, data: Data, largest_pass: int, keep: Keep) -> list[Observer]:
+def snapshots_for(
+    trainer: Trainer, data: Data, largest_pass: int, write_details: WriteDetails
+) -> list[Observer]:
     if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
         return [TextSample(trainer, data)]
     if isinstance(trainer.task, Classification) and data.spec.input_shape == [2]:
@@ -33,7 +33,7 @@ def snapshots_for(trainer: Trainer, data: Data, largest_pass: int, keep: Keep) -
         points = train.fetch(torch.linspace(0, len(train) - 1, MOST_POINTS).long().unique(), 0)
         is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
         if is_plane and points.targets.ndim == 1:
-            return [DecisionRegions(trainer, data, points, largest_pass, keep)]
+            return [DecisionRegions(trainer, data, points, largest_pass, write_details)]
     return []
 
 
@@ -53,10 +53,15 @@ class Snapshots(Observer):
 
 class DecisionRegions(Snapshots):
     def __init__(
-        self, trainer: Trainer, data: Data, points: Batch, largest_pass: int, keep: Keep
+        self,
+        trainer: Trainer,
+        data: Data,
+        points: Batch,
+        largest_pass: int,
+        write_details: WriteDetails,
     ) -> None:
         super().__init__(trainer)
-        self._keep, self._largest_pass = keep, largest_pass
+        self._write_details, self._largest_pass = write_details, largest_pass
         low, high = points.inputs.aminmax(dim=0)
         margin = 0.08 * (high - low).clamp(min=1e-6)
         corners = torch.stack([low - margin, high + margin])
@@ -75,13 +80,13 @@ class DecisionRegions(Snapshots):
 
     def on_start(self, step: int, total_steps: int) -> None:
         self._moments = {0, *(round(share * total_steps) for share in MOMENTS)}
-        self._keep("plane", self._plane)
+        self._write_details("plane", self._plane)
         self.on_update(step)
 
     def on_update(self, step: int) -> None:
         if step in self._moments:
             with scoring(self._trainer.model, self._trainer.ema):
-                self._keep(f"regions/{step}", self._regions())
+                self._write_details(f"regions/{step}", self._regions())
 
     def of_best(self) -> dict[str, Any]:
         with self._trainer.model.evaluating():

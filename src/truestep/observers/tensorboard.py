@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from truestep.contracts import Observer
-from truestep.runs.folder import RunFolder
+from truestep.storage.run_folder import RunFolder
 
 
 class TensorBoardLogger(Observer):

@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 import wandb
 
 from truestep.contracts import Observer
-from truestep.runs.folder import RunFolder
+from truestep.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

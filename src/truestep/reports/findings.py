@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from truestep.formatting import number
 from truestep.keys import show
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
-from truestep.reports.wording import number
 
 SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
 

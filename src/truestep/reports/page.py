@@ -16,7 +16,7 @@ import matplotlib
 from matplotlib import rcsetup
 from matplotlib.figure import Figure
 
-from truestep.runs import files
+from truestep.storage import files
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then some more.
 COLOURS = (

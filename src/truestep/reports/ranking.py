@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from truestep.formatting import number
 from truestep.keys import key_of, show
-from truestep.reports.wording import number
-from truestep.runs.sweep import SweepFolder, Trial
+from truestep.storage.sweep_folder import SweepFolder, Trial
 
 RATE, CLIP = "optimizer.lr", "trainer.clip_norm"
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from truestep.formatting import metrics_rows
 from truestep.keys import show
 from truestep.reports import curves, instruments, predictions
 from truestep.reports.page import Gallery, drawing, write_page
-from truestep.reports.wording import metrics_rows
-from truestep.runs.files import read_json
-from truestep.runs.folder import RunFolder
+from truestep.storage.files import read_json
+from truestep.storage.run_folder import RunFolder
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
 TARGET_UNITS = ("val/rmse", "val/mae")

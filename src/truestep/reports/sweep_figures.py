@@ -9,11 +9,11 @@ from matplotlib import colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from truestep.formatting import number
 from truestep.keys import show
 from truestep.reports import curves
 from truestep.reports.page import COLOURS, HALF_WIDTH, short
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
-from truestep.reports.wording import number
 
 MOST_CURVES = 8
 DIVERGED = "#b3261e"

@@ -2,12 +2,12 @@
 
 from urllib.parse import quote
 
+from truestep.formatting import number
 from truestep.keys import show
 from truestep.reports import sweep_figures
 from truestep.reports.page import Gallery, drawing, write_page
 from truestep.reports.ranking import CLIP, Ranking
-from truestep.reports.wording import number
-from truestep.runs.sweep import Trial
+from truestep.storage.sweep_folder import Trial
 
 
 def write_sweep_page(ranking: Ranking, findings: list[str]) -> None:

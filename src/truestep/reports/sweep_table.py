@@ -6,7 +6,7 @@ from typing import Any
 
 from truestep.keys import show
 from truestep.reports.ranking import Ranking
-from truestep.runs.files import write_text
+from truestep.storage.files import write_text
 
 
 def write_sweep_table(ranking: Ranking) -> None:

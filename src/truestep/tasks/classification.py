@@ -2,19 +2,46 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.contracts import Batch, Metric, Task
+from truestep.contracts import IGNORE_INDEX, Batch, Metric, Task
+from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
+from truestep.options import Fraction, NonNegative
+from truestep.tasks.task_config import TaskConfig
 from truestep.tensors import main_output
 
 MOST_CLASSES_FOR_AUROC = 100  # it keeps every example's probabilities
 MOST_CLASSES_IN_MATRIX = 100
+
+
+class CrossEntropyConfig(TaskConfig):
+    label_smoothing: Fraction = 0.0
+    ignore_index: int = IGNORE_INDEX
+
+
+class ClassificationConfig(CrossEntropyConfig):
+    class_weights: list[NonNegative] | Literal["balanced"] | None = None
+
+    def settings(self, data: Data) -> dict[str, Any]:
+        weights, classes = self.class_weights, data.spec.outputs or 0
+        settings = super().settings(data)
+        if weights == "balanced" and data.train_targets is not None:
+            weights = balanced_weights(data.train_targets(), classes, self.ignore_index)
+        elif weights is not None and (len(weights) != classes or not any(weights)):
+            raise UsageError(
+                f"task.class_weights needs a weight for each of the {classes} classes, "
+                f"in the order {data.spec.labels}, and not all 0. It has {weights}."
+            )
+        return settings | {"class_weights": weights}
+
+    def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
+        return Classification(may_ignore=spec.may_ignore_targets, **settings)
 
 
 class CrossEntropy(Task):
@@ -22,7 +49,7 @@ class CrossEntropy(Task):
         self,
         class_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORE_INDEX,
         may_ignore: bool = True,
     ) -> None:
         self.class_weights = None if class_weights is None else torch.tensor(class_weights).float()
@@ -75,7 +102,7 @@ class CrossEntropy(Task):
         counted = labels != self.ignore_index
         if (weights := self._weights_on(labels.device)) is None:
             return counted.sum()
-        return (weights[labels.long() * counted] * counted).sum()
+        return weights[labels.long().where(counted, 0)].where(counted, 0).sum()
 
 
 class Classification(CrossEntropy):

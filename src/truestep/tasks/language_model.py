@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Metric
-from truestep.tasks.classification import CrossEntropy
+from truestep.contracts import Batch, Metric, Task
+from truestep.data.spec import DataSpec
+from truestep.tasks.classification import CrossEntropy, CrossEntropyConfig
+
+
+class LanguageModelConfig(CrossEntropyConfig):
+    def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
+        return LanguageModel(**settings)
 
 
 class LanguageModel(CrossEntropy):
@@ -31,9 +37,8 @@ class TokenScores:
         return self._counts
 
     def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        right, tokens = (
-            torch.stack([counts for state in states for counts in state]).sum(0).tolist()
-        )
+        per_rank = torch.stack([counts for state in states for counts in state])
+        right, tokens = per_rank.sum(0).tolist()
         perplexity = math.exp(loss) if loss < 700 else math.inf
         accuracy = right / tokens if tokens else math.nan
         return {"perplexity": perplexity, "accuracy": accuracy}, {"examples": tokens}

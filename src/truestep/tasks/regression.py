@@ -1,14 +1,16 @@
 """Squared or absolute error, with metrics in the target's own units."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from truestep.contracts import Batch, Metric, Task
+from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
+from truestep.tasks.task_config import TaskConfig
 from truestep.tensors import main_output
 
 LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
@@ -18,14 +20,20 @@ MOST_PLOTTED = 2000
 def aligned(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Both in one shape. Only a last dimension of 1 may differ; nothing is broadcast."""
     predictions = main_output(outputs).float()
-    if targets.shape not in (predictions.shape, (*predictions.shape, 1)) and (
-        predictions.shape != (*targets.shape, 1)
-    ):
+    shorter, longer = sorted([predictions.shape, targets.shape], key=len)
+    if longer not in (shorter, (*shorter, 1)):
         raise UsageError(
             f"The model's outputs have shape {list(predictions.shape)} and the targets "
             f"{list(targets.shape)}. They must be equal: broadcasting would pair the wrong values."
         )
     return predictions, targets.reshape(predictions.shape)
+
+
+class RegressionConfig(TaskConfig):
+    loss: Literal["mse", "l1"] = "mse"
+
+    def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
+        return Regression(mean=spec.target_mean, std=spec.target_std, **settings)
 
 
 class Regression(Task):
@@ -43,10 +51,10 @@ class Regression(Task):
         return batch.targets.numel()
 
     def _new_metric(self) -> Metric:
-        return Errors(self.mean, self.std)
+        return RegressionScores(self.mean, self.std)
 
 
-class Errors:
+class RegressionScores:
     def __init__(self, mean: float, std: float) -> None:
         self._mean, self._std = mean, std
         self._sums: list[Tensor] = []

@@ -2,25 +2,29 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
 import torch
+from pydantic import Field
 
-from truestep.cores import usable_cores
-from truestep.data.bundle import Data, Spec, Wishes, digest_file, existing_file, refuse_if_too_large
 from truestep.data.examples import ArrayExamples
-from truestep.data.splits import SplitPlan
+from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
+from truestep.data.source import SplitFilesConfig
+from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.tables import features
 from truestep.data.tables.cells import Column, Conventions
 from truestep.data.tables.features import Feature
 from truestep.data.tables.reading import TOO_LARGE, RawTable, read_table
 from truestep.data.tables.targets import describe_target, read_targets
+from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
+from truestep.options import Name, Names
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +33,26 @@ MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
-def load_table(
-    plan: SplitPlan,
-    wishes: Wishes,
-    *,
-    path: str,
-    val_path: str | None,
-    test_path: str | None,
-    target: str | None,
-    group: str | None,
-    drop: Sequence[str],
-    keep: Sequence[str],
-    categorical: Sequence[str],
-    missing: Sequence[str],
-    decimal: str,
-    delimiter: str | None,
-) -> Data:
-    file = existing_file(path)
-    conventions = Conventions(list(missing), DECIMAL_MARKS[decimal])
-    as_text = [*categorical, *filter(None, [group])]
-    table = read_table(file, list(filter(None, [target])), as_text, delimiter, conventions.decimal)
+class TableConfig(SplitFilesConfig):
+    target: Name | None = None
+    drop: Names = []
+    keep: Names = []
+    categorical: Names = []
+    group: Name | None = None
+    missing: Names = []
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+
+    def load(self, request: DataRequest) -> Data:
+        return _load_table(self, request)
+
+
+def _load_table(config: TableConfig, request: DataRequest) -> Data:
+    file, target, group = existing_file(str(config.path)), config.target, config.group
+    conventions = Conventions(list(config.missing), DECIMAL_MARKS[config.decimal])
+    as_text = [*config.categorical, *filter(None, [group])]
+    expected = [target] if target else []
+    table = read_table(file, expected, as_text, config.delimiter, conventions.decimal)
     if not table.size:
         raise UsageError(f"{file} has a header but no rows.")
     if target is None:
@@ -57,16 +61,16 @@ def load_table(
         )
     target = table.require(target, "data.target")
     group = group and table.require(group, "data.group")
-    named = {"drop": drop, "keep": keep, "categorical": categorical}
+    named = {"drop": config.drop, "keep": config.keep, "categorical": config.categorical}
     chosen = {k: {table.require(name, f"data.{k}") for name in names} for k, names in named.items()}
 
     column = Column(table, target, conventions, is_target=True)
-    spec = describe_target(column, wishes.task, categorical=target in chosen["categorical"])
+    spec = describe_target(column, request.task, categorical=target in chosen["categorical"])
     targets, has_target = read_targets(column, spec)
     usable = _rows_with_target(table, has_target)
-    others = {split: name for split, name in (("val", val_path), ("test", test_path)) if name}
+    others = config.held_out_paths()
     groups = _groups(Column(table, group, conventions))[usable] if group else None
-    cut = plan.cut(len(usable), given=others, targets=targets[usable], groups=groups)
+    cut = config.split_plan.cut(len(usable), given=others, targets=targets[usable], groups=groups)
     rows = {split: usable[positions] for split, positions in cut.items()}
     if spec.labels is None:
         spec.target_mean = float(targets[rows["train"]].mean())
@@ -79,6 +83,7 @@ def load_table(
     candidates = [n for n in table.columns if n not in {target, group, *chosen["drop"]}]
     fitted, inputs = _fit_features(table, candidates, rows["train"], conventions, chosen, notes)
     spec.input_shape = [inputs.shape[1]]
+    spec.may_ignore_targets = 0 <= request.ignore_index < len(spec.labels or ())
     spec.encoding |= {"target": target, "features": fitted, "conventions": asdict(conventions)}
 
     encoded = _as_tensor(targets, spec)
@@ -100,14 +105,14 @@ def load_table(
     return data
 
 
-def _describe_target(spec: Spec) -> str:
+def _describe_target(spec: DataSpec) -> str:
     if spec.labels is None:
         return f"regression, mean {spec.target_mean:.4g}, spread {spec.target_std:.3g}"
     other_reading = " (task=regression reads them as amounts)" * spec.encoding["numeric_target"]
     return f"{len(spec.labels)} classes: {listed(spec.labels, 6)}{other_reading}"
 
 
-def _as_tensor(targets: np.ndarray, spec: Spec) -> torch.Tensor:
+def _as_tensor(targets: np.ndarray, spec: DataSpec) -> torch.Tensor:
     if spec.labels is not None:
         return torch.from_numpy(targets)
     return torch.from_numpy((targets - spec.target_mean) / spec.target_std).float().unsqueeze(1)
@@ -213,7 +218,7 @@ def _side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
 
 
 def encode_table(
-    path: Path, spec: Spec, *, with_targets: bool
+    path: Path, spec: DataSpec, *, with_targets: bool
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
     """A table's rows as training encoded its own, and each example's place in the file."""
     fitted, target = spec.encoding["features"], spec.encoding["target"]

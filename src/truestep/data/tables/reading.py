@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from truestep.data.bundle import refuse_if_too_large
 from truestep.data.encodings import is_gzipped
+from truestep.data.paths import refuse_if_too_large
 from truestep.data.tables.layout import Layout, name_key, sniff, tidy
 from truestep.errors import UsageError, did_you_mean, listed
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truestep.data.bundle import Spec
+from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column, spell_number
 from truestep.data.tables.layout import word_key
 from truestep.errors import UsageError, listed
@@ -10,10 +10,10 @@ from truestep.errors import UsageError, listed
 MOST_NUMBERED_CLASSES = 20
 
 
-def describe_target(column: Column, asked_task: str, *, categorical: bool) -> Spec:
+def describe_target(column: Column, asked_task: str, *, categorical: bool) -> DataSpec:
     """Words mean classification, and so do a few whole numbers that each occur several times."""
     where = f"{column.table.path}, column {column.name!r}"
-    spec = Spec("table", "classification", None, 1)
+    spec = DataSpec("table", "classification", None, 1)
     spec.encoding["numeric_target"] = asked_task == "regression" or (
         not categorical and column.is_numeric()
     )
@@ -61,7 +61,7 @@ def _refuse_spellings_of_one_label(column: Column, labels: list[str]) -> None:
             )
 
 
-def read_targets(column: Column, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+def read_targets(column: Column, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
     """Per row, its class number or its value, and whether it has one."""
     if spec.labels is None:
         numbers = column.numbers()

@@ -1,0 +1,117 @@
+"""Training plain PyTorch objects from Python, without Hydra."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from secrets import token_hex
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from truestep.config.registry import GROUPS
+from truestep.config.schema import Config, parse_config
+from truestep.contracts import Observer, Task
+from truestep.data.user_dataset import CustomDataConfig
+from truestep.environment import is_launched, world_size
+from truestep.errors import UsageError
+from truestep.options import CustomOption
+from truestep.run.job import Job
+from truestep.run.process_group import agree_on
+from truestep.run.runner import run_job
+from truestep.signals import catching_signals
+from truestep.storage.checkpoint_files import read_run_checkpoint, scored_weights
+from truestep.storage.run_folder import RunFolder
+
+_calls = count()
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str  # finished, diverged or interrupted
+    reason: str | None
+    folder: Path
+    best: Mapping[str, float]  # the best evaluation: its step, val/loss, ...
+    test: Mapping[str, float]
+    history: Sequence[Mapping[str, float]]  # the lines of metrics.jsonl
+
+
+def fit(
+    model: nn.Module,
+    train: Dataset[Any],
+    val: Dataset[Any] | None = None,
+    test: Dataset[Any] | None = None,
+    *,
+    task: Task | Callable[[Any, Any], Tensor] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    folder: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    observers: Sequence[Observer] = (),
+) -> Result:
+    """Train `model` in place. After a finished run it holds the best checkpoint's weights.
+
+    `settings` takes the command line's keys, as in {"optimizer": "sgd", "trainer.clip_norm": None}.
+    The same call with the same `folder` resumes an interrupted run.
+    """
+    named: dict[str, Any] = {
+        "trainer.epochs": epochs,
+        "trainer.batch_size": batch_size,
+        "optimizer.lr": lr,
+    }
+    named["data._target_"], named["model._target_"] = _name_of(train), _name_of(model)
+    if task is not None:
+        named["task._target_"] = _name_of(task)
+    config = parse_config(_nested(named, settings or {}))
+    config.check_launch(world_size())
+    if config.resume:
+        raise UsageError("To resume, call fit again with the same folder.")
+    _give(config, "data", {"train": train, "val": val, "test": test})
+    _give(config, "model", model)
+    if task is not None:
+        _give(config, "task", task)
+    cast(CustomDataConfig, config.data).give_collate(collate)
+
+    run = RunFolder(Path(folder or _new_folder()).expanduser().absolute())
+    with catching_signals() as stop:
+        job = Job(config, run.path, command="truestep.fit", from_python=True)
+        summary = run_job(job, stop, observers)
+    if summary.get("skipped") and summary["status"] == "finished":
+        model.load_state_dict(scored_weights(read_run_checkpoint(run.checkpoints / "best.pt")))
+    outcome = {key: summary[key] for key in ("status", "reason", "best", "test")}
+    return Result(folder=run.path, history=list(run.metrics()), **outcome)
+
+
+def _give(config: Config, group: str, made: Any) -> None:
+    option = getattr(config, group)
+    if not isinstance(option, CustomOption) or option.model_extra:
+        key = f"{group}.{next(iter(option.model_extra))}" if option.model_extra else group
+        raise UsageError(f"settings: {key} has no meaning here, since the {group} is an argument.")
+    option.give(made)
+
+
+def _new_folder() -> str:
+    folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{token_hex(2)}"
+    return agree_on(f"fit/{next(_calls)}", folder) if is_launched() else folder
+
+
+def _name_of(thing: Any) -> str:
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _nested(named: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in named.items() if value is not None}
+    if twice := own.keys() & settings.keys():
+        raise UsageError(f"{twice.pop()} is given both as an argument and in settings.")
+    nested: dict[str, Any] = {}
+    for key, value in {**own, **settings}.items():
+        group, _, name = (f"{key}.name" if key in GROUPS else key).partition(".")
+        value = str(value) if isinstance(value, Path) else value
+        value = list(value) if isinstance(value, tuple) else value
+        nested[group] = {**nested.get(group, {}), name: value} if name else value
+    return nested

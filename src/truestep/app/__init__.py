@@ -1,1 +1,0 @@
-"""Configuration, the command line and launching. Only this package knows Hydra."""

@@ -1,1 +1,0 @@
-"""From the command line to a checked config. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""One job, from claiming its folder to recording its outcome."""

@@ -1,1 +1,0 @@
-"""Many jobs: in turn, side by side, or on SLURM."""

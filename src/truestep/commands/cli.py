@@ -1,0 +1,100 @@
+"""The command line. Commands import what they need when they run, so that --help is instant."""
+
+import argparse
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from truestep.console import routing_log, say
+from truestep.environment import DEVICE_NAME, is_main_rank, quieten_torch
+from truestep.errors import AnotherRankFailed, UsageError
+
+
+def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
+    """Returns the exit status. `exiting` says that the process ends after this command."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    quieten_torch()
+    try:
+        with routing_log(to_terminal=is_main_rank(), to_stderr=True):
+            if argv[:1] == ["train"]:  # whose arguments Hydra parses
+                from truestep.commands.train import train
+
+                return train(argv[1:], exiting=exiting)
+            arguments = vars(_parser().parse_args(argv or ["--help"]))
+            name = arguments.pop("command").replace("-", "_")
+            command = getattr(import_module(f"truestep.commands.{name}"), name)
+            return command(**arguments) or 0
+    except UsageError as mistake:
+        say(f"Error: {mistake}", sys.stderr)
+        return 2
+    except AnotherRankFailed:
+        return 1
+    except KeyboardInterrupt:
+        say("Stopped.", sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    purpose = "Train PyTorch models with a loop that you can read and trust."
+    parser = argparse.ArgumentParser(prog="truestep", description=purpose)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def add(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    add("train", "train a model; `truestep train --help` lists the options")
+    doctor = add("doctor", "find out why training is broken; writes no run")
+    lr_find = add("lr-find", "suggest a learning rate from a range test")
+    evaluate = add("evaluate", "score a run on a split, or on a new file")
+    predict = add("predict", "predict for raw rows, images, arrays or a prompt")
+    export = add("export", "write a model file that runs without truestep")
+    report = add("report", "write the report of a run or a sweep, at any time")
+
+    for command in (doctor, lr_find):
+        command.add_argument("overrides", nargs="*", help="the same as for train")
+        command.add_argument("--config-dir", "-cd", help="a folder with more options")
+    for command in (evaluate, predict, export):
+        command.add_argument("run", metavar="RUN", type=Path, help="a run folder or a checkpoint")
+        command.add_argument("--checkpoint", choices=["best", "last"], help="default: best")
+    for command in (evaluate, predict):
+        command.add_argument("--device", type=_device, default="auto", help="default: auto")
+
+    evaluate.add_argument("--split", choices=["val", "test"], help="default: val; for --data, test")
+    evaluate.add_argument("--data", metavar="FILE", type=Path, help="labelled data to score")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    formats = ".csv, or .npy for raw outputs; for text, also .txt"
+    whole, amount = _at_least_zero(int), _at_least_zero(float)
+    predict.add_argument("source", metavar="INPUT", help="a file, a folder of images or a prompt")
+    predict.add_argument("--out", metavar="FILE", type=Path, required=True, help=formats)
+    predict.add_argument("--layer", metavar="NAME", help="write this layer's activations instead")
+    predict.add_argument("--length", type=whole, default=500, help="text: new tokens (500)")
+    predict.add_argument("--temperature", type=amount, default=0.8, help="text: 0 is greedy (0.8)")
+    predict.add_argument("--seed", type=int, default=0, help="text: of the sample (0)")
+
+    export.add_argument("--format", choices=["pt2", "torchscript", "onnx"], required=True)
+    export.add_argument("--out", metavar="FILE", type=Path, required=True)
+
+    report.add_argument("folder", metavar="RUN_OR_SWEEP", type=Path)
+    return parser
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(DEVICE_NAME, name):
+        raise argparse.ArgumentTypeError("must be auto, cpu, cuda, cuda:N or mps")
+    return name
+
+
+def _at_least_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not kind(text) >= 0:
+            raise argparse.ArgumentTypeError("must be at least 0")
+        return kind(text)
+
+    return number

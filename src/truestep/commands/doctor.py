@@ -1,0 +1,37 @@
+"""The `doctor` command. It takes train's overrides, and writes no run."""
+
+from collections import Counter
+from contextlib import ExitStack
+from textwrap import indent
+
+from truestep.config.compose import compose_run
+from truestep.console import say
+from truestep.formatting import counted
+
+
+def doctor(overrides: list[str], config_dir: str | None) -> int:
+    config, _ = compose_run(overrides, config_dir)
+    from truestep.diagnose.examination import examine
+    from truestep.run.dry_run import DryRun
+
+    counts: Counter[str] = Counter()
+    with ExitStack() as cleanup:
+        run = DryRun(config, cleanup)
+        for claim, findings in examine(lambda: run.data, run.prepared_probe, run.new_trainer):
+            if findings is None:
+                counts["skipped"] += 1
+                continue
+            marks = ["warning" if f.severity == "warning" else "FAULT" for f in findings]
+            counts.update(marks)
+            say(f"{min(marks, default='ok'):8} {claim}")
+            for finding in findings:
+                text = f"{finding.place}: {finding.evidence}\n{finding.mend.strip()}"
+                say(indent(text.rstrip(), " " * 11))
+    verdict = counted(counts["FAULT"], "fault") if counts["FAULT"] else "Healthy: no fault"
+    verdict += f", {counted(counts['warning'], 'warning')}."
+    if counts["skipped"]:
+        verdict += (
+            f" {counted(counts['skipped'], 'check')} would mean nothing before that is mended."
+        )
+    say(f"\n{verdict}")
+    return 1 if counts["FAULT"] else 0

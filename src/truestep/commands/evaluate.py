@@ -1,0 +1,54 @@
+"""The `evaluate` command."""
+
+from contextlib import closing
+from pathlib import Path
+
+from truestep.config.schema import Config
+from truestep.console import say, table_text
+from truestep.contracts import Examples
+from truestep.data.paths import existing_path
+from truestep.data.spec import DataSpec
+from truestep.engine.evaluation import Evaluator
+from truestep.engine.ranks import Ranks
+from truestep.engine.replica import Replica
+from truestep.errors import UsageError
+from truestep.formatting import counted, number
+from truestep.inference.inputs import labelled_examples
+from truestep.run.components import evaluation_loader, load_data
+from truestep.run.saved_run import open_saved_run
+from truestep.storage.files import strict_json
+
+
+def evaluate(
+    run: Path, split: str | None, data: Path | None, checkpoint: str | None, json: bool, device: str
+) -> None:
+    data = data and existing_path(str(data), "--data").absolute()
+    split = split or ("test" if data else "val")
+    with open_saved_run(run, checkpoint, device) as (trained, config, saved):
+        if data:
+            ignore_index = config.task.data_request().ignore_index
+            examples = labelled_examples(data, trained.spec, ignore_index)
+        else:
+            examples = _own_split(config, trained.spec, saved["data"], split)
+        model = Replica(trained.model, Ranks(trained.device))
+        with closing(evaluation_loader(config, examples, model.ranks)) as loader:
+            metrics = Evaluator(split, model, trained.task, loader).score().metrics
+    if json:
+        say(strict_json(metrics))
+    else:
+        say(f"The checkpoint of step {saved['step']:,}, on {counted(len(examples), 'example')}:")
+        say(table_text(list(metrics), [list(map(number, metrics.values()))]))
+
+
+def _own_split(config: Config, spec: DataSpec, fingerprint: dict[str, str], split: str) -> Examples:
+    mend = "To score another file, name it in --data."
+    try:
+        config.data.check_paths()
+    except UsageError as missing:
+        raise UsageError(f"The run's data is gone ({missing}) {mend}") from None
+    data = load_data(config, spec)
+    if data.fingerprint != fingerprint:
+        raise UsageError(f"The run's data has changed, so its {split} split is unknown. {mend}")
+    if split not in data.splits:
+        raise UsageError(f"This run has no {split} split. {mend}")
+    return data.splits[split]

@@ -1,0 +1,32 @@
+"""The `lr-find` command. It takes train's overrides, and writes no run."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+
+from truestep.config.compose import compose_run
+from truestep.console import say
+from truestep.errors import UsageError
+from truestep.formatting import nearby
+from truestep.storage.files import write_json
+from truestep.storage.run_folder import RunFolder
+
+
+def lr_find(overrides: list[str], config_dir: str | None) -> int:
+    config, folder = compose_run(overrides, config_dir)
+    if RunFolder(folder).config_file.exists():
+        raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
+    from truestep.diagnose.range_test import range_test
+    from truestep.reports.instruments import draw_range_test
+    from truestep.run.dry_run import DryRun
+
+    config.optimizer.lr = 1.0
+    with ExitStack() as cleanup, DryRun(config, cleanup).new_trainer() as trainer:
+        result = range_test(trainer)
+    write_json(folder / "lr_find.json", asdict(result))
+    say(f"Tried {len(result.rates)} rates from {result.rates[0]:g} to {result.rates[-1]:.2g}.")
+    say(f"Plot: {nearby(draw_range_test(folder.absolute(), **asdict(result)))}")
+    if result.suggestion is None:
+        say("The loss did not fall at any rate. `truestep doctor` looks for the cause.")
+        return 1
+    say(f"Suggested, a tenth of the rate at the lowest loss: optimizer.lr={result.suggestion:g}")
+    return 0

@@ -1,0 +1,55 @@
+"""The `report` command, and the end of a sweep. Nothing here imports torch."""
+
+from pathlib import Path
+
+from truestep.console import say, table_text
+from truestep.errors import UsageError
+from truestep.formatting import metrics_rows, nearby
+from truestep.reports.findings import findings
+from truestep.reports.ranking import Ranking
+from truestep.reports.sweep_table import write_sweep_table
+from truestep.storage.run_folder import RunFolder
+from truestep.storage.sweep_folder import SweepFolder
+
+MOST_ROWS = 20
+
+
+def report(folder: Path) -> None:
+    folder = folder.expanduser().absolute()
+    sweep = SweepFolder(folder)
+    if not RunFolder(folder).config_file.exists() and folder.is_dir():
+        if not sweep.trials():
+            raise UsageError(f"{folder} holds neither a run (config.yaml) nor a sweep's trials.")
+        report_sweep(sweep)
+        return
+    from truestep.reports.run_page import write_run_page
+
+    run = RunFolder.open(folder)
+    summary = run.current_summary()
+    write_run_page(run, summary)
+    status, reason = summary["status"], summary.get("reason") or ""
+    say(f"{status.capitalize()}, at step {summary['step']:,}. {reason}".rstrip())
+    header, *rows = metrics_rows(summary)
+    if rows:
+        say(table_text(header, rows))
+    say(f"Report: {nearby(run.report_file)}")
+
+
+def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:
+    ranking = Ranking(folder)
+    sentences = findings(ranking)
+    write_sweep_table(ranking)
+    header, *rows = ranking.rows()
+    say(f"\n{table_text(header, rows, MOST_ROWS)}\n")
+    for sentence in sentences:
+        say(f"- {sentence}")
+    if command := ranking.rerun_command():
+        say(f"To run the best setting again:\n  {command}")
+    if with_page:
+        from truestep.reports.run_page import write_run_page
+        from truestep.reports.sweep_page import write_sweep_page
+
+        if ranking.best and (leader := ranking.best.finished[0]).config:
+            write_run_page(leader.folder)  # the other trials keep their brief pages
+        write_sweep_page(ranking, sentences)
+    say(f"Report: {nearby(folder.report_file if with_page else folder.table_file)}")

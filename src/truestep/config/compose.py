@@ -1,0 +1,173 @@
+"""Composing configs with Hydra, with its errors put into the user's terms."""
+
+import filecmp
+import logging
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from hydra import version
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from truestep.config.hydra_internals import Hydra, start_hydra
+from truestep.config.mistakes import CONF, refuse_unknown_keys, unknown_key, unknown_option
+from truestep.config.registry import GROUPS
+from truestep.environment import quieten_torch
+from truestep.errors import UsageError, did_you_mean
+from truestep.keys import flatten, key_of, quoted
+
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+class Composer:
+    def __init__(self, hydra: Hydra, config_name: str, flags: list[str]) -> None:
+        self.hydra = hydra
+        self.config_name = config_name
+        self.flags = flags  # with which a command finds the same options again
+
+    def parse(self, overrides: Sequence[str]) -> list[Override]:
+        return OverridesParser.create(self.hydra.config_loader).parse_overrides(list(overrides))
+
+    def tidy(self, overrides: Sequence[str]) -> list[str]:
+        """What the user typed, as Hydra needs it."""
+        tidied = [self._parsable(override) for override in overrides]
+        keys = {key_of(override) for override in tidied}
+        implied = [g for g in GROUPS if f"{g}._target_" in keys and "custom" in GROUPS[g]]
+        return [f"{group}=custom" for group in implied if group not in keys] + tidied
+
+    def _parsable(self, override: str) -> str:
+        key, equals, value = override.partition("=")
+        if re.fullmatch(r"\+(experiment|debug)", key):  # a habit from other Hydra projects
+            key = key[1:]
+        value = "none" if key in ("experiment", "debug") and value == "null" else value
+        # Hydra's grammar has no room for a bare path or column name like "Größe (cm)" or "a=b".
+        candidates = [key + equals + value]
+        if equals and not re.match(r"['\"{]|(range|choice|interval|glob|sort|shuffle)\(", value):
+            items = ",".join(quoted(item.strip()) for item in value[1:-1].split(","))
+            is_list = value.startswith("[") and value.endswith("]")
+            candidates.append(f"{key}=[{items}]" if is_list else f"{key}={quoted(value)}")
+        for candidate in candidates:
+            try:
+                self.parse([candidate])
+            except HydraException as error:
+                problem = str(error).splitlines()[0]
+            else:
+                return candidate
+        raise UsageError(f"Can't read {override!r} ({problem}). An override is KEY=VALUE.")
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """With `hydra`'s own node. In MULTIRUN mode, swept keys keep their defaults."""
+        with self.explaining(overrides):
+            return self.hydra.compose_config(self.config_name, list(overrides), mode)
+
+    def checked(self, composed: DictConfig) -> "Config":
+        plain = self.plain(composed)
+        refuse_unknown_keys(plain)
+        quieten_torch(profiling=flatten(plain).get("debug.name") == "profile")
+        from truestep.config.schema import parse_config  # the first import of torch
+
+        return parse_config(plain)
+
+    def plain(self, composed: DictConfig) -> dict[str, Any]:
+        if "hydra" in composed:
+            HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        with self.explaining([]):
+            plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        return plain
+
+    @contextmanager
+    def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+            if not error.options:
+                raise UsageError(str(error).split("\n\n")[0]) from None
+            raise unknown_option(group, name, sorted(error.options)) from None
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise UsageError(self._explain(error, overrides)) from None
+
+    def _explain(self, error: Exception, overrides: Sequence[str]) -> str:
+        message = str(error)
+        if found := re.match(r"Could not override '([^']+)'", message):
+            return self._unknown(found[1], overrides)
+        if found := re.match(r"Ambiguous value for argument '(.*)'", message):
+            key, _, value = found[1].partition("=")
+            return (
+                f"{found[1]} has several values. To sweep over them add --multirun; "
+                f"for a list write '{key}=[{value}]'."
+            )
+        if found := re.search(r"is already at '(.*?)'|Multiple values for (\S+)\.", message):
+            return f"{found[1] or found[2]} exists already: set it without +."
+        cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+        return "\n".join(message.strip().splitlines()[:4]) + cause
+
+    def _unknown(self, key: str, overrides: Sequence[str]) -> str:
+        choices = [o for o in overrides if "." not in key_of(o) and key_of(o) != key]
+        try:
+            composed = self.hydra.compose_config(self.config_name, choices, RunMode.MULTIRUN)
+        except HydraException:
+            composed = self.hydra.compose_config(self.config_name, [], RunMode.MULTIRUN)
+        plain: Any = OmegaConf.to_container(composed)
+        hydra_keys = [*flatten({"hydra": plain.pop("hydra")}), "hydra/launcher", "hydra/sweeper"]
+        if key.startswith("hydra"):
+            return f"Unknown key {key}.{did_you_mean(key, hydra_keys)}"
+        return unknown_key(key, plain)
+
+
+@contextmanager
+def composing(
+    config_dir: str | None = None, config_path: str | None = None, config_name: str | None = None
+) -> Iterator[Composer]:
+    """Options come from truestep's conf/, then from `config_dir` and the working directory's."""
+    main = Path(config_path).absolute() if config_path else CONF
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise UsageError(f"--config-dir: {config_dir} is not a folder.")
+    named = dict.fromkeys(Path(name).resolve() for name in (CONF, config_dir, "conf") if name)
+    more = [folder for folder in named if folder.is_dir() and folder != main]
+    for folder in more:
+        _warn_of_hidden_options(folder, main)
+    given = {"--config-dir": config_dir, "--config-path": config_path, "--config-name": config_name}
+    flags = [f"{flag}={value}" for flag, value in given.items() if value]
+
+    version.setbase("1.3")
+    OmegaConf.register_new_resolver("unique", _unique_suffix, use_cache=True, replace=True)
+    GlobalHydra.instance().clear()
+    try:
+        yield Composer(start_hydra(main, more), config_name or "config", flags)
+    finally:
+        GlobalHydra.instance().clear()
+        HydraConfig.instance().cfg = None
+
+
+def compose_run(overrides: Sequence[str], config_dir: str | None) -> tuple["Config", Path]:
+    """The config of a single run, and the folder that it would get."""
+    with composing(config_dir) as composer:
+        composed = composer.compose(composer.tidy(overrides))
+        return composer.checked(composed), Path(str(composed.hydra.run.dir))
+
+
+def _unique_suffix() -> str:
+    return secrets.token_hex(2)
+
+
+def _warn_of_hidden_options(folder: Path, main: Path) -> None:
+    for file in folder.glob("*/*.yaml"):
+        built_in = main / file.relative_to(folder)
+        if built_in.exists() and not filecmp.cmp(file, built_in):
+            log.warning(f"{file} is hidden by the built-in option of that name. Rename it.")

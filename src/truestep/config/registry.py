@@ -1,0 +1,68 @@
+"""The options of each config group, the default first.
+
+They stand by name, so that a run imports only those that it uses, and --help none.
+"""
+
+from pkgutil import resolve_name
+from typing import Any
+
+GROUPS = {
+    "data": {
+        "spiral": "data.spiral:SpiralConfig",
+        "csv": "data.tables.load:TableConfig",
+        "npz": "data.npz:NpzConfig",
+        "idx": "data.idx:IdxConfig",
+        "images": "data.images:ImagesConfig",
+        "text": "data.text:TextConfig",
+        "custom": "data.user_dataset:CustomDataConfig",
+    },
+    "model": {
+        "mlp": "models.mlp:MLPConfig",
+        "cnn": "models.cnn:CNNConfig",
+        "gpt": "models.gpt:GPTConfig",
+        "binary_mlp": "models.binary:BinaryMLPConfig",
+        "custom": "models.model_config:CustomModelConfig",
+    },
+    "task": {
+        "auto": "tasks.auto:AutoTaskConfig",
+        "classification": "tasks.classification:ClassificationConfig",
+        "regression": "tasks.regression:RegressionConfig",
+        "language_model": "tasks.language_model:LanguageModelConfig",
+        "custom": "tasks.user_loss:CustomTaskConfig",
+    },
+    "optimizer": {
+        "adamw": "optim.adam:AdamWConfig",
+        "adam": "optim.adam:AdamConfig",
+        "sgd": "optim.sgd:SGDConfig",
+        "muon": "optim.muon:MuonConfig",
+        "adamw8bit": "optim.adam:AdamW8bitConfig",
+        "custom": "optim.optimizer_config:CustomOptimizerConfig",
+    },
+    "scheduler": {
+        "cosine": "optim.decay:CosineConfig",
+        "onecycle": "optim.cycles:OneCycleConfig",
+        "plateau": "optim.plateau:PlateauConfig",
+        "cyclic": "optim.cycles:CyclicConfig",
+        "wsd": "optim.decay:WarmupStableDecayConfig",
+        "constant": "optim.scheduler_config:ConstantConfig",
+    },
+    "precision": dict.fromkeys(["fp32", "amp", "bf16", "fp16"], "engine.precision:PrecisionConfig"),
+    "distributed": dict.fromkeys(
+        ["auto", "single", "ddp", "zero", "fsdp"], "engine.ranks:DistributedConfig"
+    ),
+    "logger": {
+        "local": "observers.loggers:LoggerConfig",
+        "wandb": "observers.loggers:WandbConfig",
+        "tensorboard": "observers.loggers:TensorBoardConfig",
+    },
+    "debug": {
+        "none": "observers.debug_config:DebugConfig",
+        "layers": "observers.layer_statistics:LayersConfig",
+        "profile": "observers.profiler:ProfileConfig",
+        "overfit": "observers.debug_config:OverfitConfig",
+    },
+}
+
+
+def option_class(group: str, name: str) -> Any:
+    return resolve_name(f"truestep.{GROUPS[group][name]}")

@@ -1,0 +1,206 @@
+"""A run's whole config: the keys outside the groups, and the checks that span several groups."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny, ValidationError
+
+from truestep.config.mistakes import describe_range, unknown_key, unknown_option
+from truestep.config.registry import GROUPS, option_class
+from truestep.data.source import DataConfig
+from truestep.engine.precision import PrecisionConfig
+from truestep.engine.ranks import DistributedConfig
+from truestep.environment import DEVICE_NAME
+from truestep.errors import UsageError, did_you_mean, missing_extra
+from truestep.keys import flatten, show
+from truestep.models.model_config import ModelConfig
+from truestep.observers.debug_config import DebugConfig
+from truestep.observers.loggers import LoggerConfig
+from truestep.optim.optimizer_config import OptimizerConfig
+from truestep.optim.scheduler_config import SchedulerConfig
+from truestep.options import (
+    NAME_ARGUMENT,
+    Applied,
+    AppliedIfSet,
+    Auto,
+    Count,
+    CustomOption,
+    Fraction,
+    Free,
+    Location,
+    Option,
+    Positive,
+    Section,
+    Seed,
+)
+from truestep.tasks.task_config import TaskConfig
+
+LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
+HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
+
+Device = Annotated[str, Field(pattern=DEVICE_NAME, description="auto, cpu, cuda, cuda:N or mps")]
+
+
+class TrainerConfig(Section):
+    epochs: Applied[Count] = 30
+    max_steps: Applied[Count | None] = None
+    max_minutes: Free[Positive | None] = None
+    batch_size: Count = 64
+    micro_batch_size: Free[Count | Auto | None] = None
+    eval_batch_size: Free[Count | Auto] = "auto"
+    clip_norm: Applied[Positive | None] = 1.0
+    log_every: Free[Count] = 10
+    eval_every: Applied[Count | None] = None
+    monitor: str = "val/loss"
+    monitor_mode: Literal["auto", "min", "max"] = "auto"
+    patience: Applied[Count | None] = None
+    ema_decay: AppliedIfSet[Fraction | None] = None
+    diverge_factor: Applied[Annotated[float, Field(gt=1)] | None] = 10.0
+    diverge_patience: Applied[Count] = 20
+    checks: Free[bool] = True
+    deterministic: Free[bool] = False
+    compile: Free[bool] = False
+    activation_checkpointing: Free[bool] = False
+    threads: Free[Count | Auto] = "auto"
+
+    def chosen_monitor_mode(self) -> Literal["min", "max"]:
+        if not self.monitor.startswith("val/"):
+            name = self.monitor.rpartition("/")[2]
+            raise UsageError(f"trainer.monitor must be a validation metric, such as val/{name}.")
+        if self.monitor_mode != "auto":
+            return self.monitor_mode
+        words = set(self.monitor.removeprefix("val/").lower().split("_"))
+        if words & LOWER_IS_BETTER:
+            return "min"
+        if words & HIGHER_IS_BETTER:
+            return "max"
+        known = [f"val/{name}" for name in sorted(LOWER_IS_BETTER | HIGHER_IS_BETTER)]
+        hint = did_you_mean(self.monitor, known)
+        raise UsageError(
+            f"trainer.monitor={self.monitor} is no built-in metric.{hint} "
+            "If it is your own, set trainer.monitor_mode=min or max."
+        )
+
+
+class CheckpointConfig(Section):
+    every_steps: Free[Count | None] = None
+    every_minutes: Free[Positive | None] = 5.0
+
+
+class Config(Section):
+    seed: Seed = 0
+    device: Free[Device] = "auto"
+    resume: Location | None = None
+    init_from: Location | None = None
+    init_partial: bool = False
+    report: Free[bool] = True
+    trainer: TrainerConfig
+    checkpoint: CheckpointConfig
+    data: SerializeAsAny[DataConfig]
+    model: SerializeAsAny[ModelConfig]
+    task: SerializeAsAny[TaskConfig]
+    optimizer: SerializeAsAny[OptimizerConfig]
+    scheduler: SerializeAsAny[SchedulerConfig]
+    precision: PrecisionConfig
+    distributed: DistributedConfig
+    logger: SerializeAsAny[LoggerConfig]
+    debug: SerializeAsAny[DebugConfig]
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    def options(self) -> dict[str, Option]:
+        return {group: getattr(self, group) for group in GROUPS}
+
+    def custom_options(self) -> dict[str, CustomOption]:
+        return {
+            g: option for g, option in self.options().items() if isinstance(option, CustomOption)
+        }
+
+    def check(self) -> None:
+        for group, option in self.options().items():
+            option.check(group)
+        self.trainer.chosen_monitor_mode()
+        self.scheduler.check_fits(self.optimizer.lr, self.trainer.max_steps)
+        self.model.check_fits(self.data, self.task.name)
+        if self.distributed.name == "fsdp" and self.optimizer.needs_whole_matrices:
+            raise UsageError(
+                f"optimizer={self.optimizer.name} needs whole matrices, "
+                "which distributed=fsdp splits. Use distributed=zero or ddp."
+            )
+        if self.debug.name == "layers" and self.trainer.compile:
+            raise UsageError(
+                "debug=layers hooks into modules that trainer.compile=true fuses. Leave one out."
+            )
+
+    def check_launch(self, ranks: int) -> None:
+        """What can be refused, for a run on this many ranks here, before any data is loaded."""
+        self.distributed.check_launch(ranks)
+        if self.trainer.micro_batch_size == "auto" and ranks > 1:
+            raise UsageError(
+                "trainer.micro_batch_size=auto works on one rank only: a rank that runs out of "
+                "memory can't call the others back from their exchange. "
+                "Find the size on one rank and type it."
+            )
+        for group, option in self.options().items():
+            if option.needs_extra and find_spec(option.needs_extra) is None:
+                raise missing_extra(f"{group}={option.name}", option.needs_extra)
+
+    def check_paths(self) -> None:
+        if self.init_from and not Path(self.init_from).exists():
+            raise UsageError(f"init_from: {self.init_from} does not exist.")
+        self.data.check_paths()
+
+
+SECTIONS: dict[str, type[Section]] = {"trainer": TrainerConfig, "checkpoint": CheckpointConfig}
+
+
+def parse_config(plain: Mapping[str, Any]) -> Config:
+    """The typed config. Missing keys take their defaults; all mistakes are reported together."""
+    values, problems = dict(plain), []
+    for key in (*SECTIONS, *GROUPS):
+        try:
+            values[key] = _parse_section(key, plain)
+        except UsageError as problem:
+            problems.append(str(problem))
+    if problems:
+        raise UsageError("\n".join(problems))
+    config = _validated(Config, values, "", plain)
+    config.check()
+    return config
+
+
+def _parse_section(key: str, plain: Mapping[str, Any]) -> Section:
+    section = plain.get(key)
+    if key in GROUPS and isinstance(section, str):
+        section = {"name": section}
+    if not isinstance(section, Mapping | None):
+        raise UsageError(f"{key} is a group of keys, not a value. Set one of them: {key}.KEY=…")
+    values = dict(section or {})
+    if key in SECTIONS:
+        return _validated(SECTIONS[key], values, f"{key}.", plain)
+    options = list(GROUPS[key])
+    name = values.setdefault("name", "custom" if "_target_" in values else options[0])
+    if "_target_" in values and name not in options:  # the constructor's own `name`
+        values |= {NAME_ARGUMENT: name, "name": "custom"}
+    if values["name"] not in options:
+        raise unknown_option(key, str(name), options)
+    return _validated(option_class(key, values["name"]), values, f"{key}.", plain)
+
+
+def _validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: Any) -> Any:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        schema, problems = kind.model_json_schema(), []
+        for name in dict.fromkeys(str(detail["loc"][0]) for detail in error.errors()):
+            if name in schema["properties"]:
+                wanted = describe_range(schema["properties"][name], schema)
+                given = f"{prefix}{name}={show(values[name])}"
+                problems.append(f"{given} is not valid: it must be {wanted}.")
+            else:
+                first_key = next(iter(flatten({name: values[name]})))
+                problems.append(unknown_key(prefix + first_key, plain))
+        raise UsageError("\n".join(problems)) from None

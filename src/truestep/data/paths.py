@@ -1,0 +1,51 @@
+"""Finding a source's files, fingerprinting them, and refusing those that are too large."""
+
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import UsageError
+
+WHOLE_FILE_LIMIT = 2**30  # larger files are fingerprinted by their size and by samples
+
+
+def existing_path(path: str, key: str = "data.path") -> Path:
+    found = Path(path).expanduser()
+    if not found.exists():
+        raise UsageError(f"{key}: {found} does not exist.")
+    if not os.access(found, os.R_OK):
+        raise UsageError(f"{key}: {found} can't be read: permission denied.")
+    return found
+
+
+def existing_file(path: str, key: str = "data.path") -> Path:
+    if not (found := existing_path(path, key)).is_file():
+        raise UsageError(f"{key}: {found} is not a file.")
+    return found
+
+
+def digest(chunks: Iterable[Any]) -> str:
+    checksum = size = 0
+    for chunk in chunks:
+        checksum, size = zlib.crc32(chunk, checksum), size + memoryview(chunk).nbytes
+    return f"{size}-{checksum:08x}"
+
+
+def digest_file(path: Path) -> str:
+    size, block = path.stat().st_size, 2**20
+    stride = block if size <= WHOLE_FILE_LIMIT else size // 256
+    starts = sorted({*range(0, size, stride), max(0, size - block)})
+    with path.open("rb") as file:
+        return f"{size}:" + digest(os.pread(file.fileno(), block, start) for start in starts)
+
+
+def refuse_if_too_large(needed_bytes: float, what: str, mend: str) -> None:
+    """Data that is held in memory may take half of it."""
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
+    if needed_bytes > limit:
+        raise UsageError(
+            f"{what} would take about {needed_bytes / 2**30:.1f} GiB; the limit is half of this "
+            f"machine's memory, {limit / 2**30:.1f} GiB. {mend}"
+        )

@@ -1,0 +1,70 @@
+"""The keys that data sources share."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from truestep.data.paths import existing_path
+from truestep.data.spec import Data, DataRequest
+from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError
+from truestep.options import Fraction, Free, Location, Moved, Option, Seed, Whole
+
+QUICK_TO_READ = 2**30  # bytes
+
+
+class DataConfig(Option):
+    holds_tokens: ClassVar[bool] = False
+
+    val_fraction: Fraction = 0.15
+    test_fraction: Fraction | None = None
+    split_seed: Seed = 0
+    shuffle: bool = True
+    drop_last: bool = False
+    num_workers: Free[Whole] = 0
+
+    def load(self, request: DataRequest) -> Data:
+        raise NotImplementedError
+
+    @property
+    def split_plan(self) -> SplitPlan:
+        return SplitPlan(self.val_fraction, self.test_fraction, self.split_seed)
+
+    def paths(self) -> dict[str, str]:
+        """The files or folders that it reads, by their key."""
+        return {}
+
+    def check_paths(self) -> None:
+        for key, path in self.paths().items():
+            existing_path(path, key)
+
+    def is_quick_to_read(self) -> bool:
+        """Whether a sweep reads it to check its trials, perhaps on a cluster's login node."""
+        paths = [Path(path) for path in self.paths().values()]
+        files = [file for path in paths for file in (path, *path.rglob("*"))]
+        return sum(file.stat().st_size for file in files) <= QUICK_TO_READ
+
+
+class FileConfig(DataConfig):
+    path: Moved[Location | None] = None
+
+    def check(self, group: str) -> None:
+        if self.path is None:
+            raise UsageError(f"data={self.name} needs data.path=…, where the data is.")
+
+    def paths(self) -> dict[str, str]:
+        return {"data.path": str(self.path)}
+
+
+class SplitFilesConfig(FileConfig):
+    """A source whose validation and test data may lie in files of their own."""
+
+    val_path: Moved[Location | None] = None
+    test_path: Moved[Location | None] = None
+
+    def held_out_paths(self) -> dict[str, str]:
+        by_split = {"val": self.val_path, "test": self.test_path}
+        return {split: path for split, path in by_split.items() if path is not None}
+
+    def paths(self) -> dict[str, str]:
+        held_out = {f"data.{split}_path": path for split, path in self.held_out_paths().items()}
+        return super().paths() | held_out

@@ -1,0 +1,95 @@
+"""What a data source is asked for, and what it returns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from truestep.contracts import IGNORE_INDEX, Batch, Examples
+from truestep.tensors import tensors_in
+
+SPLITS = ("train", "val", "test")
+READING_VERSION = 2  # rises when a mend reads the same files differently
+
+
+@dataclass
+class DataSpec:
+    """What a model and a task need to know of the data, and how raw input becomes model input.
+
+    It is plain values, stored in checkpoints, so that a model can be used without its data.
+    """
+
+    kind: str  # table, array, image, text or custom
+    task: str  # classification, regression, language_model or custom
+    input_shape: list[int] | None
+    outputs: int | None  # classes, predicted numbers or the vocabulary's size
+    labels: list[str] | None = None  # the name of each class
+    target_mean: float = 0.0  # regression: the model predicts (target - mean) / std
+    target_std: float = 1.0
+    encoding: dict[str, Any] = field(default_factory=dict)  # the reader's own settings
+    inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
+    may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
+    reading_version: int = READING_VERSION  # a run keeps the rules with which it began
+
+    def describe_inputs(self, batch: Batch) -> None:
+        """Enough to make up a batch without the data, as exporting must."""
+        named = batch.inputs.items() if isinstance(batch.inputs, dict) else [(None, batch.inputs)]
+        self.inputs = []
+        for keyword, value in named:
+            for tensor in tensors_in(value):
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                entry = {"keyword": keyword, "shape": list(tensor.shape[1:]), "dtype": dtype}
+                if not tensor.is_floating_point():
+                    entry |= {"min": int(tensor.min()), "max": int(tensor.max())}
+                self.inputs.append(entry)
+
+    def sizes(self) -> dict[str, Any]:
+        """The arguments of a user's constructor that are filled from the data."""
+        sizes: dict[str, Any] = {"out_features": self.outputs}
+        if self.input_shape is not None:
+            sizes["input_shape"] = tuple(self.input_shape)
+            sizes["in_features"] = math.prod(self.input_shape)
+        if self.task == "language_model":
+            sizes["vocab_size"] = self.outputs
+        return sizes
+
+    def to_checkpoint(self) -> dict[str, Any]:
+        preprocessing = asdict(self)
+        return {"label_map": preprocessing.pop("labels"), "preprocessing": preprocessing}
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "DataSpec":
+        preprocessing = {"reading_version": 1} | checkpoint["preprocessing"]
+        return cls(labels=checkpoint["label_map"], **preprocessing)
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """What the rest of the run asks of a data source."""
+
+    task: str = "auto"
+    ignore_index: int = IGNORE_INDEX
+    stored: DataSpec | None = None  # of the run that is resumed or evaluated
+
+    @property
+    def reading_version(self) -> int:
+        return self.stored.reading_version if self.stored else READING_VERSION
+
+
+def _by_number(split: str, example: int) -> str:
+    return f"example {example} of the {split} split"
+
+
+@dataclass
+class Data:
+    splits: dict[str, Examples]  # train, and any of val and test
+    spec: DataSpec
+    fingerprint: dict[str, str]  # per source, a digest of its content
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # where a split was cut from a source
+    train_targets: Callable[[], np.ndarray] | None = None  # for class weights
+    locate: Callable[[str, int], str] = _by_number  # an example's place, in the user's words
+    feature_names: list[str] | None = None
+    column_notes: list[tuple[str, str]] = field(default_factory=list)  # how each column was read
+    notes: list[str] = field(default_factory=list)  # guesses that the start of a run shows

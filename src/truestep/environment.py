@@ -1,0 +1,55 @@
+"""What this process was started with: its cores, its rank and its command. Needs no torch."""
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+DEVICE_NAME = r"^(auto|cpu|mps|cuda(:\d+)?)$"
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError):
+        if Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
+            cores = (cores or 2) // 2
+    return max(1, cores or 1)
+
+
+def is_launched() -> bool:
+    """Whether torchrun or SLURM started this process as one of a group of ranks."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
+
+
+def own_rank() -> int:
+    return int(os.environ["RANK"]) if is_launched() else 0
+
+
+def is_main_rank() -> bool:
+    return own_rank() == 0
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def program() -> str:
+    """The words that start training, as this user types them."""
+    if wrapper := os.environ.get("TRUESTEP_WRAPPER"):  # scripts/train.sh, which knows the .venv
+        return shlex.quote(wrapper)
+    script = Path(sys.argv[0])
+    return f"python {shlex.quote(sys.argv[0])}" if script.name == "train.py" else "truestep train"
+
+
+def quieten_torch(*, profiling: bool = False) -> None:
+    """Before torch is imported: DDP and the profiler would warn, from C++, of what is meant."""
+    if is_launched() or profiling:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if profiling:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -1,0 +1,45 @@
+"""Numbers and tables as both the terminal and the pages show them."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def nearby(path: Path) -> Path:
+    """The short form of a path under the working directory."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return "–"
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 0.01 <= abs(value) < 10 else f"{value:.4g}"
+
+
+def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    """A header, then a row for each set of scores that the run has."""
+    best = summary.get("best") or {}
+    sets = {
+        "training, last": ("train/", summary.get("last") or {}),
+        "validation, last": ("val/", summary.get("last") or {}),
+        f"validation, best (step {best.get('step') or 0:,})": ("val/", best),
+        "test, best checkpoint": ("test/", summary.get("test") or {}),
+    }
+    scores = {
+        label: {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+        for label, (prefix, values) in sets.items()
+    }
+    names = list(dict.fromkeys(name for values in scores.values() for name in values))
+    rows = [
+        [label, *(number(values[name]) if name in values else "" for name in names)]
+        for label, values in scores.items()
+        if values
+    ]
+    return [["", *names], *rows]

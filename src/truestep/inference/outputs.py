@@ -1,0 +1,125 @@
+"""Predictions and activations, written to a file."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.contracts import Batch
+from truestep.data import text
+from truestep.errors import UsageError, did_you_mean, listed
+from truestep.inference.trained_model import TrainedModel
+from truestep.randomness import new_generator
+from truestep.storage.files import atomic_write, write_text
+from truestep.tasks.language_model import continue_tokens
+from truestep.tensors import main_output, tensors_in
+
+
+def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:
+    """The model's raw outputs, or what the named layer gave on the way."""
+    if layer is None:
+        return torch.cat([main_output(trained.run(batch)).float().cpu() for batch in batches])
+    layers = {name: module for name, module in trained.model.named_modules() if name}
+    if layer not in layers:
+        raise UsageError(
+            f"The model has no layer {layer!r}.{did_you_mean(layer, layers)} "
+            f"It has {listed(list(layers), 200)}."
+        )
+    calls: list[Tensor] = []
+    parts = []
+
+    def keep(_module: Any, _inputs: Any, outputs: Any) -> None:
+        # A copy, since the next layer may work in place.
+        calls.append(next(tensors_in(outputs)).to("cpu", torch.float32, copy=True))
+
+    with layers[layer].register_forward_hook(keep):
+        for batch in batches:
+            trained.run(batch)
+            if len(calls) != 1 or calls[0].shape[:1] != (len(batch),):
+                raise UsageError(
+                    f"The layer {layer} must run once and give a row for each of {len(batch)} "
+                    f"examples, but its outputs had the shapes {[list(t.shape) for t in calls]}. "
+                    "Name a layer inside or around it."
+                )
+            parts.append(calls.pop())
+    return torch.cat(parts)
+
+
+def write_array(path: Path, values: Tensor) -> None:
+    with atomic_write(path) as file:
+        np.save(file, values.numpy())
+
+
+def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
+    with atomic_write(path) as file:
+        lines = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        csv.writer(lines).writerows([columns, *zip(*columns.values(), strict=True)])
+        lines.detach()
+
+
+def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
+    columns = values.reshape(len(values), -1).T.tolist()
+    return (
+        {name: columns[0]}
+        if len(columns) == 1
+        else {f"{name}_{i}": c for i, c in enumerate(columns)}
+    )
+
+
+def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]:
+    """In the data's own labels or units."""
+    spec = trained.spec
+    if spec.labels is None or outputs[0].numel() == 1:
+        return numbered_columns("prediction", outputs.double() * spec.target_std + spec.target_mean)
+    if outputs.ndim != 2:
+        raise UsageError(
+            f"Outputs of shape {list(outputs.shape)} don't fit a table. Write a .npy file."
+        )
+    labels = [*spec.labels, *map(str, range(len(spec.labels), outputs.shape[1]))]
+    chances = zip(labels, outputs.double().softmax(1).T.tolist(), strict=True)
+    predictions = [labels[number] for number in outputs.argmax(1).tolist()]
+    return {"prediction": predictions} | {f"probability_{label}": c for label, c in chances}
+
+
+def prompt_tokens(prompt: str, trained: TrainedModel) -> list[int]:
+    spec = trained.spec
+    if not prompt:
+        raise UsageError("The prompt is empty.")
+    if "characters" in spec.encoding:
+        return text.encode_text(
+            text.plain_text(prompt), spec.encoding["characters"], "The prompt"
+        ).tolist()
+    words = prompt.replace(",", " ").split()
+    if not words or not all(word.isdigit() and int(word) < (spec.outputs or 0) for word in words):
+        raise UsageError(
+            f"This model reads token ids: give numbers below {spec.outputs}, with spaces."
+        )
+    return [int(word) for word in words]
+
+
+def as_batch(tokens: Tensor) -> Batch:
+    return Batch(tokens, None, torch.arange(len(tokens)))
+
+
+def write_continuation(
+    path: Path, trained: TrainedModel, prompt: list[int], length: int, temperature: float, seed: int
+) -> None:
+    encoding = trained.spec.encoding
+    tokens = continue_tokens(
+        lambda window: main_output(trained.run(as_batch(window))),
+        prompt,
+        length,
+        encoding["context"],
+        temperature,
+        new_generator("sample", seed),
+    )
+    start, rest = text.spell(prompt, encoding), text.spell(tokens, encoding)
+    if path.suffix.lower() == ".csv":
+        write_table(path, {"prompt": [start], "prediction": [rest]})
+    else:
+        write_text(path, start + rest)

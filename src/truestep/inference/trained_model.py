@@ -1,0 +1,29 @@
+"""A trained model, with all that is needed to use it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.contracts import Batch, Examples, Task
+from truestep.data.spec import DataSpec
+
+
+@dataclass
+class TrainedModel:
+    model: nn.Module  # in evaluation mode, with the EMA's weights if the run had one
+    task: Task
+    spec: DataSpec
+    device: torch.device
+    batch_size: int
+
+    def run(self, batch: Batch) -> Any:
+        with torch.inference_mode():
+            return self.task.forward(self.model, batch.to(self.device))
+
+    def batches(self, examples: Examples) -> Iterator[Batch]:
+        return (
+            examples.fetch(ids, 0) for ids in torch.arange(len(examples)).split(self.batch_size)
+        )

@@ -1,0 +1,56 @@
+"""The keys that all models share, and the option that names a user's own."""
+
+from typing import ClassVar, Literal
+
+from torch import nn
+
+from truestep.data.source import DataConfig
+from truestep.data.spec import DataSpec
+from truestep.errors import UsageError
+from truestep.models.init import initialise
+from truestep.options import CustomOption, Names, Option
+
+
+class ModelConfig(Option):
+    reads_tokens: ClassVar[bool] = False
+
+    init: Literal["default", "kaiming", "xavier", "orthogonal"] = "default"
+    freeze: Names = []
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        """The model for examples of this shape, with this many numbers in its output."""
+        raise NotImplementedError
+
+    def build(self, spec: DataSpec) -> nn.Module:
+        model = self._create_for(spec)
+        if self.init != "default":
+            initialise(model, self.init)
+        return model
+
+    def _create_for(self, spec: DataSpec) -> nn.Module:
+        if spec.input_shape is None or spec.outputs is None:
+            raise UsageError(
+                f"model={self.name} can't tell its sizes from this data. Use model=custom."
+            )
+        return self.create(spec.input_shape, spec.outputs)
+
+    def check_fits(self, data: DataConfig, task: str) -> None:
+        if self.reads_tokens and not (data.holds_tokens or task == "language_model"):
+            raise UsageError(
+                f"model={self.name} needs data=text, or data=custom with task=language_model."
+            )
+        if data.holds_tokens and not self.reads_tokens:
+            raise UsageError(
+                f"data={data.name} needs a language model: add model=gpt, or model=custom."
+            )
+
+
+class CustomModelConfig(ModelConfig, CustomOption):
+    def _create_for(self, spec: DataSpec) -> nn.Module:
+        model = self.instantiate("model", spec.sizes())
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"model._target_={self.code} gave {type(model)}, not an nn.Module.")
+        return model
+
+    def check_fits(self, data: DataConfig, task: str) -> None:
+        """Only a first batch can tell."""

@@ -1,0 +1,1 @@
+"""The optimizers and learning-rate schedulers that a config can choose."""

@@ -1,0 +1,151 @@
+"""The keys that all optimizers share, their parameter groups, and the option that names a class."""
+
+import inspect
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep import user_code
+from truestep.engine.replica import Replica
+from truestep.errors import UsageError
+from truestep.options import (
+    Applied,
+    CustomOption,
+    Fraction,
+    Name,
+    NonNegative,
+    OnResume,
+    Option,
+    Positive,
+    Section,
+)
+from truestep.patterns import select
+
+Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
+NORM_LAYERS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+class GroupRule(Section):
+    """Parameters whose names match get a multiple of the rate, and perhaps their own decay."""
+
+    pattern: Name
+    lr_scale: Positive = 1.0
+    weight_decay: NonNegative | None = None
+
+
+class OptimizerConfig(Option):
+    needs_whole_matrices: ClassVar[bool] = False
+
+    lr: Applied[NonNegative] = 3e-3
+    weight_decay: Applied[NonNegative] = 0.0
+    decay_bias_and_norm: bool = False
+    groups: list[GroupRule] = []
+
+    def optimizer_class(self, model: Replica) -> type[Optimizer]:
+        raise NotImplementedError
+
+    def own_keys(self) -> dict[str, Any]:
+        """Those that this option adds to the shared ones."""
+        return self.model_dump(exclude={"code", *OptimizerConfig.model_fields})
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return self.own_keys()
+
+    def group_marks(self, model: nn.Module) -> dict[nn.Parameter, dict[str, Any]]:
+        """Further entries for a parameter's group. Parameters with other marks get other groups."""
+        return {}
+
+    def build(self, model: Replica) -> Optimizer:
+        if not model.trainable:
+            raise UsageError("The model has no parameter to train. Check model.freeze.")
+        kind, arguments = self.optimizer_class(model), self.constructor_arguments()
+        if "betas" in arguments:
+            arguments["betas"] = tuple(arguments["betas"])
+        if not arguments.keys() & {"fused", "foreach"} and self.can_fuse(kind, model):
+            arguments["fused"] = True
+        groups = self._parameter_groups(model)
+        try:
+            optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
+        except ValueError as error:
+            raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
+        if any(group["weight_decay"] for group in groups) and not _takes_decay(kind):
+            raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
+        _prime_momentum(optimizer)
+        return optimizer
+
+    def can_fuse(self, kind: type[Optimizer], model: Replica) -> bool:
+        """Whether the optimizer has a fused kernel for these parameters."""
+        if model.is_sharded and kind in (torch.optim.SGD, torch.optim.Adagrad):
+            return False  # only the fused Adams know sharded tensors
+        devices = ["cpu"] if kind is torch.optim.Adagrad else ["cpu", "cuda", "mps"]
+        return (
+            "fused" in inspect.signature(kind).parameters
+            and model.ranks.device.type in devices
+            and all(parameter.is_floating_point() for parameter in model.trainable.values())
+        )
+
+    def _parameter_groups(self, model: Replica) -> list[dict[str, Any]]:
+        """The first rule that matches a name applies."""
+        rules = [*self.groups, GroupRule(pattern="*")]
+        matched = [set(select(rule.pattern, model.trainable, "optimizer.groups")) for rule in rules]
+        norms = [module for module in model.bare.modules() if isinstance(module, NORM_LAYERS)]
+        norm_weights = {parameter for module in norms for parameter in module.parameters()}
+        all_marks = self.group_marks(model.bare)
+        groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+        for name, parameter in model.trainable.items():
+            index = next(index for index, names in enumerate(matched) if name in names)
+            exempt = parameter.ndim < 2 or name.endswith("bias") or parameter in norm_weights
+            decays = self.decay_bias_and_norm or not exempt
+            decay = rules[index].weight_decay
+            if decay is None:
+                decay = self.weight_decay if decays else 0.0
+            marks = all_marks.get(parameter, {})
+            scale = rules[index].lr_scale * marks.get("lr_scale", 1.0)
+            settings = marks | {"lr": self.lr * scale, "lr_scale": scale, "weight_decay": decay}
+            # Membership doesn't depend on the decay's value, so a resumed run may change that.
+            group = groups.setdefault((index, decays, *marks.values()), settings | {"params": []})
+            group["params"].append(parameter)
+        return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
+
+
+def _takes_decay(kind: type[Optimizer]) -> bool:
+    return not {"weight_decay", "kwargs"}.isdisjoint(inspect.signature(kind).parameters)
+
+
+def _prime_momentum(optimizer: Optimizer) -> None:
+    """Fused SGD fails if some parameters get their first gradient later than others.
+
+    Starting from zero momentum is the same arithmetic.
+    """
+    local = getattr(optimizer, "optim", optimizer)
+    if not isinstance(local, torch.optim.SGD):
+        return
+    for group in local.param_groups:
+        if group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+class CustomOptimizerConfig(OptimizerConfig, CustomOption):
+    arguments_on_resume = dict.fromkeys(["momentum", "betas", "eps"], OnResume.APPLIED)
+
+    lr: Applied[NonNegative] = 1e-3
+
+    def optimizer_class(self, model: Replica) -> type[Optimizer]:
+        kind = self.locate("optimizer")
+        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+            raise UsageError(f"optimizer._target_={self.code} is not a torch.optim.Optimizer.")
+        if issubclass(kind, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise UsageError(
+                f"{kind.__name__} needs a closure or sparse gradients; the loop has neither."
+            )
+        return kind
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        kind, arguments = self.locate("optimizer"), self.arguments("optimizer")
+        parameters = next(iter(inspect.signature(kind).parameters))
+        user_code.fitted_arguments(kind, arguments, "optimizer", {parameters: [], "lr": self.lr})
+        return arguments

@@ -1,0 +1,195 @@
+"""The steps from a config to a Trainer that are more than one option's own `build`."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.config.schema import Config
+from truestep.contracts import Examples, Task
+from truestep.data.spec import Data, DataSpec
+from truestep.diagnose.probe import TYPICAL_SIZE, Probe
+from truestep.engine.ema import Ema
+from truestep.engine.evaluation import Evaluator
+from truestep.engine.history import Best, ExplosionGuard
+from truestep.engine.loader import Loader
+from truestep.engine.loop import Trainer
+from truestep.engine.ranks import Ranks
+from truestep.engine.replica import Replica
+from truestep.engine.stream import BatchStream, Layout
+from truestep.errors import UsageError
+from truestep.models.batch_norm import allow_lone_examples
+from truestep.models.freezing import freeze
+from truestep.models.recompute import checkpoint_activations
+from truestep.models.transfer import load_initial_weights
+from truestep.optim.scheduler_config import TrainingPlan
+from truestep.options import CustomOption
+from truestep.signals import StopRequest
+
+CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
+EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
+
+data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
+
+
+def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:
+    """`stored` is how the run read its data when it began."""
+    request = config.task.data_request(stored)
+    config.data.check_paths()
+    times = [Path(path).stat().st_mtime_ns for path in config.data.paths().values()]
+    key = repr((config.data, request, times))
+    if key in data_cache:
+        return data_cache[key]
+    data_cache.clear()
+    data = config.data.load(request)
+    train = data.splits["train"]
+    data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
+    data.spec.reading_version = request.reading_version
+    if cached and not isinstance(config.data, CustomOption):  # a user's Dataset may carry state
+        data_cache[key] = data
+    return data
+
+
+def make_probe(config: Config, data: Data, model: nn.Module, task: Task, ranks: Ranks) -> Probe:
+    largest_pass = _largest_pass(config, config.trainer.batch_size, ranks)
+    return Probe(model, task, data, ranks.device, largest_pass)
+
+
+def prepare_model(config: Config, probe: Probe, undo: ExitStack, *, resuming: bool = False) -> None:
+    """Put the model on the device, with its first weights, and freeze what should not train."""
+    model = probe.model
+    model.to(probe.device)
+    if isinstance(probe.task, nn.Module):
+        probe.task.to(probe.device)
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        model.eval()
+        with torch.no_grad():  # lazy layers learn their sizes from a first batch
+            probe.outputs(probe.batch())
+    if config.init_from and not resuming:
+        labels = probe.data.spec.labels
+        load_initial_weights(model, Path(config.init_from), labels, partial=config.init_partial)
+    freeze(model, config.model.freeze, undo)
+
+
+def typical_loss(config: Config, probe: Probe) -> float:
+    """For the explosion guard. A first batch that is large and shuffled is typical by itself."""
+    if config.data.shuffle and config.trainer.batch_size >= TYPICAL_SIZE:
+        return 0.0
+    return probe.typical_loss()
+
+
+def replicate(config: Config, model: nn.Module, ranks: Ranks, undo: ExitStack) -> Replica:
+    """The model as this rank trains it. `undo` gives a notebook's model back as it came."""
+    if config.trainer.activation_checkpointing:
+        checkpoint_activations(model, undo)
+    mode = config.distributed.mode(ranks.world_size)
+    if mode == "single":
+        replica = Replica(model, ranks)
+    else:
+        from truestep.engine.distributed import REPLICAS  # FSDP takes a second to import
+
+        replica = REPLICAS[mode](model, ranks)
+        freeze(replica.bare, config.model.freeze, undo)  # on CUDA, its BatchNorms are new
+    allow_lone_examples(replica.bare, undo)
+    if config.trainer.compile:
+        replica.compile()
+        undo.callback(torch.compiler.reset)
+    return replica
+
+
+def build_trainer(
+    config: Config,
+    data: Data,
+    model: Replica,
+    task: Task,
+    optimizer: Optimizer,
+    cleanup: ExitStack,
+    stop: StopRequest,
+    typical_loss: float = 0.0,
+) -> Trainer:
+    settings, plan = config.trainer, training_plan(config, data)
+    loader = _loader(config, data.splits["train"], _training_stream(config, data), model.ranks)
+    cleanup.callback(loader.close)
+    ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
+    validation = None
+    if "val" in data.splits:
+        val_loader = evaluation_loader(config, data.splits["val"], model.ranks)
+        cleanup.callback(val_loader.close)
+        validation = Evaluator("val", model, task, val_loader, ema, stop)
+    elif settings.patience or config.scheduler.name == "plateau":
+        raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
+    return Trainer(
+        model=model,
+        task=task,
+        optimizer=optimizer,
+        schedule=config.scheduler.build(optimizer, plan),
+        loader=loader,
+        total_steps=plan.total_steps,
+        clip_norm=settings.clip_norm,
+        precision=config.precision.build(model.ranks.device),
+        ema=ema,
+        validation=validation,
+        log_every=settings.log_every,
+        eval_every=settings.eval_every or plan.steps_per_epoch,
+        best=Best(settings.monitor, plan.monitor_mode, settings.patience),
+        guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
+        optimizer_settings=config.optimizer.own_keys(),
+    )
+
+
+def training_plan(config: Config, data: Data) -> TrainingPlan:
+    settings, lr = config.trainer, config.optimizer.lr
+    steps_per_epoch = _training_stream(config, data).batches_per_epoch
+    total_steps = settings.max_steps or settings.epochs * steps_per_epoch
+    config.scheduler.check_fits(lr, total_steps)
+    return TrainingPlan(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())
+
+
+def _training_stream(config: Config, data: Data) -> BatchStream:
+    size, batch_size = len(data.splits["train"]), config.trainer.batch_size
+    if config.data.drop_last and batch_size > size:
+        raise UsageError(
+            f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, "
+            f"and there are {size} training examples."
+        )
+    return BatchStream(size, batch_size, config.seed, config.data.shuffle, config.data.drop_last)
+
+
+def evaluation_loader(config: Config, examples: Examples, ranks: Ranks) -> Loader:
+    """One pass, in order."""
+    stream = BatchStream(len(examples), _evaluation_batch_size(config, ranks), endless=False)
+    return _loader(config, examples, stream, ranks)
+
+
+def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
+    return _largest_pass(config, _evaluation_batch_size(config, ranks), ranks)
+
+
+def _evaluation_batch_size(config: Config, ranks: Ranks) -> int:
+    settings = config.trainer
+    if settings.eval_batch_size != "auto":
+        return settings.eval_batch_size
+    size = EVALUATION_BATCHES * settings.batch_size
+    if ranks.device.type == "cpu":
+        size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * ranks.world_size))
+    return size
+
+
+def _largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
+    per_rank, limit = math.ceil(batch_size / ranks.world_size), config.trainer.micro_batch_size
+    return min(per_rank, limit) if isinstance(limit, int) else per_rank
+
+
+def _loader(config: Config, examples: Examples, stream: BatchStream, ranks: Ranks) -> Loader:
+    limit = config.trainer.micro_batch_size
+    return Loader(
+        examples,
+        stream,
+        Layout(ranks.rank, ranks.world_size, None if limit == "auto" else limit),
+        ranks.device,
+        workers=config.data.num_workers,
+        may_shrink=limit == "auto",
+    )

@@ -1,0 +1,76 @@
+"""A config built in one process and without a run folder, as often as a check needs it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from truestep import randomness
+from truestep.config.schema import Config, parse_config
+from truestep.data.spec import Data
+from truestep.diagnose.probe import Probe
+from truestep.engine.hardware import choose_device, choose_threads, global_switches
+from truestep.engine.loop import Trainer
+from truestep.engine.ranks import Ranks
+from truestep.errors import UsageError
+from truestep.options import CustomOption
+from truestep.run import components
+from truestep.signals import StopRequest
+from truestep.user_code import working_in
+
+
+class DryRun:
+    """It trains at the peak rate from the first update on."""
+
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        if config.resume:
+            raise UsageError("resume= is for train. To look at a run's weights, use init_from=.")
+        plain = config.plain()
+        plain |= {"scheduler": "constant", "distributed": "single"}
+        plain["trainer"] |= {"compile": False, "ema_decay": None, "patience": None}
+        self.config = parse_config(plain)
+        self.config.check_launch(1)
+        self.config.check_paths()
+        self._ranks, self._cleanup = Ranks(choose_device(config.device)), cleanup
+        cleanup.enter_context(working_in(Path.cwd()))
+        cleanup.enter_context(global_switches(self._ranks.device, config.trainer.deterministic))
+        cleanup.enter_context(randomness.forked(self._ranks.device))
+
+    def _load_data(self) -> Data:
+        config = self.config
+        data = components.load_data(config)
+        return config.debug.restrict(data, config.trainer.batch_size, config.seed)
+
+    @cached_property
+    def data(self) -> Data:
+        return self._load_data()
+
+    def new_probe(self, data: Data) -> Probe:
+        config = self.config
+        task_settings = config.task.settings(data)
+        randomness.seed_all(config.seed, self._ranks.device)
+        model = config.model.build(data.spec)
+        task = config.task.build(data.spec, task_settings)
+        return components.make_probe(config, data, model, task, self._ranks)
+
+    def prepared_probe(self) -> Probe:
+        probe = self.new_probe(self.data)
+        components.prepare_model(self.config, probe, self._cleanup)
+        return probe
+
+    @contextmanager
+    def new_trainer(self) -> Iterator[Trainer]:
+        config, threads = self.config, self.config.trainer.threads
+        # The user's own data is made again, since that too may differ between two runs.
+        data = self._load_data() if isinstance(config.data, CustomOption) else self.data
+        probe = self.new_probe(data)
+        with ExitStack() as cleanup:
+            components.prepare_model(config, probe, cleanup)
+            torch.set_num_threads(choose_threads(probe.work()) if threads == "auto" else threads)
+            replica = components.replicate(config, probe.model, self._ranks, cleanup)
+            optimizer = config.optimizer.build(replica)
+            yield components.build_trainer(
+                config, data, replica, probe.task, optimizer, cleanup, StopRequest()
+            )

@@ -1,0 +1,140 @@
+"""The words at a run's start and end."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from truestep.config.changes import Change
+from truestep.console import table_text
+from truestep.data.spec import Data
+from truestep.engine.loop import Trainer
+from truestep.errors import listed
+from truestep.formatting import counted, metrics_rows
+from truestep.keys import show
+from truestep.run.job import Job
+from truestep.run.start import Start
+from truestep.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+MOST_COLUMNS = 20
+SHAPES_THE_SCHEDULE = ("optimizer.lr", "trainer.epochs", "trainer.max_steps", "scheduler.")
+
+
+def print_start(
+    job: Job,
+    trainer: Trainer,
+    data: Data,
+    start: Start,
+    machine: dict[str, Any],
+    warnings: list[str],
+) -> None:
+    log.info("\n  ".join([f"truestep: {job.shown}", *_banner(job, trainer, data, machine)]))
+    if data.column_notes and start.checkpoint is None:
+        notes = data.column_notes
+        if len(notes) > MOST_COLUMNS:  # what was left out matters more than yet another number
+            notes = sorted(notes, key=lambda note: not note[1].startswith(("target", "left out")))
+        log.info(table_text(["column", "read as"], notes, MOST_COLUMNS))
+    for warning in warnings:
+        log.warning(warning)
+    if start.checkpoint:
+        _print_resume(trainer, start.changes, start.checkpoint["machine"], machine)
+    elif start.record:
+        log.info("This run has no checkpoint, so it starts over.")
+        _print_changes(start.changes)
+
+
+def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> list[str]:
+    config, model = job.config, trainer.model
+    place = f"device {model.ranks.device}, {counted(machine['threads'], 'thread')}"
+    if machine["distributed"] != "single":
+        place += f" on each of {counted(machine['ranks'], 'rank')} ({machine['distributed']})"
+    parameters = sum(p.numel() for p in model.bare.parameters())
+    trainable = sum(p.numel() for p in model.trainable.values())
+    frozen = f" ({trainable:,} trainable)" if trainable < parameters else ""
+    epochs = trainer.total_steps / trainer.loader.stream.batches_per_epoch
+    length = "1 epoch" if epochs == 1 else f"{epochs:.4g} epochs"
+    updates = (
+        f"{counted(trainer.total_steps, 'update')} ({length}, batch {config.trainer.batch_size})"
+    )
+    optimizer = f"{config.optimizer.label} at {config.optimizer.lr:g}"
+    sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.splits.items())
+    task = "custom task" if config.task.name == "custom" else data.spec.task.replace("_", " ")
+    return [
+        f"{place}, precision {machine['precision']}",
+        f"model {config.model.label}, {parameters:,} parameters{frozen}",
+        f"{updates}, {optimizer}, {config.scheduler.label}, clip {show(trainer.clip_norm)}",
+        f"data {config.data.label}: {sizes}; {task}",
+        *data.notes,
+    ]
+
+
+def _print_resume(
+    trainer: Trainer, changes: list[Change], earlier: dict[str, Any], machine: dict[str, Any]
+) -> None:
+    step, total = trainer.history.step, trainer.total_steps
+    log.info(f"Resuming at step {step:,} of {total:,}.")
+    _print_changes(changes)
+    if any(change.key.startswith(SHAPES_THE_SCHEDULE) for change in changes):
+        log.info(
+            f"The schedule is laid out anew over {total:,} updates and goes on from step {step:,}: "
+            f"the last rate was {trainer.history.lr:.3g}, the next is {trainer.schedule.lr:.3g}."
+        )
+    differences = [Change(k, earlier.get(k), v) for k, v in machine.items() if earlier.get(k) != v]
+    if differences:
+        log.info(f"Float rounding may differ from an unbroken run's ({listed(differences)}).")
+
+
+def _print_changes(changes: list[Change]) -> None:
+    for change in changes:
+        log.info(f"Changed {change}")
+
+
+def early_stop_reason(trainer: Trainer) -> str | None:
+    best = trainer.best
+    if not best.out_of_patience:
+        return None
+    return f"Stopped early: {best.monitor} did not improve in {best.patience} evaluations."
+
+
+def warn_if_nothing_was_learnt(trainer: Trainer) -> None:
+    first, last = trainer.guard.first_loss, trainer.history.latest["train/loss"]
+    if trainer.history.step >= 100 and first is not None and last >= first - 0.02 * abs(first):
+        log.warning(
+            f"The training loss did not fall ({first:.3g} at first, {last:.3g} at the end). "
+            "`truestep doctor`, with the same overrides, looks for the cause."
+        )
+
+
+def print_end(job: Job, summary: Mapping[str, Any]) -> None:
+    status, step = summary["status"], summary["step"]
+    if status == "interrupted":
+        log.info(
+            f"Interrupted at step {step:,} ({summary['reason']}) and saved. To go on:\n"
+            f"  {job.resume_command()}"
+        )
+        return
+    if status == "diverged":
+        log.info(f"Diverged. {summary['reason']}")
+    else:
+        took = f"Finished {counted(step, 'update')} in {summary['train_seconds']:.1f} s."
+        log.info(f"{took} {summary['reason'] or ''}".rstrip())
+        header, *rows = metrics_rows(summary)
+        log.info(table_text(header, rows))
+    _print_folder(job)
+
+
+def print_already_over(job: Job, summary: Mapping[str, Any]) -> None:
+    reason = f" {summary['reason']}" if summary.get("reason") else ""
+    log.info(
+        f"{job.shown} has already {summary['status']}, at step {summary['step']:,}."
+        f"{reason} Nothing was changed."
+    )
+    _print_folder(job)
+
+
+def _print_folder(job: Job) -> None:
+    report = RunFolder(job.folder).report_file
+    log.info(
+        f"Report: {job.shown / report.name}" if report.exists() else f"Run folder: {job.shown}"
+    )

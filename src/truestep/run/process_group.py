@@ -1,0 +1,157 @@
+"""Joining the other ranks for one job, and making sure that all leave when one fails."""
+
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from itertools import count
+
+import torch
+import torch.distributed as dist
+
+from truestep.config.schema import Config
+from truestep.console import say
+from truestep.engine.hardware import choose_device
+from truestep.engine.ranks import Ranks
+from truestep.environment import is_launched, local_world_size, own_rank, world_size
+from truestep.errors import UsageError
+
+RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+POLL_SECONDS = 0.02
+_job_numbers = count()
+
+
+@cache
+def _launchers_store() -> dist.Store:
+    """It outlives restarts by torchrun, and so do its keys."""
+    store, _rank, _world_size = next(dist.rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))
+    return dist.PrefixStore("truestep", store)
+
+
+def agree_on(name: str, proposal: str) -> str:
+    """The first proposal that any rank has made, in this attempt or an earlier one."""
+    key = f"{os.environ.get('TORCHELASTIC_RUN_ID')}/{name}"
+    return _launchers_store().compare_set(key, "", proposal).decode()
+
+
+@cache
+def _attempts_store() -> dist.Store:
+    """Keys that no earlier attempt has used. Nodes count their restarts differently, so rank 0
+    answers each rank's fresh greeting with a fresh prefix."""
+    store, rank, token = _launchers_store(), own_rank(), secrets.token_hex(8)
+    if rank:
+        store.set(f"greeting/{rank}", token)
+        token = store.get(f"answer/{token}").decode()
+    store.add(f"{token}/met", 1)
+    deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
+    while not rank and store.add(f"{token}/met", 0) < world_size():
+        if time.monotonic() > deadline:
+            raise UsageError(f"Not all {world_size()} ranks arrived within {RENDEZVOUS_TIMEOUT}.")
+        for other in range(1, world_size()):
+            store.set(f"answer/{store.get(f'greeting/{other}').decode()}", token)
+        time.sleep(POLL_SECONDS)
+    return dist.PrefixStore(token, store)
+
+
+class SingleProcess:
+    rank = 0
+
+    def join(self, config: Config) -> Ranks:
+        return Ranks(choose_device(config.device))
+
+    def first_failure(self, reason: str) -> tuple[int, str]:
+        """Report a failure; returns the rank that failed first, and its reason."""
+        return self.rank, reason
+
+
+class ProcessGroup(SingleProcess):
+    def __init__(self, grace_seconds: float, before_exit: Callable[[str], object]) -> None:
+        self._before_exit = before_exit
+        self.rank = own_rank()
+        # A store of its own for each job, or a sweep's trials would pair up their collectives.
+        self._store = dist.PrefixStore(f"job{next(_job_numbers)}", _attempts_store())
+        self._grace_seconds = grace_seconds
+        self._noticed = threading.Event()
+        self._has_failed = False
+        own_connection = self._store.clone()  # type: ignore[attr-defined]
+        self._watchdog = threading.Thread(target=self._watch, args=[own_connection], daemon=True)
+        self._watchdog.start()
+
+    def join(self, config: Config) -> Ranks:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        device = choose_device(config.device, local_rank, local_world_size())
+        if device.type not in ("cpu", "cuda"):
+            raise UsageError(f"Ranks can't share device={device.type}. Use device=cpu or cuda.")
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("group", self._store),
+            rank=self.rank,
+            world_size=world_size(),
+            timeout=timedelta(minutes=config.distributed.timeout_minutes),
+        )
+        return Ranks(device, self.rank, world_size())
+
+    def first_failure(self, reason: str) -> tuple[int, str]:
+        self._noticed.set()
+        self._has_failed = True
+        with suppress(dist.DistError):  # the store may have died with its host
+            return _parsed(self._store.compare_set("failure", "", f"{self.rank} {reason}"))
+        return self.rank, reason
+
+    def _watch(self, store: dist.Store) -> None:
+        """NCCL doesn't notice a peer that has gone, and would wait in a collective for long."""
+        with suppress(dist.DistError):
+            while not self._noticed.wait(0.5):
+                if store.check(["failure"]) and not self._noticed.wait(self._grace_seconds):
+                    rank, reason = _parsed(store.get("failure"))
+                    say(f"Rank {self.rank} leaves, since rank {rank} failed: {reason}", sys.stderr)
+                    self._before_exit(f"Rank {rank}: {reason}")
+                    os._exit(1)
+
+    def _hang_up(self) -> None:
+        """Release the ranks that wait for this one. Destroying the group doesn't, while anything
+        still refers to it, but gloo closes all its connections when a receive times out."""
+        for other in set(range(world_size())) - {self.rank}:
+            with suppress(RuntimeError):
+                receiving = dist.irecv(torch.zeros(1), src=other, tag=1)
+                assert receiving is not None
+                receiving.wait(timedelta(milliseconds=1))
+
+    def leave(self) -> None:
+        self._noticed.set()
+        self._watchdog.join()
+        if dist.is_initialized():
+            if self._has_failed:
+                self._hang_up()
+            dist.destroy_process_group()
+        # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
+        deadline = time.monotonic() + 2 * self._grace_seconds
+        with suppress(dist.DistError):
+            self._store.add("left", 1)
+            while self._store.add("left", 0) < world_size() and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+
+
+def _parsed(failure: bytes) -> tuple[int, str]:
+    rank, _, reason = failure.decode().partition(" ")
+    return int(rank), reason
+
+
+@contextmanager
+def process_group(
+    grace_seconds: float, before_exit: Callable[[str], object]
+) -> Iterator[SingleProcess]:
+    """A rank that is still busy `grace_seconds` after another has failed ends its process."""
+    if not is_launched():
+        yield SingleProcess()
+        return
+    group = ProcessGroup(grace_seconds, before_exit)
+    try:
+        yield group
+    finally:
+        group.leave()

@@ -1,0 +1,235 @@
+"""What a job writes into its run folder, and when. Only the main rank writes more than its log."""
+
+import logging
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from truestep.console import LogHandler
+from truestep.contracts import Observer
+from truestep.data.spec import Data
+from truestep.engine.checkpoint import Checkpointer
+from truestep.engine.history import Best, History
+from truestep.engine.loop import Trainer
+from truestep.engine.ranks import Ranks
+from truestep.environment import is_main_rank, own_rank
+from truestep.errors import UsageError
+from truestep.run.job import Job
+from truestep.run.start import Start, plan_start
+from truestep.signals import StopRequest
+from truestep.storage.checkpoint_files import CheckpointFiles
+from truestep.storage.files import made_if_used
+from truestep.storage.lock import FolderLock
+from truestep.storage.provenance import describe_start
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
+from truestep.storage.writer import RunWriter
+
+log = logging.getLogger(__name__)
+
+
+class Recorder(Observer):
+    def __init__(self, job: Job, handler: LogHandler, users_observers: Sequence[Observer]) -> None:
+        self.folder = RunFolder(job.folder)
+        self.files = CheckpointFiles(self.folder)
+        self.machine: dict[str, Any] = {}  # all that decides float rounding, beside the config
+        self.observers = list(users_observers) if is_main_rank() else []
+        self._job, self._handler = job, handler
+        self._writer = RunWriter(self.folder)
+        self._lock = FolderLock(job.folder)
+        self._start: Start | None = None  # set while the folder is this job's to write
+        self._trainer: Trainer | None = None  # set once the run has begun
+
+    @contextmanager
+    def claiming(self, ranks: Ranks) -> Iterator[Start]:
+        """Lock the folder, and find out what is to be done in it."""
+        with ExitStack() as claim:
+            start = None
+            if ranks.is_main:
+                claim.enter_context(made_if_used(self.folder.path))
+                claim.enter_context(self._lock)
+                claim.enter_context(closing(self._writer))
+                start = plan_start(self._job, self.files)
+            start = ranks.from_main(start)
+            assert start is not None
+            self._start = None if start.is_over else start
+            try:
+                yield start
+            finally:
+                self._start = None
+
+    def begin(
+        self,
+        trainer: Trainer,
+        data: Data,
+        task_settings: dict[str, Any],
+        start: Start,
+        stop: StopRequest,
+    ) -> Checkpointer:
+        """The first writes to the folder. Returns what writes its checkpoints."""
+        job, config, ranks = self._job, self._job.config, trainer.model.ranks
+        self._trainer = trainer
+        self.machine = {
+            "device": ranks.device.type,
+            "precision": trainer.precision.name,
+            "ranks": ranks.world_size,
+            "distributed": config.distributed.mode(ranks.world_size),
+            "micro_batch_size": config.trainer.micro_batch_size,
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+        }
+        self._handler.also_to(self.folder.log_file(ranks.rank))
+        if ranks.is_main:
+            self._write_beginning(trainer, data, start)
+        metadata = {
+            "config": config.plain(),
+            **data.spec.to_checkpoint(),
+            "task_settings": task_settings,
+            "data": data.fingerprint,
+            "machine": self.machine,
+            "from_python": job.from_python,
+            "code_directory": str(job.directory) if config.custom_options() else None,
+        }
+        return Checkpointer(
+            self.files if ranks.is_main else None,
+            metadata,
+            every_steps=config.checkpoint.every_steps,
+            every_minutes=config.checkpoint.every_minutes,
+            max_minutes=config.trainer.max_minutes,
+            ranks=ranks,
+            stop=stop,
+            after_save=lambda: self._writer.write_summary(self._summary("running")),
+        )
+
+    def _write_beginning(self, trainer: Trainer, data: Data, start: Start) -> None:
+        self._lock.sign()
+        step = trainer.history.step
+        record = self._record(start, step)
+        record["data"] = {
+            "sizes": {name: len(examples) for name, examples in data.splits.items()},
+            "fingerprint": data.fingerprint,
+            "task": data.spec.task,
+            "labels": data.spec.labels,
+            "target": data.spec.encoding.get("target"),
+            "columns": data.column_notes,
+        }
+        record["parameters"] = sum(p.numel() for p in trainer.model.bare.parameters())
+        self._writer.begin(self._job.config.plain(), record, self._summary("running"))
+        self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
+        self.files.go_back_to(start.source, step if start.source else None, trainer.best.step)
+        if data.rows and not (start.source and self.folder.split_file.exists()):
+            self._writer.write_split(data.rows)
+
+    def _record(self, start: Start, step: int) -> dict[str, Any]:
+        """run.json, with this start added."""
+        job = self._job
+        changes = [{"key": c.key, "old": c.old, "new": c.new} for c in start.changes]
+        this_start = describe_start(job.command, job.directory)
+        this_start |= {"step": step, "changes": changes, "machine": self.machine}
+        record = {"id": secrets.token_hex(6), "overrides": job.overrides, "starts": []}
+        record |= start.record
+        return record | {"starts": [*record["starts"], this_start]}
+
+    def attach(self, observers: list[Observer]) -> list[Observer]:
+        """All that watch the run: this recorder, these, the loggers, and the user's own."""
+        self.observers = [self, *observers, *self._loggers(), *self.observers]
+        return self.observers
+
+    def _loggers(self) -> list[Observer]:
+        job = self._job
+        if not is_main_rank():
+            return []
+        sweep_name = job.sweep.name if job.sweep else None
+        return job.config.logger.build(self.folder, job.label or job.folder.name, sweep_name)
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        if is_main_rank():
+            self._writer.append(record)
+
+    def log_last_updates(self) -> None:
+        """Those since the last line, which show how a run came to diverge."""
+        assert self._trainer is not None
+        history = self._trainer.history
+        if history.unlogged_updates and self._writer.last_logged_step < history.step:
+            record = history.close_step(self._trainer.loader.epoch, {}, with_training=True)
+            for observer in self.observers:
+                observer.on_record(record or {})
+
+    def write_details(self, name: str, details: dict[str, Any]) -> None:
+        """Numbers for the report's pictures."""
+        if is_main_rank():
+            self._writer.write_details(name, details)
+
+    def _summary(self, status: str, reason: str | None = None) -> dict[str, Any]:
+        trainer, settings = self._trainer, self._job.config.trainer
+        history, best = (trainer.history, trainer.best) if trainer else (History(), Best())
+        return {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "reason": reason,
+            "step": history.step,
+            "total_steps": trainer.total_steps if trainer else None,
+            "monitor": settings.monitor,
+            "monitor_mode": settings.chosen_monitor_mode(),
+            "last": dict(history.latest),
+            "best": {} if best.step is None else {"step": best.step, **best.scores},
+            "test": {},
+            "device": self.machine.get("device"),
+            "precision": self.machine.get("precision"),
+            "world_size": self.machine.get("ranks"),
+            "train_seconds": history.seconds,
+            "warnings": list(self._handler.warnings),
+        }
+
+    def end(
+        self, status: str, reason: str | None, test: dict[str, float] | None = None
+    ) -> dict[str, Any]:
+        """Collective. Returns the main rank's summary."""
+        assert self._trainer is not None
+        summary = self._summary(status, reason) | {"test": test or {}}
+        if is_main_rank():
+            if self._job.config.report and status != "interrupted":  # which is in a hurry
+                self._write_report(summary)
+            self._writer.write_summary(summary)  # last: a finished run is never written again
+        summary = self._trainer.model.ranks.from_main(summary)
+        self._end_observers(summary)
+        return summary
+
+    def _write_report(self, summary: dict[str, Any]) -> None:
+        from truestep.reports.run_page import write_run_page  # matplotlib takes a while
+
+        try:
+            write_run_page(self.folder, summary, brief=self._job.sweep is not None)
+        except Exception as error:
+            log.warning(f"The report could not be written, but the run is whole: {error!r}")
+
+    def _end_observers(self, summary: dict[str, Any]) -> None:
+        while self.observers:  # each hears of one end, even if another raises
+            self.observers.pop(0).on_end(summary)
+
+    def fail(self, reason: str, *, is_mistake: bool) -> None:
+        """A refused start leaves no trace, except in a sweep."""
+        has_begun = self._trainer is not None
+        if has_begun or not is_mistake or self._job.sweep:
+            with suppress(UsageError):  # a full disk can't take the reason either
+                if self.write_failure(reason) and not has_begun:
+                    self.observers += self._loggers()
+        self._end_observers(self._summary("failed", reason))
+
+    def write_failure(self, reason: str) -> bool:
+        """Whether the folder was this job's to write."""
+        if (start := self._start) is None:
+            return False
+        self._handler.also_to(self.folder.log_file(own_rank()))
+        if not is_main_rank():
+            return False
+        summary = self._summary("failed", reason)
+        if self._trainer is not None:
+            self._writer.write_summary(summary)
+        elif not start.summary:
+            self._writer.begin(self._job.config.plain(), self._record(start, 0), summary)
+        elif start.summary.get("status") not in ("finished", "diverged"):
+            self._writer.write_summary(start.summary | {"status": "failed", "reason": reason})
+        return True

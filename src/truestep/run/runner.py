@@ -1,0 +1,95 @@
+"""One run, top to bottom."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from truestep import randomness
+from truestep.contracts import Observer
+from truestep.data.spec import Data
+from truestep.diagnose.preflight import preflight
+from truestep.diagnose.probe import Probe
+from truestep.diagnose.replay import explain
+from truestep.engine.hardware import choose_threads
+from truestep.engine.loop import Trainer
+from truestep.errors import Diverged, Interrupted
+from truestep.observers.progress import progress_display
+from truestep.observers.snapshots import snapshots_for
+from truestep.run import components, messages
+from truestep.run.final_test import test_best_checkpoint
+from truestep.run.job import Job
+from truestep.run.recorder import Recorder
+from truestep.run.session import open_session
+from truestep.signals import StopRequest
+
+
+def run_job(
+    job: Job, stop: StopRequest, users_observers: Sequence[Observer] = ()
+) -> dict[str, Any]:
+    """Returns the run's summary, on every rank. A failure is recorded, and raised."""
+    config = job.config
+    with open_session(job, users_observers) as (ranks, start, recorder, cleanup):
+        if start.is_over:
+            messages.print_already_over(job, start.summary)
+            return start.summary | {"skipped": True}
+        resuming = start.checkpoint is not None
+
+        data = components.load_data(config, start.stored_spec, cached=job.sweep is not None)
+        start.check_data(data.fingerprint, ranks)
+        data = config.debug.restrict(data, config.trainer.batch_size, config.seed)
+        task_settings = config.task.settings(data)
+
+        randomness.seed_all(config.seed, ranks.device)
+        model = config.model.build(data.spec)
+        task = config.task.build(data.spec, task_settings)
+        probe = components.make_probe(config, data, model, task, ranks)
+        components.prepare_model(config, probe, cleanup, resuming=resuming)
+        warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
+        torch.set_num_threads(_threads(job, probe, start.earlier_threads(ranks)))
+        typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
+
+        replica = components.replicate(config, model, ranks, cleanup)
+        optimizer = config.optimizer.build(replica)
+        trainer = components.build_trainer(
+            config, data, replica, task, optimizer, cleanup, stop, typical_loss
+        )
+        start.restore(trainer)
+
+        # Nothing can refuse the start any more, so the folder is written from here on.
+        checkpointer = recorder.begin(trainer, data, task_settings, start, stop)
+        messages.print_start(job, trainer, data, start, recorder.machine, warnings)
+        start.checkpoint = None  # as large as the model and the optimizer together
+        observers = recorder.attach(_observers(job, trainer, data, recorder, cleanup))
+
+        try:
+            trainer.run(checkpointer, observers)
+            test = test_best_checkpoint(config, trainer, data, checkpointer, recorder)
+        except Interrupted as interruption:
+            summary = recorder.end("interrupted", str(interruption))
+        except Diverged as divergence:
+            recorder.log_last_updates()
+            summary = recorder.end("diverged", explain(trainer, divergence, data.locate))
+        else:
+            messages.warn_if_nothing_was_learnt(trainer)
+            summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
+        messages.print_end(job, summary)
+        return summary
+
+
+def _threads(job: Job, probe: Probe, earlier: int | None) -> int:
+    threads = job.config.trainer.threads
+    return choose_threads(probe.work(), job.cores, earlier) if threads == "auto" else threads
+
+
+def _observers(
+    job: Job, trainer: Trainer, data: Data, recorder: Recorder, cleanup: ExitStack
+) -> list[Observer]:
+    config, ranks = job.config, trainer.model.ranks
+    on_terminal = ranks.is_main and job.sweep is None
+    observers = [progress_display(config.trainer.monitor, on_terminal)]
+    if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
+        largest_pass = components.largest_evaluation_pass(config, ranks)
+        observers += snapshots_for(trainer, data, largest_pass, recorder.write_details)
+    return observers + config.debug.build(trainer, job.folder, recorder.write_details, cleanup)

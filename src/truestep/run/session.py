@@ -1,0 +1,105 @@
+"""What surrounds a run: its ranks, its folder's lock, its log, and what happens if it fails."""
+
+import logging
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from truestep import randomness
+from truestep.config.schema import Config
+from truestep.console import routing_log
+from truestep.contracts import Observer
+from truestep.engine.hardware import global_switches
+from truestep.engine.loader import is_out_of_memory
+from truestep.engine.ranks import Ranks
+from truestep.environment import is_main_rank, world_size
+from truestep.errors import AnotherRankFailed, UsageError, reason_for
+from truestep.run.job import Job
+from truestep.run.process_group import SingleProcess, process_group
+from truestep.run.recorder import Recorder
+from truestep.run.start import Start
+from truestep.user_code import working_in
+
+log = logging.getLogger(__name__)
+
+# How long a rank may stay busy after another has failed. Leaving would end a whole sweep.
+GRACE_SECONDS, TRIAL_GRACE_SECONDS = 4, 60
+
+
+class Session(NamedTuple):
+    ranks: Ranks
+    start: Start
+    recorder: Recorder
+    cleanup: ExitStack
+
+
+@contextmanager
+def open_session(job: Job, users_observers: Sequence[Observer]) -> Iterator[Session]:
+    with routing_log(to_terminal=is_main_rank() and job.sweep is None) as handler:
+        recorder = Recorder(job, handler, users_observers)
+        grace = TRIAL_GRACE_SECONDS if job.sweep else GRACE_SECONDS
+        with (
+            process_group(grace, recorder.write_failure) as group,
+            ExitStack() as cleanup,
+            _recording_failure(recorder, group),
+            _explaining_failure(job.config),
+        ):
+            ranks = group.join(job.config)
+            cleanup.enter_context(global_switches(ranks.device, job.config.trainer.deterministic))
+            cleanup.enter_context(randomness.forked(ranks.device))
+            start = cleanup.enter_context(recorder.claiming(ranks))
+            cleanup.enter_context(working_in(job.directory))
+            yield Session(ranks, start, recorder, cleanup)
+
+
+@contextmanager
+def _recording_failure(recorder: Recorder, group: SingleProcess) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        is_mistake = isinstance(error, UsageError)
+        rank, reason = group.first_failure(reason_for(error))
+        if rank == group.rank:
+            log.debug(reason if is_mistake else traceback.format_exc().rstrip())
+        elif not is_mistake:
+            reason = f"Rank {rank}: {reason}"
+        recorder.fail(reason, is_mistake=is_mistake)
+        if rank != group.rank:
+            raise AnotherRankFailed(rank, reason) from None
+        raise
+
+
+@contextmanager
+def _explaining_failure(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as leaving:  # in the user's code; it would end a whole sweep
+        raise RuntimeError(f"sys.exit({leaving.code!r}) was called") from leaving
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        detail = str(error).partition("\n")[0][:300] or type(error).__name__
+        lines = [f"Out of memory ({detail})\nWhat this config has left to try:", *_remedies(config)]
+        raise UsageError("\n  ".join(lines)) from error
+
+
+def _remedies(config: Config) -> Iterator[str]:
+    """Against running out of memory. Those come first that don't change the experiment."""
+    trainer, ranks = config.trainer, world_size()
+    pass_size = trainer.micro_batch_size or math.ceil(trainer.batch_size / ranks)
+    if pass_size != "auto" and pass_size > 1:
+        smaller = "auto" if ranks == 1 else pass_size // 2
+        yield f"trainer.micro_batch_size={smaller}: smaller passes"
+    if not trainer.activation_checkpointing:
+        yield "trainer.activation_checkpointing=true: recompute"
+    if ranks > 1 and config.distributed.name != "fsdp":
+        yield "distributed=fsdp: share the weights out among the ranks"
+    if config.precision.name == "fp32":
+        yield "precision=amp: activations in 16 bits"
+    if config.optimizer.name in ("adam", "adamw"):
+        yield "optimizer=adamw8bit: a quarter of the state"
+    if trainer.ema_decay is not None:
+        yield "trainer.ema_decay=null: no second copy of the weights"
+    yield "a smaller model, or smaller inputs"

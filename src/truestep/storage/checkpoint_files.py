@@ -1,0 +1,158 @@
+"""The checkpoint files of a run.
+
+`previous.pt` is the `last.pt` before this one. A resume goes back to one of the two, and needs the
+best checkpoint as it was then: `best-at-STEP.pt` keeps that after `best.pt` has moved on.
+"""
+
+import logging
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from truestep.errors import UsageError
+from truestep.storage import files
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
+
+log = logging.getLogger(__name__)
+
+
+class DamagedCheckpoint(UsageError):
+    pass
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint or state dict, on the CPU. Never unpickles code."""
+    try:
+        # torch.load doesn't check its own checksums, so a flipped bit would pass.
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                    raise ValueError("a checksum doesn't match")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{path} does not exist.") from None
+    except pickle.UnpicklingError as error:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds more than tensors and plain values. Loading objects "
+            "could run code, so it is refused; save model.state_dict() instead."
+        ) from error
+    except Exception as error:  # damage can surface as nearly any exception
+        reason = str(error).split(". ")[0] or type(error).__name__
+        raise DamagedCheckpoint(f"{path} is damaged ({reason}).") from error
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(f"{path} holds a {type(content).__name__}, not a checkpoint.")
+    check_format(content, path)
+    return content
+
+
+def read_run_checkpoint(path: Path) -> dict[str, Any]:
+    checkpoint = read_checkpoint(path)
+    if not {"format_version", "step", "config", "model_state_dict"} <= checkpoint.keys():
+        raise DamagedCheckpoint(f"{path} is not a truestep checkpoint.")
+    return checkpoint
+
+
+def find_checkpoint(run: Path, which: str | None = None) -> Path:
+    """A run's `best` or `last`; without a wish, the best that it has. A file stands for itself."""
+    if run.expanduser().is_file() and which is None:
+        return run.expanduser().absolute()
+    folder = RunFolder.open(run)
+    paths = [folder.checkpoints / f"{name}.pt" for name in ([which] if which else ["best", "last"])]
+    if not (found := [path for path in paths if path.exists()]):
+        raise UsageError(f"{folder.path} has no {which or 'saved'} checkpoint.")
+    if found[0] != paths[0]:
+        log.warning(f"{folder.path} has no best checkpoint, so the last one is used.")
+    return found[0]
+
+
+def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights that evaluation used: the EMA, if there is one."""
+    return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
+
+
+class CheckpointFiles:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.last = folder.checkpoints / "last.pt"
+        self.previous = folder.checkpoints / "previous.pt"
+        self.best = folder.checkpoints / "best.pt"
+        self._last_step: int | None = None  # None while last.pt is missing or damaged
+        self._best_step: int | None = None
+        self._best_of_last: int | None = None
+
+    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The checkpoint to resume from, if one was ever written. Changes nothing."""
+        problems = []
+        for path in (self.last, self.previous):
+            if path.exists():
+                try:
+                    checkpoint = read_run_checkpoint(path)
+                except DamagedCheckpoint as damage:
+                    problems.append(str(damage))
+                    continue
+                if path != self.last:
+                    problem = problems[0] if problems else f"{self.last} is missing."
+                    log.warning(
+                        f"{problem} Falling back to {path.name}, step {checkpoint['step']}."
+                    )
+                return path, checkpoint
+        if problems:
+            raise UsageError(
+                f"{' '.join(problems)} No whole checkpoint is left to resume from. Remove the "
+                "damaged files to start over, or begin a new run with init_from."
+            )
+        return None
+
+    def go_back_to(self, source: Path | None, step: int | None, best_step: int | None) -> None:
+        """Make last.pt and best.pt what they were when `source` was saved."""
+        if source == self.previous:
+            files.duplicate(self.previous, self.last)
+        self._last_step, self._best_step, self._best_of_last = step, best_step, best_step
+        if best_step is None:
+            self.best.unlink(missing_ok=True)
+        elif self._kept(best_step).exists():
+            files.duplicate(self._kept(best_step), self.best)
+        elif best_step == step and not self._best_is_at(best_step):
+            files.duplicate(self.last, self.best)
+        elif not self._best_is_at(best_step):
+            log.warning(f"The best checkpoint, of step {best_step}, is lost or damaged.")
+            self.best.unlink(missing_ok=True)
+
+    def _best_is_at(self, step: int) -> bool:
+        try:
+            return read_run_checkpoint(self.best)["step"] == step
+        except DamagedCheckpoint:
+            return False
+
+    def save_last(self, state: dict[str, Any], best_step: int | None) -> None:
+        if self._folder.metrics_file.exists():
+            files.sync(self._folder.metrics_file)  # a checkpoint must never be ahead of its lines
+        is_newer = self._last_step not in (None, state["step"])
+        if is_newer:
+            files.duplicate(self.last, self.previous)
+        _write(self.last, state)
+        if is_newer:
+            needed = {self._kept(self._best_of_last), self._kept(best_step)}
+            for path in set(self._folder.checkpoints.glob("best-at-*.pt")) - needed:
+                path.unlink()
+        self._last_step, self._best_of_last = state["step"], best_step
+
+    def save_best(self, state: dict[str, Any]) -> None:
+        if self.best.exists() and self._best_step == self._best_of_last:
+            files.duplicate(self.best, self._kept(self._best_step))
+        _write(self.best, state)
+        self._best_step = state["step"]
+
+    def _kept(self, step: int | None) -> Path:
+        return self._folder.checkpoints / f"best-at-{step}.pt"
+
+
+def _write(path: Path, state: dict[str, Any]) -> None:
+    with files.atomic_write(path) as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:  # torch's writer hides the system's error behind its own
+            raise files.WriteFailed(path, error.__context__ or error) from error

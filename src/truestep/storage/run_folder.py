@@ -1,0 +1,137 @@
+"""The names in a run folder, and reading one. Needs no torch."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truestep.errors import UsageError
+from truestep.storage.files import read_json
+from truestep.storage.lock import is_locked
+
+FORMAT_VERSION = 1
+
+
+def check_format(content: dict[str, Any], source: Path) -> None:
+    version = content.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UsageError(
+            f"{source} has format_version {version}, from a newer truestep; this one reads up to "
+            f"{FORMAT_VERSION}. Upgrade truestep to open it."
+        )
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: str | Path) -> "RunFolder":
+        """The run that a user named, by its folder or by a checkpoint in it."""
+        path = Path(path).expanduser().absolute()
+        if path.is_file() and path.parent.name == "checkpoints":
+            path = path.parent.parent
+        folder = cls(path)
+        if not folder.holds_run():
+            what = "holds no config.yaml" if path.exists() else "does not exist"
+            if (path / "sweep.json").exists():
+                what = "is a sweep; name one of the trials in it"
+            raise UsageError(f"{path} is not a run folder: it {what}.")
+        return folder
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def record_file(self) -> Path:
+        """Where the run came from: commands, code, libraries, data and changes on resume."""
+        return self.path / "run.json"
+
+    @property
+    def split_file(self) -> Path:
+        return self.path / "split.npz"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def details(self) -> Path:
+        """The numbers behind the report's pictures."""
+        return self.path / "details"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    def log_file(self, rank: int) -> Path:
+        return self.path / f"rank{rank}.log"
+
+    def holds_run(self) -> bool:
+        """Whether a run was started here. One from a newer format is refused."""
+        self.summary()
+        self.record()
+        return self.config_file.is_file()
+
+    def config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UsageError(f"{self.config_file} can't be read: {error}") from error
+        if not isinstance(config, dict) or "trainer" not in config:
+            raise UsageError(f"{self.config_file} is not the config of a truestep run.")
+        return config
+
+    def summary(self) -> dict[str, Any]:
+        return self._versioned(self.summary_file)
+
+    def current_summary(self) -> dict[str, Any]:
+        """The summary, corrected for a run that died without a word or hasn't begun."""
+        summary = self.summary()
+        if summary.get("status", "running") == "running" and not is_locked(self.path):
+            began = bool(summary) or self.config_file.exists()
+            reason = "It was killed before it could say so." if began else "It has not started."
+            return {"step": 0} | summary | {"status": "interrupted", "reason": reason}
+        return {"status": "running", "step": 0} | summary
+
+    def record(self) -> dict[str, Any]:
+        return self._versioned(self.record_file)
+
+    def _versioned(self, path: Path) -> dict[str, Any]:
+        content = read_json(path)
+        check_format(content, path)
+        return content
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return (record for record, _ in complete_lines(self.metrics_file))
+
+    def step_details(self, kind: str) -> dict[int, dict[str, Any]]:
+        """What an observer kept of single steps, in order."""
+        found = {int(path.stem): read_json(path) for path in self.details.glob(f"{kind}/*.json")}
+        return {step: found[step] for step in sorted(found) if found[step]}
+
+
+def complete_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """The records of a metrics file with their lines, leaving out any that a kill has torn."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                yield record, line

@@ -1,0 +1,94 @@
+"""A sweep folder: its plan, and its trials as far as they have come. Needs no torch."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import UsageError
+from truestep.keys import flatten, key_of, show
+from truestep.storage.files import read_json, write_json
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
+
+
+@dataclass
+class Trial:
+    name: str  # its folder, relative to the sweep's
+    folder: RunFolder
+    overrides: list[str]
+    summary: dict[str, Any]
+    config: dict[str, Any]  # by dotted key; empty if the trial hasn't started
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]
+
+    def value(self, key: str) -> Any:
+        """Of a key as on the command line. For a group, that is the option's name."""
+        if key in self.config and self.config[key] != {}:
+            return self.config[key]
+        typed = [override for override in self.overrides if key_of(override) == key]
+        return _parsed(typed[-1].partition("=")[2]) if typed else self.config.get(f"{key}.name")
+
+
+def _parsed(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"null": None, "true": True, "false": False}.get(text.lower(), text.strip("'\""))
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @property
+    def plan_file(self) -> Path:
+        return self.path / "sweep.json"
+
+    @property
+    def table_file(self) -> Path:
+        return self.path / "sweep.csv"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    def plan(self) -> dict[str, Any]:
+        plan = read_json(self.plan_file)
+        check_format(plan, self.plan_file)
+        return {"program": "truestep train", "flags": [], "swept": [], "trials": {}} | plan
+
+    def add_to_plan(
+        self, trials: Mapping[str, list[str]], swept: Iterable[str], **notes: Any
+    ) -> None:
+        plan = {**self.plan(), **notes, "format_version": FORMAT_VERSION}
+        plan["swept"] = list(dict.fromkeys([*plan["swept"], *swept]))
+        plan["trials"] = plan["trials"] | dict(trials)
+        write_json(self.plan_file, plan)
+
+    def trials(self) -> list[Trial]:
+        """Those that were planned, and any other run in the folder. Damage to one spares the
+        rest."""
+        planned = self.plan()["trials"]
+        found = sorted(file.parent.name for file in self.path.glob("*/config.yaml"))
+        return [self._trial(name, planned.get(name)) for name in dict.fromkeys([*planned, *found])]
+
+    def _trial(self, name: str, overrides: list[str] | None) -> Trial:
+        folder = RunFolder(self.path / name)
+        try:
+            overrides = overrides or folder.record().get("overrides", [])
+            config = flatten(folder.config()) if folder.holds_run() else {}
+            summary = folder.current_summary()
+        except UsageError as problem:
+            config, summary = {}, {"status": "failed", "reason": str(problem)}
+        return Trial(name, folder, overrides or [], summary, config)
+
+    def swept_keys(self, trials: list[Trial]) -> list[str]:
+        """Also keys that differ only because the sweep was started again with another value."""
+        typed = dict.fromkeys(key_of(override) for trial in trials for override in trial.overrides)
+        differing = [key for key in typed if len({show(trial.value(key)) for trial in trials}) > 1]
+        operational = ("report", "logger", "checkpoint", "trainer.max_minutes")
+        differing = [key for key in differing if not key.startswith(operational)]
+        return list(dict.fromkeys([*self.plan()["swept"], *differing]))

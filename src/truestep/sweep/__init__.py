@@ -1,0 +1,1 @@
+"""Many runs: in turn, side by side, or on SLURM."""

@@ -1,0 +1,149 @@
+"""A sweep's trials: each is known by its config, and run unless it is over."""
+
+import hashlib
+import json
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from truestep.config.compose import Composer
+from truestep.console import say
+from truestep.environment import is_main_rank, program, world_size
+from truestep.formatting import nearby, number
+from truestep.keys import flatten, key_of, show
+from truestep.options import OnResume
+from truestep.run.job import Job
+from truestep.signals import StopRequest
+from truestep.storage.run_folder import RunFolder
+from truestep.storage.sweep_folder import SweepFolder
+from truestep.sweep.trial import run_trial
+
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
+
+LONGEST_NAME = 120
+Runner = Callable[[Sequence[Job], StopRequest], Iterator[tuple[Job, dict[str, Any]]]]
+
+
+class SweepStopped(BaseException):
+    """Not an Exception, which Hydra's launcher would take for one trial's failure."""
+
+
+class Sweep:
+    """Hydra's task function for a sweep. truestep's own launchers use its other methods."""
+
+    def __init__(
+        self, composer: Composer, folder: Path, swept: list[str], command: str, stop: StopRequest
+    ) -> None:
+        self.folder = SweepFolder(folder)
+        self.swept = swept
+        self.stop = stop
+        self.total: int | None = None  # unknown under a sweeper that chooses as it goes
+        self.statuses: dict[Path, str] = {}
+        self.cleanup = ExitStack()  # for what a launcher keeps between batches
+        self._composer, self._command = composer, command
+        self._names = {name.rpartition("-")[2]: name for name in self.folder.plan()["trials"]}
+        self._started, self._trained = time.monotonic(), 0
+
+    def __call__(self, task_config: DictConfig) -> float:
+        hydra = HydraConfig.get()
+        overrides, subdir = list(hydra.overrides.task), hydra.sweep.subdir
+        job = self.job_for(self._composer.checked(task_config), overrides, subdir)
+        self.plan([job])
+        self.leave_if_stopped()
+        return self.record_result(job, run_trial(job, self.stop))
+
+    def launch(self, configs: Sequence[DictConfig], run: Runner) -> list[float]:
+        """Trials that run in other processes: `run` yields each with its summary as it ends."""
+        jobs = [self.job_from(composed) for composed in configs]
+        self.plan(jobs)
+        scores, to_run = {}, []
+        for job in {job.folder: job for job in jobs}.values():
+            summary = RunFolder(job.folder).summary()
+            if summary.get("status") in ("finished", "diverged"):
+                scores[job.folder] = self.record_result(job, summary | {"skipped": True})
+            else:
+                to_run.append(job)
+        for job, summary in run(to_run, self.stop):
+            scores[job.folder] = self.record_result(job, summary)
+        self.leave_if_stopped()
+        return [scores[job.folder] for job in jobs]
+
+    def job_from(self, composed: DictConfig) -> Job:
+        config = self._composer.checked(composed)
+        hydra = composed.hydra
+        return self.job_for(config, list(hydra.overrides.task), hydra.sweep.subdir)
+
+    def job_for(self, config: "Config", overrides: list[str], subdir: object) -> Job:
+        flat = flatten(config.plain())
+        typed = {key_of(override): override.partition("=")[2] for override in overrides}
+        values = {key: show(flat[key]) if key in flat else typed.get(key) for key in self.swept}
+        name = str(subdir) if str(subdir) != "." else self._name(config, values)
+        label = " ".join(f"{key}={value}" for key, value in values.items())
+        folder = self.folder.path
+        return Job(
+            config, folder / name, overrides, sweep=folder, label=label, command=self._command
+        )
+
+    def _name(self, config: "Config", values: dict[str, Any]) -> str:
+        """Its swept values for people, and a digest of its config by which it is found again."""
+        # Without defaults, so that a key that a later release adds renames no trial.
+        flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
+        identity = {}
+        for key, value in flat.items():
+            is_swept = key in values or key.partition(".")[0] in values
+            if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
+                identity[key] = value
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+        words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
+        readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
+        return self._names.setdefault(digest, f"{readable}-{digest}")
+
+    def plan(self, jobs: Sequence[Job]) -> None:
+        trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
+        if is_main_rank() and not trials.items() <= self.folder.plan()["trials"].items():
+            self.folder.add_to_plan(
+                trials, self.swept, program=program(), flags=self._composer.flags
+            )
+
+    def leave_if_stopped(self) -> None:
+        if self.stop.agreed or (self.stop and world_size() == 1):
+            raise SweepStopped
+
+    def record_result(self, job: Job, summary: dict[str, Any]) -> float:
+        """Show a trial's line. Returns its monitored metric, or the worst value if it has none."""
+        status, monitor = summary["status"], job.config.trainer.monitor
+        score = (summary.get("best") or {}).get(monitor) if status == "finished" else None
+        self.statuses[job.folder] = status
+        if summary.get("skipped"):
+            status += " earlier"
+        else:
+            self._trained += 1
+        if is_main_rank():
+            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary, score)}")
+        worst = math.inf if job.config.trainer.chosen_monitor_mode() == "min" else -math.inf
+        return worst if score is None or math.isnan(score) else score
+
+    def _progress(self) -> str:
+        done = len(self.statuses)
+        if self.total is None:
+            return f"[{done}]"
+        left = (time.monotonic() - self._started) / max(1, self._trained) * (self.total - done)
+        minutes, seconds = divmod(round(left), 60)
+        return f"[{done:>{len(str(self.total))}}/{self.total}, {minutes}:{seconds:02} left]"
+
+
+def _outcome(job: Job, summary: dict[str, Any], score: float | None) -> str:
+    if summary["status"] == "finished":
+        return f"{job.config.trainer.monitor} {number(score)}"
+    if summary["status"] == "failed":
+        log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))
+        return f"{str(summary['reason']).splitlines()[0][:200]}  (see {log})"
+    return f"at step {summary.get('step', 0):,}"

@@ -1,0 +1,127 @@
+"""Running a sweep's trials side by side on this machine."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import resource_tracker
+from typing import Any
+
+import torch
+
+from truestep.environment import usable_cores
+from truestep.errors import UsageError
+from truestep.run.job import Job
+from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded
+from truestep.sweep.trial import record_lost, run_trial
+
+_workers_stop = StopRequest()
+
+
+def _start_worker(gpu: str | None) -> None:
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as in a single run
+    for number in STOP_SIGNALS:
+        signal.signal(number, _workers_stop.handle)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    """At once, so that a killed sweep that is started again finds its trials' folders free."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    multiprocessing.connection.wait([parent.sentinel])
+    os._exit(1)
+
+
+def _work(job: Job) -> dict[str, Any]:
+    return run_trial(job, _workers_stop)
+
+
+class Worker:
+    """A pool of one process, so that a trial that crashes it takes no other trial with it."""
+
+    def __init__(self, gpu: str | None) -> None:
+        self._gpu = gpu
+        self._pool: ProcessPoolExecutor | None = None
+
+    def submit(self, job: Job) -> Future[dict[str, Any]]:
+        resource_tracker.ensure_running()  # starting it would unblock the signals
+        if self._pool is None:
+            context = multiprocessing.get_context("spawn")  # a forked process can't use CUDA
+            self._pool = ProcessPoolExecutor(1, context, _start_worker, (self._gpu,))
+        with children_shielded():
+            return self._pool.submit(_work, job)
+
+    def ask_to_stop(self) -> None:
+        for pid in getattr(self._pool, "_processes", None) or ():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
+            self._pool = None
+
+
+def visible_gpus() -> list[str]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+class WorkerPool:
+    """They live as long as the sweep, so imports and the parsing of data are paid once in each."""
+
+    def __init__(self, count: Any) -> None:
+        if count != "auto" and (type(count) is not int or count < 1):
+            raise UsageError(
+                f"hydra.launcher.workers={count} must be auto or a whole number above 0."
+            )
+        self._count = count
+        self._workers: list[Worker] = []
+
+    def run(self, jobs: Sequence[Job], stop: StopRequest) -> Iterator[tuple[Job, dict[str, Any]]]:
+        """Each job with its summary, as they end. After a signal, no more are started."""
+        if not self._workers and jobs:
+            gpus = visible_gpus() if any(job.config.device != "cpu" for job in jobs) else []
+            count = (len(gpus) or usable_cores()) if self._count == "auto" else self._count
+            self._workers = [Worker(gpus[i % len(gpus)] if gpus else None) for i in range(count)]
+        waiting, idle = deque(jobs), deque(self._workers[: len(jobs)])
+        cores = max(1, usable_cores() // max(1, len(idle)))
+        running: dict[Future[dict[str, Any]], tuple[Worker, Job]] = {}
+        while running or (waiting and not stop):
+            while waiting and idle and not stop:
+                worker, job = idle.popleft(), waiting.popleft()
+                running[worker.submit(replace(job, cores=cores))] = worker, job
+            if stop:
+                for worker, _ in running.values():
+                    worker.ask_to_stop()
+            for future in wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done:
+                worker, job = running.pop(future)
+                idle.append(worker)
+                try:
+                    yield job, future.result()
+                except BrokenProcessPool:
+                    worker.close()
+                    reason = "Its process died: killed, out of memory, or crashed."
+                    yield job, record_lost(job, reason)
+
+    def close(self) -> None:
+        with ThreadPoolExecutor() as threads:  # a process with torch takes a second to end
+            list(threads.map(Worker.close, self._workers))

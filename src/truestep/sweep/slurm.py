@@ -1,0 +1,167 @@
+"""A sweep's trials as a SLURM job array: submitting, waiting, and what each task does."""
+
+import os
+import pickle
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from truestep.console import say
+from truestep.environment import is_main_rank, quieten_torch, usable_cores
+from truestep.errors import UsageError
+from truestep.formatting import counted
+from truestep.run.job import EXIT_STATUS, Job
+from truestep.signals import StopRequest, catching_signals
+from truestep.sweep.trial import record_lost, run_trial
+
+# submitit takes these without the prefix that it wants on SLURM's own settings.
+GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
+GENERAL |= {"name", "stderr_to_stdout"}
+LONGEST_POLL, LONGEST_OUTAGE = 15.0, 600.0  # seconds
+NEVER_STARTS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "JobHeld", "held")
+
+
+def require_sbatch() -> None:
+    if shutil.which("sbatch") is None:
+        raise UsageError(
+            "hydra/launcher=slurm needs sbatch, which is not on the PATH. Submit from the "
+            "cluster's login node, or use hydra/launcher=parallel on this machine."
+        )
+
+
+def run_array(
+    settings: Mapping[str, Any], jobs: Sequence[Job], stop: StopRequest
+) -> Iterator[tuple[Job, dict[str, Any]]]:
+    """Each job with its summary, as they end. A signal cancels them, and they save."""
+    if not jobs:
+        return
+    submitted = _submit(dict(settings), jobs)
+    waiting = {handle.job_id: (job, handle) for job, handle in zip(jobs, submitted, strict=True)}
+    array = submitted[0].job_id.partition("_")[0]
+    trials = counted(len(jobs), "trial")
+    say(f"Submitted {trials} as SLURM job {array}. Ctrl-C cancels, and they save.")
+    started, cancelled = time.monotonic(), False
+    told: set[str] = set()
+    while waiting:
+        if stop and not cancelled:
+            cancelled = _slurm("scancel", array).returncode == 0
+        queue = _queue(array)
+        for reason in {r for r in queue.values() if any(w in r for w in NEVER_STARTS)} - told:
+            told.add(reason)
+            say(f"SLURM holds job {array} back, perhaps for good: {reason}.")
+        for job_id in sorted(waiting.keys() - queue.keys()):
+            job, handle = waiting.pop(job_id)
+            if job.folder.exists() or not cancelled:
+                output = handle.paths.stderr
+                reason = f"SLURM job {job_id} ended without a result. Its output: {output}"
+                yield job, record_lost(job, reason)
+        # Often at first, and then seldom, to spare the controller.
+        wake = time.monotonic() + min(LONGEST_POLL, 1 + (time.monotonic() - started) / 50)
+        while waiting and time.monotonic() < wake and bool(stop) == cancelled:
+            time.sleep(0.1)
+
+
+def _submit(settings: dict[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[Any]]:
+    most_requeues = settings.pop("max_num_timeout")
+    executor = submitit.AutoExecutor(settings.pop("submitit_folder"), cluster="slurm")
+    # The warning must leave a short job some time to train.
+    settings["signal_delay_s"] = min(settings["signal_delay_s"], settings["timeout_min"] * 30)
+    # A rank that dies before the ranks have met would leave the others waiting.
+    settings["srun_args"] = ["--kill-on-bad-exit=1"]
+    settings["additional_parameters"] = {"requeue": True} | settings["additional_parameters"]
+    for key, value in settings.items():
+        if value is not None:
+            executor.update_parameters(**{key if key in GENERAL else f"slurm_{key}": value})
+    # Unpacking a job imports torch, which must wait until its task has set up signals and ranks.
+    packed = [pickle.dumps(job) for job in jobs]
+    try:
+        return executor.map_array(run_task, packed, [most_requeues] * len(jobs))
+    except (FailedJobError, FailedSubmissionError) as error:
+        raise UsageError(
+            f"SLURM refused the job; check hydra.launcher's settings.\n{error}"
+        ) from None
+
+
+def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
+    # In a session of its own, or a Ctrl-C at the terminal would end it too.
+    return subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+
+
+def _queue(array: str) -> dict[str, str]:
+    """The array's jobs that haven't ended, each with SLURM's reason. It needs no accounting."""
+    deadline = time.monotonic() + LONGEST_OUTAGE
+    while True:
+        answer = _slurm("squeue", "--noheader", "--array", "--format=%i %r", f"--jobs={array}")
+        if answer.returncode == 0 or "Invalid job id" in answer.stderr:
+            return dict(line.partition(" ")[::2] for line in answer.stdout.splitlines())
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"squeue keeps failing ({answer.stderr.strip()}). "
+                f"Job {array} may still be running: "
+                "`truestep report` on the sweep's folder shows how far it is."
+            )
+        time.sleep(5)
+
+
+def run_task(packed_job: bytes, most_requeues: int) -> NoReturn:
+    """One rank of one trial. It exits with the run's status, since for a function that returns
+    SLURM shows COMPLETED and submitit leaves a result that would outlive a requeue."""
+    # submitit's own handler would requeue without saving.
+    with catching_signals(exiting=True) as stop:
+        _export_ranks()
+        quieten_torch()
+        job = pickle.loads(packed_job)
+        cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+        summary = run_trial(replace(job, cores=cores), stop)
+        status = summary["status"]
+        say(f"{job.folder}: {status}. {summary.get('reason') or ''}", sys.stderr)
+        if not is_main_rank():  # any other status would have srun kill rank 0 before it requeues
+            sys.exit(1 if status == "failed" else 0)
+        if status == "interrupted" and _should_requeue(stop, most_requeues):
+            answer = _slurm("scontrol", "requeue", submitit.JobEnvironment().job_id)
+            say(answer.stderr or "Requeued.", sys.stderr)
+        sys.exit(EXIT_STATUS[status])
+
+
+def _export_ranks() -> None:
+    """The variables that torchrun would set. CUDA_VISIBLE_DEVICES stays as SLURM made it."""
+    task = submitit.JobEnvironment()
+    if task.num_tasks == 1:
+        return
+    first_node = task.hostnames[0]  # a node's name needn't resolve; SLURM knows its address
+    address = _fields("node", first_node).get("NodeAddr", first_node)
+    attempt = 7 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    os.environ.update(
+        MASTER_ADDR=address,
+        MASTER_PORT=str(20_000 + attempt % 12_000),  # below the ports that Linux hands out
+        RANK=str(task.global_rank),
+        WORLD_SIZE=str(task.num_tasks),
+        LOCAL_RANK=str(task.local_rank),
+        LOCAL_WORLD_SIZE=str(task.num_tasks // task.num_nodes),
+    )
+
+
+def _fields(kind: str, name: str) -> dict[str, str]:
+    """What scontrol knows of a job or a node."""
+    records = _slurm("scontrol", "--oneliner", "show", kind, name).stdout
+    return dict(re.findall(r"(\w+)=(\S*)", records.partition("\n")[0]))
+
+
+def _should_requeue(stop: StopRequest, most_requeues: int) -> bool:
+    """scancel, preemption and the time limit all send TERM, so SLURM is asked which it was."""
+    job = _fields("job", submitit.JobEnvironment().job_id)
+    is_running = job.get("JobState") == "RUNNING"
+    if is_running and job.get("PreemptTime", "None") != "None":
+        return True
+    was_warned = is_running and signal.SIGUSR2 in stop.received
+    out_of_time = was_warned or job.get("Reason") == "TimeLimit"
+    return out_of_time and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < most_requeues

@@ -1,0 +1,22 @@
+"""What every option of `task` does."""
+
+from typing import Any
+
+from truestep.contracts import IGNORE_INDEX, Task
+from truestep.data.spec import Data, DataRequest, DataSpec
+from truestep.errors import UsageError
+from truestep.options import Option
+
+
+class TaskConfig(Option):
+    def data_request(self, stored: DataSpec | None = None) -> DataRequest:
+        return DataRequest(self.name, getattr(self, "ignore_index", IGNORE_INDEX), stored)
+
+    def settings(self, data: Data) -> dict[str, Any]:
+        """The task's arguments. Checkpoints keep them, since some follow from the data."""
+        if self.name != data.spec.task:
+            raise UsageError(f"task={self.name} doesn't suit this data. Leave task out.")
+        return self.model_dump(exclude={"name"})
+
+    def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
+        raise NotImplementedError

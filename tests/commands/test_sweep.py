@@ -1,0 +1,216 @@
+import csv
+import gc
+import os
+import shutil
+import signal
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from support import (
+    TINY,
+    Killed,
+    Run,
+    assert_same_run,
+    contents,
+    finish,
+    has_lines,
+    own,
+    start,
+    wait_for,
+)
+from support.tables import write_clean
+from truestep.data.tables import load
+from truestep.sweep import coordinator
+
+QUIET = ("report=false", "device=cpu")
+
+
+@pytest.fixture
+def sweep(cli):
+    def run(*overrides, folder="sweep", expect=0):
+        return cli(
+            "train", "--multirun", *QUIET, f"hydra.sweep.dir={folder}", *overrides, expect=expect
+        )
+
+    return run
+
+
+def rows(folder="sweep"):
+    with Path(folder, "sweep.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def trial(row, folder="sweep"):
+    return Run(Path(folder, row["run"]))
+
+
+def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train):
+    grid = ("optimizer.lr=1e-3,1e-2,1e-1,1e20", "trainer.clip_norm=1.0,null", "seed=0,1")
+    output = sweep(*TINY, "model.dropout=0.2", *grid, "report=true")
+    assert len(output.splitlines()) < 60 and "[16/16" in output
+    table = rows()
+    assert list(table[0])[:7] == [
+        "run",
+        "optimizer.lr",
+        "trainer.clip_norm",
+        "seed",
+        "status",
+        "reason",
+        "val/loss",
+    ]
+    assert [row["status"] for row in table] == ["finished"] * 12 + ["diverged"] * 4
+    assert all(trial(row).summary["step"] < 5 and row["reason"] for row in table[12:])
+    page = Path("sweep/report.html").read_text()
+    assert all(f'href="./{row["run"]}/report.html"' in page for row in table)
+    assert page.count("data:image/png") == 4
+
+    means = {
+        i: float(table[i]["val/loss"]) + float(table[i + 1]["val/loss"]) for i in range(0, 12, 2)
+    }
+    best = table[min(means, key=means.get)]
+    command = output.split("again:\n")[1].splitlines()[0].split()
+    assert_same_run(train(*command[2:]), trial(best))
+    assert_same_run(
+        train(*TINY, "model.dropout=0.2", "optimizer.lr=0.1", "trainer.clip_norm=null", "seed=1"),
+        trial(table[11]),
+    )
+
+
+def test_every_config_is_checked_before_the_first_trial(sweep):
+    assert "trainer.batch_size=0; none was started" in sweep("trainer.batch_size=8,0", expect=2)
+    assert "belongs to optimizer=sgd" in sweep(
+        "optimizer=sgd,adam", "optimizer.momentum=0.5", expect=2
+    )
+    assert "Choose 0 to 990" in sweep("scheduler.warmup_steps=5,1000", expect=2)
+    assert "there is no nest.py" in sweep("model._target_=torch.nn.Linear,nest.Mine", expect=2)
+    table = ("data=csv", f"data.path={write_clean('birds.csv')}")
+    assert "Did you mean mass?" in sweep(*table, "data.target=species,mas", expect=2)
+    assert not Path("sweep").exists()
+
+
+def test_trials_that_crash_are_reported_and_the_rest_go_on(sweep):
+    model = own("model", "Eventful", at=9)
+    output = sweep(*TINY[:1], *TINY[2:], *model, "+model.event=raise,exit,explode,none", expect=1)
+    assert [row["status"] for row in rows()] == ["failed", "failed", "diverged", "finished"]
+    lines = output.splitlines()
+    assert "planted failure" in lines[1] and "sys.exit(5)" in lines[2]
+    assert all("Traceback" in (trial(row).path / "rank0.log").read_text() for row in rows()[:2])
+    assert "model.event=none" in output.split("again:")[1]
+
+
+def test_a_trial_is_known_by_its_config(sweep):
+    sweep(*TINY, "optimizer.lr=1e-3,1e-2")
+    before = {path: v for path, v in contents("sweep").items() if path.parent.name != "sweep"}
+    output = sweep(*TINY, "seed=0,1", "optimizer.lr=0.1,0.010,0.001", "checkpoint.every_minutes=9")
+    assert output.count("finished earlier") == 2 and len(rows()) == 6
+    assert before.items() <= contents("sweep").items()
+    assert {(row["optimizer.lr"], row["seed"]) for row in rows()} == {
+        (lr, s) for lr in ("0.1", "0.01", "0.001") for s in "01"
+    }
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_sweep_ends_on_the_same_table(sweep, at_step, cli, number):
+    grid = (*TINY, "trainer.epochs=1,3,2", "optimizer.lr=0.01,1e20", "checkpoint.every_steps=4")
+    at_step(10, number)
+    if number == signal.SIGINT:
+        assert "To go on" in sweep(*grid, expect=75)
+    else:
+        with pytest.raises(Killed):
+            sweep(*grid)
+    cli("report", "sweep")
+    assert [row["status"] for row in rows()] == ["finished", "diverged"] + ["interrupted"] * 4
+    assert len(list(Path("sweep").glob("*/config.yaml"))) == 3
+    sweep(*grid)
+    sweep(*grid, folder="unbroken")
+    assert Path("sweep/sweep.csv").read_text() == Path("unbroken/sweep.csv").read_text()
+
+
+def test_a_half_lost_sweep_is_still_reported(sweep, cli):
+    sweep(*TINY, "optimizer.lr=0.1,0.01,0.001,0.0001")
+    folders = [trial(row).path for row in rows()]
+    shutil.rmtree(folders[0])
+    (folders[1] / "summary.json").write_text('{"stat')
+    (folders[2] / "config.yaml").write_text("[")
+    assert "optimizer.lr=0.0001" in cli("report", "sweep")
+    Path("sweep/sweep.json").unlink()
+    assert "optimizer.lr=0.0001" in cli("report", "sweep") and len(rows()) == 3
+
+
+def test_the_task_function_returns_the_monitored_metric(sweep, monkeypatch):
+    returned, call = [], coordinator.Sweep.__call__
+    monkeypatch.setattr(coordinator.Sweep, "__call__", lambda *a: returned.append(call(*a)))
+    sweep(*TINY, "trainer.monitor=val/accuracy", "optimizer.lr=0.1,1e20")
+    assert returned == [float(rows()[0]["val/accuracy"]), float("-inf")]
+
+
+def test_data_is_parsed_once(sweep, monkeypatch):
+    reads, read = [], load.read_table
+    monkeypatch.setattr(load, "read_table", lambda *a: reads.append(1) or read(*a))
+    sweep(
+        "data=csv",
+        f"data.path={write_clean('birds.csv')}",
+        "data.target=species",
+        "trainer.epochs=1",
+        "seed=0,1,2",
+    )
+    assert len(reads) == 1
+
+
+def test_nothing_is_left_behind_by_a_trial(sweep, monkeypatch):
+    states, run_trial = [], coordinator.run_trial
+
+    def watched(job, stop):
+        tracemalloc.start()
+        summary = run_trial(job, stop)
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        tensors = sum(type(thing).__name__ in ("Tensor", "Parameter") for thing in gc.get_objects())
+        states.append((kept, tensors, len(os.listdir("/dev/fd")), signal.getsignal(signal.SIGTERM)))  # noqa: PTH208
+        return summary
+
+    monkeypatch.setattr(coordinator, "run_trial", watched)
+    sweep(*TINY, "trainer.max_steps=2", "seed=range(5)")
+    assert len({state[1:] for state in states[1:]}) == 1 and states[-1][0] < 100_000
+
+
+def alive_in_group(leader):
+    stats = [
+        path.read_text().rpartition(")")[2].split()
+        for path in Path("/proc").glob("[0-9]*/stat")
+        if path.exists()
+    ]
+    return [fields for fields in stats if int(fields[2]) == leader and fields[0] != "Z"]
+
+
+def test_the_parallel_launcher_stops_resumes_and_outlives_a_dead_worker(train):
+    model = own("model", "Eventful", dropout=0.2, pause=0.01, at=50)
+    common = (*QUIET, *model, "trainer.max_steps=150", "trainer.threads=1")
+    command = (
+        "-m",
+        "hydra/launcher=parallel",
+        "hydra.launcher.workers=2",
+        "hydra.sweep.dir=sweep",
+        *common,
+        "+model.event=none,SIGKILL,other",
+    )
+    process = start(*command)
+    wait_for(lambda: any(map(has_lines, Path("sweep").glob("*"))))
+    os.killpg(process.pid, signal.SIGINT)
+    assert finish(process).status == 75
+    wait_for(lambda: not alive_in_group(process.pid), timeout=10)
+    assert [Run(file.parent).summary["status"] for file in Path("sweep").glob("*/config.yaml")] == [
+        "interrupted"
+    ] * 2
+
+    result = finish(start(*command))
+    assert result.status == 1 and [row["status"] for row in rows()] == [
+        "finished",
+        "failed",
+        "finished",
+    ]
+    assert "process died" in rows()[1]["reason"]
+    assert_same_run(trial(rows()[0]), train(*common, "++model.pause=0"))
