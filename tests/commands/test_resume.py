@@ -335,6 +335,25 @@ def test_own_code_is_found_from_another_directory(train, cli, at_step, monkeypat
     assert "Resuming at step 3" in cli("train", f"resume={tmp_path}/a=b")
 
 
+def without(run, key):
+    checkpoint = run.checkpoint()
+    del checkpoint[key]
+    torch.save(checkpoint, run.path / "checkpoints/last.pt")
+    return run
+
+
+def test_a_part_that_an_older_checkpoint_lacks_starts_fresh(stopped, resume, train):
+    run = resume(without(stopped(), "guard_state_dict"))
+    assert "no guard_state_dict, so that starts fresh" in run.output
+    assert largest_difference(run.weights, train(*LIVELY).weights) == 0
+
+
+def test_a_checkpoint_that_does_not_say_where_the_run_is_is_refused(stopped, resume):
+    assert (
+        "no loader_state_dict" in resume(without(stopped(), "loader_state_dict"), expect=2).output
+    )
+
+
 def test_the_run_of_format_1_opens_and_resumes(cli, resume, train):
     run = Run(Path(shutil.copytree(ROOT / "tests/fixtures/format_1", "old")))
     earlier = run.lines

@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from support import TINY, assert_same_bits, parts
+from support import TINY, assert_same_bits, largest_difference, parts
 from support.engine import trainer_for
 from truestep.optim import adam
 
@@ -122,3 +123,20 @@ def test_fused_sgd_takes_a_gradient_that_comes_late():
     assert model.extra == 0
     trainer.update()
     assert model.extra != 0
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd"])
+def test_a_global_step_hook_is_called_once_per_update(train, name):
+    calls = []
+    torch.optim.AdamW([torch.zeros(1)])  # from now on, PyTorch's own step calls the hooks too
+    with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+        train(*TINY, f"optimizer={name}", "trainer.max_steps=5")
+    assert len(calls) == 5
+
+
+def test_adam_gives_way_where_its_private_kernel_is_missing(train, monkeypatch):
+    fast = train(*TINY)
+    monkeypatch.delattr(torch, "_fused_adamw_")
+    plain = train(*TINY)
+    assert not groups_by_name(plain)["head.bias"]["fused"]
+    assert largest_difference(plain.weights, fast.weights) < 1e-6
