@@ -1,5 +1,4 @@
-"""Checks that compare two forward passes: what must not differ, and in which module it first
-does."""
+"""Checks that compare two forward passes, and find the module in which they first differ."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -18,9 +17,9 @@ from truestep.tensors import map_tensors, tensors_in
 Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
 
 
-def _passed(trial: Probe, batch: Batch) -> list[Call]:
-    with torch.no_grad(), tracing(trial.model) as trace:
-        trial.outputs(replace(batch, inputs=map_tensors(batch.inputs, Tensor.clone)))
+def _traced_calls(clone: Probe, batch: Batch) -> list[Call]:
+    with torch.no_grad(), tracing(clone.model) as trace:
+        clone.outputs(replace(batch, inputs=map_tensors(batch.inputs, Tensor.clone)))
     return trace.calls
 
 
@@ -45,18 +44,14 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
-    with probe.copied(training=False) as trial:
-        batch, before = trial.batch(), copy.deepcopy(trial.model.state_dict())
-        passes = [_passed(trial, batch) for _ in range(2)]
-        after = trial.model.state_dict()
-        with (
-            torch.no_grad(),
-            tracing(trial.model, lambda t: torch.tensor(t.grad_fn is not None)) as graphs,
-        ):
-            trial.outputs(batch)
-    changed = [
-        k for k, v in before.items() if isinstance(v, Tensor) and not torch.equal(v, after[k])
-    ]
+    with probe.copied(training=False) as clone:
+        batch, before = clone.batch(), copy.deepcopy(clone.model.state_dict())
+        passes = [_traced_calls(clone, batch) for _ in range(2)]
+        after = clone.model.state_dict()
+        with torch.no_grad(), tracing(clone.model, _has_graph) as graphs:
+            clone.outputs(batch)
+    tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
+    changed = [name for name, value in tensors.items() if not torch.equal(value, after[name])]
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         mend = "Update it only if self.training, and let eval() reach every module."
@@ -66,14 +61,17 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
         yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
     if graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
-        yield Finding(
-            "fault", graphs.calls[-1].place, evidence, "Remove torch.enable_grad from forward."
-        )
+        mend = "Remove torch.enable_grad from forward."
+        yield Finding("fault", graphs.calls[-1].place, evidence, mend)
+
+
+def _has_graph(tensor: Tensor) -> Tensor:
+    return torch.tensor(tensor.grad_fn is not None)
 
 
 def examples_are_independent(probe: Probe) -> Iterator[Finding]:
-    with probe.copied(training=False) as trial:
-        batch = trial.batch()
+    with probe.copied(training=False) as clone:
+        batch = clone.batch()
         size = len(batch)
         if size < 2:
             return
@@ -84,11 +82,12 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
         def kept(tensor: Tensor) -> Tensor | None:
             return tensor[1::2] if tensor.shape[:1] == (size,) else None
 
-        others = map_tensors(
-            batch.inputs, lambda t: t if kept(t) is None else t[order.to(t.device)]
-        )
-        _wake(trial)
-        passes = [_passed(trial, b) for b in (batch, replace(batch, inputs=others))]
+        def reordered(tensor: Tensor) -> Tensor:
+            return tensor if kept(tensor) is None else tensor[order.to(tensor.device)]
+
+        other = replace(batch, inputs=map_tensors(batch.inputs, reordered))
+        _randomise_zero_weights(clone)
+        passes = [_traced_calls(clone, b) for b in (batch, other)]
     if place := _source_of_difference(passes[0], passes[1], kept):
         yield Finding(
             "fault",
@@ -98,10 +97,10 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def _wake(trial: Probe) -> None:
+def _randomise_zero_weights(clone: Probe) -> None:
     """A layer that starts at zero would hide all that comes before it."""
     with torch.no_grad():
-        for parameter in trial.model.parameters():
+        for parameter in clone.model.parameters():
             if not parameter.any():
                 parameter.normal_(0, 0.1)
 
@@ -111,28 +110,28 @@ def no_look_ahead(probe: Probe) -> Iterator[Finding]:
     tokens = next(tensors_in(batch.inputs), None)
     if tokens is None or tokens.ndim != 2 or tokens.shape[1] < 2 or tokens.is_floating_point():
         return
-    if not (
-        isinstance(probe.task, LanguageModel) or _targets_are_next_tokens(tokens, batch.targets)
-    ):
+    is_language_model = isinstance(probe.task, LanguageModel)
+    if not (is_language_model or _targets_are_next_tokens(tokens, batch.targets)):
         return
     half = tokens.shape[1] // 2
     changed = tokens.clone()
     changed[:, half:] = torch.where(tokens[:, half:] == tokens.max(), tokens.min(), tokens.max())
-    other = replace(
-        batch, inputs=map_tensors(batch.inputs, lambda t: changed if t is tokens else t)
-    )
-    with probe.copied(training=False) as trial:
-        _wake(trial)
-        passes = [_passed(trial, b) for b in (batch, other)]
+    inputs = map_tensors(batch.inputs, lambda tensor: changed if tensor is tokens else tensor)
+    other = replace(batch, inputs=inputs)
+    with probe.copied(training=False) as clone:
+        _randomise_zero_weights(clone)
+        passes = [_traced_calls(clone, b) for b in (batch, other)]
 
     def earlier(tensor: Tensor) -> Tensor | None:
         return tensor[:, :half] if tensor.shape[:2] == tokens.shape else None
 
     if place := _source_of_difference(passes[0], passes[1], earlier):
-        evidence = (
-            "Outputs depend on later tokens, and here first, so the model can read its target."
+        yield Finding(
+            "fault",
+            place,
+            "Outputs depend on later tokens, and here first, so the model can read its target.",
+            "Give attention a causal mask (is_causal=True).",
         )
-        yield Finding("fault", place, evidence, "Give attention a causal mask (is_causal=True).")
 
 
 def _targets_are_next_tokens(tokens: Tensor, targets: Any) -> bool:

@@ -15,8 +15,9 @@ from truestep.tensors import tensors_in
 MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
 
 
-def _how_many(probe: Probe, split: str) -> int:
-    return MOST_IN_MEMORY if isinstance(probe.data.splits[split], ArrayExamples) else MOST_FETCHED
+def _sample_ids(probe: Probe, split: str) -> Tensor:
+    is_array = isinstance(probe.data.splits[split], ArrayExamples)
+    return probe.spread_ids(MOST_IN_MEMORY if is_array else MOST_FETCHED, split)
 
 
 def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterator[Finding]:
@@ -31,41 +32,39 @@ def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterato
                 return
 
 
+def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding]:
+    if not isinstance(probe.task, CrossEntropy):
+        return
+    classes, labels = probe.data.spec.outputs or 0, batch.targets.reshape(len(batch), -1)
+    wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
+    if wrong.any():
+        row, column = wrong.nonzero()[0].tolist()
+        place = probe.data.locate(split, int(batch.ids[row]))
+        evidence = f"The label {labels[row, column]} is out of range: 0 to {classes - 1}."
+        yield Finding("fatal", place, evidence, "Mend it, or set task.ignore_index.")
+
+
 def all_values(probe: Probe) -> Iterator[Finding]:
-    classes = probe.data.spec.outputs or 0
     for split in probe.data.splits:
-        for ids in probe.spread_ids(_how_many(probe, split), split).split(256):
+        for ids in _sample_ids(probe, split).split(256):
             batch = probe.fetch(ids, split)
-            found = list(values_in_batch(probe, batch, split))
-            if isinstance(probe.task, CrossEntropy) and not found:
-                labels = batch.targets.reshape(len(batch), -1)
-                wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
-                for row, column in wrong.nonzero()[:1].tolist():
-                    evidence = (
-                        f"The label {labels[row, column]} is out of range: 0 to {classes - 1}."
-                    )
-                    place = probe.data.locate(split, int(ids[row]))
-                    found = [
-                        Finding("fatal", place, evidence, "Mend it, or set task.ignore_index.")
-                    ]
-            if found:
-                yield found[0]
+            not_finite = next(values_in_batch(probe, batch, split), None)
+            if first := not_finite or next(_labels_in_batch(probe, batch, split), None):
+                yield first
                 break
 
 
 def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
     """Each example's inputs as one row, before augmentation where that is truestep's."""
     examples = probe.data.splits[split]
-    for example in probe.spread_ids(_how_many(probe, split), split).tolist():
+    for example in _sample_ids(probe, split).tolist():
         if isinstance(examples, ArrayExamples):
             row = example if examples.rows is None else int(examples.rows[example])
             yield example, np.asarray(examples.inputs[row]).ravel()
         else:
             tensors = tensors_in(examples.fetch(torch.tensor([example]), 0).inputs)
-            yield (
-                example,
-                torch.cat([torch.zeros(0), *(t.float().flatten() for t in tensors)]).numpy(),
-            )
+            flat = [tensor.float().flatten() for tensor in tensors]
+            yield example, torch.cat([torch.zeros(0), *flat]).numpy()
 
 
 def splits_are_apart(probe: Probe) -> Iterator[Finding]:
@@ -83,12 +82,13 @@ def splits_are_apart(probe: Probe) -> Iterator[Finding]:
         if repeated := [(example, twin) for example, twin in twins if twin is not None]:
             # Inputs of a few possible values repeat by chance.
             is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(twins))
+            example, twin = repeated[0]
+            name = "validation" if split == "val" else split
             yield Finding(
                 "fault" if is_leak else "warning",
-                data.locate(split, repeated[0][0]),
-                f"{len(repeated):,} of {len(twins):,} {'validation' if split == 'val' else split} "
-                "rows are also in the training set; this one equals "
-                f"{data.locate('train', repeated[0][1])}.",
+                data.locate(split, example),
+                f"{len(repeated):,} of {len(twins):,} {name} rows are also in the training set; "
+                f"this one equals {data.locate('train', twin)}.",
                 "Remove the duplicates, or keep related rows in one split with data.group.",
             )
 

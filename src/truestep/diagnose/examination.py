@@ -1,9 +1,8 @@
 """The routine by which experienced people find out why training is broken, in its order."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -25,12 +24,9 @@ from truestep.tensors import tensors_in
 @dataclass
 class Stage:
     claim: str
-    checks: list[Callable[[], Iterable[Finding]]]
-    needed_by: tuple[str, ...] = ()  # beginnings of later claims that mean nothing if this fails
-
-
-EVERYTHING = ("",)
-NEEDS_GRADIENTS = ("A step", "The model can overfit")
+    checks: list[Iterator[Finding]]  # generators, so a check runs only when it is read
+    needs: Sequence["Stage"] = ()  # earlier stages, after whose failure this one means nothing
+    passed: bool = False
 
 
 def examine(
@@ -49,78 +45,85 @@ def examine(
 
 
 def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[Finding] | None]]:
-    def on_probe(
-        *checks: Callable[[Probe], Iterable[Finding]],
-    ) -> list[Callable[[], Iterable[Finding]]]:
-        return [partial(check, probe) for check in checks]
-
-    values = on_probe(data_checks.all_values, model_accepts_a_batch, loss_accepts_the_outputs)
-    gradients = [
-        partial(every_parameter_is_reached, probe, 256),
-        partial(training_checks.gradients_are_healthy, new_trainer),
-    ]
-    stages = [
-        Stage("A batch loads", on_probe(a_batch_loads), EVERYTHING),
-        Stage(
-            "Shapes, dtypes, labels and inputs are sound",
-            values + on_probe(model_checks.inputs_are_scaled),
-        ),
-        Stage("All is on one device", on_probe(model_checks.one_device)),
-        Stage(
-            "The first loss is finite and plausible",
-            on_probe(loss_checks.first_loss_is_plausible),
-            ("Every", *NEEDS_GRADIENTS),
-        ),
-        Stage("Every parameter gets a healthy gradient", list(gradients), NEEDS_GRADIENTS),
+    loading = Stage("A batch loads", [a_batch_loads(probe)])
+    values = Stage(
+        "Shapes, dtypes, labels and inputs are sound",
+        [
+            data_checks.all_values(probe),
+            model_accepts_a_batch(probe),
+            loss_accepts_the_outputs(probe),
+            model_checks.inputs_are_scaled(probe),
+        ],
+    )
+    device = Stage("All is on one device", [model_checks.one_device(probe)])
+    first_loss = Stage(
+        "The first loss is finite and plausible", [loss_checks.first_loss_is_plausible(probe)]
+    )
+    gradients = Stage(
+        "Every parameter gets a healthy gradient",
+        [
+            every_parameter_is_reached(probe, examples=256),
+            training_checks.gradients_are_healthy(new_trainer),
+        ],
+        needs=[first_loss],
+    )
+    evaluation = Stage(
+        "Evaluation is really evaluation", [behaviour_checks.evaluation_is_evaluation(probe)]
+    )
+    logits = Stage("Outputs are logits", [loss_checks.outputs_are_logits(probe)])
+    # After a fatal finding in one of these, the model can't even run.
+    fundamental = [loading, values, device, first_loss, gradients]
+    further = [
         Stage(
             "A step changes the weights sensibly",
-            [partial(training_checks.steps_are_sensible, new_trainer)],
+            [training_checks.steps_are_sensible(new_trainer)],
+            needs=[gradients],
         ),
-        Stage(
-            "Evaluation is really evaluation",
-            on_probe(behaviour_checks.evaluation_is_evaluation),
-            ("No example", "No token"),
-        ),
-        Stage(
-            "Outputs are logits",
-            on_probe(loss_checks.outputs_are_logits),
-            ("The model can overfit",),
-        ),
+        evaluation,
+        logits,
         Stage(
             "The loss suits any layout",
-            on_probe(loss_checks.loss_adds_up, model_checks.batch_norm_has_a_batch),
+            [loss_checks.loss_adds_up(probe), model_checks.batch_norm_has_a_batch(probe)],
         ),
-        Stage("No layer hides in a plain list", on_probe(model_checks.no_hidden_layers)),
-        Stage("No example depends on another", on_probe(behaviour_checks.examples_are_independent)),
-        Stage("No token depends on later ones", on_probe(behaviour_checks.no_look_ahead)),
-        Stage("Units are alive", on_probe(model_checks.units_are_alive)),
-        Stage("The model can overfit one batch", on_probe(training_checks.can_overfit)),
-        Stage("No held-out row is in the training set", on_probe(data_checks.splits_are_apart)),
-        Stage("No column gives the target away", on_probe(data_checks.no_column_gives_it_away)),
-        Stage("Two identical short runs agree", [partial(training_checks.runs_agree, new_trainer)]),
+        Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
+        Stage(
+            "No example depends on another",
+            [behaviour_checks.examples_are_independent(probe)],
+            needs=[evaluation],
+        ),
+        Stage(
+            "No token depends on later ones",
+            [behaviour_checks.no_look_ahead(probe)],
+            needs=[evaluation],
+        ),
+        Stage("Units are alive", [model_checks.units_are_alive(probe)]),
+        Stage(
+            "The model can overfit one batch",
+            [training_checks.can_overfit(probe)],
+            needs=[gradients, logits],
+        ),
+        Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
+        Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
+        Stage("Two identical short runs agree", [training_checks.runs_agree(new_trainer)]),
     ]
-    meaningless: tuple[str, ...] = ()
-    for index, stage in enumerate(stages):
-        if stage.claim.startswith(meaningless):
+    can_run = True
+    for stage in fundamental + further:
+        if not can_run or not all(earlier.passed for earlier in stage.needs):
             yield stage.claim, None
             continue
         findings = _run(stage)
         severities = {finding.severity for finding in findings}
-        if "fatal" in severities and index < FUNDAMENTAL_STAGES:
-            meaningless = EVERYTHING
-        elif severities - {"warning"}:
-            meaningless += stage.needed_by
+        stage.passed = severities <= {"warning"}
+        if "fatal" in severities and stage in fundamental:
+            can_run = False
         yield stage.claim, findings
-
-
-FUNDAMENTAL_STAGES = 5  # after a fatal finding in one of these, the model can't even run
 
 
 def _run(stage: Stage) -> list[Finding]:
     findings: list[Finding] = []
     for check in stage.checks:
         try:
-            findings += check()
+            findings += check
         except Exception as error:
             findings.append(finding_from(error, "the run"))
         if any(finding.severity == "fatal" for finding in findings):
@@ -149,17 +152,16 @@ def a_batch_loads(probe: Probe) -> Iterator[Finding]:
 
 def model_accepts_a_batch(probe: Probe) -> Iterator[Finding]:
     for training in (True, False):
-        with probe.copied(training=training) as trial, tracing(trial.model) as trace:
+        with probe.copied(training=training) as clone, tracing(clone.model) as trace:
             try:
-                trial.outputs(trial.batch())
+                clone.outputs(clone.batch())
             except Exception as error:
                 if not trace.running:
                     raise
                 call = trace.running[-1]
-                given = [
-                    f"{list(t.shape)} {t.dtype} on {t.device}" for t in tensors_in(call.inputs)
-                ]
-                context = f"It fails on inputs of shape {', '.join(given)}. "
+                tensors = tensors_in(call.inputs)
+                shapes = ", ".join(f"{list(t.shape)} {t.dtype} on {t.device}" for t in tensors)
+                context = f"It fails on inputs of shape {shapes}. "
                 finding = finding_from(error, call.place, context)
                 yield replace(finding, mend=f"Make its sizes and dtype fit these.{finding.mend}")
                 yield from model_checks.one_device(probe)
@@ -171,7 +173,7 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
         if out_of_range := list(loss_checks.labels_fit_outputs(probe)):
             yield from out_of_range
             return
-        with probe.copied(training=True) as trial, torch.no_grad():
-            trial.mean_loss(trial.batch())
+        with probe.copied(training=True) as clone, torch.no_grad():
+            clone.mean_loss(clone.batch())
     except Exception as error:
         yield finding_from(error, "the model's output and the loss")

@@ -14,6 +14,10 @@ from truestep.models.batch_norm import batch_norms
 from truestep.tasks.regression import Regression
 from truestep.tensors import magnitude, tensors_in
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+LAYERS_WITH_UNITS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+
 
 def one_device(probe: Probe) -> Iterator[Finding]:
     """Parameters, buffers and batches are moved for the user. Plain attributes are not."""
@@ -24,8 +28,8 @@ def one_device(probe: Probe) -> Iterator[Finding]:
                 yield Finding(
                     "fault",
                     f"{name}.{attribute}".lstrip("."),
-                    f"This tensor is on the device {strays[0].device}, and the model on "
-                    f"{probe.device}.",
+                    f"This tensor is on the device {strays[0].device}, "
+                    f"and the model on {probe.device}.",
                     "Make it a buffer with register_buffer, so that it moves with the model.",
                 )
 
@@ -37,12 +41,12 @@ def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
             if attribute in ("_modules", "_parameters"):
                 continue
             if hidden := [p for p in _parameters_in(value) if p.requires_grad and p not in known]:
+                count = sum(parameter.numel() for parameter in hidden)
                 yield Finding(
                     "fatal",
                     f"{name}.{attribute}".lstrip("."),
-                    f"This plain Python {type(value).__name__} hides "
-                    f"{sum(p.numel() for p in hidden):,} "
-                    "parameters, which would be neither trained nor saved.",
+                    f"This plain Python {type(value).__name__} hides {count:,} parameters, "
+                    "which would be neither trained nor saved.",
                     "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.",
                 )
 
@@ -61,25 +65,25 @@ def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
     dense = [norm for norm in batch_norms(probe.model) if isinstance(norm, nn.BatchNorm1d)]
     if probe.largest_pass == 1 and dense:
         name = next(name for name, module in probe.model.named_modules() if module is dense[0])
-        evidence = (
-            "Every forward pass holds one example, so BatchNorm has no batch to normalise by."
+        yield Finding(
+            "fault",
+            place_of(name, dense[0]),
+            "Every forward pass holds one example, so BatchNorm has no batch to normalise by.",
+            "Raise trainer.micro_batch_size or trainer.batch_size, or use LayerNorm.",
         )
-        mend = "Raise trainer.micro_batch_size or trainer.batch_size, or use LayerNorm."
-        yield Finding("fault", place_of(name, dense[0]), evidence, mend)
 
 
 def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
     """Judged at the first layer with weights, since a model may standardise for itself."""
     with (
-        probe.copied(training=True) as trial,
+        probe.copied(training=True) as clone,
         torch.no_grad(),
-        tracing(trial.model, size_only) as trace,
+        tracing(clone.model, size_only) as trace,
     ):
-        batch = trial.batch()
-        trial.outputs(batch)
-    first = next(
-        (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False))), None
-    )
+        batch = clone.batch()
+        clone.outputs(batch)
+    weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
+    first = next(weighted, None)
     inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1]
     if first and inputs and (size := magnitude(first.inputs)) and not 1e-3 < size < 30:
         place = "the inputs"
@@ -88,9 +92,8 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
             names = probe.data.feature_names
             place = f"the inputs, most of all column {names[column] if names else column}"
         evidence = f"They reach {first.place} on a scale of {size:.3g}, where about 1 is expected."
-        yield Finding(
-            "fault", place, evidence, "Standardise them: subtract the mean, divide by the spread."
-        )
+        mend = "Standardise them: subtract the mean, divide by the spread."
+        yield Finding("fault", place, evidence, mend)
     if isinstance(probe.task, Regression) and (size := magnitude(batch.targets)) > 100:
         evidence = f"Their scale is {size:.3g}, which an untrained model takes long to reach."
         yield Finding("warning", "the targets", evidence, "Standardise them, as data=csv does.")
@@ -99,13 +102,11 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
 def units_are_alive(probe: Probe) -> Iterator[Finding]:
     """A unit is dead if it hands the next layer zero for every example."""
     alive: dict[tuple[str, str], Tensor] = {}
-    with probe.copied(training=True) as trial, torch.no_grad():
-        for batch in trial.batches(256):
-            with tracing(trial.model, lambda tensor: tensor != 0) as trace:
-                trial.outputs(batch)
-            layers = [
-                c for c in trace.calls if isinstance(c.module, nn.Linear | nn.modules.conv._ConvNd)
-            ]
+    with probe.copied(training=True) as clone, torch.no_grad():
+        for batch in clone.batches(256):
+            with tracing(clone.model, lambda tensor: tensor != 0) as trace:
+                clone.outputs(batch)
+            layers = [call for call in trace.calls if isinstance(call.module, LAYERS_WITH_UNITS)]
             for before, call in pairwise(layers):
                 fired = next(tensors_in(call.inputs))
                 if next(tensors_in(before.outputs)).any():  # a layer that starts at zero wakes up
@@ -124,6 +125,6 @@ def units_are_alive(probe: Probe) -> Iterator[Finding]:
             return  # the layers after it only follow suit
 
 
-def summarised(names: list[str]) -> str:
-    """Parameters by the modules that hold them."""
+def modules_of(names: list[str]) -> str:
+    """The modules that hold the named parameters, listed for a message."""
     return listed(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)), 6)

@@ -39,10 +39,10 @@ def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
 
 
 def _check_monitor(probe: Probe, monitor: str) -> None:
-    with probe.copied(training=False) as trial, torch.no_grad():
-        batch = trial.batch()
-        accumulator = Accumulator(trial.task)
-        accumulator.add(trial.outputs(batch), batch)
+    with probe.copied(training=False) as clone, torch.no_grad():
+        batch = clone.batch()
+        accumulator = Accumulator(clone.task)
+        accumulator.add(clone.outputs(batch), batch)
     names = list(accumulator.finalise([accumulator.state()], "val").metrics)
     if monitor not in names:
         raise UsageError(

@@ -18,12 +18,13 @@ from truestep.models.batch_norm import allow_lone_examples
 from truestep.tensors import tensors_in
 
 PROBE_SIZE, TYPICAL_SIZE = 8, 32
+# The doctor fails on all but a warning. Only a fatal finding stops `train`.
+Severity = Literal["warning", "fault", "fatal"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    # The doctor fails on all but a warning. Only a fatal finding stops `train`.
-    severity: Literal["warning", "fault", "fatal"]
+    severity: Severity
     place: str
     evidence: str
     mend: str
@@ -52,16 +53,15 @@ class Probe:
         return self.fetch(self.spread_ids(min(size, self.largest_pass)))
 
     def batches(self, count: int, split: str = "train") -> Iterator[Batch]:
-        return (
-            self.fetch(ids, split) for ids in self.spread_ids(count, split).split(self.largest_pass)
-        )
+        for ids in self.spread_ids(count, split).split(self.largest_pass):
+            yield self.fetch(ids, split)
 
     def outputs(self, batch: Batch) -> Any:
         return self.task.forward(self.model, batch)
 
     def mean_loss(self, batch: Batch) -> Tensor:
-        weight = self.task.weight(batch)
-        return self.task.loss(self.outputs(batch), batch).sum() / (weight + (weight == 0))
+        weight = self.task.weight(batch) or 1
+        return self.task.loss(self.outputs(batch), batch).sum() / weight
 
     @contextmanager
     def copied(self, *, training: bool) -> Iterator["Probe"]:
@@ -69,21 +69,22 @@ class Probe:
         with randomness.forked(self.device), ExitStack() as undo:
             try:
                 model, task = copy.deepcopy((self.model, self.task))
-                kept = None
+                backup = None
             except Exception:  # it holds a lock, a file or a tensor with a graph
-                model, task, kept = self.model, self.task, copy.deepcopy(self.model.state_dict())
+                model, task = self.model, self.task
+                backup = copy.deepcopy(self.model.state_dict())
             allow_lone_examples(model, undo)
             try:
                 yield replace(self, model=model.train(training), task=task)
             finally:
-                if kept is not None:
-                    model.load_state_dict(kept)
+                if backup is not None:
+                    model.load_state_dict(backup)
                     model.zero_grad()
 
     def typical_loss(self) -> float:
         """Of the model as it is, over examples from all of the training split; 0 if not finite."""
-        with self.copied(training=False) as trial, torch.no_grad():
-            losses = [float(trial.mean_loss(batch)) for batch in trial.batches(TYPICAL_SIZE)]
+        with self.copied(training=False) as clone, torch.no_grad():
+            losses = [float(clone.mean_loss(batch)) for batch in clone.batches(TYPICAL_SIZE)]
         return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0
 
     def work(self) -> int | None:
@@ -91,19 +92,16 @@ class Probe:
         if self.device.type != "cpu":
             return None
         with (
-            self.copied(training=False) as trial,
+            self.copied(training=False) as clone,
             torch.no_grad(),
-            tracing(trial.model, lambda tensor: tensor.to("meta")) as trace,
+            tracing(clone.model, lambda tensor: tensor.to("meta")) as trace,
         ):
-            trial.outputs(trial.batch(1))
+            clone.outputs(clone.batch(1))
         per_example = sum(parameter.numel() for parameter in self.model.parameters())
         for call in trace.calls:
-            weight = getattr(call.module, "weight", None)
-            if (
-                isinstance(weight, Tensor)
-                and weight.ndim > 1
-                and not isinstance(call.module, nn.Embedding)
-            ):
+            weight: Any = getattr(call.module, "weight", None)
+            is_matrix = isinstance(weight, Tensor) and weight.ndim > 1
+            if is_matrix and not isinstance(call.module, nn.Embedding):
                 produced = sum(output.numel() for output in tensors_in(call.outputs))
                 per_example += max(0, produced * math.prod(weight.shape[1:]) - weight.numel())
         return per_example * self.largest_pass

@@ -34,15 +34,13 @@ def range_test(trainer: Trainer) -> RangeTest:
             if len(losses) > SMOOTHING and np.median(losses[-5:]) > start + 2 * abs(start):
                 break
     if len(losses) <= SMOOTHING:
-        raise UsageError(
-            "The loss is not finite even at tiny rates. `truestep doctor` looks for why."
-        )
+        problem = "The loss is not finite even at tiny rates."
+        raise UsageError(f"{problem} `truestep doctor` looks for why.")
     half = SMOOTHING // 2
     smooth = [float(np.mean(losses[max(0, i - half) : i + half + 1])) for i in range(len(losses))]
     lowest, first = int(np.argmin(smooth)), losses[: 2 * SMOOTHING]
     noise = np.std(first) / SMOOTHING**0.5
     fell = smooth[lowest] < np.mean(first) - 4 * noise - 1e-3 * abs(np.mean(first))
     # At the lowest loss the rate is already about to break training; a tenth of it is safe.
-    return RangeTest(
-        rates[: len(smooth)], smooth, float(f"{rates[lowest] / 10:.2g}") if fell else None
-    )
+    suggestion = float(f"{rates[lowest] / 10:.2g}") if fell else None
+    return RangeTest(rates[: len(smooth)], smooth, suggestion)

@@ -63,8 +63,7 @@ def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iter
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                hooks.enter_context(
-                    module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
-                )
+                on_enter = partial(enter, name)
+                hooks.enter_context(module.register_forward_pre_hook(on_enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield trace

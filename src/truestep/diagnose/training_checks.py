@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import Batch
-from truestep.diagnose.model_checks import summarised
-from truestep.diagnose.probe import Finding, Probe
+from truestep.diagnose.model_checks import modules_of
+from truestep.diagnose.probe import Finding, Probe, Severity
 from truestep.engine.loop import Trainer
+from truestep.engine.replica import unclipping_factor
 from truestep.errors import Diverged
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
@@ -29,69 +30,58 @@ def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
         with suppress(Diverged):
             for _ in range(UPDATES):
                 trainer.update()
-                unclipping = max(1.0, trainer.history.norm / (trainer.clip_norm or math.inf))
-                history.append(_gradient_norms(trainer, unclipping))
+                factor = unclipping_factor(trainer.history.norm, trainer.clip_norm)
+                history.append(_gradient_norms(trainer, factor))
         if not history:
-            broken = [
-                n for n, norm in _gradient_norms(trainer, 1.0).items() if not math.isfinite(norm)
-            ]
-            evidence = (
-                "Its gradient is not finite at the first update: it explodes, or has no slope."
-            )
+            norms = _gradient_norms(trainer)
+            broken = [name for name in reversed(norms) if not math.isfinite(norms[name])]
             yield Finding(
                 "fault",
-                summarised(broken[::-1]) or "the loss",
-                evidence,
+                modules_of(broken) or "the loss",
+                "Its gradient is not finite at the first update: it explodes, or has no slope.",
                 "Look after it for a root or a log of 0, or for huge weights.",
             )
             return
-        weights = {name: p for name, p in trainer.model.trainable.items() if name in history[0]}
+        weights = trainer.model.trainable
         loss = abs(trainer.guard.first_loss or 0.0)
 
     matrices = {name: norm for name, norm in history[0].items() if weights[name].ndim > 1}
     if silent := [name for name in matrices if not any(norms.get(name) for norms in history)]:
-        evidence = f"Its gradient is exactly zero in each of {len(history)} updates."
-        mend = (
-            "Look after it for round, sign or argmax, for dead units, or for layers that are all "
-            "zero."
-        )
-        yield Finding("fault", summarised(silent), evidence, mend)
-    if not (felt := {name: norm for name, norm in matrices.items() if norm}):
-        return
-    least, most = min(felt, key=felt.__getitem__), max(felt, key=felt.__getitem__)
-    if felt[most] > 1e3 * max(1.0, loss):
-        evidence = f"Its gradient explodes: the norm is {felt[most]:.3g} at a loss of {loss:.3g}."
         yield Finding(
             "fault",
-            summarised([most]),
-            evidence,
-            "Use smaller weights (model.init) or normalisation.",
+            modules_of(silent),
+            f"Its gradient is exactly zero in each of {len(history)} updates.",
+            "Look after it for round, sign or argmax, for dead units, "
+            "or for layers that are all zero.",
         )
-    elif felt[least] < 1e-4 * felt[most]:
+    if not (norms := {name: norm for name, norm in matrices.items() if norm}):
+        return
+    least, most = min(norms, key=norms.__getitem__), max(norms, key=norms.__getitem__)
+    if norms[most] > 1e3 * max(1.0, loss):
+        evidence = f"Its gradient explodes: the norm is {norms[most]:.3g} at a loss of {loss:.3g}."
+        mend = "Use smaller weights (model.init) or normalisation."
+        yield Finding("fault", modules_of([most]), evidence, mend)
+    elif norms[least] < 1e-4 * norms[most]:
         yield Finding(
-            "fault" if felt[least] < 1e-6 * felt[most] else "warning",
-            summarised([least]),
-            f"Its gradient vanishes: the norm is {felt[least]:.2g}, against {felt[most]:.2g} at "
-            f"{summarised([most])}.",
+            "fault" if norms[least] < 1e-6 * norms[most] else "warning",
+            modules_of([least]),
+            f"Its gradient vanishes: the norm is {norms[least]:.2g}, "
+            f"against {norms[most]:.2g} at {modules_of([most])}.",
             "Use ReLU-like activations, model.init=kaiming, normalisation or residual connections.",
         )
-    twins = [
-        name
-        for name in felt
-        if len(weights[name]) > 2 and torch.allclose(weights[name], weights[name][:1])
-    ]
-    if twins:
+    if symmetric := [name for name in norms if _has_identical_units(weights[name])]:
         evidence = "All its units are identical, and stay so, since they get the same gradient."
-        yield Finding(
-            "fault", summarised(twins), evidence, "Start it from random weights, not a constant."
-        )
+        mend = "Start it from random weights, not a constant."
+        yield Finding("fault", modules_of(symmetric), evidence, mend)
 
 
-def _gradient_norms(trainer: Trainer, factor: float) -> dict[str, float]:
-    gradients = {name: p.grad for name, p in trainer.model.trainable.items()}
-    return {
-        name: factor * float(g.double().norm()) for name, g in gradients.items() if g is not None
-    }
+def _has_identical_units(weight: Tensor) -> bool:
+    return len(weight) > 2 and torch.allclose(weight, weight[:1])
+
+
+def _gradient_norms(trainer: Trainer, factor: float = 1.0) -> dict[str, float]:
+    gradients = {n: p.grad for n, p in trainer.model.trainable.items() if p.grad is not None}
+    return {name: factor * float(gradient.double().norm()) for name, gradient in gradients.items()}
 
 
 def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
@@ -101,21 +91,16 @@ def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
         if not before.any():
             return
         share = float((_flat_weights(trainer) - before).norm() / before.norm())
-        evidence = (
-            f"At a rate of {rate:g}, one update changes the weights by {share:.2g} of their size"
-        )
+        change = f"At a rate of {rate:g}, one update changes the weights by {share:.2g}"
         # A handful of weights, as in a linear model, may rightly double in one update.
         if not share <= (1 if len(before) > 100 else 10):
-            yield Finding(
-                "fault",
-                "optimizer.lr",
-                f"{evidence}: the rate is too high.",
-                "`truestep lr-find` suggests one.",
-            )
+            evidence = f"{change} of their size: the rate is too high."
+            yield Finding("fault", "optimizer.lr", evidence, "`truestep lr-find` suggests one.")
         elif share < 3e-5:
-            severity = "fault" if share < 3e-6 else "warning"
+            severity: Severity = "fault" if share < 3e-6 else "warning"
+            evidence = f"{change} of their size: the rate is too low."
             mend = "Raise it, or trainer.clip_norm; `truestep lr-find` suggests a rate."
-            yield Finding(severity, "optimizer.lr", f"{evidence}: the rate is too low.", mend)  # type: ignore[arg-type]
+            yield Finding(severity, "optimizer.lr", evidence, mend)
 
 
 def _flat_weights(trainer: Trainer) -> Tensor:
@@ -131,36 +116,28 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
     runs = []
     for _ in range(2):
         with new_trainer() as trainer, suppress(Diverged):
-            micro_batches = trainer.loader.take()
+            examples = [(batch.inputs, batch.targets) for batch in trainer.loader.take()]
             trainer.loader.close()
-            runs.append(
-                [
-                    list(tensors_in([(b.inputs, b.targets) for b in micro_batches])),
-                    [_flat_weights(trainer)],
-                ]
-            )
+            runs.append([examples, _flat_weights(trainer)])
             for _ in range(UPDATES):
                 trainer.update()
-            runs[-1].append([_flat_weights(trainer)])
+            runs[-1].append(_flat_weights(trainer))
     for (place, what), first, second in zip(stages.items(), *runs, strict=False):
-        if not all(map(torch.equal, first, second)):
-            on_gpu = place == "training" and trainer.model.ranks.device.type != "cpu"
-            if on_gpu and not torch.are_deterministic_algorithms_enabled():
-                yield Finding(
-                    "warning",
-                    place,
-                    "Two identical short runs differ, as is usual on a GPU.",
-                    "trainer.deterministic=true ends that.",
-                )
-            else:
-                mend = (
-                    "Draw from the global generators of torch, NumPy or Python, which truestep "
-                    "seeds, and not from default_rng(), the clock or a set's order."
-                )
-                yield Finding(
-                    "fault", place, f"Two identical short runs differ, first in their {what}.", mend
-                )
-            return
+        if all(map(torch.equal, tensors_in(first), tensors_in(second))):
+            continue
+        on_gpu = place == "training" and trainer.model.ranks.device.type != "cpu"
+        if on_gpu and not torch.are_deterministic_algorithms_enabled():
+            evidence = "Two identical short runs differ, as is usual on a GPU."
+            yield Finding("warning", place, evidence, "trainer.deterministic=true ends that.")
+        else:
+            yield Finding(
+                "fault",
+                place,
+                f"Two identical short runs differ, first in their {what}.",
+                "Draw from the global generators of torch, NumPy or Python, which truestep seeds, "
+                "and not from default_rng(), the clock or a set's order.",
+            )
+        return
 
 
 def can_overfit(probe: Probe) -> Iterator[Finding]:
@@ -168,25 +145,18 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     ids = _unlike_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
-        with probe.copied(training=False) as trial:
-            batches = [trial.fetch(part) for part in ids.split(trial.largest_pass)]
-            optimizer = torch.optim.Adam(
-                [p for p in trial.model.parameters() if p.requires_grad], rate
-            )
-            for module in trial.model.modules():  # cuDNN refuses their backward under eval()
+        with probe.copied(training=False) as clone:
+            batches = [clone.fetch(part) for part in ids.split(clone.largest_pass)]
+            trainable = [p for p in clone.model.parameters() if p.requires_grad]
+            optimizer = torch.optim.Adam(trainable, rate)
+            for module in clone.model.modules():  # cuDNN refuses their backward under eval()
                 module.training = isinstance(module, torch.nn.RNNBase)
-            goal = None
-            for _ in range(OVERFIT_UPDATES):
-                outputs = [trial.outputs(batch) for batch in batches]
-                summed = sum(
-                    trial.task.validation_loss(o, b).sum()
-                    for o, b in zip(outputs, batches, strict=True)
-                )
-                loss = summed / max(
-                    1e-12, float(sum(trial.task.weight(batch) for batch in batches))
-                )
-                assert isinstance(loss, Tensor)
-                goal = _goal(trial, trial.fetch(ids), loss.item()) if goal is None else goal
+            for update in range(OVERFIT_UPDATES):
+                summed = [clone.task.validation_loss(clone.outputs(b), b).sum() for b in batches]
+                weight = float(sum(clone.task.weight(batch) for batch in batches))
+                loss = torch.stack(summed).sum() / max(1e-12, weight)
+                if update == 0:
+                    goal = _goal(clone, clone.fetch(ids), loss.item())
                 if (reached := min(reached, loss.item())) <= goal:
                     return
                 optimizer.zero_grad()
@@ -195,8 +165,8 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     yield Finding(
         "fault" if isinstance(probe.task, CrossEntropy | Regression) else "warning",
         "the model",
-        f"It can't overfit one batch of two examples: the loss stops at {reached:.3g}, not below "
-        f"{goal:.3g}.",
+        "It can't overfit one batch of two examples: "
+        f"the loss stops at {reached:.3g}, not below {goal:.3g}.",
         "Check that the output depends on the input, and that no last activation bounds it.",
     )
 
@@ -213,17 +183,14 @@ def _unlike_pair(probe: Probe) -> Tensor:
     return ids[list(divmod(int(apart.argmax()), len(ids)))]
 
 
-def _goal(trial: Probe, batch: Batch, first_loss: float) -> float:
+def _goal(clone: Probe, batch: Batch, first_loss: float) -> float:
     """Half of what the best answer gives that ignores the input, where that is known."""
-    if isinstance(trial.task, CrossEntropy) and batch.targets.numel() == 2:
-        weights = torch.tensor(
-            [float(trial.task.weight(trial.fetch(i))) for i in batch.ids.split(1)]
-        )
-        return (
-            float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum()) / 2
-            or first_loss
-        )
-    if isinstance(trial.task, Regression):
+    if isinstance(clone.task, CrossEntropy) and batch.targets.numel() == 2:
+        examples = [clone.fetch(example) for example in batch.ids.split(1)]
+        weights = torch.tensor([float(clone.task.weight(example)) for example in examples])
+        entropy = float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum())
+        return entropy / 2 or first_loss
+    if isinstance(clone.task, Regression):
         middle = batch.targets.float().mean(0).expand_as(batch.targets)
-        return float(trial.task.loss(middle, batch) / trial.task.weight(batch)) / 2 or first_loss
+        return float(clone.task.loss(middle, batch) / clone.task.weight(batch)) / 2 or first_loss
     return first_loss - abs(first_loss) / 2

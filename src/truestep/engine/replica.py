@@ -21,6 +21,11 @@ def _scalar(value: float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
+def unclipping_factor(norm: float, limit: float | None) -> float:
+    """What restores clipped gradients, given the norm that they had before."""
+    return max(1.0, norm / (limit or math.inf))
+
+
 class Replica:
     is_sharded = False
 
