@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.reports.page import COLOURS, HALF_WIDTH
+from truestep.reports.page import COLOURS, HALF_WIDTH, HEIGHT
 
 MOST_POINTS = 500
 
@@ -45,7 +45,7 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 
 def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure, Axes]:
-    figure = Figure(HALF_WIDTH)
+    figure = Figure((HALF_WIDTH, HEIGHT))
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     if x_label == "update":
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
@@ -54,8 +54,8 @@ def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure,
 
 def plain_log_scale(axes: Axes, axis: str = "y") -> None:
     """A log axis with plain numbers: the usual powers of ten need math text, which is off."""
-    getattr(axes, f"set_{axis}scale")("log")
-    line = getattr(axes, f"{axis}axis")
+    axes.set(**{f"{axis}scale": "log"})
+    line = axes.xaxis if axis == "x" else axes.yaxis
     low, high = line.get_data_interval()
     if 0 < low < high < 100 * low:
         line.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))

@@ -41,19 +41,17 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
     for key, value in best.values.items():
         tried = ranking.values_of(key)
         numbers = [v for v in tried if is_number(v)]
-        if (
-            len(numbers) < 2
-            or not is_number(value)
-            or value not in (tried[0], tried[-1])
-            or key.endswith("seed")
-        ):
+        is_on_edge = is_number(value) and value in (tried[0], tried[-1])
+        if len(numbers) < 2 or not is_on_edge or key.endswith("seed"):
             continue
-        is_lowest = value == numbers[0]
-        if further := _continued(value, numbers[1] if is_lowest else numbers[-2], key):
+        if value == numbers[0]:
+            side, neighbour = "lowest", numbers[1]
+        else:
+            side, neighbour = "highest", numbers[-2]
+        if further := _continued(value, neighbour, key):
             yield (
-                f"The best {key}, {show(value)}, is on the edge of the grid: the "
-                f"{'lowest' if is_lowest else 'highest'} value tried. Next try "
-                f"{key}={','.join(map(show, further))}."
+                f"The best {key}, {show(value)}, is on the edge of the grid: "
+                f"the {side} value tried. Next try {key}={','.join(map(show, further))}."
             )
 
 
@@ -70,8 +68,10 @@ def _continued(edge: float, neighbour: float, key: str) -> list[float]:
 
 
 def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
+    if RATE not in ranking.keys:
+        return
     by_limit: dict[float | None, list[Setting]] = {}
-    for setting in ranking.through_best(RATE, CLIP) if RATE in ranking.keys else ():
+    for setting in ranking.through_best(RATE, CLIP):
         if setting.finished or setting.diverged:
             limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
             by_limit.setdefault(limits[0] if limits else None, []).append(setting)
@@ -83,27 +83,26 @@ def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
         stable = [s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks[limit]]
         rate = show(max(stable)) if stable else "none of those tried"
         clipping = "without clipping" if limit is None else f"with clipping at {show(limit)}"
-        parts.append(f"{rate}{' or more' * math.isinf(breaks[limit])} {clipping}")
+        or_more = " or more" if math.isinf(breaks[limit]) else ""
+        parts.append(f"{rate}{or_more} {clipping}")
     yield f"The largest stable rate is {'; '.join(parts)}."
 
 
 def _first_broken_rate(settings: list[Setting]) -> float:
     """Too high a rate may kill a network without an explosion. So a trial is also broken if it
     learnt nothing where a lower rate did."""
-    learns = [s.values[RATE] for s in settings if s.is_ranked and not s.stalled]
-    broken = [
-        s
-        for s in settings
-        if s.diverged or (s.stalled and s.values[RATE] > min(learns, default=math.inf))
-    ]
+    learning = [s.values[RATE] for s in settings if s.is_ranked and not s.stalled]
+    lowest = min(learning, default=math.inf)
+    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > lowest)]
     return min((setting.values[RATE] for setting in broken), default=math.inf)
 
 
 def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
     if best.clipped_share > 0.5:
         yield (
-            f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). There "
-            "it is no guard against spikes: it rescales the gradient, and is really a smaller rate."
+            f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). "
+            "There it is no guard against spikes: "
+            "it rescales the gradient, and is really a smaller rate."
         )
 
 
@@ -114,9 +113,9 @@ def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
     limit = best.finished[0].value(CLIP)
     if limit is None or not high / 2 <= limit <= high * 3:
         yield (
-            f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: nine in "
-            "ten of its "
-            f"logged gradient norms are below that (median {statistics.median(norms):.2g})."
+            f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: "
+            "nine in ten of its logged gradient norms are below that "
+            f"(median {statistics.median(norms):.2g})."
         )
 
 
@@ -133,6 +132,6 @@ def still_improving(ranking: Ranking, best: Setting) -> Iterator[str]:
             gains.append(step > 0.9 * lines[-1][0] and before - final > 0.02 * room)
     if sum(gains) > len(best.finished) / 2:
         yield (
-            "The best trials were still improving at the end. A longer run may do better, and may "
-            "rank the settings differently."
+            "The best trials were still improving at the end. "
+            "A longer run may do better, and may rank the settings differently."
         )

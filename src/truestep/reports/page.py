@@ -39,7 +39,7 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
     "savefig.dpi": 120,
 }
-HALF_WIDTH = (5.4, 3.5)  # inches, for two pictures side by side
+FULL_WIDTH, HALF_WIDTH, HEIGHT = 10.8, 5.4, 3.5  # inches
 
 
 @dataclass
@@ -61,10 +61,9 @@ class Gallery:
         figure.savefig(png := io.BytesIO(), format="png")
         with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
             file.write(png.getvalue())
-        wide = figure.get_figwidth() > 1.3 * HALF_WIDTH[0]
-        self.pictures.append(
-            Picture(name, caption, base64.b64encode(png.getvalue()).decode(), wide)
-        )
+        data = base64.b64encode(png.getvalue()).decode()
+        wide = figure.get_figwidth() > 1.3 * HALF_WIDTH
+        self.pictures.append(Picture(name, caption, data, wide))
         figure.clear()
 
 

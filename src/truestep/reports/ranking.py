@@ -23,14 +23,12 @@ class Setting:
 
     @cached_property
     def finished(self) -> list[Trial]:
-        scored = [
-            t for t in self.trials if (t.summary.get("best") or {}).get(self.monitor) is not None
-        ]
+        scored = [trial for trial in self.trials if trial.best.get(self.monitor) is not None]
         return [trial for trial in scored if trial.status == "finished"]
 
     @property
     def scores(self) -> list[float]:
-        return [trial.summary["best"][self.monitor] for trial in self.finished]
+        return [trial.best[self.monitor] for trial in self.finished]
 
     @property
     def diverged(self) -> int:
@@ -51,9 +49,8 @@ class Setting:
 
     @property
     def label(self) -> str:
-        return (
-            " ".join(f"{key}={show(value)}" for key, value in self.values.items()) or "this setting"
-        )
+        pairs = [f"{key}={show(value)}" for key, value in self.values.items()]
+        return " ".join(pairs) or "this setting"
 
     @property
     def note(self) -> str:
@@ -62,14 +59,8 @@ class Setting:
 
     def logged(self, key: str) -> list[list[tuple[int, float]]]:
         """Per finished trial, the steps and values of a key of metrics.jsonl."""
-        return [
-            [
-                (line["step"], line[key])
-                for line in trial.folder.metrics()
-                if line.get(key) is not None
-            ]
-            for trial in self.finished
-        ]
+        logs = [trial.folder.metrics() for trial in self.finished]
+        return [[(r["step"], r[key]) for r in log if r.get(key) is not None] for log in logs]
 
     @cached_property
     def stalled(self) -> bool:
@@ -83,7 +74,8 @@ class Setting:
         clipped = total = 0.0
         for lines in self.logged("clip_fraction"):
             for (before, _), (step, share) in zip([(0, 0.0), *lines], lines, strict=False):
-                clipped, total = clipped + share * (step - before), total + step - before
+                clipped += share * (step - before)
+                total += step - before
         return clipped / total if total else math.nan
 
 
@@ -113,9 +105,8 @@ class Ranking:
         by_values: dict[str, Setting] = {}
         for trial in self.trials:
             values = {key: trial.value(key) for key in self.keys}
-            by_values.setdefault(show(values), Setting(values, [], self.monitor)).trials.append(
-                trial
-            )
+            setting = by_values.setdefault(show(values), Setting(values, [], self.monitor))
+            setting.trials.append(trial)
         self.settings = sorted(by_values.values(), key=self._place)
         self.ranked = [setting for setting in self.settings if setting.is_ranked]
         self.best = self.ranked[0] if self.ranked else None
@@ -144,7 +135,6 @@ class Ranking:
         if self.best is None:
             return None
         plan = self.folder.plan()
-        overrides = [
-            o for o in self.best.finished[0].overrides if not key_of(o).startswith("hydra")
-        ]
+        trial = self.best.finished[0]
+        overrides = [o for o in trial.overrides if not key_of(o).startswith("hydra")]
         return f"{plan['program']} {shlex.join([*plan['flags'], *overrides])}"

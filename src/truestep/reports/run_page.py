@@ -22,20 +22,20 @@ def write_run_page(
     config, record = folder.config(), folder.record()
     final = read_json(folder.details / "final.json")
     profile = read_json(folder.details / "profile.json")
-    found = curves.read_curves(folder.metrics())
+    logged = curves.read_curves(folder.metrics())
     best_step = (summary.get("best") or {}).get("step")
     with drawing(folder.path) as gallery:
         if not brief:
             _add_regions(gallery, folder, final, record)
-        if found.keys() & {"train/loss", "val/loss"}:
+        if logged.keys() & {"train/loss", "val/loss"}:
             caption = "The training loss is the mean over the updates between two log lines."
-            figure = curves.loss_figure(found, best_step)
+            figure = curves.loss_figure(logged, best_step)
             if brief:  # fixed margins, since fitting them takes longer than drawing
                 figure.set_layout_engine("none")
                 figure.subplots_adjust(left=0.14, bottom=0.14, right=0.97, top=0.91)
             gallery.add("loss", figure, caption)
         if not brief:
-            _add_curves(gallery, found, best_step, _clip_limits(config, record))
+            _add_curves(gallery, logged, best_step, _clip_limits(config, record))
             _add_predictions(gallery, final, record.get("data", {}))
             _add_instruments(gallery, folder.step_details("layers"), profile)
     starts = record.get("starts", [])
@@ -52,8 +52,8 @@ def write_run_page(
         profile=profile,
         starts=starts,
         changes=[
-            f"From step {start['step']:,}, {change['key']} is {show(change['new'])} instead of "
-            f"{show(change['old'])}."
+            f"From step {start['step']:,}, {change['key']} "
+            f"is {show(change['new'])} instead of {show(change['old'])}."
             for start in starts
             for change in start["changes"]
         ],
@@ -72,40 +72,34 @@ def _add_regions(
         gallery.add(
             "decision_regions",
             predictions.regions_figure(plane, moments, record.get("data", {}).get("labels") or []),
-            "Decision regions during training. The colour is the predicted class; the deeper it "
-            "is, the higher the softmax confidence. The dots are training examples.",
+            "Decision regions during training. The colour is the predicted class; "
+            "the deeper it is, the higher the softmax confidence. The dots are training examples.",
         )
 
 
 def _add_curves(
     gallery: Gallery,
-    found: dict[str, curves.Curve],
+    logged: dict[str, curves.Curve],
     best_step: int | None,
     limits: list[tuple[int, float | None]],
 ) -> None:
-    others = [
-        k for k in found if k.startswith("val/") and k not in ("val/loss", *SHARES, *TARGET_UNITS)
-    ]
-    groups = [[key for key in keys if key in found] for keys in (SHARES, TARGET_UNITS)]
-    for index, keys in enumerate(filter(None, groups + [[key] for key in others])):
-        caption = (
-            "In the target's own units."
-            if keys[0] in TARGET_UNITS
-            else "Over the whole validation split."
-        )
+    grouped = ("val/loss", *SHARES, *TARGET_UNITS)
+    groups = [[key for key in keys if key in logged] for keys in (SHARES, TARGET_UNITS)]
+    groups += [[key] for key in logged if key.startswith("val/") and key not in grouped]
+    for index, keys in enumerate(filter(None, groups)):
+        has_units = keys[0] in TARGET_UNITS
+        caption = "In the target's own units." if has_units else "Over the whole validation split."
         name = f"metrics_{index + 1}" if index else "metrics"
-        gallery.add(name, curves.metrics_figure(found, keys, best_step), caption)
-    if "lr" in found:
-        gallery.add(
-            "learning_rate", curves.rate_figure(found), "The rate that each logged update used."
-        )
-        clipped = found["clip_fraction"].points[1].mean()
-        clips = any(limit for _, limit in limits)
-        caption = (
-            f"About {clipped:.0%} of the updates were clipped." if clips else "Clipping is off."
-        )
-        caption = f"Means between log lines. {caption}"
-        gallery.add("gradient_norm", curves.gradient_figure(found, limits), caption)
+        gallery.add(name, curves.metrics_figure(logged, keys, best_step), caption)
+    if "lr" in logged:
+        caption = "The rate that each logged update used."
+        gallery.add("learning_rate", curves.rate_figure(logged), caption)
+        if any(limit for _, limit in limits):
+            clipped = logged["clip_fraction"].points[1].mean()
+            caption = f"Means between log lines. About {clipped:.0%} of the updates were clipped."
+        else:
+            caption = "Means between log lines. Clipping is off."
+        gallery.add("gradient_norm", curves.gradient_figure(logged, limits), caption)
 
 
 def _clip_limits(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[tuple[int, Any]]:
@@ -139,7 +133,7 @@ def _add_instruments(
         gallery.add(
             "layers",
             instruments.layers_figure(layers),
-            "Per layer, from the input (blue) to the output (red). A unit is dead if it is zero "
-            "for "
-            "the whole batch. Gradients are before clipping. A ratio near 0.001 is usual.",
+            "Per layer, from the input (blue) to the output (red). "
+            "A unit is dead if it is zero for the whole batch. "
+            "Gradients are before clipping. A ratio near 0.001 is usual.",
         )

@@ -12,11 +12,11 @@ from matplotlib.patches import Rectangle
 from truestep.formatting import number
 from truestep.keys import show
 from truestep.reports import curves
-from truestep.reports.page import COLOURS, HALF_WIDTH, short
+from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, short
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
 
 MOST_CURVES = 8
-DIVERGED = "#b3261e"
+DIVERGED_TEXT, DIVERGED_CURVE, OTHER_CURVE = "#b3261e", "#eba9a3", "#cccccc"
 
 
 def main_keys(ranking: Ranking) -> list[str]:
@@ -25,14 +25,21 @@ def main_keys(ranking: Ranking) -> list[str]:
     return sorted(varied, key=lambda key: (key != RATE, key != CLIP))[:2]
 
 
-def _named(key: str, value: Any) -> str:
+def _last_part(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _value_label(key: str, value: Any) -> str:
     return "off" if key == CLIP and value is None else short(show(value))
+
+
+def _is_wide(means: list[float]) -> bool:
+    return bool(means) and min(means) > 0 and max(means) > 10 * min(means)
 
 
 def score_map(ranking: Ranking, across: str, down: str) -> Figure:
     means = [s.mean for s in ranking.through_best(across, down) if s.is_ranked]
-    is_wide = means and min(means) > 0 and max(means) > 10 * min(means)
-    scale = colors.LogNorm() if is_wide else colors.Normalize()
+    scale = colors.LogNorm() if _is_wide(means) else colors.Normalize()
     palette = "viridis_r" if ranking.mode == "min" else "viridis"
     figure = _heat_map(
         ranking, across, down, lambda s: s.mean, number, scale, palette, ranking.monitor
@@ -68,29 +75,29 @@ def _heat_map(
     grid = np.full((len(rows), len(columns)), np.nan)
     for position, setting in cells.items():
         grid[position] = measure(setting) if setting.is_ranked else np.nan
-    figure = Figure((10.8 if len(columns) > 4 else HALF_WIDTH[0], 1.5 + 0.55 * max(2, len(rows))))
+    width = FULL_WIDTH if len(columns) > 4 else HALF_WIDTH
+    figure = Figure((width, 1.5 + 0.55 * max(2, len(rows))))
     axes = figure.add_subplot(xlabel=across, ylabel=down or "", facecolor="#f3f3f3")
     image = axes.imshow(grid, cmap=palette, norm=scale, aspect="auto")
     if np.isfinite(grid).any():
         bar = figure.colorbar(image, label=label, format="{x:g}", pad=0.02)
         bar.minorticks_off()
     axes.grid(False)
-    axes.set_xticks(range(len(columns)), [_named(across, value) for value in columns])
-    axes.set_yticks(range(len(rows)), [_named(down, value) if down else "" for value in rows])
+    axes.set_xticks(range(len(columns)), [_value_label(across, value) for value in columns])
+    axes.set_yticks(range(len(rows)), [_value_label(down, value) if down else "" for value in rows])
     style: dict[str, Any] = {"ha": "center", "va": "center", "size": 9 if len(columns) < 12 else 6}
     for (row, column), setting in cells.items():
-        corner = (column - 0.5, row - 0.5)
         if setting.diverged:
-            axes.add_patch(
-                Rectangle(corner, 1, 1, facecolor="#fde7e4", edgecolor="white", hatch="//")
-            )
+            corner = (column - 0.5, row - 0.5)
+            hatching = Rectangle(corner, 1, 1, facecolor="#fde7e4", edgecolor="white", hatch="//")
+            axes.add_patch(hatching)
             text = f"diverged\n{setting.diverged} of {len(setting.trials)}"
-            axes.text(column, row, text, color=DIVERGED, **style)
+            axes.text(column, row, text, color=DIVERGED_TEXT, **style)
         elif math.isnan(value := grid[row, column]):
             axes.text(column, row, "no result", color="#666666", **style)
         else:
             is_dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.55
-            text = spell(value) + "\nbest" * (setting is ranking.best)
+            text = f"{spell(value)}\nbest" if setting is ranking.best else spell(value)
             axes.text(column, row, text, color="white" if is_dark else "black", **style)
     return figure
 
@@ -105,6 +112,7 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
         own = [s for s in settings if not lines or s.values[lines] == line]
         own.sort(key=lambda setting: place(setting.values[across]))
         colour = COLOURS[index % len(COLOURS)]
+        label = f"{_last_part(lines)} {_value_label(lines, line)}" if lines else "mean ± spread"
         axes.errorbar(
             [place(s.values[across]) for s in own],
             [s.mean if s.is_ranked else math.nan for s in own],
@@ -114,7 +122,7 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
             markersize=4,
             capsize=2,
             linestyle="-" if is_numeric else "",
-            label=f"{lines.rpartition('.')[2]} {_named(lines, line)}" if lines else "mean ± spread",
+            label=label,
         )
         broken = [place(s.values[across]) for s in own if s.diverged]
         heights = [0.97 - 0.04 * index] * len(broken)
@@ -122,12 +130,12 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
     if any(setting.diverged for setting in settings):
         axes.plot([], [], "x", color="#555555", label="diverged")
     if not is_numeric:
-        axes.set_xticks(range(len(values)), [_named(across, value) for value in values])
+        axes.set_xticks(range(len(values)), [_value_label(across, value) for value in values])
     elif min(values) > 0 and (across == RATE or max(values) >= 8 * min(values)):
         curves.plain_log_scale(axes, "x")
         axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
     means = [setting.mean for setting in settings if setting.is_ranked]
-    if means and min(means) > 0 and max(means) > 10 * min(means):
+    if _is_wide(means):
         curves.plain_log_scale(axes)
         axes.set_ylim(min(means) / 2, max(means) * 4)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, columnspacing=1)
@@ -136,8 +144,7 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
 
 def training_curves(ranking: Ranking) -> Figure:
     figure, axes = curves.new_axes("Training loss", "loss")
-    figure.set_figwidth(10.8)
-    figure.set_figheight(4.2)
+    figure.set_size_inches(FULL_WIDTH, 4.2)
     ceilings = []
     for place, setting in reversed(list(enumerate(ranking.settings[:100]))):
         trial = next((t for t in setting.trials if t.status == "diverged"), setting.trials[0])
@@ -145,22 +152,18 @@ def training_curves(ranking: Ranking) -> Figure:
             continue
         ceilings.append(curve.points[1][0] if setting.diverged else curve.points[1].max())
         if setting.is_ranked and place < MOST_CURVES:
-            label = " ".join(
-                f"{k.rpartition('.')[2]}={_named(k, v)}" for k, v in setting.values.items()
-            )
-            curves.draw(
-                axes,
-                curve,
-                color=COLOURS[place],
-                label=f"{place + 1}. {short(label, 44)}",
-                marker="",
-            )
+            pairs = [f"{_last_part(k)}={_value_label(k, v)}" for k, v in setting.values.items()]
+            label = f"{place + 1}. {short(' '.join(pairs), 44)}"
+            curves.draw(axes, curve, color=COLOURS[place], label=label, marker="")
         else:
-            colour = "#eba9a3" if setting.diverged else "#cccccc"
+            colour = DIVERGED_CURVE if setting.diverged else OTHER_CURVE
             curves.draw(axes, curve, color=colour, linewidth=0.8, marker="", zorder=1)
     handles, labels = (items[::-1] for items in axes.get_legend_handles_labels())
-    others = {"other settings": "#cccccc"} if len(ranking.ranked) > MOST_CURVES else {}
-    others |= {"diverged": "#eba9a3"} if any(s.diverged for s in ranking.settings) else {}
+    others = {}
+    if len(ranking.ranked) > MOST_CURVES:
+        others["other settings"] = OTHER_CURVE
+    if any(setting.diverged for setting in ranking.settings):
+        others["diverged"] = DIVERGED_CURVE
     handles += [axes.plot([], [], color=colour)[0] for colour in others.values()]
     lowest, highest = axes.yaxis.get_data_interval()
     curves.log_scale_if_wide(axes)

@@ -32,7 +32,7 @@ def _row(ranking: Ranking, trial: Trial) -> dict[str, object]:
         "link": quote(f"{trial.name}/{pages[0].name}") if pages else None,
         "swept": [show(trial.value(key)) for key in ranking.columns],
         "status": trial.status,
-        "score": number((trial.summary.get("best") or {}).get(ranking.monitor)),
+        "score": number(trial.best.get(ranking.monitor)),
         "reason": trial.summary.get("reason") or "",
     }
 
@@ -40,7 +40,8 @@ def _row(ranking: Ranking, trial: Trial) -> dict[str, object]:
 def _add_pictures(gallery: Gallery, ranking: Ranking) -> None:
     keys = sweep_figures.main_keys(ranking)
     fixed = {key: value for key, value in ranking.settings[0].values.items() if key not in keys}
-    rest = " At " + ", ".join(f"{k}={show(v)}" for k, v in fixed.items()) + "." if fixed else ""
+    pairs = ", ".join(f"{key}={show(value)}" for key, value in fixed.items())
+    rest = f" At {pairs}." if fixed else ""
     across, down = [*keys, None, None][:2]
     if across and down:
         caption = f"A setting with a diverged seed is marked, and can't be best.{rest}"

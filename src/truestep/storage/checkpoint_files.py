@@ -36,8 +36,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} does not exist.") from None
     except pickle.UnpicklingError as error:
         raise DamagedCheckpoint(
-            f"{path} is damaged, or holds more than tensors and plain values. Loading objects "
-            "could run code, so it is refused; save model.state_dict() instead."
+            f"{path} is damaged, or holds more than tensors and plain values. "
+            "Loading objects could run code, so it is refused; save model.state_dict() instead."
         ) from error
     except Exception as error:  # damage can surface as nearly any exception
         reason = str(error).split(". ")[0] or type(error).__name__
@@ -56,7 +56,7 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def find_checkpoint(run: Path, which: str | None = None) -> Path:
-    """A run's `best` or `last`; without a wish, the best that it has. A file stands for itself."""
+    """A run's `best` or `last`; by default, the best that it has. A file stands for itself."""
     if run.expanduser().is_file() and which is None:
         return run.expanduser().absolute()
     folder = RunFolder.open(run)
@@ -87,22 +87,21 @@ class CheckpointFiles:
         """The checkpoint to resume from, if one was ever written. Changes nothing."""
         problems = []
         for path in (self.last, self.previous):
-            if path.exists():
-                try:
-                    checkpoint = read_run_checkpoint(path)
-                except DamagedCheckpoint as damage:
-                    problems.append(str(damage))
-                    continue
-                if path != self.last:
-                    problem = problems[0] if problems else f"{self.last} is missing."
-                    log.warning(
-                        f"{problem} Falling back to {path.name}, step {checkpoint['step']}."
-                    )
-                return path, checkpoint
+            if not path.exists():
+                continue
+            try:
+                checkpoint = read_run_checkpoint(path)
+            except DamagedCheckpoint as damage:
+                problems.append(str(damage))
+                continue
+            if path != self.last:
+                problem = problems[0] if problems else f"{self.last} is missing."
+                log.warning(f"{problem} Falling back to {path.name}, step {checkpoint['step']}.")
+            return path, checkpoint
         if problems:
             raise UsageError(
-                f"{' '.join(problems)} No whole checkpoint is left to resume from. Remove the "
-                "damaged files to start over, or begin a new run with init_from."
+                f"{' '.join(problems)} No whole checkpoint is left to resume from. "
+                "Remove the damaged files to start over, or begin a new run with init_from."
             )
         return None
 

@@ -15,8 +15,9 @@ from truestep.errors import UsageError
 class WriteFailed(UsageError):
     def __init__(self, path: Path, error: BaseException) -> None:
         super().__init__(
-            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. What was saved "
-            "before is whole. Free some space or mend the permissions, then try again."
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. "
+            "What was saved before is whole. "
+            "Free some space or mend the permissions, then try again."
         )
 
 

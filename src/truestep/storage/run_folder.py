@@ -19,8 +19,8 @@ def check_format(content: dict[str, Any], source: Path) -> None:
     version = content.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UsageError(
-            f"{source} has format_version {version}, from a newer truestep; this one reads up to "
-            f"{FORMAT_VERSION}. Upgrade truestep to open it."
+            f"{source} has format_version {version}, from a newer truestep; "
+            f"this one reads up to {FORMAT_VERSION}. Upgrade truestep to open it."
         )
 
 

@@ -24,6 +24,11 @@ class Trial:
     def status(self) -> str:
         return self.summary["status"]
 
+    @property
+    def best(self) -> dict[str, Any]:
+        """The step and the scores of its best checkpoint; empty if there is none."""
+        return self.summary.get("best") or {}
+
     def value(self, key: str) -> Any:
         """Of a key as on the command line. For a group, that is the option's name."""
         if key in self.config and self.config[key] != {}:
@@ -69,8 +74,7 @@ class SweepFolder:
         write_json(self.plan_file, plan)
 
     def trials(self) -> list[Trial]:
-        """Those that were planned, and any other run in the folder. Damage to one spares the
-        rest."""
+        """The planned ones, and any other run in the folder. Damage to one spares the rest."""
         planned = self.plan()["trials"]
         found = sorted(file.parent.name for file in self.path.glob("*/config.yaml"))
         return [self._trial(name, planned.get(name)) for name in dict.fromkeys([*planned, *found])]
