@@ -5,7 +5,7 @@ import logging
 import resource
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -54,7 +54,7 @@ class Profiler(Observer):
         self._write_details = write_details
         self._device = trainer.model.ranks.device
         self._running = cleanup.enter_context(ExitStack())
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._lines: list[str] = []
 
     def on_start(self, step: int, total_steps: int) -> None:
@@ -75,17 +75,13 @@ class Profiler(Observer):
         self._time(trainer.task, "forward", "forward")
         self._time(trainer.task, "loss", "forward")
         self._time(trainer, "backward", "passes")
-        for owner, method in (
-            (trainer.model, "measure"),
-            (trainer.model, "clip"),
-            (trainer.optimizer, "step"),
-        ):
-            self._time(owner, method, "optimizer")
+        self._time(trainer.model, "measure", "optimizer")
+        self._time(trainer.model, "clip", "optimizer")
+        self._time(trainer.optimizer, "step", "optimizer")
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        self._profile = self._running.enter_context(
-            torch.profiler.profile(profile_memory=True, acc_events=True)
-        )
+        self._profile = torch.profiler.profile(profile_memory=True, acc_events=True)
+        self._running.enter_context(self._profile)
 
     def _time(self, owner: Any, method: str, phase: str) -> None:
         """Wrap a method of one object, so that the loop itself needs no markers."""
@@ -97,13 +93,14 @@ class Profiler(Observer):
             with torch.profiler.record_function(f"truestep: {phase}"):
                 began = self._now()
                 result = original(*args, **kwargs)
-                self._seconds[phase] += self._now() - began  # type: ignore[assignment]
+                self._seconds[phase] += self._now() - began
             return result
 
         setattr(owner, method, timed)
-        self._running.callback(
-            lambda: setattr(owner, method, original) if was_own else delattr(owner, method)
-        )
+        if was_own:
+            self._running.callback(setattr, owner, method, original)
+        else:
+            self._running.callback(delattr, owner, method)
 
     def _now(self) -> float:
         if self._device.type != "cpu":
@@ -118,40 +115,39 @@ class Profiler(Observer):
         total, updates = sum(self._seconds[phase] for phase in MENDS), self._last - self._first
         shares = {phase: self._seconds[phase] / total for phase in MENDS}
         slowest = max(shares, key=shares.__getitem__)
-        field = "self_device_time_total" if self._device.type == "cuda" else "self_cpu_time_total"
-        events = [
-            e for e in self._profile.key_averages() if "::" in e.key or e.key.startswith("gloo")
-        ]
-        events.sort(key=lambda event: -getattr(event, field))
-        operators = [
-            [e.key, f"{getattr(e, field) / 1e3 / updates:.3f}", f"{e.count / updates:g}"]
-            for e in events[:TOP_OPERATORS]
-        ]
-        self._lines = [
-            f"Profile of {updates} updates, {1e3 * total / updates:.2f} ms each under the "
-            "profiler: "
-            + ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
-            + ".",
+        operators = self._top_operators(updates)
+        each = f"{1e3 * total / updates:.2f} ms each under the profiler"
+        phases = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
+        sentences = [
+            f"Profile of {updates} updates, {each}: {phases}.",
             f"The bottleneck is {slowest}, with {shares[slowest]:.0%} of the time. "
             f"{MENDS[slowest]}",
             f"Top operators: {', '.join(operator[0] for operator in operators[:4])}.",
             self._peak_memory(trace),
         ]
-        self._write_details(
-            "profile", {"shares": shares, "sentences": self._lines, "operators": operators}
-        )
-        self._lines = [*self._lines, f"Chrome trace: {trace}"]
+        details = {"shares": shares, "sentences": sentences, "operators": operators}
+        self._write_details("profile", details)
+        self._lines = [*sentences, f"Chrome trace: {trace}"]
+
+    def _top_operators(self, updates: int) -> list[list[str]]:
+        """The name of each, with its milliseconds and its calls per update."""
+        field = "self_device_time_total" if self._device.type == "cuda" else "self_cpu_time_total"
+        averages = self._profile.key_averages()
+        events = [event for event in averages if "::" in event.key or event.key.startswith("gloo")]
+        events.sort(key=lambda event: -getattr(event, field))
+        return [
+            [e.key, f"{getattr(e, field) / 1e3 / updates:.3f}", f"{e.count / updates:g}"]
+            for e in events[:TOP_OPERATORS]
+        ]
 
     def _peak_memory(self, trace: Path) -> str:
         if self._device.type == "cuda":
             return f"Peak memory on the GPU: {torch.cuda.max_memory_allocated() / 2**20:,.1f} MiB."
         events = json.loads(trace.read_bytes())["traceEvents"]
-        peak = max(
-            (e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]"), default=0
-        )
-        process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
-            20 if sys.platform == "darwin" else 10
-        )
+        allocated = [e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]"]
+        peak = max(allocated, default=0)
+        units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+        process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib
         return (
             f"Peak memory: {peak / 2**20:,.1f} MiB of tensors made in these updates; "
             f"{process:,.0f} MiB for the process."

@@ -44,12 +44,13 @@ class ProgressLines(Observer):
         done, seconds = step - self._first_step, time.monotonic() - self._started
         parts = [f"{step:>{len(str(self._total))}}/{self._total}"]
         shown = {"loss": "train/loss", self._monitor: self._monitor, "lr": "lr"}
-        parts += [
-            f"{name} {self._latest[key]:#.3g}" for name, key in shown.items() if key in self._latest
-        ]
+        for name, key in shown.items():
+            if key in self._latest:
+                parts.append(f"{name} {self._latest[key]:#.3g}")
         if done > 0 and seconds > 0:
             left = timedelta(seconds=round((self._total - step) * seconds / done))
-            parts += [f"{done / seconds:,.{0 if done > 10 * seconds else 2}f}/s", f"{left} left"]
+            decimals = 0 if done > 10 * seconds else 2
+            parts += [f"{done / seconds:,.{decimals}f}/s", f"{left} left"]
         return "  ".join(parts)
 
 

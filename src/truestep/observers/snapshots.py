@@ -1,5 +1,4 @@
-"""What the model answers at a few moments, for the report: decision regions, or a sample of
-text."""
+"""What the model answers at a few moments, for the report: decision regions, or some text."""
 
 from typing import Any
 
@@ -20,7 +19,7 @@ from truestep.tensors import main_output
 GRID_SIDE = 80
 MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
 MOST_POINTS = 600
-SAMPLE_TOKENS = 300
+SAMPLE_TOKENS, TEMPERATURE = 300, 0.8
 
 
 def snapshots_for(
@@ -110,12 +109,9 @@ class TextSample(Snapshots):
         self._prompt = opening.inputs[0, :16].tolist()
 
     def of_best(self) -> dict[str, Any]:
+        prompt, encoding, generator = self._prompt, self._encoding, new_generator("sample")
         with self._trainer.model.evaluating():
-            context, generator = self._encoding["context"], new_generator("sample")
             tokens = continue_tokens(
-                self._logits, self._prompt, SAMPLE_TOKENS, context, 0.8, generator
+                self._logits, prompt, SAMPLE_TOKENS, encoding["context"], TEMPERATURE, generator
             )
-        return {
-            "prompt": spell(self._prompt, self._encoding),
-            "sample": spell(tokens, self._encoding),
-        }
+        return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}

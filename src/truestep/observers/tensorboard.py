@@ -17,9 +17,8 @@ class TensorBoardLogger(Observer):
         done = max((record["step"] for record in folder.metrics()), default=0)
         # TensorBoard hides what an earlier start logged after its last checkpoint.
         self._writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
-        self._writer.add_text(
-            "config", f"```\n{folder.config_file.read_text('utf-8')}```", done + 1
-        )
+        config = folder.config_file.read_text("utf-8")
+        self._writer.add_text("config", f"```\n{config}```", done + 1)
 
     def on_record(self, record: Mapping[str, Any]) -> None:
         for key, value in record.items():

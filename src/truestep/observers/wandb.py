@@ -37,12 +37,12 @@ class WandbLogger(Observer):
         known = wandb.setup(wandb.Settings(silent=True)).settings
         mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
         if mode == "online" and not is_logged_in(known.base_url):
-            log.warning(
-                "wandb: you are not logged in (`wandb login`), so this run is logged offline."
-            )
+            problem = "you are not logged in (`wandb login`)"
+            log.warning(f"wandb: {problem}, so this run is logged offline.")
             mode = "offline"
 
         def start(mode: Any) -> wandb.Run:
+            timeout = SECONDS_TO_CONNECT if mode == "online" else 90
             return wandb.init(
                 id=folder.record()["id"],  # the same after every resume
                 resume="allow" if mode == "online" else None,
@@ -51,11 +51,7 @@ class WandbLogger(Observer):
                 config=config,
                 dir=folder.path,
                 mode=mode,
-                settings=wandb.Settings(
-                    silent=True,
-                    console="off",
-                    init_timeout=SECONDS_TO_CONNECT if mode == "online" else 90,
-                ),
+                settings=wandb.Settings(silent=True, console="off", init_timeout=timeout),
                 **labels,
             )
 
