@@ -23,11 +23,12 @@ from truestep.storage.run_folder import FORMAT_VERSION
 from truestep.tensors import main_output
 
 Inputs = tuple[Tensor, ...]
+Loaded = Callable[..., Tensor]  # the model as it was read back from its file
 TRACED_AT, CHECKED_AT = 2, (1, 3, 8)  # torch.export would fix a dimension of size 1
 TOLERANCE = 1e-4  # relative to the largest output
 
 
-class Plain(nn.Module):
+class PositionalModel(nn.Module):
     """Tensors in, by position, and the one tensor of predictions out."""
 
     def __init__(self, trained: TrainedModel) -> None:
@@ -47,33 +48,33 @@ def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:
     """Returns the largest difference from the eager model. A file that differs is not kept."""
     if file_format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("--format onnx", "onnx")
-    eager = Plain(trained).eval()
+    eager = PositionalModel(trained).eval()
     with torch.no_grad(), _quietly(), tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, f"model.{file_format}")
         try:
             run = WRITERS[file_format](eager, trained, draft)
-            probes = [_example(trained, size) for size in CHECKED_AT]
-            if trained.spec.kind == "text":
-                probes.append((probes[1][0][:, : max(1, probes[1][0].shape[1] // 2)],))
-            pairs = [(run(*inputs), eager(*inputs)) for inputs in probes]
+            examples = [_example(trained, size) for size in CHECKED_AT]
+            if trained.spec.kind == "text":  # shorter sequences must work too
+                tokens = examples[1][0]
+                examples.append((tokens[:, : max(1, tokens.shape[1] // 2)],))
+            pairs = [(run(*inputs), eager(*inputs)) for inputs in examples]
         except Exception as error:
             raise UsageError(
-                f"This model can't be exported as {file_format} with a free batch size. Control "
-                "flow that depends on values or on the batch size is the usual cause; another "
-                f"--format may take it.\n{type(error).__name__}: {_first_lines(error)}"
+                f"This model can't be exported as {file_format} with a free batch size. "
+                "Control flow that depends on values or on the batch size is the usual cause; "
+                f"another --format may take it.\n{type(error).__name__}: {_first_lines(error)}"
             ) from error
         difference = max(_difference(ours, theirs) for ours, theirs in pairs)
         if not difference <= TOLERANCE * max(1.0, *(float(t.abs().max()) for _, t in pairs)):
             raise UsageError(
-                f"The exported model differs from the eager one by {difference:.3g} at the batch "
-                f"sizes {CHECKED_AT}, so it was not written. Does forward draw random numbers, or "
-                "branch on values or on the batch size?"
+                f"The exported model differs from the eager one by {difference:.3g} "
+                f"at the batch sizes {CHECKED_AT}, so it was not written. "
+                "Does forward draw random numbers, or branch on values or on the batch size?"
             )
         with files.atomic_write(path) as file:
             file.write(draft.read_bytes())
-    files.write_json(
-        sidecar_of(path), {"format_version": FORMAT_VERSION, **trained.spec.to_checkpoint()}
-    )
+    sidecar = {"format_version": FORMAT_VERSION, **trained.spec.to_checkpoint()}
+    files.write_json(sidecar_of(path), sidecar)
     return difference
 
 
@@ -96,15 +97,14 @@ def _example(trained: TrainedModel, size: int) -> Inputs:
     for entry in trained.spec.inputs:
         shape, dtype = (size, *entry["shape"]), getattr(torch, entry["dtype"])
         if dtype.is_floating_point:
-            tensors.append(torch.randn(shape, generator=generator).to(dtype))
+            values = torch.randn(shape, generator=generator)
         else:  # ids and masks: values that training saw
-            tensors.append(
-                torch.randint(entry["min"], entry["max"] + 1, shape, generator=generator).to(dtype)
-            )
+            values = torch.randint(entry["min"], entry["max"] + 1, shape, generator=generator)
+        tensors.append(values.to(dtype))
     return tuple(tensors)
 
 
-def _program(eager: Plain, trained: TrainedModel) -> torch.export.ExportedProgram:
+def _program(eager: PositionalModel, trained: TrainedModel) -> torch.export.ExportedProgram:
     example, batch = _example(trained, TRACED_AT), Dim("batch")
     # Whole numbers with a second dimension are sequences, whose length stays free where it can.
     free = [
@@ -114,12 +114,12 @@ def _program(eager: Plain, trained: TrainedModel) -> torch.export.ExportedProgra
     return torch.export.export(eager, example, dynamic_shapes=(tuple(free),))
 
 
-def _write_pt2(eager: Plain, trained: TrainedModel, path: Path) -> Callable[..., Tensor]:
+def _write_pt2(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     torch.export.save(_program(eager, trained), path)
     return torch.export.load(path).module()
 
 
-def _write_torchscript(eager: Plain, trained: TrainedModel, path: Path) -> Callable[..., Tensor]:
+def _write_torchscript(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     example = _example(trained, TRACED_AT)
     try:  # a script keeps the branches that a trace would lose
         module = torch.jit.script(trained.model)
@@ -132,22 +132,21 @@ def _write_torchscript(eager: Plain, trained: TrainedModel, path: Path) -> Calla
     return torch.jit.load(path)
 
 
-def _write_onnx(eager: Plain, trained: TrainedModel, path: Path) -> Callable[..., Tensor]:
+def _write_onnx(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     import onnxruntime
 
     entries = trained.spec.inputs
-    names = [e["keyword"] or f"input{i if len(entries) > 1 else ''}" for i, e in enumerate(entries)]
+    defaults = [f"input{i}" for i in range(len(entries))] if len(entries) > 1 else ["input"]
+    names = [entry["keyword"] or name for entry, name in zip(entries, defaults, strict=True)]
     naming: dict[str, Any] = {"input_names": names, "output_names": ["output"]}
-    torch.onnx.export(
-        _program(eager, trained), (), path, external_data=False, verbose=False, **naming
-    )
+    program = _program(eager, trained)
+    torch.onnx.export(program, (), path, external_data=False, verbose=False, **naming)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tensor) -> Tensor:
         given = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
-        return torch.from_numpy(
-            session.run(None, {i.name: given[i.name] for i in session.get_inputs()})[0]
-        )
+        used = {entry.name: given[entry.name] for entry in session.get_inputs()}
+        return torch.from_numpy(session.run(None, used)[0])
 
     return run
 

@@ -42,8 +42,9 @@ def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | Non
             trained.run(batch)
             if len(calls) != 1 or calls[0].shape[:1] != (len(batch),):
                 raise UsageError(
-                    f"The layer {layer} must run once and give a row for each of {len(batch)} "
-                    f"examples, but its outputs had the shapes {[list(t.shape) for t in calls]}. "
+                    f"The layer {layer} must run once "
+                    f"and give a row for each of {len(batch)} examples, "
+                    f"but its outputs had the shapes {[list(t.shape) for t in calls]}. "
                     "Name a layer inside or around it."
                 )
             parts.append(calls.pop())
@@ -64,11 +65,9 @@ def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
 
 def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
     columns = values.reshape(len(values), -1).T.tolist()
-    return (
-        {name: columns[0]}
-        if len(columns) == 1
-        else {f"{name}_{i}": c for i, c in enumerate(columns)}
-    )
+    if len(columns) == 1:
+        return {name: columns[0]}
+    return {f"{name}_{index}": column for index, column in enumerate(columns)}
 
 
 def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]:
@@ -77,9 +76,8 @@ def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]
     if spec.labels is None or outputs[0].numel() == 1:
         return numbered_columns("prediction", outputs.double() * spec.target_std + spec.target_mean)
     if outputs.ndim != 2:
-        raise UsageError(
-            f"Outputs of shape {list(outputs.shape)} don't fit a table. Write a .npy file."
-        )
+        shape = list(outputs.shape)
+        raise UsageError(f"Outputs of shape {shape} don't fit a table. Write a .npy file.")
     labels = [*spec.labels, *map(str, range(len(spec.labels), outputs.shape[1]))]
     chances = zip(labels, outputs.double().softmax(1).T.tolist(), strict=True)
     predictions = [labels[number] for number in outputs.argmax(1).tolist()]
@@ -91,14 +89,12 @@ def prompt_tokens(prompt: str, trained: TrainedModel) -> list[int]:
     if not prompt:
         raise UsageError("The prompt is empty.")
     if "characters" in spec.encoding:
-        return text.encode_text(
-            text.plain_text(prompt), spec.encoding["characters"], "The prompt"
-        ).tolist()
+        characters = spec.encoding["characters"]
+        return text.encode_text(text.plain_text(prompt), characters, "The prompt").tolist()
     words = prompt.replace(",", " ").split()
     if not words or not all(word.isdigit() and int(word) < (spec.outputs or 0) for word in words):
-        raise UsageError(
-            f"This model reads token ids: give numbers below {spec.outputs}, with spaces."
-        )
+        mend = f"give numbers below {spec.outputs}, with spaces"
+        raise UsageError(f"This model reads token ids: {mend}.")
     return [int(word) for word in words]
 
 

@@ -24,6 +24,5 @@ class TrainedModel:
             return self.task.forward(self.model, batch.to(self.device))
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
-        return (
-            examples.fetch(ids, 0) for ids in torch.arange(len(examples)).split(self.batch_size)
-        )
+        for ids in torch.arange(len(examples)).split(self.batch_size):
+            yield examples.fetch(ids, 0)
