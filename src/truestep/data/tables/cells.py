@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from truestep.data.tables.dates import parse_dates
+from truestep.data.tables.dates import UnclearDates, parse_dates
 from truestep.data.tables.layout import tidy
 from truestep.data.tables.reading import RawTable
 from truestep.errors import UsageError
@@ -23,13 +23,14 @@ POSSIBLE_LABELS = frozenset({"none", "nil", "missing", "-"})
 SPACES = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
 UNIT = r"[$€£¥%]"
 GROUPING = r"[ '’\x{a0}\x{202f}\x{2009}]"
+OTHER_MARK = {".": ",", ",": "."}
 # With this decimal mark, and perhaps the other one between thousands.
 SPELLINGS = {
     mark: (
         rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}]|{GROUPING})\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
         r"(e[-+]?\d+)?$|^[-+]?inf(inity)?$"
     )
-    for mark, other in (".,", ",.")
+    for mark, other in OTHER_MARK.items()
 }
 
 
@@ -111,12 +112,13 @@ class Column:
         if not self.is_text:
             return True
         is_number = self._fits["."] | self._fits[","]
+        if not is_number.any():
+            return False
         if self._is_target:
             is_number = is_number | self._is_among(POSSIBLE_LABELS)
-        cells = is_number[self._distinct[1][self.present()]]
-        share, distinct_words = cells.mean() if len(cells) else 0.0, int((~is_number).sum())
-        mostly = share >= 0.9 or (share > 0.5 and distinct_words <= 5)
-        return bool(mostly and (self._fits["."] | self._fits[","]).any())
+        share = is_number[self._distinct[1][self.present()]].mean()
+        distinct_words = np.count_nonzero(~is_number)
+        return bool(share >= 0.9 or (share > 0.5 and distinct_words <= 5))
 
     def _is_among(self, words: Collection[str]) -> np.ndarray:
         choices = pa.array(sorted(words), pa.large_string())
@@ -127,15 +129,16 @@ class Column:
         codes = self._distinct[1][self.present()]
         only = {
             mark: int((self._fits[mark] & ~self._fits[other])[codes].sum())
-            for mark, other in (".,", ",.")
+            for mark, other in OTHER_MARK.items()
         }
         return max(only, key=only.__getitem__) if any(only.values()) else None
 
     def numbers(self) -> np.ndarray:
         """float64, with NaN where a cell is missing. Anything else that isn't finite is refused."""
-        numbers = (
-            self._parsed() if self.is_text else self._cells.cast(pa.float64(), False).to_numpy()
-        )
+        if self.is_text:
+            numbers = self._parsed()
+        else:
+            numbers = self._cells.cast(pa.float64(), safe=False).to_numpy()
         if self._conventions.missing:
             numbers = np.where(self._is_stated_gap(numbers), np.nan, numbers)
         if (infinite := np.isinf(numbers)).any():
@@ -148,20 +151,19 @@ class Column:
         gaps = self._is_among(POSSIBLE_LABELS)
         if (wrong := ~self._fits[mark] & ~gaps).any():
             row, value = self._first_of(wrong)
+            numbers = "numbers with a decimal comma" if mark == "," else "numbers"
             raise UsageError(
-                f"{self.table.place(row, self.name)} holds {value!r}, but the column holds numbers"
-                f"{' with a decimal comma' * (mark == ',')}. Mend that cell, or say what it is: "
-                f"\"data.missing=['{value}']\" for a gap, \"data.categorical=['{self.name}']\" if "
-                "the "
-                "column holds categories."
+                f"{self.table.place(row, self.name)} holds {value!r}, but the column holds "
+                f"{numbers}. Mend that cell, or say what it is: "
+                f"\"data.missing=['{value}']\" for a gap, "
+                f"\"data.categorical=['{self.name}']\" if the column holds categories."
             )
-        plain = pc.replace_substring_regex(self._bare, rf"^\+|[{'.,'.strip(mark)}]|{GROUPING}", "")
+        plain = pc.replace_substring_regex(self._bare, rf"^\+|[{OTHER_MARK[mark]}]|{GROUPING}", "")
         plain = pc.if_else(pa.array(gaps), "nan", pc.replace_substring(plain, ",", "."))
         return np.append(plain.cast(pa.float64()).to_numpy(), np.nan)[self._distinct[1]]
 
     def _decimal(self) -> str:
-        """What the user said, else what this column shows, else what the file's other columns
-        do."""
+        """What the user said, else what this column shows, else what the other columns show."""
         if mark := self._conventions.decimal or self.shown_decimal():
             return mark
         has = {
@@ -175,10 +177,9 @@ class Column:
             return mark or "."
         row, value = self._first_of(doubtful)
         raise UsageError(
-            f"{self.table.place(row, self.name)}: in {value!r} the mark may be a decimal one or "
-            "part "
-            "thousands, and nothing in the file tells. Set data.decimal=comma or "
-            "data.decimal=point."
+            f"{self.table.place(row, self.name)}: in {value!r} the mark may be a decimal one "
+            "or part thousands, and nothing in the file tells. "
+            "Set data.decimal=comma or data.decimal=point."
         )
 
     def _file_decimal(self) -> str | None:
@@ -192,19 +193,18 @@ class Column:
         row = int(np.append(distinct_values, False)[codes].argmax())
         return row, values[int(codes[row])].as_py()
 
-    def dates(self, preferred_order: str | None = None) -> tuple[np.ndarray, str] | str | None:
-        """Days since 1970 and the order of day, month and year; or why the dates can't be read;
-        or None if the column doesn't hold dates."""
+    def dates(self, preferred_order: str | None = None) -> tuple[np.ndarray, str] | None:
+        """Days since 1970 and the order of day, month and year; None if it holds no dates."""
         if not self.is_text:
             return None
         values, codes = self._distinct
-        parsed = parse_dates(values, preferred_order)
-        if not isinstance(parsed, tuple):
-            return parsed
+        if (parsed := parse_dates(values, preferred_order)) is None:
+            return None
         days, order = parsed
         if np.isnan(days).any():
             row, value = self._first_of(np.isnan(days))
-            return f"{value!r} in row {self.table.line_of(row)} is not a date like the others"
+            line = self.table.line_of(row)
+            raise UnclearDates(f"{value!r} in row {line} is not a date like the others")
         return np.append(days, np.nan)[codes], order
 
 

@@ -13,33 +13,34 @@ MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", 
 ORDERS = {"year-month-day": "abc", "day-month-year": "cba", "month-day-year": "cab"}
 
 
-def parse_dates(
-    values: pa.Array, preferred_order: str | None
-) -> tuple[np.ndarray, str] | str | None:
-    """Days, NaN for a value that is no date, and the order of the fields. Or why dates can't be
-    read; or None if these aren't dates."""
+class UnclearDates(Exception):
+    """A column holds dates that can't be read; the message says why."""
+
+
+def parse_dates(values: pa.Array, preferred_order: str | None) -> tuple[np.ndarray, str] | None:
+    """Days (NaN for a value that is no date) and the fields' order; None if these aren't dates."""
     if len(values) and _share(values[:200], rf"\b({'|'.join(MONTHS)})") > 0.5:
         values = _with_numbered_months(values)
     if not len(values) or _share(values[:200], DATE) <= 0.5:
         return None
     found = pc.extract_regex(pc.utf8_upper(values), DATE)
     fields = dict(zip([field.name for field in found.type], found.flatten(), strict=True))
-    is_pm = pc.equal(half := fields.pop("half").fill_null(""), "PM").to_numpy(zero_copy_only=False)
-    has_half = pc.not_equal(half, "").to_numpy(zero_copy_only=False)
+    half = fields.pop("half").fill_null("").to_numpy(zero_copy_only=False)
     number = {name: _whole_numbers(text) for name, text in fields.items()}
-    hour = np.where(has_half, number["hour"] % 12 + 12 * is_pm, number["hour"]) - number["zone"]
+    hour = number["hour"]
+    hour = np.select([half == "AM", half == "PM"], [hour % 12, hour % 12 + 12], hour)
     minute = number["minute"] - np.copysign(number["zone_minute"], number["zone"])
-    time_of_day = (hour + (minute + number["second"] / 60) / 60) / 24
+    time_of_day = (hour - number["zone"] + (minute + number["second"] / 60) / 60) / 24
 
     readings = {order: _days(*(number[f] for f in places)) for order, places in ORDERS.items()}
     failures = {order: int(np.isnan(days).sum()) for order, days in readings.items()}
     if min(failures.values()) == len(values):
-        return "dates without a four-digit year; write them as 2024-12-31"
+        raise UnclearDates("dates without a four-digit year; write them as 2024-12-31")
     possible = [order for order in ORDERS if failures[order] == min(failures.values())]
     if preferred_order in possible:
         possible = [str(preferred_order)]
     if not np.array_equal(readings[possible[0]], readings[possible[-1]], equal_nan=True):
-        return f"in dates like {values[0].as_py()}, day and month can't be told apart"
+        raise UnclearDates(f"in dates like {values[0].as_py()}, day and month can't be told apart")
     return readings[possible[0]] + time_of_day, possible[0]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.tables.cells import Column
+from truestep.data.tables.dates import UnclearDates
 from truestep.data.tables.layout import name_key, word_key
 from truestep.errors import UsageError, listed
 
@@ -34,9 +35,10 @@ def fit_feature(
             if not keep:
                 _reject_numbered_rows(column.name, numbers)
             return feature | {"type": "number"} | _scale(numbers[train_rows]), numbers
-        dates = column.dates()
-        if isinstance(dates, str):
-            raise LeftOut(dates)
+        try:
+            dates = column.dates()
+        except UnclearDates as reason:
+            raise LeftOut(reason) from None
         if dates is not None:
             days, order = dates
             return feature | {"type": "date", "order": order} | _scale(days[train_rows]), days
@@ -88,8 +90,9 @@ def _reject_numbered_rows(name: str, numbers: np.ndarray) -> None:
 def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
     rows = int((codes >= 0).sum())
     if rows >= FEWEST_ROWS_TO_JUDGE and len(words) > rows / 2:
-        wordy = np.mean([word.count(" ") for word in words[:1000]]) >= 3
-        raise LeftOut(f"{'free text' if wordy else 'identifier'}: {len(words):,} different values")
+        spaces = np.mean([word.count(" ") for word in words[:1000]])
+        kind = "free text" if spaces >= 3 else "identifier"
+        raise LeftOut(f"{kind}: {len(words):,} different values")
 
 
 def _category_numbers(feature: Feature, words: list[str], codes: np.ndarray) -> np.ndarray:
@@ -105,11 +108,7 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
     if feature["type"] == "number":
         return column.numbers()
     if feature["type"] == "date":
-        dates = column.dates(feature["order"]) if column.present().any() else (column.numbers(), "")
-        if not isinstance(dates, tuple):
-            why = dates or "it held dates in training, but not here"
-            raise UsageError(f"{column.table.path}, column {column.name!r}: {why}.")
-        return dates[0]
+        return _read_dates(feature, column)
     words, codes = column.words()
     numbers = _category_numbers(feature, words, codes)
     if unknown := [words[code] for code in np.unique(codes[(numbers < 0) & (codes >= 0)])]:
@@ -120,11 +119,24 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
     return numbers
 
 
+def _read_dates(feature: Feature, column: Column) -> np.ndarray:
+    if not column.present().any():
+        return column.numbers()
+    where = f"{column.table.path}, column {column.name!r}"
+    try:
+        dates = column.dates(feature["order"])
+    except UnclearDates as reason:
+        raise UsageError(f"{where}: {reason}.") from None
+    if dates is None:
+        raise UsageError(f"{where}: it held dates in training, but not here.")
+    return dates[0]
+
+
 def input_names(feature: Feature) -> list[str]:
     """The name of each model input that the feature fills."""
     name = feature["name"]
     own = [f"{name}={c}" for c in feature["categories"]] if "categories" in feature else [name]
-    return own + [f"{name} is missing"] * feature["has_gaps"]
+    return [*own, f"{name} is missing"] if feature["has_gaps"] else own
 
 
 def fill(feature: Feature, values: np.ndarray, target: np.ndarray) -> None:
@@ -145,7 +157,9 @@ def describe(feature: Feature) -> str:
         count = len(feature["categories"])
         text = f"{count} categories: {listed(feature['categories'], 4)}"
         text = f"the most frequent {text}" if count == MOST_CATEGORIES else text
-        return text + "; gaps are one more" * feature["has_gaps"]
-    text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
-    text = f"date ({feature['order']}), as days" if feature["type"] == "date" else text
-    return text + "; gaps filled and marked" * feature["has_gaps"]
+        return f"{text}; gaps are one more" if feature["has_gaps"] else text
+    if feature["type"] == "date":
+        text = f"date ({feature['order']}), as days"
+    else:
+        text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
+    return f"{text}; gaps filled and marked" if feature["has_gaps"] else text

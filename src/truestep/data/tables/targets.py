@@ -14,12 +14,11 @@ def describe_target(column: Column, asked_task: str, *, categorical: bool) -> Da
     """Words mean classification, and so do a few whole numbers that each occur several times."""
     where = f"{column.table.path}, column {column.name!r}"
     spec = DataSpec("table", "classification", None, 1)
-    spec.encoding["numeric_target"] = asked_task == "regression" or (
-        not categorical and column.is_numeric()
-    )
-    if spec.encoding["numeric_target"]:
-        if not column.is_numeric():
-            raise UsageError(f"task=regression needs numbers, but {where} holds text.")
+    if asked_task == "regression" and not column.is_numeric():
+        raise UsageError(f"task=regression needs numbers, but {where} holds text.")
+    is_numeric = asked_task == "regression" or (not categorical and column.is_numeric())
+    spec.encoding["numeric_target"] = is_numeric
+    if is_numeric:
         numbers = column.numbers()
         distinct = np.unique(known := numbers[~np.isnan(numbers)])
         few = len(distinct) <= min(MOST_NUMBERED_CLASSES, len(known) / 2)
@@ -33,9 +32,8 @@ def describe_target(column: Column, asked_task: str, *, categorical: bool) -> Da
         spec.labels, codes = column.words()
         count, rows = len(spec.labels), int((codes >= 0).sum())
     if count < 2:
-        raise UsageError(
-            f"{where} is {'constant' if count else 'empty'}, so nothing can be learnt."
-        )
+        state = "constant" if count else "empty"
+        raise UsageError(f"{where} is {state}, so nothing can be learnt.")
     if spec.labels is not None:
         if count > max(MOST_NUMBERED_CLASSES, rows / 2):
             raise UsageError(
@@ -56,8 +54,7 @@ def _refuse_spellings_of_one_label(column: Column, labels: list[str]) -> None:
             row = int((codes == labels.index(rarer)).argmax())
             raise UsageError(
                 f"{column.table.place(row, column.name)}: the labels {other!r} and {label!r} "
-                "differ "
-                "only in spelling. Spell them alike, or give them names that differ."
+                "differ only in spelling. Spell them alike, or give them names that differ."
             )
 
 
