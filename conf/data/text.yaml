@@ -3,6 +3,7 @@ defaults: [/data_keys@_here_, _self_]
 name: text
 path: null
 context: 64 # tokens per example
+encoding: null # of a text file, such as cp1250; null: found from the file
 token_dtype: uint16 # of a .bin file
 vocab_size: null # null: from the data
 val_path: null # a validation set of your own, in the same form

@@ -71,7 +71,7 @@ SAVINGS = {
     "currency": lambda: write(FILE, changed(lambda cell: f"${cell}", "mass")),
     **{
         e: lambda e=e: write(FILE, birds(), encoding=e)
-        for e in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")
+        for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
     },
     "crlf": lambda: write(FILE, birds(), lineterminator="\r\n"),
     "cr": lambda: write(FILE, birds(), lineterminator="\r", above="Birds\r\r"),
@@ -88,6 +88,7 @@ SAVINGS = {
     "spaces before quotes": lambda: FILE.write_text(
         write(FILE, birds(), quoting=csv.QUOTE_ALL).read_text().replace('","', '", "')
     ),
+    "a DOS end of file": lambda: FILE.write_bytes(write_clean(FILE).read_bytes() + b"\x1a"),
     "quoted": lambda: write(FILE, birds(), quoting=csv.QUOTE_ALL),
     "upper-case header": lambda: write(FILE, birds(), [name.upper() for name in HEADER]),
     "trailing delimiter": lambda: write(FILE, [[*row, ""] for row in birds()], [*HEADER, ""]),
@@ -180,6 +181,12 @@ def test_a_regression_reports_in_the_targets_units(train, cli):
         (lambda: write(FILE, birds()[:3]), "too few to split"),
         (lambda: write(FILE, birds()[::3]), "is constant"),
         (lambda: FILE.write_bytes(b""), "is empty"),
+        (lambda: FILE.write_bytes(b"species,x"), "no rows"),
+        (lambda: FILE.write_bytes(bytes(range(256))), "is not text"),
+        (
+            lambda: write(FILE, [["a\nb", *birds()[0][1:]], [], ["  "], [*birds()[0], "more"]]),
+            "row 6 has 7 cells",
+        ),
         (lambda: FILE.write_bytes(b"PK\x03\x04rest"), "Save the table as CSV"),
         (lambda: FILE.write_bytes(b"PAR1rest"), "damaged Parquet"),
         (
@@ -207,6 +214,68 @@ def test_what_lies_beyond_the_first_rows_is_noticed_too():
     assert "x is missing" in load(missing=["oops"], val_fraction=0.0).feature_names
 
 
+def test_spaces_before_quotes_and_a_huge_cell_may_come_late():
+    start = "species, word\n" + "a, plain\nb, simple\n" * 20_000
+    FILE.write_text(start + 'a, "one, ""two"", three"\n')
+    assert 'word=one, "two", three' in load(val_fraction=0.0).feature_names
+    FILE.write_text(start + f"a,{'x' * 3_000_000}\n")
+    assert len(load(val_fraction=0.0).splits["train"]) == 40_001
+
+
+def test_columns_that_spaces_align():
+    FILE.write_text("species  x\n" + "a        1.5\nbb      12.5\n" * 5)
+    data = load(delimiter=" ", val_fraction=0.0)
+    assert data.spec.labels == ["a", "bb"] and data.spec.encoding["features"][0]["mean"] == 7
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["Größe", "año", "très", "Tromsø", "m²", "€", "BMI"])
+def test_one_word_among_numbers_is_enough_to_tell_the_encoding(name, encoding):
+    rows = [[f"{row * 0.37:.2f}", "ab"[row % 2]] for row in range(300)]
+    assert load(write(FILE, rows, [name, "species"], encoding)).feature_names == [name]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_first_accent_may_come_after_megabytes(encoding, pack):
+    text = "species,word\n" + "a,plain\nb,simple\n" * 200_000 + "a,café\n"
+    FILE.write_bytes(pack(text.encode(encoding)))
+    data = load(val_fraction=0.0)
+    assert "word=café" in data.feature_names
+    assert data.notes == [f"table.csv is read as {encoding} (data.encoding sets this)"]
+
+
+@pytest.mark.parametrize("rows", [300, 30_000])
+def test_a_byte_that_cant_be_decoded_is_named(rows):
+    FILE.write_bytes(write(FILE, birds(rows)).read_bytes() + b"Ad\xe9lie,a,1,1,male,\n")
+    with pytest.raises(UsageError, match=f"line {rows + 2}: the byte 0xe9 .*data.encoding"):
+        load()
+    with pytest.raises(UsageError, match="line 1: the byte 0xee is not utf-8"):
+        load(write(FILE, [["a", 1], ["b", 2]] * 9, ["species", "île"], "cp1252"), encoding="UTF8")
+
+
+def test_the_user_names_the_encoding_and_new_files_may_be_unicode(train, cli, refused):
+    rows = [["кот", "лес"], ["пёс", "дом"]] * 20
+    for encoding in ("cp1251", "utf-8"):
+        write(f"{encoding}.csv", rows, ["вид", "место"], encoding)
+    common = ("data=csv", "data.path=cp1251.csv", "data.target='вид'", "optimizer.lr=0.03")
+    run = train(*common, "data.encoding=windows-1251", "trainer.max_steps=20")
+    assert "cp1251.csv is read as cp1251" in run.output
+    for file in ("cp1251.csv", "utf-8.csv"):
+        cli("predict", run.path, file, "--out", "out.csv")
+        predictions = list(csv.reader(Path("out.csv").read_text("utf-8-sig").splitlines()))
+        assert [row[0] for row in predictions[1:]] == [row[0] for row in rows]
+    for unknown in ("klingon", "hex"):
+        assert f"data.encoding={unknown} is not" in refused(*common, f"data.encoding={unknown}")
+
+
+def test_each_file_has_its_own_encoding():
+    data = load(write_clean("clean.csv"), val_path=str(write(FILE, birds(), encoding="cp1252")))
+    assert data.spec.encoding["file_encodings"] == {"data.path": "utf-8", "data.val_path": "cp1252"}
+    parquet()
+    assert load().notes == []
+
+
 @pytest.mark.parametrize(
     ("values", "note"),
     [
@@ -223,6 +292,12 @@ def test_what_lies_beyond_the_first_rows_is_noticed_too():
 )
 def test_each_column_says_how_it_was_read(values, note):
     assert note in dict(load(with_column("extra", values)).column_notes)["extra"]
+
+
+def test_times_on_a_clock_of_twelve_hours():
+    times = ["1970-01-01 12:00 AM", "1970-01-01 12:00 PM", "1970-01-01 6:00 pm"]
+    data = load(with_column("extra", times * 30), val_fraction=0.0)
+    assert data.spec.encoding["features"][-1]["mean"] == pytest.approx((0 + 0.5 + 0.75) / 3)
 
 
 def test_the_user_can_overrule_each_guess():

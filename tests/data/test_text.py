@@ -9,10 +9,14 @@ import torch
 from torch.nn import functional
 
 from support import assert_same_run, largest_difference
-from truestep.data.text import Windows
+from truestep.config.schema import parse_config
+from truestep.data.spec import DataRequest, DataSpec
+from truestep.data.text import Windows, read_new_text, spell
+from truestep.errors import UsageError
 from truestep.models.gpt import GPT, GPTConfig
 
 TEXT = "the <b>quick</b> brown fox jumps over the lazy dög.\n" * 40
+RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n"
 SMALL = (
     "data=text",
     "model=gpt",
@@ -66,6 +70,80 @@ def test_a_character_model_learns_reports_and_continues(train, cli, refused):
     )
     assert json.loads(cli("evaluate", run.path, "--data", "text.txt", "--json"))["test/loss"] < 0.3
     assert "needs a language model" in refused("data=text", "data.path=text.txt")
+
+
+def load(content, stored=None, **settings):
+    Path("text.txt").write_bytes(content)
+    keys = {"name": "text", "path": "text.txt", "val_fraction": 0.0, **settings}
+    config = parse_config({"data": keys, "model": {"name": "gpt"}})
+    return config.data.load(DataRequest(stored=stored))
+
+
+def text_of(data):
+    return spell(data.splits["train"].tokens.tolist(), data.spec.encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("BMW's naïve ad\n", "utf-8"),
+        (TEXT, "utf-16-le"),
+        ("Où est le château? Très près de la forêt.\n", "cp1252"),
+        ("Die Größe der Straße kostet 5 €.\n", "cp1252"),
+        ("¿Dónde está el señor Muñoz?\n", "cp1252"),
+        ("It was plain for long.\n" * 50_000 + "Then it wasn’t.\n", "cp1252"),
+        (RUSSIAN, "cp1251"),
+        ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n", "cp932"),
+        ("我们今天去学校学习中文，明天在家里休息。\n", "gb18030"),
+        ("我們今天去學校學習中文，明天在家裡休息。\n", "big5hkscs"),
+        ("오늘은 날씨가 좋아서 공원에 산책을 갔습니다.\n", "cp949"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_the_encoding_is_found_and_shown(text, encoding):
+    data = load(text.encode(encoding))
+    assert text_of(data) == text
+    assert data.notes == [f"text.txt is read as {encoding} (data.encoding sets this)"]
+
+
+def test_the_user_names_the_encoding():
+    polish = "Zażółć gęślą jaźń.\n"
+    assert text_of(load(polish.encode("cp1250"), encoding="cp1250")) == polish
+    assert text_of(load(polish.encode("utf-8-sig"), encoding="utf-8")) == polish
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TEXT.encode() * 10 + b"\xff\n", "line 401: the byte 0xff is not utf-8.*data.encoding"),
+        (TEXT.encode() + b"\0", "line 41 holds a NUL"),
+        (bytes(range(256)), r"is not text.*\.bin or \.npy"),
+    ],
+    ids=["bad byte", "NUL", "binary"],
+)
+def test_what_is_not_text_is_named(content, words):
+    with pytest.raises(UsageError, match=words):
+        load(content)
+
+
+def test_a_saved_run_keeps_its_encoding_and_detects_that_of_new_files():
+    content = RUSSIAN.encode("cp1251")
+    stored = load(content).spec
+    stored.encoding["file_encodings"] = {"data.path": "koi8-r"}  # as another chardet might say
+    assert text_of(load(content, stored)) == content.decode("koi8-r")
+    assert read_new_text(Path("text.txt"), stored) == RUSSIAN
+
+
+@pytest.mark.parametrize(
+    "content",
+    [RUSSIAN.encode("cp1251"), TEXT.encode() * 200 + b"\xff\n", b"\x1b[1mbold\x1b[0m\n"],
+    ids=["Cyrillic", "a late bad byte", "control characters"],
+)
+def test_reading_version_1_takes_what_is_not_unicode_for_windows_1252(content):
+    stored = DataSpec("text", "language_model", [64], 99, reading_version=1)
+    assert text_of(load(content, stored)) == content.decode("cp1252")
+    assert read_new_text(Path("text.txt"), stored) == content.decode("cp1252")
+    assert text_of(load(TEXT.encode(), stored)) == TEXT
 
 
 def test_token_files(train, refused):

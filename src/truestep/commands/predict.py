@@ -10,7 +10,7 @@ import torch
 from truestep.console import say
 from truestep.contracts import Batch
 from truestep.data.paths import existing_path
-from truestep.data.text import read_text
+from truestep.data.text import read_new_text
 from truestep.errors import UsageError
 from truestep.formatting import counted, nearby
 from truestep.inference import outputs
@@ -40,7 +40,8 @@ def predict(
         batches: Iterable[Batch]
         if is_text:
             is_file = os.path.isfile(path)  # noqa: PTH113 (a prompt may be too long for a path)
-            tokens = outputs.prompt_tokens(read_text(path) if is_file else source, trained)
+            prompt = read_new_text(path, trained.spec) if is_file else source
+            tokens = outputs.prompt_tokens(prompt, trained)
             if suffix != ".npy" and not layer:
                 outputs.write_continuation(out, trained, tokens, **sampling)
                 say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")

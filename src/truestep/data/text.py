@@ -1,8 +1,9 @@
 """Text for language models: a file of characters, or of token ids."""
 
 import unicodedata
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,9 +12,8 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import IGNORE_INDEX, Batch
-from truestep.data.encodings import detect_encoding, open_bytes
+from truestep.data import encodings
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
-from truestep.data.source import SplitFilesConfig
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
@@ -43,7 +43,7 @@ class Windows:
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.tokens) - 1, self.context)
-        return max(1, whole + (rest > 0 and not self.moving))
+        return whole + 1 if rest and not self.moving else max(1, whole)
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         starts, last = ids.numpy() * self.context, len(self.tokens) - 1
@@ -58,7 +58,7 @@ class Windows:
         return self
 
 
-class TextConfig(SplitFilesConfig):
+class TextConfig(encodings.EncodedFilesConfig):
     holds_tokens: ClassVar[bool] = True
 
     val_fraction: Fraction = 0.1
@@ -71,34 +71,35 @@ class TextConfig(SplitFilesConfig):
         keys = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
         files = {split: existing_file(name, keys[split]) for split, name in paths.items()}
         context, vocab_size = self.context, self.vocab_size
-        encoding: dict[str, Any] = {"context": context, "token_dtype": self.token_dtype}
+        settings: dict[str, Any] = {"context": context, "token_dtype": self.token_dtype}
+        file_encodings = encodings.FileEncodings(self, request, "text")
+        tokens = {}
         if files["train"].suffix in TOKEN_SUFFIXES:
-            tokens = {
-                split: read_tokens(file, encoding, vocab_size) for split, file in files.items()
-            }
+            for split, file in files.items():
+                tokens[split] = read_tokens(file, self.token_dtype, vocab_size)
             vocab_size = vocab_size or max(int(ids.max()) for ids in tokens.values()) + 1
         else:
-            texts = {split: read_text(file) for split, file in files.items()}
-            encoding["characters"] = "".join(sorted(set().union(*texts.values())))
-            vocab_size = max(vocab_size or 0, len(encoding["characters"]))
-            tokens = {
-                split: encode_text(text, encoding["characters"], str(files[split]))
-                for split, text in texts.items()
-            }
+            texts = {}
+            for split, file in files.items():
+                texts[split] = _read_text(file, partial(file_encodings.choose, keys[split]))
+            characters = settings["characters"] = "".join(sorted(set().union(*texts.values())))
+            vocab_size = max(vocab_size or 0, len(characters))
+            for split, text in texts.items():
+                tokens[split] = encode_text(text, characters, str(files[split]))
         tokens = _cut_from_the_end(tokens, self.split_plan)
         for split, ids in tokens.items():
             if len(ids) < 2:
-                raise UsageError(
-                    f"{files.get(split, self.path)} is too short: {split} gets {len(ids)} tokens."
-                )
+                source = files.get(split, self.path)
+                raise UsageError(f"{source} is too short: {split} gets {len(ids)} tokens.")
         splits = {
             split: Windows(ids, context, request.ignore_index, moving=split == "train")
             for split, ids in tokens.items()
         }
-        spec = DataSpec("text", "language_model", [context], vocab_size, encoding=encoding)
+        spec = DataSpec("text", "language_model", [context], vocab_size, encoding=settings)
         fingerprint = {keys[split]: digest_file(file) for split, file in files.items()}
         data = Data(dict(splits), spec, fingerprint)
         data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
+        file_encodings.record(data)
         return data
 
 
@@ -113,20 +114,16 @@ def _cut_from_the_end(tokens: dict[str, np.ndarray], plan: SplitPlan) -> dict[st
     return {split: tokens[split] for split in ("train", "val", "test") if split in tokens}
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path, encoding_of: Callable[[Path], str]) -> str:
     mend = "Tokenise it into a .bin or .npy file of ids, which is memory-mapped."
     refuse_if_too_large(path.stat().st_size * BYTES_PER_CHARACTER, f"The text {path}", mend)
-    try:
-        with open_bytes(path) as file:
-            content = file.read()
-        if (encoding := detect_encoding(content)) is None:
-            raise UsageError(
-                f"{path} holds NUL bytes, so it is not text. A file of token ids must end in .bin "
-                "or .npy."
-            )
-        return plain_text(content.decode(encoding))
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise UsageError(f"{path} can't be read as text ({error}). Save it as UTF-8.") from error
+    text = encodings.decode_file(path, encoding_of(path))
+    encodings.refuse_nul(text, path)
+    return plain_text(text)
+
+
+def read_new_text(path: Path, spec: DataSpec) -> str:
+    return _read_text(path, partial(encodings.new_file_encoding, spec))
 
 
 def plain_text(text: str) -> str:
@@ -141,27 +138,27 @@ def encode_text(text: str, characters: str, source: str) -> np.ndarray:
     ids = table[points]
     if len(ids) and ids.min() < 0:
         position = int(ids.argmin())
+        line = text.count("\n", 0, position) + 1
         raise UsageError(
-            f"{source}, line {text.count(chr(10), 0, position) + 1}: the character "
-            f"{text[position]!r} was not in the text that the model learnt from."
+            f"{source}, line {line}: "
+            f"the character {text[position]!r} was not in the text that the model learnt from."
         )
     return ids
 
 
-def read_tokens(path: Path, encoding: dict[str, Any], vocab_size: int | None) -> np.ndarray:
+def read_tokens(path: Path, dtype: str, vocab_size: int | None) -> np.ndarray:
     try:
         if path.suffix == ".npy":
             tokens = np.load(path, mmap_mode="r")
         else:
-            tokens = np.memmap(path, dtype=encoding["token_dtype"], mode="r")
+            tokens = np.memmap(path, dtype=dtype, mode="r")
     except (ValueError, EOFError) as error:
         raise UsageError(
             f"{path} can't be read as token ids ({error}). For a .bin file, check data.token_dtype."
         ) from error
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
-        raise UsageError(
-            f"{path} must be one row of whole numbers, not {tokens.dtype} {tokens.shape}."
-        )
+        found = f"{tokens.dtype} {tokens.shape}"
+        raise UsageError(f"{path} must be one row of whole numbers, not {found}.")
     limit = vocab_size or LARGEST_VOCABULARY
     if tokens.min() < 0 or int(tokens.max()) >= limit:
         position = int(tokens.argmin() if tokens.min() < 0 else tokens.argmax())
@@ -181,7 +178,7 @@ def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
 
 def read_like_training(path: Path, spec: DataSpec) -> np.ndarray:
     if "characters" in spec.encoding:
-        return encode_text(read_text(path), spec.encoding["characters"], str(path))
+        return encode_text(read_new_text(path, spec), spec.encoding["characters"], str(path))
     if path.suffix not in TOKEN_SUFFIXES:
         raise UsageError(f"This model reads token ids, so {path} must be a .bin or .npy file.")
-    return read_tokens(path, spec.encoding, spec.outputs)
+    return read_tokens(path, spec.encoding["token_dtype"], spec.outputs)

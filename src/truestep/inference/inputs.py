@@ -1,5 +1,6 @@
 """New files as examples, through the preprocessing that training stored."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from truestep.contracts import Examples
 from truestep.data import arrays, images, text
+from truestep.data.encodings import new_file_encoding
 from truestep.data.examples import ArrayExamples
 from truestep.data.idx import read_idx, read_idx_pair
 from truestep.data.npz import Archive
@@ -21,7 +23,7 @@ from truestep.errors import UsageError
 def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples:
     """For scoring."""
     if spec.kind == "table":
-        return encode_table(path, spec, with_targets=True)[0]
+        return encode_table(path, partial(new_file_encoding, spec), spec, labelled=True)[0]
     if spec.kind == "text":
         tokens = text.read_like_training(path, spec)
         if len(tokens) < 2:
@@ -40,14 +42,14 @@ def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples
 def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path]]:
     """For predicting. Images come with their files, in the same order."""
     if spec.kind == "table":
-        return encode_table(path, spec, with_targets=False)[0], []
+        return encode_table(path, partial(new_file_encoding, spec), spec, labelled=False)[0], []
     files = []
     if _holds_images(path, spec):
         if not (files := images.image_files(path) if path.is_dir() else [path]):
             raise UsageError(f"{path} holds no images.")
         x = images.read_images(files, spec.input_shape or [])
     else:
-        x = _as_trained(_read_array(path), str(path), spec)
+        x = _as_trained(_read_array(path, spec), str(path), spec)
     return _examples(x, torch.zeros(len(x)), spec), files
 
 
@@ -56,35 +58,32 @@ def _holds_images(path: Path, spec: DataSpec) -> bool:
     if not (is_image_folder or path.suffix.lower() in images.EXTENSIONS):
         return False
     if spec.kind != "image":
-        raise UsageError(
-            f"This model was not trained on images, so {path} must be an .npy or .npz."
-        )
+        raise UsageError(f"This model was not trained on images: {path} must be an .npy or .npz.")
     return True
 
 
-def _read_array(path: Path) -> np.ndarray:
+def _read_array(path: Path, spec: DataSpec) -> np.ndarray:
     if path.suffix.lower() in (".csv", ".tsv"):
-        table = read_table(path, ())
+        table = read_table(path, partial(new_file_encoding, spec))
         if all(name.lstrip("+-")[:1].isdigit() for name in table.columns):
             raise UsageError(f"{path} needs a header row, or its first example would be lost.")
         return np.stack([Column(table, name, Conventions()).numbers() for name in table.columns], 1)
     if "idx" in path.name.lower() and path.suffix not in (".npy", ".npz"):
         return read_idx(path)
     archive = Archive(path)
-    only = list(archive.names) if len(archive.names) == 1 else []
-    return archive[next((name for name in ("x", "x_test", *only) if name in archive.names), "x")]
+    if len(archive.names) == 1:
+        return archive[next(iter(archive.names))]
+    return archive["x_test" if "x_test" in archive.names and "x" not in archive.names else "x"]
 
 
 def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
     if len(spec.inputs) != 1:
-        raise UsageError(
-            "This model takes several inputs, which one file can't hold. Export it instead."
-        )
+        problem = "This model takes several inputs, which one file can't hold."
+        raise UsageError(f"{problem} Export it instead.")
     shape = tuple(spec.encoding.get("shape") or spec.inputs[0]["shape"])
     x = x[None] if x.shape == shape else x
-    is_tokens = (
-        spec.kind == "custom" and "int" in spec.inputs[0]["dtype"] and x.ndim == len(shape) + 1
-    )
+    takes_integers = spec.kind == "custom" and "int" in spec.inputs[0]["dtype"]
+    is_tokens = takes_integers and x.ndim == len(shape) + 1
     is_planes = spec.kind == "image" and list(x.shape[1:]) == spec.input_shape
     arrays.check_inputs(x, name, x.shape[1:] if is_tokens or is_planes else shape)
     dtype = np.dtype("uint8" if spec.kind == "image" else spec.inputs[0]["dtype"])
@@ -98,6 +97,5 @@ def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
 
 def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
-    return ArrayExamples(
-        arrays.held(x), targets, transform=transform, keyword=spec.inputs[0]["keyword"]
-    )
+    keyword = spec.inputs[0]["keyword"]
+    return ArrayExamples(arrays.held(x), targets, transform=transform, keyword=keyword)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from truestep.data.tables.dates import UnclearDates, parse_dates
-from truestep.data.tables.layout import tidy
 from truestep.data.tables.reading import RawTable
+from truestep.data.tables.spelling import tidy
 from truestep.errors import UsageError
 
 MISSING = frozenset(

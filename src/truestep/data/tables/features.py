@@ -8,7 +8,7 @@ import numpy as np
 
 from truestep.data.tables.cells import Column
 from truestep.data.tables.dates import UnclearDates
-from truestep.data.tables.layout import name_key, word_key
+from truestep.data.tables.spelling import name_key, word_key
 from truestep.errors import UsageError, listed
 
 log = logging.getLogger(__name__)

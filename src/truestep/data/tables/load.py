@@ -1,10 +1,11 @@
-"""A table as training data, and other tables in the same encoding."""
+"""A table as training data, and other tables as that one was encoded."""
 
 import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,9 +14,9 @@ import pyarrow as pa
 import torch
 from pydantic import Field
 
+from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.examples import ArrayExamples
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
-from truestep.data.source import SplitFilesConfig
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.tables import features
 from truestep.data.tables.cells import Column, Conventions
@@ -33,7 +34,7 @@ MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
-class TableConfig(SplitFilesConfig):
+class TableConfig(EncodedFilesConfig):
     target: Name | None = None
     drop: Names = []
     keep: Names = []
@@ -52,13 +53,14 @@ def _load_table(config: TableConfig, request: DataRequest) -> Data:
     conventions = Conventions(list(config.missing), DECIMAL_MARKS[config.decimal])
     as_text = [*config.categorical, *filter(None, [group])]
     expected = [target] if target else []
-    table = read_table(file, expected, as_text, config.delimiter, conventions.decimal)
+    encodings = FileEncodings(config, request, "table")
+    encoding_of = partial(encodings.choose, "data.path")
+    table = read_table(file, encoding_of, expected, as_text, config.delimiter, conventions.decimal)
     if not table.size:
         raise UsageError(f"{file} has a header but no rows.")
     if target is None:
-        raise UsageError(
-            f"Set data.target to the column to predict: {listed(list(table.columns), 20)}."
-        )
+        columns = listed(list(table.columns), 20)
+        raise UsageError(f"Set data.target to the column to predict: {columns}.")
     target = table.require(target, "data.target")
     group = group and table.require(group, "data.group")
     named = {"drop": config.drop, "keep": config.keep, "categorical": config.categorical}
@@ -87,18 +89,21 @@ def _load_table(config: TableConfig, request: DataRequest) -> Data:
     spec.encoding |= {"target": target, "features": fitted, "conventions": asdict(conventions)}
 
     encoded = _as_tensor(targets, spec)
-    splits = {
-        split: ArrayExamples(inputs, encoded, torch.from_numpy(r)) for split, r in rows.items()
-    }
-    data = Data(dict(splits), spec, {"data.path": digest_file(file)}, rows)
+    data = Data({}, spec, {"data.path": digest_file(file)}, rows)
+    for split, positions in rows.items():
+        data.splits[split] = ArrayExamples(inputs, encoded, torch.from_numpy(positions))
     places: dict[str, Callable[[int], str]] = {}
     for split, name in others.items():
-        other = existing_file(name, key := f"data.{split}_path")
-        data.splits[split], places[split] = encode_table(other, spec, with_targets=True)
+        key = f"data.{split}_path"
+        other, encoding_of = existing_file(name, key), partial(encodings.choose, key)
+        data.splits[split], places[split] = encode_table(other, encoding_of, spec, labelled=True)
         data.fingerprint[key] = digest_file(other)
-    data.locate = lambda split, i: (
-        table.place(rows[split][i]) if split in rows else places[split](i)
-    )
+    encodings.record(data)
+
+    def locate(split: str, example: int) -> str:
+        return table.place(rows[split][example]) if split in rows else places[split](example)
+
+    data.locate = locate
     data.train_targets = lambda: targets[rows["train"]]
     data.feature_names = [name for feature in fitted for name in features.input_names(feature)]
     data.column_notes = list(notes.items())
@@ -108,8 +113,10 @@ def _load_table(config: TableConfig, request: DataRequest) -> Data:
 def _describe_target(spec: DataSpec) -> str:
     if spec.labels is None:
         return f"regression, mean {spec.target_mean:.4g}, spread {spec.target_std:.3g}"
-    other_reading = " (task=regression reads them as amounts)" * spec.encoding["numeric_target"]
-    return f"{len(spec.labels)} classes: {listed(spec.labels, 6)}{other_reading}"
+    classes = f"{len(spec.labels)} classes: {listed(spec.labels, 6)}"
+    if spec.encoding["numeric_target"]:
+        return f"{classes} (task=regression reads them as amounts)"
+    return classes
 
 
 def _as_tensor(targets: np.ndarray, spec: DataSpec) -> torch.Tensor:
@@ -218,23 +225,26 @@ def _side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
 
 
 def encode_table(
-    path: Path, spec: DataSpec, *, with_targets: bool
+    path: Path, encoding_of: Callable[[Path], str], spec: DataSpec, *, labelled: bool
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
     """A table's rows as training encoded its own, and each example's place in the file."""
     fitted, target = spec.encoding["features"], spec.encoding["target"]
     conventions = Conventions(**spec.encoding["conventions"])
     as_text = [feature["name"] for feature in fitted if feature["type"] != "number"]
-    as_text += [] if spec.encoding["numeric_target"] else [target]
-    table = read_table(path, [f["name"] for f in fitted], as_text, decimal=conventions.decimal)
-    names = [table.require(feature["name"], "the model was trained on it") for feature in fitted]
-    if with_targets:
+    if not spec.encoding["numeric_target"]:
+        as_text.append(target)
+    expected = [feature["name"] for feature in fitted]
+    table = read_table(path, encoding_of, expected, as_text, decimal=conventions.decimal)
+    names = [table.require(name, "the model was trained on it") for name in expected]
+    if labelled:
         column = Column(table, table.require(target, "the target"), conventions, is_target=True)
         values, has_target = read_targets(column, spec)
         targets, rows = _as_tensor(values, spec), _rows_with_target(table, has_target)
     else:
         targets, rows = torch.zeros(table.size), np.flatnonzero(~_blank_rows(table))
     if not len(rows):
-        raise UsageError(f"{path} has no rows{' with a target' * with_targets}.")
+        lacking = "rows with a target" if labelled else "rows"
+        raise UsageError(f"{path} has no {lacking}.")
     blocks = [
         _block(feature, features.read_values(feature, Column(table, name, conventions)), table)
         for feature, name in zip(fitted, names, strict=True)

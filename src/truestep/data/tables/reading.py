@@ -1,8 +1,7 @@
 """Reading a table's cells with Arrow. What the cells mean is decided in `cells.py`."""
 
-import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,16 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from truestep.data.encodings import is_gzipped
+from truestep.data.encodings import UTF_8, is_gzipped
 from truestep.data.paths import refuse_if_too_large
-from truestep.data.tables.layout import Layout, name_key, sniff, tidy
+from truestep.data.tables.dialect import Dialect, sniff
+from truestep.data.tables.spelling import name_key, tidy
 from truestep.errors import UsageError, did_you_mean, listed
 
 BYTES_PER_CELL = 16  # at the peak of reading
 TOO_LARGE = "Use fewer rows or columns, or save arrays for data=npz, which memory-maps them."
 QUICK_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]
-PLAIN = {
-    mark: re.compile(rf"\s*[-+]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?\s*") for mark in ".,"
+PLAIN_NUMBER = {
+    ".": re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"),
+    ",": re.compile(r"\s*[-+]?(\d+,?\d*|,\d+)([eE][-+]?\d+)?\s*"),
 }
 THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")  # 1.234: one, or over a thousand?
 
@@ -56,142 +57,105 @@ class RawTable:
 
 def read_table(
     path: Path,
-    expected_names: Collection[str],
+    encoding_of: Callable[[Path], str],
+    expected_names: Collection[str] = (),
     as_text: Collection[str] = (),
     delimiter: str | None = None,
     decimal: str | None = None,
 ) -> RawTable:
     with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            return _read_parquet(path)
-    layout = sniff(path, expected_names, delimiter)
-    names = _column_names(layout)
-    rows = path.stat().st_size * (3 if is_gzipped(path) else 1) / layout.bytes_per_row
+        signature = file.read(4)
+    if signature == b"PAR1":
+        return _read_parquet(path)
+    if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f"{path} is a spreadsheet or a zip archive. Save the table as CSV.")
+    dialect = sniff(path, encoding_of(path), expected_names, delimiter)
+    names = _column_names(dialect)
+    rows = path.stat().st_size * (3 if is_gzipped(path) else 1) / dialect.bytes_per_row
     refuse_if_too_large(rows * len(names) * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
-    numeric, seen_decimal = _plain_numbers(layout, names, decimal)
+    numeric, seen = _plain_numbers(dialect, names, decimal)
     numeric -= {name for name in names if name_key(name) in map(name_key, as_text)}
-    table = _read_delimited(layout, names, numeric, seen_decimal or decimal or ".")
+    table = _read_delimited(dialect, names, numeric, seen or decimal or ".")
     columns = dict(zip(names, table.columns, strict=True))
-    return RawTable(path, columns, table.num_rows, layout.line_of, seen_decimal, layout.delimiter)
+    return RawTable(path, columns, table.num_rows, dialect.line_of, seen, dialect.delimiter)
 
 
-def _column_names(layout: Layout) -> list[str]:
-    names = [tidy(name) or f"Unnamed: {index}" for index, name in enumerate(layout.header)]
+def _column_names(dialect: Dialect) -> list[str]:
+    names = [tidy(name) or f"Unnamed: {index}" for index, name in enumerate(dialect.header)]
     for index, name in enumerate(names):
         if name in names[:index]:
             raise UsageError(
-                f"{layout.path}, row {layout.lines_before_rows}: columns {names.index(name) + 1} "
-                f"and {index + 1} are both named {name!r}. The table needs a header row with a "
-                "name of its own for each column."
+                f"{dialect.path}, row {dialect.header_line}: "
+                f"columns {names.index(name) + 1} and {index + 1} are both named {name!r}. "
+                "The table needs a header row with a name of its own for each column."
             )
     return names
 
 
 def _plain_numbers(
-    layout: Layout, names: list[str], decimal: str | None
+    dialect: Dialect, names: list[str], decimal: str | None
 ) -> tuple[set[str], str | None]:
     """The columns that Arrow can read as numbers at once, and the decimal mark that they show."""
-    cells = {
-        name: {row[index] for row in layout.sample[:200]} - set(QUICK_MISSING)
-        for index, name in enumerate(names)
-    }
-    plain = {
-        mark: {name for name in names if cells[name] and all(map(pattern.fullmatch, cells[name]))}
-        for mark, pattern in PLAIN.items()
-    }
-    clear = {
-        mark: {
-            name
-            for name in plain[mark]
-            if any(mark in cell and not THOUSANDS.fullmatch(cell) for cell in cells[name])
-        }
-        for mark in PLAIN
-    }
-    shown = [mark for mark in PLAIN if clear[mark] and decimal in (None, mark)]
-    if shown:
-        whole = plain["."] & plain[","]
-        return clear[shown[0]] | whole, shown[0] if len(shown) == 1 else None
-    return plain["."] & plain[","], None
+    whole: set[str] = set()
+    showing: dict[str, set[str]] = {".": set(), ",": set()}
+    for index, name in enumerate(names):
+        cells = {row[index] for row in dialect.sample[:200]} - set(QUICK_MISSING)
+        marks = [mark for mark, number in PLAIN_NUMBER.items() if all(map(number.fullmatch, cells))]
+        if cells and len(marks) == 2:
+            whole.add(name)
+        elif marks and any(marks[0] in cell and not THOUSANDS.fullmatch(cell) for cell in cells):
+            showing[marks[0]].add(name)
+    shown = [mark for mark in showing if showing[mark] and decimal in (None, mark)]
+    if not shown:
+        return whole, None
+    return whole | showing[shown[0]], shown[0] if len(shown) == 1 else None
 
 
-def _read_delimited(layout: Layout, names: list[str], numeric: set[str], decimal: str) -> pa.Table:
-    if layout.spaced_quotes:
-        return _read_slowly(layout, names)
+def _read_delimited(dialect: Dialect, names: list[str], numeric: set[str], mark: str) -> pa.Table:
+    """Where the first rows misled about the rest, the file is read again."""
     try:
-        return _read_with_arrow(layout, names, numeric, decimal)
-    except (OSError, EOFError) as error:
-        raise UsageError(f"{layout.path} is damaged ({error}).") from error
-    except UnicodeError as error:
-        raise UsageError(f"{layout.path} mixes encodings ({error}). Save it as UTF-8.") from error
-    except pa.ArrowInvalid as error:
-        if "invalid UTF8" in str(error):
-            _refuse_mixed_encodings(layout)
-            return _read_delimited(replace(layout, encoding="cp1252"), names, numeric, decimal)
+        return _parse(dialect, names, numeric, mark)
+    except (pa.ArrowInvalid, OSError, UnicodeError) as error:
         column = re.match(r"In CSV column #(\d+)", str(error))
         if column and (name := names[int(column[1])]) in numeric:
-            # A column didn't go on as it began. If a second one doesn't either, many won't.
+            # Once a few columns have turned out to hold text, many will.
             rest = numeric - {name} if len(numeric) > len(names) - 3 else set()
-            return _read_delimited(layout, names, rest, decimal)
-        return _read_slowly(layout, names)
+            return _read_delimited(dialect, names, rest, mark)
+        if not dialect.needs_rewriting:  # rewriting also names a bad byte or a damaged file
+            return _read_delimited(replace(dialect, needs_rewriting=True), names, numeric, mark)
+        _refuse_uneven_rows(dialect)
+        raise UsageError(f"{dialect.path} can't be read as a table ({error}).") from error
 
 
-def _read_with_arrow(layout: Layout, names: list[str], numeric: set[str], decimal: str) -> pa.Table:
-    encoding = "utf8" if layout.encoding.startswith("utf-8") else layout.encoding
-    block = max(2**20, int(layout.bytes_per_row * 1024))
-    with pa.input_stream(layout.path, "gzip" if is_gzipped(layout.path) else None) as stream:
-        return csv.read_csv(
-            stream,
-            csv.ReadOptions(
-                column_names=names,
-                skip_rows=layout.lines_before_rows,
-                encoding=encoding,
-                block_size=block,
-            ),
-            csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-            csv.ConvertOptions(
-                column_types={n: pa.float64() if n in numeric else pa.string() for n in names},
-                null_values=QUICK_MISSING,
-                decimal_point=decimal,
-            ),
-        )
+def _parse(dialect: Dialect, names: list[str], numeric: set[str], decimal_mark: str) -> pa.Table:
+    reading = csv.ReadOptions(column_names=names, skip_rows=dialect.header_line)
+    reading.block_size = max(2**20, int(dialect.bytes_per_row * 1024))
+    if dialect.needs_rewriting:
+        stream = pa.BufferReader(dialect.rewritten())
+        reading.block_size = max(2**26, reading.block_size)  # the longest row must fit
+    else:
+        stream = pa.input_stream(dialect.path, "gzip" if is_gzipped(dialect.path) else None)
+        reading.encoding = "utf8" if dialect.encoding in UTF_8 else dialect.encoding
+    parsing = csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True)
+    parsing.invalid_row_handler = lambda row: "skip" if _is_blank(row.text, dialect) else "error"
+    converting = csv.ConvertOptions(null_values=QUICK_MISSING, decimal_point=decimal_mark)
+    converting.column_types = {n: pa.float64() if n in numeric else pa.string() for n in names}
+    with stream:
+        return csv.read_csv(stream, reading, parsing, converting)
 
 
-def _refuse_mixed_encodings(layout: Layout) -> None:
-    """A file that starts as plain ASCII may turn out to be Windows-1252, but not also UTF-8."""
-    broken, sound = None, layout.encoding != "utf-8"
-    for line, cells in itertools.chain([(0, layout.header)], layout.records()):
-        text = "".join(cells)
-        if "\ufffd" in text:
-            broken = broken or line
-        elif not text.isascii():
-            sound = True
-        if broken and sound:
+def _is_blank(row: str, dialect: Dialect) -> bool:
+    return not tidy(row.replace(dialect.delimiter, "")).strip('"\x1a')  # DOS ended files with \x1a
+
+
+def _refuse_uneven_rows(dialect: Dialect) -> None:
+    for line, cells in dialect.rows():
+        text = dialect.delimiter.join(cells)
+        if len(cells) != len(dialect.header) and not _is_blank(text, dialect):
             raise UsageError(
-                f"{layout.path}, row {broken} is not UTF-8, though other rows are. "
-                "Save the whole file in one encoding."
-            )
-
-
-def _read_slowly(layout: Layout, names: list[str]) -> pa.Table:
-    """With Python's reader, which knows on what line it is and forgives lines of only spaces."""
-    schema = pa.schema([(name, pa.string()) for name in names])
-    rows = _even_rows(layout)
-    batches = []
-    while chunk := list(itertools.islice(rows, 2**14)):
-        batches.append(pa.record_batch(list(map(list, zip(*chunk, strict=True))), schema=schema))
-    return pa.Table.from_batches(batches, schema)
-
-
-def _even_rows(layout: Layout) -> Iterator[list[str]]:
-    for line, cells in layout.records():
-        if len(cells) == len(layout.header):
-            yield cells
-        elif tidy("".join(cells)).strip("\x1a"):  # DOS ended files with that character
-            raise UsageError(
-                f"{layout.path}, row {line} has {len(cells)} cells, but the header (row "
-                f"{layout.lines_before_rows}) has {len(layout.header)}. It starts "
-                f"{layout.delimiter.join(cells)[:60]!r}. Mend or remove that row; a cell that "
-                f"holds {layout.delimiter!r} needs quotes."
+                f"{dialect.path}, row {line} has {len(cells)} cells, but the header "
+                f"(row {dialect.header_line}) has {len(dialect.header)}. It starts {text[:60]!r}. "
+                f"Mend or remove that row; a cell that holds {dialect.delimiter!r} needs quotes."
             )
 
 

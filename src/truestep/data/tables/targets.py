@@ -4,7 +4,7 @@ import numpy as np
 
 from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column, spell_number
-from truestep.data.tables.layout import word_key
+from truestep.data.tables.spelling import word_key
 from truestep.errors import UsageError, listed
 
 MOST_NUMBERED_CLASSES = 20
