@@ -106,6 +106,11 @@ def test_the_encoding_is_found_and_shown(text, encoding):
     assert data.notes == [f"text.txt is read as {encoding} (data.encoding sets this)"]
 
 
+def test_a_log_full_of_control_characters_is_text():
+    log = "\x1b[32mok\x1b[0m étape\n" * 40
+    assert text_of(load(log.encode())) == log
+
+
 def test_the_user_names_the_encoding():
     polish = "Zażółć gęślą jaźń.\n"
     assert text_of(load(polish.encode("cp1250"), encoding="cp1250")) == polish

@@ -71,10 +71,7 @@ def _guess(path: Path, kind: str, reading_version: int) -> str:
     if reading_version == 1:
         return _unicode_or("cp1252", path, block_bytes=-1)  # it judged by the whole file
     candidates = PROSE_ENCODINGS if kind == "text" else TABLE_ENCODINGS
-    if (encoding := _detect(path, candidates, BLOCK_BYTES)) is None:
-        binary = "Token ids belong in a .bin or .npy file." if kind == "text" else "Save it as CSV."
-        raise UsageError(f"{path} is not text. {binary} If it is text, set data.encoding.")
-    return encoding
+    return _detect(path, candidates, BLOCK_BYTES) or "utf-8"
 
 
 def _unicode_or(encoding: str, path: Path, block_bytes: int) -> str:
@@ -114,6 +111,7 @@ def decode_file(path: Path, encoding: str) -> str:
     try:
         return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
+        refuse_nul(content.decode(encoding, "replace"), path)
         line = _last_line(error.object[: error.start].decode(encoding, "replace"))
         raise UsageError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding}. "
@@ -124,7 +122,8 @@ def decode_file(path: Path, encoding: str) -> str:
 def refuse_nul(text: str, path: Path) -> None:
     if "\0" in text:
         line = _last_line(text.partition("\0")[0])
-        raise UsageError(f"{path} is not text: line {line} holds a NUL byte. Check data.encoding.")
+        mend = "Check data.encoding. Token ids belong in a .bin or .npy file."
+        raise UsageError(f"{path} is not text: line {line} holds a NUL byte. {mend}")
 
 
 def _last_line(text: str) -> int:
