@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol, runtime_checkable
 
@@ -69,21 +69,19 @@ class Task:
         """Per name, one value for each example (or token). Their exact mean is reported."""
         return {}
 
-    def _new_metric(self) -> "Metric | None":
-        """A fresh accumulator for metrics that aren't means."""
-        return None
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        """Rows to keep for the built-in metrics that aren't means."""
+        return {}
+
+    def _score(self, rows: dict[str, Tensor], loss: float) -> "Scores":
+        """Those metrics, from the rows of all batches and ranks."""
+        return Scores()
 
 
-class Metric(Protocol):
-    """Accumulates over batches on the device, merges across ranks and is finalised once."""
-
-    def update(self, outputs: Any, batch: Batch) -> None: ...
-
-    def state(self) -> Any:
-        """What this rank has accumulated, as tensors in lists and dicts."""
-
-    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        """From every rank's state: the metrics, and details for the report's pictures."""
+@dataclass
+class Scores:
+    metrics: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)  # for pictures: a confusion matrix, ...
 
 
 class Examples(Protocol):

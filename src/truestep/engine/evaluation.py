@@ -1,7 +1,7 @@
 """Scoring a split so that every example, or token, counts once."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Task
+from truestep.contracts import Batch, Scores, Task
 from truestep.engine.ema import Ema
 from truestep.engine.loader import Loader
 from truestep.engine.replica import Replica
@@ -18,18 +18,12 @@ from truestep.signals import StopRequest
 from truestep.tensors import map_tensors, precise_sum
 
 
-@dataclass
-class Scores:
-    metrics: dict[str, float]
-    details: dict[str, Any]  # for pictures: a confusion matrix, or predictions and targets
-
-
 class Accumulator:
     """One rank's running totals over a split."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._metric = task._new_metric()
+        self._rows: list[dict[str, Tensor]] = []
         self._sums: dict[str, list[Any]] = {}  # per name, a total and what it is divided by
 
     def add(self, outputs: Any, batch: Batch) -> None:
@@ -39,8 +33,7 @@ class Accumulator:
             # A single number is taken as the mean over the batch's examples.
             values = values if values.ndim else values.expand(len(batch))
             self._add(name, values, values.numel())
-        if self._metric is not None:
-            self._metric.update(outputs, batch)
+        self._rows.append(self._task._collect(outputs, batch))
 
     def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
         pair = self._sums.setdefault(name, [0.0, 0.0])
@@ -48,8 +41,7 @@ class Accumulator:
         pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
 
     def state(self) -> dict[str, Any]:
-        metric = None if self._metric is None else self._metric.state()
-        return map_tensors({"sums": self._sums, "metric": metric}, Tensor.cpu)
+        return map_tensors({"sums": self._sums, "rows": _joined(self._rows)}, Tensor.cpu)
 
     def finalise(self, states: list[dict[str, Any]], split: str) -> Scores:
         means = {}
@@ -57,12 +49,14 @@ class Accumulator:
             pairs = [state["sums"][name] for state in states if name in state["sums"]]
             total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
             means[name] = total / weight if weight else math.nan
-        others: Mapping[str, float] = {}
-        details: dict[str, Any] = {}
-        if self._metric is not None:
-            others, details = self._metric.finalise([s["metric"] for s in states], means["loss"])
-        named = {f"{split}/{name}": value for name, value in {**means, **others}.items()}
-        return Scores(named, details)
+        scores = self._task._score(_joined([state["rows"] for state in states]), means["loss"])
+        named = {f"{split}/{name}": value for name, value in (means | scores.metrics).items()}
+        return Scores(named, scores.details)
+
+
+def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
 
 
 @contextmanager

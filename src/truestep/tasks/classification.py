@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.contracts import IGNORE_INDEX, Batch, Metric, Task
+from truestep.contracts import IGNORE_INDEX, Batch, Scores, Task
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.options import Fraction, NonNegative
 from truestep.tasks.task_config import TaskConfig
 from truestep.tensors import main_output
 
-MOST_CLASSES_FOR_AUROC = 100  # it keeps every example's probabilities
-MOST_CLASSES_IN_MATRIX = 100
+MOST_CLASSES_KEPT = 100  # for AUROC, which needs every example's logits, and the confusion matrix
 
 
 class CrossEntropyConfig(TaskConfig):
@@ -106,32 +105,15 @@ class CrossEntropy(Task):
 
 
 class Classification(CrossEntropy):
-    def _new_metric(self) -> Metric:
-        return ClassScores(self)
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        logits, labels = self.rows(outputs, batch)
+        rows = {"labels": labels, "guesses": logits.argmax(1)}
+        return rows | {"logits": logits} if logits.shape[1] <= MOST_CLASSES_KEPT else rows
 
-
-class ClassScores:
-    def __init__(self, task: CrossEntropy) -> None:
-        self._task = task
-        self._kept: dict[str, list[Tensor]] = {"labels": [], "guesses": [], "scores": []}
-        self._classes = 0
-
-    def update(self, outputs: Any, batch: Batch) -> None:
-        logits, labels = self._task.rows(outputs, batch)
-        self._classes = logits.shape[1]
-        self._kept["labels"].append(labels)
-        self._kept["guesses"].append(logits.argmax(1))
-        if self._classes <= MOST_CLASSES_FOR_AUROC:
-            self._kept["scores"].append(logits)
-
-    def state(self) -> dict[str, Any]:
-        return {k: torch.cat(v) for k, v in self._kept.items() if v} | {"classes": self._classes}
-
-    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        classes = max(state["classes"] for state in states)
-        joined = {key: [s[key] for s in states if key in s] for key in self._kept}
-        counted = torch.cat(joined["labels"]) != self._task.ignore_index
-        labels, guesses = (torch.cat(joined[key])[counted].numpy() for key in ("labels", "guesses"))
+    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
+        counted = rows["labels"] != self.ignore_index
+        labels, guesses = rows["labels"][counted].numpy(), rows["guesses"][counted].numpy()
+        classes = int(max(labels.max(initial=0), guesses.max(initial=0))) + 1
         actual, guessed, right = (
             np.bincount(numbers, minlength=classes)
             for numbers in (labels, guesses, labels[labels == guesses])
@@ -141,15 +123,14 @@ class ClassScores:
             "accuracy": _mean(labels == guesses),
             "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
         }
-        if joined["scores"]:
-            # In float64, where confident probabilities don't all round to 1.
-            probabilities = torch.cat(joined["scores"])[counted].double().softmax(1)
-            metrics["auroc"] = macro_auroc(probabilities.T.contiguous().numpy(), labels)
         details: dict[str, Any] = {"examples": len(labels)}
-        if classes <= MOST_CLASSES_IN_MATRIX:
-            cells = np.bincount(labels * classes + guesses, minlength=classes**2)
-            details["confusion"] = cells.reshape(classes, classes).tolist()
-        return metrics, details
+        if "logits" in rows:
+            # In float64, where confident probabilities don't all round to 1.
+            by_class = rows["logits"][counted].double().softmax(1).T.contiguous().numpy()
+            metrics["auroc"] = macro_auroc(by_class, labels)
+            cells = np.bincount(labels * len(by_class) + guesses, minlength=len(by_class) ** 2)
+            details["confusion"] = cells.reshape(len(by_class), -1).tolist()
+        return Scores(metrics, details)
 
 
 def _mean(values: Any) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Metric, Task
+from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.tasks.classification import CrossEntropy, CrossEntropyConfig
 
@@ -18,30 +18,17 @@ class LanguageModelConfig(CrossEntropyConfig):
 
 
 class LanguageModel(CrossEntropy):
-    def _new_metric(self) -> Metric:
-        return TokenScores(self)
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        logits, tokens = self.rows(outputs, batch)
+        counted = tokens != self.ignore_index
+        right = (logits.argmax(1) == tokens) & counted
+        return {"right": right.sum()[None], "tokens": counted.sum()[None]}
 
-
-class TokenScores:
-    def __init__(self, task: CrossEntropy) -> None:
-        self._task = task
-        self._counts: list[Tensor] = []
-
-    def update(self, outputs: Any, batch: Batch) -> None:
-        logits, tokens = self._task.rows(outputs, batch)
-        counted = tokens != self._task.ignore_index
-        counts = torch.stack([(logits.argmax(1) == tokens) & counted, counted]).sum(1)
-        self._counts = [sum(self._counts, counts)]
-
-    def state(self) -> list[Tensor]:
-        return self._counts
-
-    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        per_rank = torch.stack([counts for state in states for counts in state])
-        right, tokens = per_rank.sum(0).tolist()
+    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
+        right, tokens = int(rows["right"].sum()), int(rows["tokens"].sum())
         perplexity = math.exp(loss) if loss < 700 else math.inf
         accuracy = right / tokens if tokens else math.nan
-        return {"perplexity": perplexity, "accuracy": accuracy}, {"examples": tokens}
+        return Scores({"perplexity": perplexity, "accuracy": accuracy}, {"examples": tokens})
 
 
 def continue_tokens(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.contracts import Batch, Metric, Task
+from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
 from truestep.tasks.task_config import TaskConfig
@@ -50,47 +50,22 @@ class Regression(Task):
     def weight(self, batch: Batch) -> float:
         return batch.targets.numel()
 
-    def _new_metric(self) -> Metric:
-        return RegressionScores(self.mean, self.std)
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        pair = torch.stack([t.flatten().float() for t in aligned(outputs, batch.targets)], dim=1)
+        predicted, target = (pair if pair.is_mps else pair.double()).T
+        error, count = predicted - target, target.new_full((), len(target))
+        sums = [count, error.square().sum(), error.abs().sum(), target.mean()]
+        sums.append((target - target.mean()).square().sum())  # a large mean can't swamp this
+        return {"sums": torch.stack(sums)[None], "plotted": pair[:MOST_PLOTTED].clone()}
 
-
-class RegressionScores:
-    def __init__(self, mean: float, std: float) -> None:
-        self._mean, self._std = mean, std
-        self._sums: list[Tensor] = []
-        self._origin: Tensor | None = None
-        self._count = 0
-        self._plotted: list[Tensor] = []
-
-    def update(self, outputs: Any, batch: Batch) -> None:
-        pair = torch.stack([t.flatten().float() for t in aligned(outputs, batch.targets)])
-        pair = pair if pair.is_mps else pair.double()
-        if self._count < MOST_PLOTTED:
-            self._plotted.append(pair[:, :MOST_PLOTTED])
-        error, target = pair[0] - pair[1], pair[1]
-        # Measured from a first target, so that a large mean doesn't swamp a small variance.
-        self._origin = target[0] if self._origin is None else self._origin
-        offset = target - self._origin
-        sums = torch.stack([error.square(), error.abs(), offset, offset.square()]).sum(1)
-        self._sums = [sum(self._sums, sums)]
-        self._count += len(target)
-
-    def state(self) -> dict[str, Any]:
-        parts = {"sums": self._sums, "origin": self._origin, "plotted": self._plotted}
-        return parts | {"count": self._count}
-
-    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        states = [state for state in states if state["count"]]
-        counts = torch.tensor([state["count"] for state in states], dtype=torch.float64)
-        squared, absolute, offsets, offset_squares = torch.stack([s["sums"][0] for s in states]).T
-        means = torch.stack([state["origin"] for state in states]) + offsets / counts
-        between_ranks = counts * (means - (counts * means).sum() / counts.sum()).square()
-        variation = float((offset_squares - offsets.square() / counts + between_ranks).sum())
+    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
+        counts, squared, absolute, means, within = rows["sums"].double().T
+        between = counts * (means - (counts * means).sum() / counts.sum()).square()
+        variation = float((within + between).sum())
         metrics = {
-            "rmse": self._std * math.sqrt(squared.sum() / counts.sum()),
-            "mae": self._std * float(absolute.sum() / counts.sum()),
+            "rmse": self.std * math.sqrt(squared.sum() / counts.sum()),
+            "mae": self.std * float(absolute.sum() / counts.sum()),
             "r2": 1 - float(squared.sum()) / variation if variation > 0 else math.nan,
         }
-        plotted = torch.cat([part for state in states for part in state["plotted"]], dim=1)
-        predicted, actual = (plotted[:, :MOST_PLOTTED] * self._std + self._mean).tolist()
-        return metrics, {"predicted": predicted, "actual": actual}
+        predicted, actual = (rows["plotted"][:MOST_PLOTTED].T * self.std + self.mean).tolist()
+        return Scores(metrics, {"predicted": predicted, "actual": actual})

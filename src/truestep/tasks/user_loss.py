@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from truestep.contracts import Batch, Metric, Task
+from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.options import CustomOption
@@ -66,34 +68,18 @@ class LossTask(Task):
         is_sum = values.ndim == 0 and getattr(self._loss, "reduction", None) == "sum"
         return values if is_sum else values.mean() * len(batch)
 
-    def _new_metric(self) -> Metric | None:
-        metric = self._natural._new_metric() if self._natural else None
-        return None if metric is None else IfOutputsFit(metric, self._outputs)
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        """The natural task's rows, unless the outputs are not what that takes them for."""
+        with suppress(UsageError):
+            first = main_output(outputs)[0]
+            if self._natural and self._outputs in (*first.shape, first.numel()):
+                return self._natural._collect(outputs, batch)
+        return {"misfit": torch.ones(1)}
 
-
-class IfOutputsFit:
-    """A built-in task's metrics, unless the model's outputs are not what they take them for."""
-
-    def __init__(self, metric: Metric, width: int | None) -> None:
-        self._metric, self._width = metric, width
-        self._fit = True
-
-    def update(self, outputs: Any, batch: Batch) -> None:
-        try:
-            predictions = main_output(outputs)
-            self._fit &= self._width in (*predictions.shape[1:], predictions[0].numel())
-            if self._fit:
-                self._metric.update(outputs, batch)
-        except UsageError:
-            self._fit = False
-
-    def state(self) -> dict[str, Any]:
-        return {"fit": self._fit, "inner": self._metric.state()}
-
-    def finalise(self, states: list[Any], loss: float) -> tuple[dict[str, float], dict[str, Any]]:
-        if not all(state["fit"] for state in states):
-            return {}, {}
-        return self._metric.finalise([state["inner"] for state in states], loss)
+    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
+        return (
+            Scores() if not self._natural or "misfit" in rows else self._natural._score(rows, loss)
+        )
 
 
 def as_task(made: Any, natural: Task | None, outputs: int | None) -> Task:
