@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,17 @@ def check_format(content: dict[str, Any], source: Path) -> None:
         )
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary_file = path / "summary.json"
+        self.record_file = path / "run.json"  # commands, code, libraries, data, changes on resume
+        self.split_file = path / "split.npz"
+        self.checkpoints = path / "checkpoints"
+        self.details = path / "details"  # the numbers behind the report's pictures
+        self.report_file = path / "report.html"
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
@@ -41,40 +48,6 @@ class RunFolder:
                 what = "is a sweep; name one of the trials in it"
             raise UsageError(f"{path} is not a run folder: it {what}.")
         return folder
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def record_file(self) -> Path:
-        """Where the run came from: commands, code, libraries, data and changes on resume."""
-        return self.path / "run.json"
-
-    @property
-    def split_file(self) -> Path:
-        return self.path / "split.npz"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def details(self) -> Path:
-        """The numbers behind the report's pictures."""
-        return self.path / "details"
-
-    @property
-    def report_file(self) -> Path:
-        return self.path / "report.html"
 
     def log_file(self, rank: int) -> Path:
         return self.path / f"rank{rank}.log"

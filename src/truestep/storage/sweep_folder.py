@@ -44,21 +44,12 @@ def _parsed(text: str) -> Any:
     return {"null": None, "true": True, "false": False}.get(text.lower(), text.strip("'\""))
 
 
-@dataclass(frozen=True)
 class SweepFolder:
-    path: Path
-
-    @property
-    def plan_file(self) -> Path:
-        return self.path / "sweep.json"
-
-    @property
-    def table_file(self) -> Path:
-        return self.path / "sweep.csv"
-
-    @property
-    def report_file(self) -> Path:
-        return self.path / "report.html"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.plan_file = path / "sweep.json"
+        self.table_file = path / "sweep.csv"
+        self.report_file = path / "report.html"
 
     def plan(self) -> dict[str, Any]:
         plan = read_json(self.plan_file)
