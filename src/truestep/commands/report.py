@@ -6,8 +6,7 @@ from truestep.console import say, table_text
 from truestep.errors import UsageError
 from truestep.formatting import metrics_rows, nearby
 from truestep.reports.findings import findings
-from truestep.reports.ranking import Ranking
-from truestep.reports.sweep_table import write_sweep_table
+from truestep.reports.ranking import Ranking, write_sweep_table
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
 

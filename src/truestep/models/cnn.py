@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truestep.data.pixels import channels_are_last
 from truestep.errors import UsageError
-from truestep.models.activations import ACTIVATIONS, Activation
+from truestep.models.mlp import ACTIVATIONS, Activation
 from truestep.models.model_config import ModelConfig
 from truestep.options import Count, Fraction, Whole
 

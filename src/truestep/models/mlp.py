@@ -1,14 +1,23 @@
 """A multi-layer perceptron."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor, nn
 
-from truestep.models.activations import ACTIVATIONS, Activation
 from truestep.models.model_config import ModelConfig
 from truestep.options import Count, Fraction, Whole
 
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+Activation = Literal["relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid"]
 NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
