@@ -35,7 +35,7 @@ class WandbConfig(LoggerConfig):
 
         settings: dict[str, Any] = self.model_dump()
         settings |= {"name": name, "group": self.group or sweep}
-        return [GuardedLogger("wandb", lambda: WandbLogger(folder, folder.config(), **settings))]
+        return [GuardedLogger("wandb", lambda: WandbLogger(folder, **settings))]
 
 
 class TensorBoardConfig(LoggerConfig):

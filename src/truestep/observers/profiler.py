@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -85,7 +86,7 @@ class Profiler(Observer):
 
     def _time(self, owner: Any, method: str, phase: str) -> None:
         """Wrap a method of one object, so that the loop itself needs no markers."""
-        original, was_own = getattr(owner, method), method in vars(owner)
+        original = getattr(owner, method)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             if not self._trainer.model.bare.training:
@@ -96,11 +97,7 @@ class Profiler(Observer):
                 self._seconds[phase] += self._now() - began
             return result
 
-        setattr(owner, method, timed)
-        if was_own:
-            self._running.callback(setattr, owner, method, original)
-        else:
-            self._running.callback(delattr, owner, method)
+        self._running.enter_context(patch.object(owner, method, timed))
 
     def _now(self) -> float:
         if self._device.type != "cpu":

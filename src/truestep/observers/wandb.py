@@ -30,9 +30,7 @@ def is_logged_in(server: str) -> bool:
 
 
 class WandbLogger(Observer):
-    def __init__(
-        self, folder: RunFolder, config: dict[str, Any], name: str, mode: str, **labels: Any
-    ) -> None:
+    def __init__(self, folder: RunFolder, name: str, mode: str, **labels: Any) -> None:
         self._folder = folder
         known = wandb.setup(wandb.Settings(silent=True)).settings
         mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
@@ -48,7 +46,7 @@ class WandbLogger(Observer):
                 resume="allow" if mode == "online" else None,
                 reinit="create_new",
                 name=name,
-                config=config,
+                config=folder.config(),
                 dir=folder.path,
                 mode=mode,
                 settings=wandb.Settings(silent=True, console="off", init_timeout=timeout),

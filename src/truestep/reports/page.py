@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,12 @@ STYLE: dict[Any, Any] = {
     "savefig.dpi": 120,
 }
 FULL_WIDTH, HALF_WIDTH, HEIGHT = 10.8, 5.4, 3.5  # inches
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("truestep.reports"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
 
 
 @dataclass
@@ -80,13 +85,5 @@ def short(label: object, most: int = 18) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-@cache
-def _templates() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("truestep.reports")
-    return jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-
-
 def write_page(path: Path, template: str, **values: Any) -> None:
-    files.write_text(path, _templates().get_template(template).render(values), durable=False)
+    files.write_text(path, TEMPLATES.get_template(template).render(values), durable=False)

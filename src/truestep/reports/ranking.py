@@ -82,12 +82,6 @@ class Setting:
         return clipped / total if total else math.nan
 
 
-def in_order(values: Any) -> list[Any]:
-    """Distinct values, numbers rising and null last, since a null limit is the largest."""
-    distinct = {show(value): value for value in values}.values()
-    return sorted(distinct, key=lambda v: (v is None, not is_number(v), v if is_number(v) else 0))
-
-
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
@@ -118,7 +112,11 @@ class Ranking:
         return not setting.is_ranked, self.sign * setting.mean if setting.finished else math.inf
 
     def values_of(self, key: str) -> list[Any]:
-        return in_order(setting.values[key] for setting in self.settings)
+        """Distinct values, numbers rising and null last, since a null limit is the largest."""
+        distinct = {show(s.values[key]): s.values[key] for s in self.settings}.values()
+        numbers = sorted(filter(is_number, distinct))
+        others = [value for value in distinct if not is_number(value)]
+        return numbers + sorted(others, key=lambda value: value is None)
 
     def through_best(self, *free: str) -> list[Setting]:
         """The settings that agree with the leading one in all keys but these."""

@@ -20,13 +20,15 @@ def write_run_page(
     """A brief page has only the loss curve: in a sweep, pictures would outlast the training."""
     summary = summary or folder.current_summary()
     config, record = folder.config(), folder.record()
+    starts, data = record.get("starts", []), record.get("data", {})
+    changes = [change | {"step": start["step"]} for start in starts for change in start["changes"]]
     final = read_json(folder.details / "final.json")
     profile = read_json(folder.details / "profile.json")
     logged = curves.read_curves(folder.metrics())
     best_step = (summary.get("best") or {}).get("step")
     with drawing(folder.path) as gallery:
         if not brief:
-            _add_regions(gallery, folder, final, record)
+            _add_regions(gallery, folder, final, data)
         if logged.keys() & {"train/loss", "val/loss"}:
             caption = "The training loss is the mean over the updates between two log lines."
             figure = curves.loss_figure(logged, best_step)
@@ -35,10 +37,9 @@ def write_run_page(
                 figure.subplots_adjust(left=0.14, bottom=0.14, right=0.97, top=0.91)
             gallery.add("loss", figure, caption)
         if not brief:
-            _add_curves(gallery, logged, best_step, _clip_limits(config, record))
-            _add_predictions(gallery, final, record.get("data", {}))
+            _add_curves(gallery, logged, best_step, _clip_limits(config, changes))
+            _add_predictions(gallery, final, data)
             _add_instruments(gallery, folder.step_details("layers"), profile)
-    starts = record.get("starts", [])
     write_page(
         folder.report_file,
         "run.html",
@@ -52,17 +53,16 @@ def write_run_page(
         profile=profile,
         starts=starts,
         changes=[
-            f"From step {start['step']:,}, {change['key']} "
+            f"From step {change['step']:,}, {change['key']} "
             f"is {show(change['new'])} instead of {show(change['old'])}."
-            for start in starts
-            for change in start["changes"]
+            for change in changes
         ],
         config=folder.config_file.read_text(encoding="utf-8"),
     )
 
 
 def _add_regions(
-    gallery: Gallery, folder: RunFolder, final: Mapping[str, Any], record: Mapping[str, Any]
+    gallery: Gallery, folder: RunFolder, final: Mapping[str, Any], data: Mapping[str, Any]
 ) -> None:
     plane, earlier = read_json(folder.details / "plane.json"), folder.step_details("regions")
     moments = {f"step {step:,}": regions for step, regions in list(earlier.items())[:5]}
@@ -71,7 +71,7 @@ def _add_regions(
     if plane and moments:
         gallery.add(
             "decision_regions",
-            predictions.regions_figure(plane, moments, record.get("data", {}).get("labels") or []),
+            predictions.regions_figure(plane, moments, data.get("labels") or []),
             "Decision regions during training. The colour is the predicted class; "
             "the deeper it is, the higher the softmax confidence. The dots are training examples.",
         )
@@ -102,15 +102,10 @@ def _add_curves(
         gallery.add("gradient_norm", curves.gradient_figure(logged, limits), caption)
 
 
-def _clip_limits(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[tuple[int, Any]]:
-    changes = [
-        (start["step"], change)
-        for start in record.get("starts", [])
-        for change in start["changes"]
-        if change["key"] == "trainer.clip_norm"
-    ]
-    first = changes[0][1]["old"] if changes else config["trainer"]["clip_norm"]
-    return [(0, first), *((step, change["new"]) for step, change in changes)]
+def _clip_limits(config: Mapping[str, Any], changes: list[dict[str, Any]]) -> list[tuple[int, Any]]:
+    changes = [change for change in changes if change["key"] == "trainer.clip_norm"]
+    first = changes[0]["old"] if changes else config["trainer"]["clip_norm"]
+    return [(0, first), *((change["step"], change["new"]) for change in changes)]
 
 
 def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[str, Any]) -> None:
