@@ -1,18 +1,14 @@
 """Turning a file's bytes into text."""
 
 import codecs
-import gzip
 import re
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain, filterfalse
 from pathlib import Path
-from typing import IO, cast
 
 import chardet
 
-from truestep.data.source import SplitFilesConfig
+from truestep.data.paths import open_bytes
+from truestep.data.source import PATH_KEYS, SplitFilesConfig
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError
 from truestep.options import Name
@@ -49,8 +45,9 @@ class FileEncodings:
         self._chosen: dict[str, str] = {}
         self._notes: list[str] = []
 
-    def choose(self, key: str, path: Path) -> str:
-        encoding = self._asked or self._stored.get(key) or _guess(path, self._kind, self._version)
+    def choose(self, split: str, path: Path) -> str:
+        key = PATH_KEYS[split]
+        encoding = self._asked or self._stored.get(key) or _detect(path, self._kind, self._version)
         self._chosen[key] = encoding
         self._notes.append(f"{path.name} is read as {encoding} (data.encoding sets this)")
         return encoding
@@ -62,47 +59,26 @@ class FileEncodings:
 
 def new_file_encoding(spec: DataSpec, path: Path) -> str:
     """A file to predict or evaluate needn't have been saved as the training files were."""
-    if asked := spec.encoding.get("asked_encoding"):
-        return _unicode_or(asked, path, BLOCK_BYTES)
-    return _guess(path, spec.kind, spec.reading_version)
+    return _detect(path, spec.kind, spec.reading_version, spec.encoding.get("asked_encoding"))
 
 
-def _guess(path: Path, kind: str, reading_version: int) -> str:
-    if reading_version == 1:
-        return _unicode_or("cp1252", path, block_bytes=-1)  # it judged by the whole file
-    candidates = PROSE_ENCODINGS if kind == "text" else TABLE_ENCODINGS
-    return _detect(path, candidates, BLOCK_BYTES) or "utf-8"
-
-
-def _unicode_or(encoding: str, path: Path, block_bytes: int) -> str:
-    found = _detect(path, TABLE_ENCODINGS, block_bytes)
-    return found if found in UNICODE else encoding
-
-
-def _detect(path: Path, candidates: Sequence[str], block_bytes: int) -> str | None:
-    """ASCII tells nothing, so chardet is shown the first part of the file that has more."""
+def _detect(path: Path, kind: str, reading_version: int, code_page: str | None = None) -> str:
+    """A file that isn't Unicode is in `code_page`, if that is known."""
+    block_bytes = BLOCK_BYTES
+    if reading_version == 1:  # it knew one code page, and judged by the whole file
+        code_page, block_bytes = "cp1252", -1
+    # ASCII tells nothing, so chardet is shown the first part of the file that has more.
     with open_bytes(path) as file:
         start = file.read(block_bytes)
         blocks = chain([start], iter(lambda: file.read(block_bytes), b""))
         sample = next(filterfalse(bytes.isascii, blocks), start) + file.read(block_bytes)
-    size = len(sample) or 1
-    found = chardet.detect(sample, max_bytes=size, include_encodings=candidates, compat_names=False)
-    return found["encoding"]
-
-
-def is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, unpacked if it is gzipped, whatever its name says."""
-    try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield cast(IO[bytes], file)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is damaged ({error}).") from error
+    candidates = PROSE_ENCODINGS if kind == "text" and not code_page else TABLE_ENCODINGS
+    found = chardet.detect(
+        sample, max_bytes=len(sample) or 1, include_encodings=candidates, compat_names=False
+    )["encoding"]
+    if code_page and found not in UNICODE:
+        return code_page
+    return found or "utf-8"
 
 
 def decode_file(path: Path, encoding: str) -> str:

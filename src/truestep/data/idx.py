@@ -1,15 +1,13 @@
 """The IDX files of the MNIST family, gzipped or not."""
 
-import gzip
 import math
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest, existing_path
+from truestep.data.paths import digest, existing_path, open_bytes
 from truestep.data.pixels import AugmentedConfig
 from truestep.data.source import FileConfig
 from truestep.data.spec import Data, DataRequest
@@ -65,11 +63,8 @@ def read_idx_pair(images: Path) -> Pair:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    content = path.read_bytes()
-    try:
-        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is damaged ({error}). Download it again.") from error
+    with open_bytes(path) as file:
+        content = file.read()
     if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in DTYPES:
         raise UsageError(f"{path} is not an IDX file.")
     dtype, start = np.dtype(DTYPES[content[2]]), 4 + 4 * content[3]

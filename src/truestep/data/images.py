@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest, existing_path, refuse_if_too_large
+from truestep.data.paths import digest, refuse_if_too_large
 from truestep.data.pixels import AugmentedConfig
 from truestep.data.source import SplitFilesConfig
 from truestep.data.spec import Data, DataRequest
@@ -44,9 +44,9 @@ class ImagesConfig(SplitFilesConfig, AugmentedConfig):
         return False
 
     def load(self, request: DataRequest) -> Data:
-        folders = _split_folders(existing_path(str(self.path)))
-        for split, path in self.held_out_paths().items():
-            folders[split] = existing_path(path, f"data.{split}_path")
+        held_out = self.split_paths()
+        root = held_out.pop("train")
+        folders = _split_folders(root) | held_out
         files = {split: files_by_class(folder) for split, folder in folders.items()}
         labels = list(files["train"])
         if len(labels) < 2:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest_file, existing_path, refuse_if_too_large
+from truestep.data.paths import digest_file, refuse_if_too_large
 from truestep.data.pixels import AugmentedConfig
-from truestep.data.source import SplitFilesConfig
+from truestep.data.source import PATH_KEYS, SplitFilesConfig
 from truestep.data.spec import SPLITS, Data, DataRequest
 from truestep.errors import UsageError, listed
 from truestep.options import AtLeastTwo
@@ -24,14 +24,11 @@ class NpzConfig(SplitFilesConfig, AugmentedConfig):
     classes: AtLeastTwo | None = None
 
     def load(self, request: DataRequest) -> Data:
-        archive = Archive(existing_path(str(self.path)))
-        pairs = {split: archive.pair(split) for split in SPLITS if f"x_{split}" in archive.names}
-        pairs["train"] = pairs.get("train") or archive.pair("train")
-        fingerprint = {"data.path": archive.digest()}
-        for split, path in self.held_out_paths().items():
-            key = f"data.{split}_path"
-            other = Archive(existing_path(path, key))
-            pairs[split], fingerprint[key] = other.pair(split), other.digest()
+        given = {split: Archive(path) for split, path in self.split_paths().items()}
+        inside = [split for split in SPLITS if f"x_{split}" in given["train"].names]
+        archives = dict.fromkeys(inside, given["train"]) | given
+        pairs = {split: archive.pair(split) for split, archive in archives.items()}
+        fingerprint = {PATH_KEYS[split]: archive.digest() for split, archive in given.items()}
         plan = self.split_plan
         return assemble(pairs, fingerprint, plan, request, self.augmentation, classes=self.classes)
 

@@ -1,10 +1,12 @@
-"""Finding a source's files, fingerprinting them, and refusing those that are too large."""
+"""Finding, opening and fingerprinting a source's files, and refusing those that are too large."""
 
+import gzip
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from truestep.errors import UsageError
 
@@ -24,6 +26,21 @@ def existing_file(path: str, key: str = "data.path") -> Path:
     if not (found := existing_path(path, key)).is_file():
         raise UsageError(f"{key}: {found} is not a file.")
     return found
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, unpacked if it is gzipped, whatever its name says."""
+    try:
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            yield cast(IO[bytes], file)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is damaged ({error}). Copy or download it again.") from error
 
 
 def digest(chunks: Iterable[Any]) -> str:

@@ -1,5 +1,6 @@
 """The keys that data sources share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from truestep.errors import UsageError
 from truestep.options import Fraction, Free, Location, Moved, Option, Seed, Whole
 
 QUICK_TO_READ = 2**30  # bytes
+PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 
 
 class DataConfig(Option):
@@ -61,10 +63,11 @@ class SplitFilesConfig(FileConfig):
     val_path: Moved[Location | None] = None
     test_path: Moved[Location | None] = None
 
-    def held_out_paths(self) -> dict[str, str]:
-        by_split = {"val": self.val_path, "test": self.test_path}
-        return {split: path for split, path in by_split.items() if path is not None}
-
     def paths(self) -> dict[str, str]:
-        held_out = {f"data.{split}_path": path for split, path in self.held_out_paths().items()}
-        return super().paths() | held_out
+        given = zip(PATH_KEYS.values(), (self.path, self.val_path, self.test_path), strict=True)
+        return {key: path for key, path in given if path is not None}
+
+    def split_paths(self, existing: Callable[[str, str], Path] = existing_path) -> dict[str, Path]:
+        """That of `train`, and of each other split that has its own."""
+        given = self.paths()
+        return {split: existing(given[k], k) for split, k in PATH_KEYS.items() if k in given}

@@ -14,6 +14,7 @@ from torch import Tensor
 from truestep.contracts import IGNORE_INDEX, Batch
 from truestep.data import encodings
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
+from truestep.data.source import PATH_KEYS
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
@@ -67,9 +68,7 @@ class TextConfig(encodings.EncodedFilesConfig):
     vocab_size: Count | None = None
 
     def load(self, request: DataRequest) -> Data:
-        paths = {"train": str(self.path)} | self.held_out_paths()
-        keys = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
-        files = {split: existing_file(name, keys[split]) for split, name in paths.items()}
+        files = self.split_paths(existing_file)
         context, vocab_size = self.context, self.vocab_size
         settings: dict[str, Any] = {"context": context, "token_dtype": self.token_dtype}
         file_encodings = encodings.FileEncodings(self, request, "text")
@@ -81,7 +80,7 @@ class TextConfig(encodings.EncodedFilesConfig):
         else:
             texts = {}
             for split, file in files.items():
-                texts[split] = _read_text(file, partial(file_encodings.choose, keys[split]))
+                texts[split] = _read_text(file, partial(file_encodings.choose, split))
             characters = settings["characters"] = "".join(sorted(set().union(*texts.values())))
             vocab_size = max(vocab_size or 0, len(characters))
             for split, text in texts.items():
@@ -96,7 +95,7 @@ class TextConfig(encodings.EncodedFilesConfig):
             for split, ids in tokens.items()
         }
         spec = DataSpec("text", "language_model", [context], vocab_size, encoding=settings)
-        fingerprint = {keys[split]: digest_file(file) for split, file in files.items()}
+        fingerprint = {PATH_KEYS[split]: digest_file(file) for split, file in files.items()}
         data = Data(dict(splits), spec, fingerprint)
         data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
         file_encodings.record(data)

@@ -14,9 +14,9 @@ from truestep.data.idx import read_idx, read_idx_pair
 from truestep.data.npz import Archive
 from truestep.data.pixels import PixelTransform
 from truestep.data.spec import DataSpec
-from truestep.data.tables.cells import Column, Conventions
+from truestep.data.tables.cells import Column
 from truestep.data.tables.load import encode_table
-from truestep.data.tables.reading import read_table
+from truestep.data.tables.reading import Conventions, read_table
 from truestep.errors import UsageError
 
 
@@ -64,10 +64,10 @@ def _holds_images(path: Path, spec: DataSpec) -> bool:
 
 def _read_array(path: Path, spec: DataSpec) -> np.ndarray:
     if path.suffix.lower() in (".csv", ".tsv"):
-        table = read_table(path, partial(new_file_encoding, spec))
+        table = read_table(path, partial(new_file_encoding, spec), Conventions())
         if all(name.lstrip("+-")[:1].isdigit() for name in table.columns):
             raise UsageError(f"{path} needs a header row, or its first example would be lost.")
-        return np.stack([Column(table, name, Conventions()).numbers() for name in table.columns], 1)
+        return np.stack([Column(table, name).numbers() for name in table.columns], 1)
     if "idx" in path.name.lower() and path.suffix not in (".npy", ".npz"):
         return read_idx(path)
     archive = Archive(path)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -34,23 +33,13 @@ SPELLINGS = {
 }
 
 
-@dataclass
-class Conventions:
-    """How a file spells things, where the user said so."""
-
-    missing: Collection[str] = ()
-    decimal: str | None = None
-
-
 class Column:
     """A column of a table. Text is handled as its distinct values, which are usually few."""
 
-    def __init__(
-        self, table: RawTable, name: str, conventions: Conventions, *, is_target: bool = False
-    ) -> None:
+    def __init__(self, table: RawTable, name: str, *, is_target: bool = False) -> None:
         self.table, self.name = table, name
+        self.where = f"{table.path}, column {name!r}"
         self._cells = table.columns[name]
-        self._conventions = conventions
         self._is_target = is_target
         self.is_text = pa.types.is_string(self._cells.type)
 
@@ -63,7 +52,7 @@ class Column:
         if self.is_text:
             values = pc.utf8_trim(values, SPACES)
             gaps = MISSING - POSSIBLE_LABELS if self._is_target else MISSING
-            gaps |= {word.lower() for word in self._conventions.missing}
+            gaps |= {word.lower() for word in self.table.conventions.missing}
             absent = pc.is_in(pc.utf8_lower(values), pa.array(sorted(gaps), pa.large_string()))
         else:
             absent = pc.or_(pc.is_nan(values), pa.array(self._is_stated_gap(values.to_numpy())))
@@ -72,7 +61,7 @@ class Column:
         return values.filter(present), renumbered[encoded.indices.fill_null(-1).to_numpy()]
 
     def _is_stated_gap(self, numbers: np.ndarray) -> np.ndarray:
-        codes = [w for w in self._conventions.missing if re.fullmatch(r"-?\d+(\.\d*)?", w)]
+        codes = [w for w in self.table.conventions.missing if re.fullmatch(r"-?\d+(\.\d*)?", w)]
         return np.isin(numbers, [float(code) for code in codes])
 
     def words(self) -> tuple[list[str], np.ndarray]:
@@ -139,7 +128,7 @@ class Column:
             numbers = self._parsed()
         else:
             numbers = self._cells.cast(pa.float64(), safe=False).to_numpy()
-        if self._conventions.missing:
+        if self.table.conventions.missing:
             numbers = np.where(self._is_stated_gap(numbers), np.nan, numbers)
         if (infinite := np.isinf(numbers)).any():
             place = self.table.place(int(infinite.argmax()), self.name)
@@ -164,7 +153,7 @@ class Column:
 
     def _decimal(self) -> str:
         """What the user said, else what this column shows, else what the other columns show."""
-        if mark := self._conventions.decimal or self.shown_decimal():
+        if mark := self.table.conventions.decimal or self.shown_decimal():
             return mark
         has = {
             mark: pc.match_substring(self._bare, mark).to_numpy(zero_copy_only=False) & fits
@@ -183,7 +172,7 @@ class Column:
         )
 
     def _file_decimal(self) -> str | None:
-        others = (Column(self.table, name, self._conventions) for name in self.table.columns)
+        others = (Column(self.table, name) for name in self.table.columns)
         shown = {c.shown_decimal() for c in others if c.is_text and c.is_numeric()}
         marks = (shown | {self.table.decimal}) - {None}
         return marks.pop() if len(marks) == 1 else None

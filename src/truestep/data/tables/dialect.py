@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from truestep.data.encodings import decode_file, open_bytes, refuse_nul
+from truestep.data.encodings import decode_file, refuse_nul
+from truestep.data.paths import open_bytes
 from truestep.data.tables.spelling import name_key
 from truestep.errors import UsageError
 

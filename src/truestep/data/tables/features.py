@@ -35,11 +35,7 @@ def fit_feature(
             if not keep:
                 _reject_numbered_rows(column.name, numbers)
             return feature | {"type": "number"} | _scale(numbers[train_rows]), numbers
-        try:
-            dates = column.dates()
-        except UnclearDates as reason:
-            raise LeftOut(reason) from None
-        if dates is not None:
+        if dates := column.dates():
             days, order = dates
             return feature | {"type": "date", "order": order} | _scale(days[train_rows]), days
     words, codes = column.words()
@@ -113,7 +109,7 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
     numbers = _category_numbers(feature, words, codes)
     if unknown := [words[code] for code in np.unique(codes[(numbers < 0) & (codes >= 0)])]:
         log.warning(
-            f"{column.table.path}, column {column.name!r}: training didn't know {listed(unknown)}, "
+            f"{column.where}: training didn't know {listed(unknown)}, "
             "which counts as none of its categories."
         )
     return numbers
@@ -122,13 +118,12 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
 def _read_dates(feature: Feature, column: Column) -> np.ndarray:
     if not column.present().any():
         return column.numbers()
-    where = f"{column.table.path}, column {column.name!r}"
     try:
         dates = column.dates(feature["order"])
     except UnclearDates as reason:
-        raise UsageError(f"{where}: {reason}.") from None
+        raise UsageError(f"{column.where}: {reason}.") from None
     if dates is None:
-        raise UsageError(f"{where}: it held dates in training, but not here.")
+        raise UsageError(f"{column.where}: it held dates in training, but not here.")
     return dates[0]
 
 

@@ -17,11 +17,13 @@ from pydantic import Field
 from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.examples import ArrayExamples
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
+from truestep.data.source import PATH_KEYS
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.data.tables import features
-from truestep.data.tables.cells import Column, Conventions
+from truestep.data.tables.cells import Column
+from truestep.data.tables.dates import UnclearDates
 from truestep.data.tables.features import Feature
-from truestep.data.tables.reading import TOO_LARGE, RawTable, read_table
+from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
 from truestep.data.tables.targets import describe_target, read_targets
 from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
@@ -45,69 +47,73 @@ class TableConfig(EncodedFilesConfig):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
 
     def load(self, request: DataRequest) -> Data:
-        return _load_table(self, request)
+        files, encodings = self.split_paths(existing_file), FileEncodings(self, request, "table")
+        fingerprint = {PATH_KEYS[split]: digest_file(file) for split, file in files.items()}
+        table = self._read(files.pop("train"), partial(encodings.choose, "train"))
+        roles = ColumnRoles(self, table)
+
+        column = Column(table, roles.target, is_target=True)
+        spec = describe_target(column, request.task, categorical=roles.target in roles.categorical)
+        targets, has_target = read_targets(column, spec)
+        usable = _rows_with_target(table, has_target)
+        groups = _groups(Column(table, roles.group))[usable] if roles.group else None
+        cut = self.split_plan.cut(len(usable), given=files, targets=targets[usable], groups=groups)
+        rows = {split: usable[positions] for split, positions in cut.items()}
+        train_targets = targets[rows["train"]]
+        if spec.labels is None:
+            spec.target_mean = float(train_targets.mean())
+            spec.target_std = float(train_targets.std()) or 1.0
+        spec.may_ignore_targets = 0 <= request.ignore_index < len(spec.labels or ())
+
+        notes = _notes_by_role(table, roles, spec)
+        fitted, inputs = _fit_features(table, roles, rows["train"], notes)
+        spec.input_shape = [inputs.shape[1]]
+        spec.encoding |= {"target": roles.target, "features": fitted}
+        spec.encoding["conventions"] = asdict(table.conventions)
+
+        data = Data({}, spec, fingerprint, rows, lambda: train_targets)
+        encoded, places = _as_tensor(targets, spec), {}
+        for split, positions in rows.items():
+            data.splits[split], places[split] = _examples(table, inputs, encoded, positions)
+        for split, file in files.items():
+            encoding_of = partial(encodings.choose, split)
+            data.splits[split], places[split] = encode_table(file, encoding_of, spec, labelled=True)
+        data.locate = lambda split, example: places[split](example)
+        data.feature_names = [name for feature in fitted for name in features.input_names(feature)]
+        data.column_notes = list(notes.items())
+        encodings.record(data)
+        return data
+
+    def _read(self, file: Path, encoding_of: Callable[[Path], str]) -> RawTable:
+        conventions = Conventions(list(self.missing), DECIMAL_MARKS[self.decimal])
+        expected = [self.target] if self.target else []
+        as_text = [*self.categorical, *filter(None, [self.group])]
+        table = read_table(file, encoding_of, conventions, expected, as_text, self.delimiter)
+        if not table.size:
+            raise UsageError(f"{file} has a header but no rows.")
+        return table
 
 
-def _load_table(config: TableConfig, request: DataRequest) -> Data:
-    file, target, group = existing_file(str(config.path)), config.target, config.group
-    conventions = Conventions(list(config.missing), DECIMAL_MARKS[config.decimal])
-    as_text = [*config.categorical, *filter(None, [group])]
-    expected = [target] if target else []
-    encodings = FileEncodings(config, request, "table")
-    encoding_of = partial(encodings.choose, "data.path")
-    table = read_table(file, encoding_of, expected, as_text, config.delimiter, conventions.decimal)
-    if not table.size:
-        raise UsageError(f"{file} has a header but no rows.")
-    if target is None:
-        columns = listed(list(table.columns), 20)
-        raise UsageError(f"Set data.target to the column to predict: {columns}.")
-    target = table.require(target, "data.target")
-    group = group and table.require(group, "data.group")
-    named = {"drop": config.drop, "keep": config.keep, "categorical": config.categorical}
-    chosen = {k: {table.require(name, f"data.{k}") for name in names} for k, names in named.items()}
+class ColumnRoles:
+    """The columns that the config names, as the table spells them."""
 
-    column = Column(table, target, conventions, is_target=True)
-    spec = describe_target(column, request.task, categorical=target in chosen["categorical"])
-    targets, has_target = read_targets(column, spec)
-    usable = _rows_with_target(table, has_target)
-    others = config.held_out_paths()
-    groups = _groups(Column(table, group, conventions))[usable] if group else None
-    cut = config.split_plan.cut(len(usable), given=others, targets=targets[usable], groups=groups)
-    rows = {split: usable[positions] for split, positions in cut.items()}
-    if spec.labels is None:
-        spec.target_mean = float(targets[rows["train"]].mean())
-        spec.target_std = float(targets[rows["train"]].std()) or 1.0
+    def __init__(self, config: TableConfig, table: RawTable) -> None:
+        if config.target is None:
+            columns = listed(list(table.columns), 20)
+            raise UsageError(f"Set data.target to the column to predict: {columns}.")
+        self.target = table.require(config.target, "data.target")
+        self.group = config.group and table.require(config.group, "data.group")
+        self.drop = {table.require(name, "data.drop") for name in config.drop}
+        self.keep = {table.require(name, "data.keep") for name in config.keep}
+        self.categorical = {table.require(name, "data.categorical") for name in config.categorical}
 
+
+def _notes_by_role(table: RawTable, roles: ColumnRoles, spec: DataSpec) -> dict[str, str]:
+    """How each column is read. Fitting a feature replaces its column's note."""
     notes = dict.fromkeys(table.columns, "left out (data.drop)")
-    notes[target] = f"target: {_describe_target(spec)}"
-    if group and group != target:
-        notes[group] = "left out (keeps its rows in one split)"
-    candidates = [n for n in table.columns if n not in {target, group, *chosen["drop"]}]
-    fitted, inputs = _fit_features(table, candidates, rows["train"], conventions, chosen, notes)
-    spec.input_shape = [inputs.shape[1]]
-    spec.may_ignore_targets = 0 <= request.ignore_index < len(spec.labels or ())
-    spec.encoding |= {"target": target, "features": fitted, "conventions": asdict(conventions)}
-
-    encoded = _as_tensor(targets, spec)
-    data = Data({}, spec, {"data.path": digest_file(file)}, rows)
-    for split, positions in rows.items():
-        data.splits[split] = ArrayExamples(inputs, encoded, torch.from_numpy(positions))
-    places: dict[str, Callable[[int], str]] = {}
-    for split, name in others.items():
-        key = f"data.{split}_path"
-        other, encoding_of = existing_file(name, key), partial(encodings.choose, key)
-        data.splits[split], places[split] = encode_table(other, encoding_of, spec, labelled=True)
-        data.fingerprint[key] = digest_file(other)
-    encodings.record(data)
-
-    def locate(split: str, example: int) -> str:
-        return table.place(rows[split][example]) if split in rows else places[split](example)
-
-    data.locate = locate
-    data.train_targets = lambda: targets[rows["train"]]
-    data.feature_names = [name for feature in fitted for name in features.input_names(feature)]
-    data.column_notes = list(notes.items())
-    return data
+    if roles.group:
+        notes[roles.group] = "left out (keeps its rows in one split)"
+    return notes | {roles.target: f"target: {_describe_target(spec)}"}
 
 
 def _describe_target(spec: DataSpec) -> str:
@@ -136,7 +142,7 @@ def _blank_rows(table: RawTable) -> np.ndarray:
     for name in table.columns:
         if table.delimiter is None or not blank.any():
             return np.zeros(table.size, dtype=bool)
-        blank &= Column(table, name, Conventions()).is_blank()
+        blank &= Column(table, name).is_blank()
     return blank
 
 
@@ -162,23 +168,19 @@ def _rows_with_target(table: RawTable, has_target: np.ndarray) -> np.ndarray:
 
 
 def _fit_features(
-    table: RawTable,
-    names: list[str],
-    train_rows: np.ndarray,
-    conventions: Conventions,
-    chosen: dict[str, set[str]],
-    notes: dict[str, str],
+    table: RawTable, roles: ColumnRoles, train_rows: np.ndarray, notes: dict[str, str]
 ) -> tuple[list[Feature], torch.Tensor]:
+    names = [name for name in table.columns if name not in {roles.target, roles.group, *roles.drop}]
     widths: list[int] = []
 
     def fit(name: str) -> tuple[Feature, np.ndarray] | None:
-        column = Column(table, name, conventions)
-        keep = name in chosen["keep"] or (len(names) == 1 and column.is_numeric())
+        column = Column(table, name)
+        keep = name in roles.keep or (len(names) == 1 and column.is_numeric())
         try:
             feature, values = features.fit_feature(
-                column, train_rows, categorical=name in chosen["categorical"], keep=keep
+                column, train_rows, categorical=name in roles.categorical, keep=keep
             )
-        except features.LeftOut as reason:
+        except (features.LeftOut, UnclearDates) as reason:
             notes[name] = f"left out ({reason})"
             return None
         notes[name] = features.describe(feature)
@@ -189,7 +191,7 @@ def _fit_features(
         return feature, block
 
     # Text first and in turn, since it may look at the other columns for the decimal mark.
-    results = {name: fit(name) for name in names if Column(table, name, conventions).is_text}
+    results = {name: fit(name) for name in names if Column(table, name).is_text}
     numeric = [name for name in names if name not in results]
     with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
         results |= zip(numeric, threads.map(fit, numeric), strict=True)
@@ -234,10 +236,10 @@ def encode_table(
     if not spec.encoding["numeric_target"]:
         as_text.append(target)
     expected = [feature["name"] for feature in fitted]
-    table = read_table(path, encoding_of, expected, as_text, decimal=conventions.decimal)
+    table = read_table(path, encoding_of, conventions, expected, as_text)
     names = [table.require(name, "the model was trained on it") for name in expected]
     if labelled:
-        column = Column(table, table.require(target, "the target"), conventions, is_target=True)
+        column = Column(table, table.require(target, "the target"), is_target=True)
         values, has_target = read_targets(column, spec)
         targets, rows = _as_tensor(values, spec), _rows_with_target(table, has_target)
     else:
@@ -246,9 +248,15 @@ def encode_table(
         lacking = "rows with a target" if labelled else "rows"
         raise UsageError(f"{path} has no {lacking}.")
     blocks = [
-        _block(feature, features.read_values(feature, Column(table, name, conventions)), table)
+        _block(feature, features.read_values(feature, Column(table, name)), table)
         for feature, name in zip(fitted, names, strict=True)
     ]
     table.columns.clear()
-    examples = ArrayExamples(_side_by_side(blocks), targets, torch.from_numpy(rows))
+    return _examples(table, _side_by_side(blocks), targets, rows)
+
+
+def _examples(
+    table: RawTable, inputs: torch.Tensor, targets: torch.Tensor, rows: np.ndarray
+) -> tuple[ArrayExamples, Callable[[int], str]]:
+    examples = ArrayExamples(inputs, targets, torch.from_numpy(rows))
     return examples, lambda example: table.place(rows[example])

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from truestep.data.encodings import UTF_8, is_gzipped
-from truestep.data.paths import refuse_if_too_large
+from truestep.data.encodings import UTF_8
+from truestep.data.paths import is_gzipped, refuse_if_too_large
 from truestep.data.tables.dialect import Dialect, sniff
 from truestep.data.tables.spelling import name_key, tidy
 from truestep.errors import UsageError, did_you_mean, listed
@@ -26,10 +26,19 @@ THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")  # 1.234: one, or ov
 
 
 @dataclass
+class Conventions:
+    """How a file spells things, where the user said so."""
+
+    missing: Collection[str] = ()
+    decimal: str | None = None
+
+
+@dataclass
 class RawTable:
     """Columns of numbers, where Arrow could read them as such, and of text."""
 
     path: Path
+    conventions: Conventions
     columns: dict[str, pa.ChunkedArray]
     size: int
     line_of: Callable[[int], int]  # as an editor or a spreadsheet numbers them
@@ -40,44 +49,44 @@ class RawTable:
         cell = "" if column is None else f", column {column!r}"
         return f"{self.path}, row {self.line_of(row)}{cell}"
 
-    def find(self, name: str) -> str | None:
+    def require(self, name: str, why: str) -> str:
+        """The column's name as this table spells it."""
         if name in self.columns:
             return name
         alike = [column for column in self.columns if name_key(column) == name_key(name)]
-        return alike[0] if len(alike) == 1 else None
-
-    def require(self, name: str, why: str) -> str:
-        if (found := self.find(name)) is None:
+        if len(alike) != 1:
             raise UsageError(
                 f"{self.path} has no column {name!r} ({why}).{did_you_mean(name, self.columns)} "
                 f"Its header reads: {listed(list(self.columns), 20)}."
             )
-        return found
+        return alike[0]
 
 
 def read_table(
     path: Path,
     encoding_of: Callable[[Path], str],
+    conventions: Conventions,
     expected_names: Collection[str] = (),
     as_text: Collection[str] = (),
     delimiter: str | None = None,
-    decimal: str | None = None,
 ) -> RawTable:
     with path.open("rb") as file:
         signature = file.read(4)
     if signature == b"PAR1":
-        return _read_parquet(path)
+        return _read_parquet(path, conventions)
     if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{path} is a spreadsheet or a zip archive. Save the table as CSV.")
     dialect = sniff(path, encoding_of(path), expected_names, delimiter)
     names = _column_names(dialect)
     rows = path.stat().st_size * (3 if is_gzipped(path) else 1) / dialect.bytes_per_row
     refuse_if_too_large(rows * len(names) * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
-    numeric, seen = _plain_numbers(dialect, names, decimal)
+    numeric, seen = _plain_numbers(dialect, names, conventions.decimal)
     numeric -= {name for name in names if name_key(name) in map(name_key, as_text)}
-    table = _read_delimited(dialect, names, numeric, seen or decimal or ".")
+    table = _read_delimited(dialect, names, numeric, seen or conventions.decimal or ".")
     columns = dict(zip(names, table.columns, strict=True))
-    return RawTable(path, columns, table.num_rows, dialect.line_of, seen, dialect.delimiter)
+    return RawTable(
+        path, conventions, columns, len(table), dialect.line_of, seen, dialect.delimiter
+    )
 
 
 def _column_names(dialect: Dialect) -> list[str]:
@@ -159,7 +168,7 @@ def _refuse_uneven_rows(dialect: Dialect) -> None:
             )
 
 
-def _read_parquet(path: Path) -> RawTable:
+def _read_parquet(path: Path, conventions: Conventions) -> RawTable:
     try:
         file = parquet.ParquetFile(path)
         cells = file.metadata.num_rows * file.metadata.num_columns
@@ -168,7 +177,7 @@ def _read_parquet(path: Path) -> RawTable:
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{path} is a damaged Parquet file ({error}).") from error
     columns = zip(map(tidy, table.column_names), map(_number_or_text, table.columns), strict=True)
-    return RawTable(path, dict(columns), table.num_rows, lambda row: row + 1, ".")
+    return RawTable(path, conventions, dict(columns), len(table), lambda row: row + 1, ".")
 
 
 def _number_or_text(column: pa.ChunkedArray) -> pa.ChunkedArray:

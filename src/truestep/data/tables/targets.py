@@ -12,10 +12,9 @@ MOST_NUMBERED_CLASSES = 20
 
 def describe_target(column: Column, asked_task: str, *, categorical: bool) -> DataSpec:
     """Words mean classification, and so do a few whole numbers that each occur several times."""
-    where = f"{column.table.path}, column {column.name!r}"
     spec = DataSpec("table", "classification", None, 1)
     if asked_task == "regression" and not column.is_numeric():
-        raise UsageError(f"task=regression needs numbers, but {where} holds text.")
+        raise UsageError(f"task=regression needs numbers, but {column.where} holds text.")
     is_numeric = asked_task == "regression" or (not categorical and column.is_numeric())
     spec.encoding["numeric_target"] = is_numeric
     if is_numeric:
@@ -33,11 +32,11 @@ def describe_target(column: Column, asked_task: str, *, categorical: bool) -> Da
         count, rows = len(spec.labels), int((codes >= 0).sum())
     if count < 2:
         state = "constant" if count else "empty"
-        raise UsageError(f"{where} is {state}, so nothing can be learnt.")
+        raise UsageError(f"{column.where} is {state}, so nothing can be learnt.")
     if spec.labels is not None:
         if count > max(MOST_NUMBERED_CLASSES, rows / 2):
             raise UsageError(
-                f"{where} has {count:,} different values in {rows:,} rows "
+                f"{column.where} has {count:,} different values in {rows:,} rows "
                 f"({listed(spec.labels, 3)}), which can't be classes. Is data.target right?"
             )
         _refuse_spellings_of_one_label(column, spec.labels)
