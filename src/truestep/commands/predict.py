@@ -15,6 +15,7 @@ from truestep.errors import UsageError
 from truestep.formatting import counted, nearby
 from truestep.inference import outputs
 from truestep.inference.inputs import unlabelled_examples
+from truestep.inference.trained_model import TrainedModel
 from truestep.run.saved_run import open_saved_run
 from truestep.storage.files import output_file
 
@@ -28,29 +29,18 @@ def predict(
     device: str,
     **sampling: Any,
 ) -> None:
-    path, out = Path(source).expanduser().absolute(), output_file(out, source)
+    out = output_file(out, source)
     suffix = out.suffix.lower()
     with open_saved_run(run, checkpoint, device) as (trained, _, _):
-        is_text = trained.spec.kind == "text"
-        if suffix not in (".csv", ".npy") and (layer or not is_text):
+        if trained.spec.kind == "text" and suffix != ".npy" and not layer:
+            outputs.write_continuation(out, trained, _prompt(source, trained), **sampling)
+            say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
+            return
+        if suffix not in (".csv", ".npy"):
             raise UsageError(
                 f"--out must end in .csv (predictions) or .npy (raw outputs), not {out.name}."
             )
-        files: list[Path] = []
-        batches: Iterable[Batch]
-        if is_text:
-            is_file = os.path.isfile(path)  # noqa: PTH113 (a prompt may be too long for a path)
-            prompt = read_new_text(path, trained.spec) if is_file else source
-            tokens = outputs.prompt_tokens(prompt, trained)
-            if suffix != ".npy" and not layer:
-                outputs.write_continuation(out, trained, tokens, **sampling)
-                say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
-                return
-            window = tokens[-trained.spec.encoding["context"] :]
-            batches = [outputs.as_batch(torch.tensor([window]))]
-        else:
-            examples, files = unlabelled_examples(existing_path(str(path), "INPUT"), trained.spec)
-            batches = trained.batches(examples)
+        batches, files = _batches(source, trained)
         values = outputs.outputs_of(trained, batches, layer)
 
     if suffix == ".npy":
@@ -63,3 +53,19 @@ def predict(
             columns |= outputs.prediction_columns(trained, values)
         outputs.write_table(out, columns)
     say(f"Wrote {counted(len(values), 'row')} to {nearby(out)}.")
+
+
+def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[Path]]:
+    """Images come with their files, in the same order."""
+    if trained.spec.kind == "text":
+        window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
+        return [outputs.as_batch(torch.tensor([window]))], []
+    path = existing_path(str(Path(source).expanduser().absolute()), "INPUT")
+    examples, files = unlabelled_examples(path, trained.spec)
+    return trained.batches(examples), files
+
+
+def _prompt(source: str, trained: TrainedModel) -> list[int]:
+    path = Path(source).expanduser().absolute()
+    is_file = os.path.isfile(path)  # noqa: PTH113 (a prompt may be too long for a path)
+    return outputs.prompt_tokens(read_new_text(path, trained.spec) if is_file else source, trained)

@@ -82,15 +82,18 @@ def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
         raise UsageError(f"{problem} Export it instead.")
     shape = tuple(spec.encoding.get("shape") or spec.inputs[0]["shape"])
     x = x[None] if x.shape == shape else x
-    takes_integers = spec.kind == "custom" and "int" in spec.inputs[0]["dtype"]
-    is_tokens = takes_integers and x.ndim == len(shape) + 1
-    is_planes = spec.kind == "image" and list(x.shape[1:]) == spec.input_shape
-    arrays.check_inputs(x, name, x.shape[1:] if is_tokens or is_planes else shape)
-    dtype = np.dtype("uint8" if spec.kind == "image" else spec.inputs[0]["dtype"])
-    if x.dtype == dtype or (dtype.kind == x.dtype.kind == "f"):
+    if spec.kind == "image":
+        dtype, wanted = "uint8", "pixels from 0 to 255"
+        also_fits = list(x.shape[1:]) == spec.input_shape  # with its channels first
+    else:
+        dtype, wanted = spec.inputs[0]["dtype"], "whole numbers"
+        takes_tokens = spec.kind == "custom" and "int" in dtype
+        also_fits = takes_tokens and x.ndim == len(shape) + 1  # at any length
+    arrays.check_inputs(x, name, x.shape[1:] if also_fits else shape)
+    takes_floats = np.dtype(dtype).kind == "f"
+    if x.dtype == dtype or (takes_floats and x.dtype.kind == "f"):
         return x
-    if dtype.kind != "f" and not np.array_equal(x.astype(dtype), x):
-        wanted = "pixels from 0 to 255" if spec.kind == "image" else "whole numbers"
+    if not takes_floats and not np.array_equal(x.astype(dtype), x):
         raise UsageError(f"{name} must hold {wanted}, as the training data did.")
     return x.astype(dtype)
 
