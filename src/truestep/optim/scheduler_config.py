@@ -1,6 +1,5 @@
 """What every option of `scheduler` does, and the warm-up that most of them share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -48,9 +47,7 @@ class ConstantConfig(SchedulerConfig):
         return 1.0
 
     def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
-        return WarmupSchedule(
-            optimizer, self.warmup_steps, plan, lambda step, warmup: self.shape(step, warmup, plan)
-        )
+        return WarmupSchedule(optimizer, self, plan)
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
         if total_steps and self.warmup_steps != "auto" and self.warmup_steps > total_steps:
@@ -61,26 +58,20 @@ class ConstantConfig(SchedulerConfig):
 
 
 class WarmupSchedule(Schedule):
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        warmup_steps: int | Auto,
-        plan: TrainingPlan,
-        shape: Callable[[int, int], float],
-    ) -> None:
-        self._shape = shape
-        self._warmup_is_derived = warmup_steps == "auto"
+    def __init__(self, optimizer: Optimizer, config: ConstantConfig, plan: TrainingPlan) -> None:
+        self._config, self._plan = config, plan
         derived = min(LONGEST_DERIVED_WARMUP, plan.total_steps // 10)
-        self.warmup = derived if warmup_steps == "auto" else warmup_steps
+        self.warmup = derived if config.warmup_steps == "auto" else config.warmup_steps
         super().__init__(LambdaLR(optimizer, self._factor))
 
     def _factor(self, step: int) -> float:
-        return min(1.0, (step + 1) / max(1, self.warmup)) * self._shape(step, self.warmup)
+        rise = min(1.0, (step + 1) / max(1, self.warmup))
+        return rise * self._config.shape(step, self.warmup, self._plan)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"warmup_steps": self.warmup}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._warmup_is_derived:  # a run that was made longer must not warm up again
+        if self._config.warmup_steps == "auto":  # a run made longer must not warm up again
             self.warmup = state["warmup_steps"]
         super().load_state_dict(state)

@@ -80,7 +80,10 @@ class PlateauSchedule(WarmupSchedule):
             eps=plan.share_of_peak(1e-8),
             **config.model_dump(include={"factor", "patience", "threshold", "cooldown"}),
         )
-        super().__init__(optimizer, config.warmup_steps, plan, lambda *_: self._group["lr"])
+        super().__init__(optimizer, config, plan)
+
+    def _factor(self, step: int) -> float:
+        return super()._factor(step) * self._group["lr"]
 
     def after_evaluation(self, score: float) -> None:
         self._rule.step(score)

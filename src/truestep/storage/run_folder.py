@@ -23,6 +23,12 @@ def check_format(content: dict[str, Any], source: Path) -> None:
         )
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    check_format(content, path)
+    return content
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,7 +74,7 @@ class RunFolder:
         return config
 
     def summary(self) -> dict[str, Any]:
-        return self._versioned(self.summary_file)
+        return read_versioned(self.summary_file)
 
     def current_summary(self) -> dict[str, Any]:
         """The summary, corrected for a run that died without a word or hasn't begun."""
@@ -80,12 +86,7 @@ class RunFolder:
         return {"status": "running", "step": 0} | summary
 
     def record(self) -> dict[str, Any]:
-        return self._versioned(self.record_file)
-
-    def _versioned(self, path: Path) -> dict[str, Any]:
-        content = read_json(path)
-        check_format(content, path)
-        return content
+        return read_versioned(self.record_file)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         return (record for record, _ in complete_lines(self.metrics_file))

@@ -8,8 +8,8 @@ from typing import Any
 
 from truestep.errors import UsageError
 from truestep.keys import flatten, key_of, show
-from truestep.storage.files import read_json, write_json
-from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
+from truestep.storage.files import write_json
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, read_versioned
 
 
 @dataclass
@@ -52,8 +52,7 @@ class SweepFolder:
         self.report_file = path / "report.html"
 
     def plan(self) -> dict[str, Any]:
-        plan = read_json(self.plan_file)
-        check_format(plan, self.plan_file)
+        plan = read_versioned(self.plan_file)
         return {"program": "truestep train", "flags": [], "swept": [], "trials": {}} | plan
 
     def add_to_plan(

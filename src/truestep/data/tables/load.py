@@ -71,7 +71,7 @@ class TableConfig(EncodedFilesConfig):
         spec.encoding |= {"target": roles.target, "features": fitted}
         spec.encoding["conventions"] = asdict(table.conventions)
 
-        data = Data({}, spec, fingerprint, rows, lambda: train_targets)
+        data = Data({}, spec, fingerprint, rows, train_targets=lambda: train_targets)
         encoded, places = _as_tensor(targets, spec), {}
         for split, positions in rows.items():
             data.splits[split], places[split] = _examples(table, inputs, encoded, positions)
