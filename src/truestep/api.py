@@ -15,7 +15,7 @@ from truestep.config.registry import GROUPS
 from truestep.config.schema import Config, parse_config
 from truestep.contracts import Observer, Task
 from truestep.data.user_dataset import CustomDataConfig
-from truestep.environment import is_launched, world_size
+from truestep.environment import expanded, is_launched, world_size
 from truestep.errors import UsageError
 from truestep.options import CustomOption
 from truestep.run.job import Job
@@ -76,7 +76,7 @@ def fit(
         _give(config, "task", task)
     cast(CustomDataConfig, config.data).give_collate(collate)
 
-    run = RunFolder(Path(folder or _new_folder()).expanduser().absolute())
+    run = RunFolder(expanded(folder or _new_folder()))
     with catching_signals() as stop:
         job = Job(config, run.path, command="truestep.fit", from_python=True)
         summary = run_job(job, stop, observers)

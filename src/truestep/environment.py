@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from truestep.errors import UsageError
+
 DEVICE_NAME = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 
 
@@ -16,6 +18,20 @@ def usable_cores() -> int:
         if Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
             cores = (cores or 2) // 2
     return max(1, cores or 1)
+
+
+def expanded(path: str | Path) -> Path:
+    """A typed path as an absolute one, with its ~ expanded."""
+    first = str(path).partition("/")[0]
+    is_home = first == "~" or (first.startswith("~") and not Path(first).exists())
+    if not is_home:
+        return Path(path).absolute()
+    if first != "~" and not Path(os.path.expanduser(first)).is_dir():  # noqa: PTH111 (which never raises)
+        raise UsageError(
+            f"{path}: {first} means the home folder of the user {first[1:]!r}, and there is none. "
+            "A path in your own home begins with ~/."
+        )
+    return Path(path).expanduser()
 
 
 def is_launched() -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from truestep.console import say, table_text
+from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.formatting import metrics_rows, nearby
 from truestep.reports.findings import findings
@@ -14,7 +15,7 @@ MOST_ROWS = 20
 
 
 def report(folder: Path) -> None:
-    folder = folder.expanduser().absolute()
+    folder = expanded(folder)
     sweep = SweepFolder(folder)
     if not RunFolder(folder).config_file.exists() and folder.is_dir():
         if not sweep.trials():

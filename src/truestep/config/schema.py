@@ -39,6 +39,7 @@ from truestep.tasks.task_config import TaskConfig
 
 LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
 HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
+MOST_THREADS = 1024  # OpenMP ends the process if it can't start as many as it is asked for
 
 Device = Annotated[str, Field(pattern=DEVICE_NAME, description="auto, cpu, cuda, cuda:N or mps")]
 
@@ -63,7 +64,7 @@ class TrainerConfig(Section):
     deterministic: Free[bool] = False
     compile: Free[bool] = False
     activation_checkpointing: Free[bool] = False
-    threads: Free[Count | Auto] = "auto"
+    threads: Free[Annotated[Count, Field(le=MOST_THREADS)] | Auto] = "auto"
 
     def chosen_monitor_mode(self) -> Literal["min", "max"]:
         if not self.monitor.startswith("val/"):
@@ -138,6 +139,8 @@ class Config(Section):
     def check_launch(self, ranks: int) -> None:
         """What can be refused, for a run on this many ranks here, before any data is loaded."""
         self.distributed.check_launch(ranks)
+        if self.data.num_workers > MOST_THREADS:
+            raise UsageError(f"data.num_workers must be at most {MOST_THREADS}: each is a process.")
         if self.trainer.micro_batch_size == "auto" and ranks > 1:
             raise UsageError(
                 "trainer.micro_batch_size=auto works on one rank only: a rank that runs out of "

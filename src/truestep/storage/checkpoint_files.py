@@ -7,11 +7,13 @@ best checkpoint as it was then: `best-at-STEP.pt` keeps that after `best.pt` has
 import logging
 import pickle
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.storage import files
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
@@ -25,6 +27,11 @@ class DamagedCheckpoint(UsageError):
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint or state dict, on the CPU. Never unpickles code."""
+    if _is_another_kind_of_file(path):
+        raise DamagedCheckpoint(
+            f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is damaged. "
+            "Name a run folder, or a .pt file with a state dict."
+        )
     try:
         # torch.load doesn't check its own checksums, so a flipped bit would pass.
         if zipfile.is_zipfile(path):
@@ -48,6 +55,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
+def _is_another_kind_of_file(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(2)
+        return len(start) == 2 and not start.startswith((b"PK", b"\x80"))  # a zip, or a pickle
+    return False
+
+
 def read_run_checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = read_checkpoint(path)
     if not {"format_version", "step", "config", "model_state_dict"} <= checkpoint.keys():
@@ -57,8 +71,8 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
 
 def find_checkpoint(run: Path, which: str | None = None) -> Path:
     """A run's `best` or `last`; by default, the best that it has. A file stands for itself."""
-    if run.expanduser().is_file() and which is None:
-        return run.expanduser().absolute()
+    if expanded(run).is_file() and which is None:
+        return expanded(run)
     folder = RunFolder.open(run)
     paths = [folder.checkpoints / f"{name}.pt" for name in ([which] if which else ["best", "last"])]
     if not (found := [path for path in paths if path.exists()]):

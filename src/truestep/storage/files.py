@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from truestep.environment import expanded
 from truestep.errors import UsageError
 
 
@@ -23,7 +24,7 @@ class WriteFailed(UsageError):
 
 def output_file(out: Path, source: str | Path) -> Path:
     """A command's --out, unless writing it would do harm."""
-    out = out.expanduser().absolute()
+    out = expanded(out)
     if out.is_dir():
         raise UsageError(f"--out must name a file, but {out} is a folder.")
     if out.exists() and os.path.exists(source) and out.samefile(source):  # noqa: PTH110

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.storage.files import read_json
 from truestep.storage.lock import is_locked
@@ -44,7 +45,7 @@ class RunFolder:
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
         """The run that a user named, by its folder or by a checkpoint in it."""
-        path = Path(path).expanduser().absolute()
+        path = expanded(path)
         if path.is_file() and path.parent.name == "checkpoints":
             path = path.parent.parent
         folder = cls(path)
