@@ -4,14 +4,17 @@ A key's default repeats the YAML's, and a test keeps the two equal. It fills in 
 by an earlier release, or a user's own option file, doesn't have.
 """
 
+import inspect
 import os
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from truestep import user_code
+from truestep.environment import expanded
 from truestep.errors import UsageError
 
 
@@ -42,7 +45,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (keeps links as typed)
+    return os.path.abspath(expanded(path))  # noqa: PTH100 (keeps links as typed)
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -110,6 +113,12 @@ class CustomOption(Option):
     def check(self, group: str) -> None:
         if not self.code:
             raise UsageError(f"{group}=custom needs {group}._target_=module.Name, your own code.")
+        user_code.check_reserved_keys(self._added(), group)
+        if group == "optimizer" and self._added().get("_args_"):
+            raise UsageError(
+                "optimizer._args_ would take the place of the parameters. "
+                "Give each argument by name, as +optimizer.NAME=…"
+            )
 
     def give(self, made: Any) -> None:
         """Use this object instead of importing one, as `truestep.fit` does."""
@@ -118,14 +127,35 @@ class CustomOption(Option):
     def locate(self, group: str) -> Any:
         return user_code.locate(self.label, f"{group}._target_")
 
-    def arguments(self, group: str) -> dict[str, Any]:
+    def _added(self) -> dict[str, Any]:
         added = dict(self.model_extra or {})
         if NAME_ARGUMENT in added:
             added["name"] = added.pop(NAME_ARGUMENT)
-        return user_code.build_nested(added, group)
+        return added
+
+    def arguments(self, group: str) -> dict[str, Any]:
+        """The keyword arguments, without Hydra's reserved keys."""
+        added = self._added()
+        return user_code.keyword_arguments(added, group, added.get("_recursive_", True))
+
+    def positional(self, group: str) -> list[Any]:
+        """The arguments in `_args_`."""
+        added = self._added()
+        return user_code.positional_arguments(added, group, added.get("_recursive_", True))
 
     def instantiate(self, group: str, offered: Mapping[str, Any]) -> Any:
-        """The user's object. It gets those `offered` arguments that its constructor names."""
+        """The user's object. It gets those `offered` arguments that its constructor names.
+
+        `_partial_` leaves that call to truestep, and so changes nothing, except for a loss
+        function: that stays partial until there are outputs and targets.
+        """
         if self._given is not None:
             return self._given
-        return user_code.construct(self.locate(group), self.arguments(group), group, offered)
+        make, positional = self.locate(group), self.positional(group)
+        arguments = self.arguments(group)
+        if group == "task" and self._added().get("_partial_") and not inspect.isclass(make):
+            missing = user_code.missing_arguments(make, arguments, group, positional)
+            if not set(missing) <= offered.keys():
+                return partial(make, *positional, **arguments)
+        fitted = user_code.fitted_arguments(make, arguments, group, offered, positional)
+        return make(*positional, **fitted)

@@ -4,12 +4,16 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import UsageError, did_you_mean
+
+# They say how to call a `_target_`, and are no arguments of it.
+RESERVED_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 
 
 @contextmanager
@@ -25,14 +29,15 @@ def importable_from(*folders: Path) -> Iterator[None]:
 
 
 @contextmanager
-def working_in(directory: Path) -> Iterator[None]:
+def working_in(directory: Path, then: Path | None = None) -> Iterator[None]:
     """Where the run began, if that still exists: own code is imported there, and may name files
-    relative to it."""
+    relative to it. With `then`, only the imports stay there."""
     here = Path.cwd()
     if directory.is_dir():
         os.chdir(directory)
     try:
         with importable_from(Path.cwd(), here):
+            os.chdir(then or Path.cwd())
             yield
     finally:
         os.chdir(here)
@@ -64,26 +69,50 @@ def locate(target: str, key: str) -> Any:
     return found
 
 
-def build_nested(value: Any, key: str) -> Any:
-    """A value from the config, in which each mapping with a `_target_` has become its object."""
+def check_reserved_keys(node: Mapping[str, Any], key: str) -> None:
+    for name in ("_partial_", "_recursive_"):
+        if not isinstance(node.get(name, False), bool):
+            raise UsageError(f"{key}.{name} must be true or false.")
+    if not isinstance(node.get("_args_", []), list):
+        raise UsageError(f"{key}._args_ must be a list in brackets.")
+    if node.get("_convert_", "all") not in ("none", "partial", "object", "all"):
+        raise UsageError(f"{key}._convert_ must be none, partial, object or all.")
+
+
+def build_nested(value: Any, key: str, recursive: bool = True) -> Any:
+    """A value from the config, in which each mapping with a `_target_` has become its object.
+
+    This is `hydra.utils.instantiate(value, _convert_="all")`, which would wrap the user's
+    exceptions in its own, and which `truestep.fit` must not import.
+    """
     if isinstance(value, list):
-        return [build_nested(item, key) for item in value]
+        return [build_nested(item, f"{key}.{i}", recursive) for i, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
-    built = {name: build_nested(item, f"{key}.{name}") for name, item in value.items()}
-    if "_target_" not in built:
-        return built
-    return construct(locate(built.pop("_target_"), f"{key}._target_"), built, key)
+    check_reserved_keys(value, key)
+    recursive = value.get("_recursive_", recursive)
+    if "_target_" not in value:
+        return {n: build_nested(item, f"{key}.{n}", recursive) for n, item in value.items()}
+    make = locate(str(value["_target_"]), f"{key}._target_")
+    positional = positional_arguments(value, key, recursive)
+    arguments = keyword_arguments(value, key, recursive)
+    has_containers = any(type(item) in (list, dict) for item in [*positional, *arguments.values()])
+    if value.get("_convert_") == "none" and has_containers:
+        raise UsageError(f"{key}._convert_=none: truestep passes plain lists and dicts. Remove it.")
+    if value.get("_partial_"):
+        missing_arguments(make, arguments, key, positional)  # which refuses unknown ones
+        return partial(make, *positional, **arguments)
+    return make(*positional, **fitted_arguments(make, arguments, key, None, positional))
 
 
-def construct(
-    make: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    group: str,
-    offered: Mapping[str, Any] | None = None,
-) -> Any:
-    """Call `make`, adding those `offered` arguments that it names and that aren't given."""
-    return make(**fitted_arguments(make, arguments, group, offered))
+def positional_arguments(node: Mapping[str, Any], key: str, recursive: bool) -> list[Any]:
+    given = node.get("_args_", [])
+    return build_nested(given, f"{key}._args_") if recursive else given
+
+
+def keyword_arguments(node: Mapping[str, Any], key: str, recursive: bool) -> dict[str, Any]:
+    given = {name: item for name, item in node.items() if name not in RESERVED_KEYS}
+    return build_nested(given, key) if recursive else given
 
 
 def fitted_arguments(
@@ -91,23 +120,48 @@ def fitted_arguments(
     arguments: Mapping[str, Any],
     group: str,
     offered: Mapping[str, Any] | None = None,
+    positional: Sequence[Any] = (),
 ) -> dict[str, Any]:
+    """The `arguments`, and those `offered` that `make` names and that aren't given."""
+    named = _open_parameters(make, arguments, group, positional)
+    filled = {n: v for n, v in (offered or {}).items() if n in named and v is not None}
+    filled |= arguments
+    if missing := missing_arguments(make, filled, group, positional):
+        who, name = getattr(make, "__qualname__", group), missing[0]
+        if named[name].kind is inspect.Parameter.POSITIONAL_ONLY:
+            raise UsageError(f"{who} needs the argument {name}. Give it in +{group}._args_=[…]")
+        raise UsageError(f"{who} needs the argument {name}. Give it as +{group}.{name}=…")
+    return filled
+
+
+def missing_arguments(
+    make: Callable[..., Any], arguments: Mapping[str, Any], group: str, positional: Sequence[Any]
+) -> list[str]:
+    named = _open_parameters(make, arguments, group, positional)
+    return [name for name, p in named.items() if name not in arguments and p.default is p.empty]
+
+
+def _open_parameters(
+    make: Callable[..., Any], arguments: Mapping[str, Any], group: str, positional: Sequence[Any]
+) -> dict[str, inspect.Parameter]:
+    """Those that `positional` leaves. Arguments for which `make` has no room are refused."""
     if not callable(make):
         raise UsageError(f"{group}._target_ must name a class or a function, not {make!r}.")
     try:
-        parameters = inspect.signature(make).parameters
+        signature = inspect.signature(make)
     except ValueError:  # some built-in classes have no signature
-        return dict(arguments)
+        return {}
+    who, parameters = getattr(make, "__qualname__", group), signature.parameters
+    try:
+        taken = signature.bind_partial(*positional).arguments
+    except TypeError:
+        raise UsageError(f"{group}._args_: {who} takes fewer positional arguments.") from None
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    who = getattr(make, "__qualname__", group)
     for name in arguments:
+        if name in named and name in taken:
+            raise UsageError(f"{group}.{name} is also given in {group}._args_.")
         if name not in named and not takes_any:
             hint = did_you_mean(name, named)
             raise UsageError(f"{group}.{name}: {who} takes no such argument.{hint}")
-    filled = {n: v for n, v in (offered or {}).items() if n in named and v is not None}
-    filled |= arguments
-    for name, parameter in named.items():
-        if name not in filled and parameter.default is parameter.empty:
-            raise UsageError(f"{who} needs the argument {name}. Give it as +{group}.{name}=…")
-    return filled
+    return {name: parameter for name, parameter in named.items() if name not in taken}
