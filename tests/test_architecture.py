@@ -117,7 +117,10 @@ def test_hydras_private_names_stand_in_one_file():
     ("name", "parameters"),
     [
         ("hydra.compose_config", "config_name overrides run_mode"),
-        ("hydra.run", "config_name task_function overrides"),
+        ("hydra.get_mode", "config_name overrides"),
+        ("callbacks.on_run_start", "config"),
+        ("callbacks.on_run_end", "config"),
+        ("utils.Callbacks", "config"),
         ("hydra.multirun", "config_name task_function overrides"),
         ("hydra.app_help", "config_name args_parser args"),
         ("hydra.hydra_help", "config_name args_parser args"),
@@ -134,6 +137,7 @@ def test_hydra_still_has_the_private_names_that_we_use(name, parameters):
     with composing() as composer:
         owners = {"hydra": composer.hydra, "loader": composer.hydra.config_loader}
         owners |= {"sweeper": BasicSweeper, "utils": hydra_internals}
+        owners["callbacks"] = hydra_internals.Callbacks()
         owner, attribute = name.split(".")
         mend = f"This Hydra has changed {name}. Adapt truestep/config/hydra_internals.py."
         assert hasattr(owners[owner], attribute), mend

@@ -1,5 +1,6 @@
-"""hydra/launcher=parallel and slurm. Hydra loads launchers from this namespace only, and imports
-it in every Hydra program on the machine, so the work is in `truestep.sweep` and imported late."""
+"""hydra/launcher=basic, parallel and slurm. Hydra loads launchers from this namespace only, and
+imports it in every Hydra program on the machine, so the work is in `truestep.sweep`, imported late.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,17 +13,39 @@ from omegaconf import open_dict
 
 
 def _launch(launcher: Any, batch: Sequence[Sequence[str]], first: int, run: Any) -> list[JobReturn]:
+    configs = _configs(launcher, batch, first)
+    return _results(batch, launcher.task_function.launch(configs, run))
+
+
+def _configs(launcher: Any, batch: Sequence[Sequence[str]], first: int) -> list[Any]:
     configs = []
     for number, overrides in enumerate(batch, start=first):
         loader = launcher.hydra_context.config_loader
         configs.append(loader.load_sweep_config(launcher.config, list(overrides)))
         with open_dict(configs[-1]):
             configs[-1].hydra.job.id = configs[-1].hydra.job.num = number
-    scores = launcher.task_function.launch(configs, run)
+    return configs
+
+
+def _results(batch: Sequence[Sequence[str]], scores: Sequence[float]) -> list[JobReturn]:
     results = [JobReturn(overrides=list(trial), status=JobStatus.COMPLETED) for trial in batch]
     for result, score in zip(results, scores, strict=True):
         result.return_value = score
     return results
+
+
+class InTurn(Launcher):
+    """It stands in for Hydra's basic launcher."""
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
+        task_function.callbacks = hydra_context.callbacks
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        configs = _configs(self, job_overrides, initial_job_idx)
+        return _results(job_overrides, [self.task_function(config) for config in configs])
 
 
 class Parallel(Launcher):

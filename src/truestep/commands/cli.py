@@ -5,8 +5,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from truestep.console import routing_log, say
 from truestep.environment import DEVICE_NAME, is_main_rank, quieten_torch
@@ -23,10 +25,11 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
                 from truestep.commands.train import train
 
                 return train(argv[1:], exiting=exiting)
-            arguments = vars(_parser().parse_args(argv or ["--help"]))
+            arguments = _arguments(argv or ["--help"])
             name = arguments.pop("command").replace("-", "_")
             command = getattr(import_module(f"truestep.commands.{name}"), name)
-            return command(**arguments) or 0
+            with _as_in_saved_run(arguments.get("run")):
+                return command(**arguments) or 0
     except UsageError as mistake:
         say(f"Error: {mistake}", sys.stderr)
         return 2
@@ -38,6 +41,32 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
     except Exception:
         traceback.print_exc()
         return 1
+
+
+def _arguments(argv: list[str]) -> dict[str, Any]:
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and unknown[0].startswith("-") and "overrides" in arguments:
+        from truestep.config.mistakes import unknown_flag
+
+        raise unknown_flag(argv[argv.index(unknown[0]) :])
+    return vars(parser.parse_args(argv))
+
+
+def _as_in_saved_run(run: Path | None) -> AbstractContextManager[None]:
+    """Own code that asked `HydraConfig` in training will ask again when it is rebuilt."""
+    if run is None:
+        return nullcontext()
+    from truestep.storage.run_folder import RunFolder
+
+    try:
+        folder = RunFolder.open(run)
+        config, hydra = folder.config(), folder.record().get("hydra", {})
+    except UsageError:  # a checkpoint alone is enough for these commands
+        return nullcontext()
+    from truestep.sweep.hydra_job import as_in_job
+
+    return as_in_job(config, hydra, folder.path)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,19 +4,24 @@ from collections import Counter
 from contextlib import ExitStack
 from textwrap import indent
 
-from truestep.config.compose import compose_run
+from truestep.commands.train import dry_job
 from truestep.console import say
 from truestep.formatting import counted
+from truestep.run.job import Job
 
 
 def doctor(overrides: list[str], config_dir: str | None) -> int:
-    config, _ = compose_run(overrides, config_dir)
+    with dry_job(overrides, config_dir) as job:
+        return _examine(job)
+
+
+def _examine(job: Job) -> int:
     from truestep.diagnose.examination import examine
     from truestep.run.dry_run import DryRun
 
     counts: Counter[str] = Counter()
     with ExitStack() as cleanup:
-        run = DryRun(config, cleanup)
+        run = DryRun(job.config, cleanup)
         for claim, findings in examine(lambda: run.data, run.prepared_probe, run.new_trainer):
             if findings is None:
                 counts["skipped"] += 1

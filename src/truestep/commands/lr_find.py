@@ -3,16 +3,22 @@
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from truestep.config.compose import compose_run
+from truestep.commands.train import dry_job
 from truestep.console import say
 from truestep.errors import UsageError
 from truestep.formatting import nearby
+from truestep.run.job import Job
 from truestep.storage.files import write_json
 from truestep.storage.run_folder import RunFolder
 
 
 def lr_find(overrides: list[str], config_dir: str | None) -> int:
-    config, folder = compose_run(overrides, config_dir)
+    with dry_job(overrides, config_dir) as job:
+        return _suggest_rate(job)
+
+
+def _suggest_rate(job: Job) -> int:
+    config, folder = job.config, job.folder
     if RunFolder(folder).config_file.exists():
         raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
     from truestep.diagnose.range_test import range_test

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from truestep.commands.report import report_sweep
-from truestep.config.compose import Composer
+from truestep.config.compose import Composer, typed_overrides
 from truestep.config.hydra_internals import cache_trial_configs, expand_grid
+from truestep.config.interpolation import escaped
+from truestep.config.mistakes import other_launcher
 from truestep.console import say
 from truestep.environment import is_main_rank, world_size
 from truestep.errors import UsageError
@@ -23,30 +25,52 @@ from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.trial import blaming
 
+OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
+
 
 def multirun(
     composer: Composer, overrides: list[str], folder: Path, command: str, stop: StopRequest
 ) -> int:
     """Returns the exit status."""
-    overrides = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
+    overrides = [
+        *overrides,
+        f"hydra.sweep.dir={quoted(escaped(str(folder)))}",
+        "hydra.mode=MULTIRUN",
+    ]
     master = composer.compose(overrides, RunMode.MULTIRUN)
     _refuse_misplaced_settings(master, overrides, folder)
+    is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
+    if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
+        overrides.append(f"hydra.launcher._target_={OWN_LAUNCHERS}.InTurn")
     stated = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
     with composer.explaining(overrides):
-        parsed = composer.parse([*stated, *master.hydra.overrides.task])
+        parsed = composer.parse([*stated, *typed_overrides(master)])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = [key_of(key) for key, override in by_key.items() if override.is_sweep_override()]
     sweep = Sweep(composer, folder, swept, command, stop)
+    # A trial's overrides leave out Hydra's, but the command that runs it again needs these.
+    composer.flags += [o for o in overrides if key_of(o).startswith(("hydra.search", "hydra.job."))]
     cache_trial_configs(composer.hydra, master)
 
     jobs = []
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         with composer.explaining(overrides):
             grid = expand_grid(list(by_key.values()))
+        if not grid:
+            sweeps = [override for override in by_key.values() if override.is_sweep_override()]
+            empty = next(o for o in sweeps if not list(o.sweep_string_iterator()))
+            raise UsageError(
+                f"{empty.input_line} gives no values, so there is no trial. "
+                "A range leaves out its end, and a glob must match an option."
+            )
         jobs = [_checked_trial(sweep, composer, master, *trial) for trial in enumerate(grid)]
-        is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
-        from truestep.sweep.screening import screen  # it needs torch, unlike a mistyped key
+        from truestep.sweep.screening import refuse_shared_folders, screen  # they need torch
 
+        if (
+            OmegaConf.is_interpolation(master.hydra.sweep, "subdir")
+            or master.hydra.sweep.subdir != "."
+        ):
+            refuse_shared_folders(jobs)
         screen(jobs, _ranks_per_trial(master), run_here=is_basic)
         sweep.total = len({job.folder for job in jobs})
     with sweep.cleanup as stack:
@@ -70,6 +94,8 @@ def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder:
     if RunFolder(folder).config_file.exists():
         raise UsageError(f"{folder} holds a single run. Choose another hydra.sweep.dir.")
     launcher = master.hydra.launcher._target_
+    if not launcher.endswith(".BasicLauncher") and not launcher.startswith(OWN_LAUNCHERS):
+        raise other_launcher(master.hydra.runtime.choices.get("hydra/launcher") or launcher)
     if world_size() > 1 and not launcher.endswith(".BasicLauncher"):
         raise UsageError(
             "Under torchrun the trials run in turn, on all ranks. Leave hydra/launcher out."

@@ -2,75 +2,116 @@
 
 import argparse
 import logging
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from truestep.commands.completion import complete
 from truestep.config.compose import Composer, composing
 from truestep.config.hydra_internals import command_line_parser
-from truestep.environment import is_launched, program, quieten_torch, world_size
+from truestep.config.interpolation import Clock
+from truestep.config.mistakes import unknown_flag
+from truestep.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.errors import UsageError
-from truestep.keys import key_of, quoted
+from truestep.keys import key_of
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import catching_signals
-from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder
+from truestep.sweep.hydra_job import make_job, rehearsing, run_hydra_job
 
 log = logging.getLogger(__name__)
+
+SWEEP_KEYS = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweep")
+PLACING_KEYS = ("hydra.run", "hydra.mode", *SWEEP_KEYS)
 
 
 def train(argv: Sequence[str], *, exiting: bool) -> int:
     """All that needs torch is imported late, so that --help and a mistyped key don't wait."""
     parser = command_line_parser()
     parser.prog = program()
-    flags = parser.parse_intermixed_args(argv)
+    flags, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        raise unknown_flag(list(argv[argv.index(unknown[0]) :]))
+    _refuse_idle_flags(flags)
     command = f"{program()} {shlex.join(argv)}".strip()
     with (
         catching_signals(exiting=exiting) as stop,
         composing(flags.config_dir, flags.config_path, flags.config_name) as composer,
     ):
         overrides = composer.tidy(flags.overrides)
+        if flags.cfg and _run_to_resume(composer, overrides, flags.multirun):
+            raise UsageError("--cfg doesn't apply resume=. A run's config is in its config.yaml.")
         if _showed_information(composer, parser, flags, overrides):
             return 0
         if run := _run_to_resume(composer, overrides, flags.multirun):
             job = _resumed_job(composer, run, overrides, command)
-            from truestep.run.runner import run_job
+            return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
 
-            return EXIT_STATUS[run_job(job, stop)["status"]]
-
-        composed = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+        composed = _composed(composer, overrides, flags.multirun)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
 
-            folder = _folder(composer, composed.hydra.sweep, overrides)
+            folder = _agreed_folder(composer, composed, "sweep", overrides)
             return multirun(composer, overrides, folder, command, stop)
 
-        config = composer.checked(composed)
+        job = _single_job(composer, composed, overrides, command)
+        return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
+
+
+@contextmanager
+def dry_job(overrides: Sequence[str], config_dir: str | None) -> Iterator[Job]:
+    """The job that `train` would run, for the commands that only try it out."""
+    with composing(config_dir) as composer:
+        composed = composer.compose(composer.tidy(overrides))
+        job = make_job(composer, composed, _folder(composer, composed, "run"))
+        with rehearsing(job):
+            yield job
+
+
+def _single_job(
+    composer: Composer, composed: DictConfig, overrides: list[str], command: str
+) -> Job:
+    if is_launched():  # a mistake must not wait for the other ranks
+        config, _ = composer.settled(composed, _folder(composer, composed, "run"))
         config.check_launch(world_size())
-        _refuse_unused_sweep_settings(composed, overrides)
-        folder = _folder(composer, composed.hydra.run, overrides)
-        job = Job(config, folder, overrides, command=command)
-        outcomes: list[Any] = []
+    folder = _agreed_folder(composer, composed, "run", overrides)
+    job = make_job(composer, composed, folder, overrides=overrides, command=command)
+    job.config.check_launch(world_size())
+    _refuse_unused_sweep_settings(composed, overrides)
+    return job
 
-        def task_function(_config: DictConfig) -> None:
-            from truestep.run.runner import run_job
 
-            try:
-                outcomes.append(run_job(job, stop))
-            except Exception as error:  # Hydra would put a line of its own before the message
-                outcomes.append(error)
+def _composed(composer: Composer, overrides: list[str], multirun: bool) -> DictConfig:
+    try:
+        return composer.compose(overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
+    except UsageError:  # such as several values, which are right if hydra.mode asks for a sweep
+        if composer.hydra.get_mode(composer.config_name, overrides) != RunMode.MULTIRUN:
+            raise
+        return composer.compose(overrides, RunMode.MULTIRUN)
 
-        # Through Hydra, so that its callbacks run and the user's code can ask HydraConfig.
-        with made_if_used(folder):  # Hydra makes it, even for a start that is refused
-            pinned = [*overrides, f"hydra.run.dir={quoted(str(folder))}"]
-            composer.hydra.run(composer.config_name, task_function, pinned)
-        if isinstance(outcomes[0], Exception):
-            raise outcomes[0]
-        return EXIT_STATUS[outcomes[0]["status"]]
+
+def _refuse_idle_flags(flags: argparse.Namespace) -> None:
+    if flags.experimental_rerun:
+        raise UsageError(
+            "--experimental-rerun is not supported. To continue a run, use resume=FOLDER; "
+            "the command that began it is in its run.json."
+        )
+    if flags.resolve and not (flags.cfg or flags.help):
+        raise UsageError("--resolve only applies to --cfg and --help. Add --cfg job.")
+    if flags.package and not flags.cfg:
+        raise UsageError("--package only applies to --cfg. Add --cfg job.")
+    if flags.run and flags.multirun:
+        raise UsageError("--run and --multirun exclude each other. Leave one out.")
+    if flags.cfg and flags.info:
+        raise UsageError("--cfg and --info exclude each other. Leave one out.")
 
 
 def _showed_information(
@@ -87,7 +128,7 @@ def _showed_information(
         elif flags.info:
             hydra.show_info(flags.info, name, overrides)
         elif flags.shell_completion:
-            hydra.shell_completion(name, overrides)
+            complete(composer, overrides)
         else:
             return False
     return True
@@ -95,21 +136,36 @@ def _showed_information(
 
 def _refuse_unused_sweep_settings(composed: DictConfig, overrides: list[str]) -> None:
     for override in overrides:
-        if key_of(override).startswith(("hydra/launcher", "hydra.launcher", "hydra.sweep")):
+        if key_of(override).startswith(SWEEP_KEYS):
             raise UsageError(f"{override} only applies to a sweep. Add --multirun.")
     swept = set(composed.hydra.sweeper.get("params") or ())
     if swept and swept.isdisjoint(map(key_of, overrides)):
         log.warning("This experiment is a sweep, but without --multirun only one run is made.")
 
 
-def _folder(composer: Composer, node: DictConfig, overrides: list[str]) -> Path:
-    with composer.explaining(overrides):
-        folder = Path(str(node.dir)).expanduser().absolute()
-    if is_launched():  # the ranks' clocks give different names, and a restart needs the old one
-        from truestep.run.process_group import agree_on
-
-        folder = Path(agree_on(f"folder/{overrides}", str(folder)))
+def _folder(composer: Composer, composed: DictConfig, kind: str) -> Path:
+    """Of a `run` or a `sweep`."""
+    HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+    with composer.explaining([]):
+        folder = expanded(str(composed.hydra[kind].dir))
+    for path in (folder, *folder.parents):
+        if os.path.isfile(path):  # noqa: PTH113 (which never raises)
+            raise UsageError(f"hydra.{kind}.dir must be a folder, but {path} is a file.")
     return folder
+
+
+def _agreed_folder(
+    composer: Composer, composed: DictConfig, kind: str, overrides: list[str]
+) -> Path:
+    """The ranks' clocks give different names, and a restart needs the old one."""
+    if not is_launched():
+        return _folder(composer, composed, kind)
+    from truestep.run.process_group import agree_on
+
+    own = f"{composer.clock.moment.isoformat()} {composer.clock.suffix}"
+    moment, suffix = agree_on(f"clock/{overrides}", own).split()
+    composer.set_clock(Clock(datetime.fromisoformat(moment), suffix))
+    return Path(agree_on(f"folder/{overrides}", str(_folder(composer, composed, kind))))
 
 
 def _run_to_resume(composer: Composer, overrides: list[str], multirun: bool) -> RunFolder | None:
@@ -127,7 +183,7 @@ def _run_to_resume(composer: Composer, overrides: list[str], multirun: bool) -> 
 
 
 def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], command: str) -> Job:
-    for override in composer.parse([o for o in overrides if key_of(o).startswith("hydra")]):
+    for override in composer.parse([o for o in overrides if key_of(o).startswith(PLACING_KEYS)]):
         named = Path(str(override.value())).resolve()
         if override.key_or_group != "hydra.run.dir" or named != run.path.resolve():
             raise UsageError(
@@ -141,11 +197,21 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
             f"truestep.fit began {run.path}. Call it again with that folder to resume."
         )
     quieten_torch(profiling="debug=profile" in [*overrides, *record.get("overrides", [])])
-    from truestep.config.resume import resumed_config
+    from truestep.config.resume import refuse_idle_epochs, resumed_config
 
-    config = resumed_config(composer, saved, record.get("overrides", []), overrides)
-    config.check_launch(world_size())
-    directory = Path(first_start.get("directory", ".")).absolute()
-    return Job(
-        config, run.path, overrides, asked_to_resume=True, directory=directory, command=command
+    job = make_job(
+        composer,
+        resumed_config(composer, saved, record, overrides),
+        run.path,
+        overrides=overrides,
+        asked_to_resume=True,
+        directory=Path(first_start.get("directory", ".")).absolute(),
+        command=command,
     )
+    # A time in a saved value is plain text by now, and still makes no other experiment.
+    retyped = {key_of(o) for o in overrides if o not in record.get("overrides", [])}
+    kept = {k: v for k, v in record.get("incidental", {}).items() if k not in retyped}
+    job.incidental = kept | job.incidental
+    refuse_idle_epochs(job.config, saved)
+    job.config.check_launch(world_size())
+    return job

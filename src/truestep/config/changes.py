@@ -1,6 +1,6 @@
 """How a config differs from a run's saved one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,10 @@ class Change:
         return self.rule not in (OnResume.FREE, OnResume.MOVED)
 
 
-def changes_between(saved: Mapping[str, Any], config: Config) -> list[Change]:
+def changes_between(
+    saved: Mapping[str, Any], config: Config, incidental: Collection[str] = ()
+) -> list[Change]:
+    """The `incidental` keys follow the folder or the clock, and so may differ."""
     earlier = parse_config(saved)
     old, new = flatten(earlier.plain()), flatten(config.plain())
     swapped = {group for group in GROUPS if old[f"{group}.name"] != new[f"{group}.name"]}
@@ -38,5 +41,7 @@ def changes_between(saved: Mapping[str, Any], config: Config) -> list[Change]:
         must_stay_set = rule in (OnResume.MOVED, OnResume.APPLIED_IF_SET)
         if must_stay_set and None in (old.get(key), new.get(key)):
             rule = OnResume.REFUSED
+        if key in incidental and key in old:
+            rule = OnResume.FREE
         changes.append(Change(key, old.get(key), new.get(key), rule))
     return changes

@@ -2,8 +2,9 @@
 
 import filecmp
 import logging
+import os
 import re
-import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,13 +16,23 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import env_override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from truestep.config.hydra_internals import Hydra, start_hydra
-from truestep.config.mistakes import CONF, refuse_unknown_keys, unknown_key, unknown_option
+from truestep.config.interpolation import Clock, differing_arguments, moved, place
+from truestep.config.mistakes import (
+    CONF,
+    other_launcher,
+    refuse_removed_keys,
+    refuse_unknown_keys,
+    unknown_key,
+    unknown_option,
+    without_missing,
+)
 from truestep.config.registry import GROUPS
 from truestep.environment import quieten_torch
 from truestep.errors import UsageError, did_you_mean
@@ -38,6 +49,11 @@ class Composer:
         self.hydra = hydra
         self.config_name = config_name
         self.flags = flags  # with which a command finds the same options again
+        self.set_clock(Clock())
+
+    def set_clock(self, clock: Clock) -> None:
+        self.clock = clock
+        clock.install()
 
     def parse(self, overrides: Sequence[str]) -> list[Override]:
         return OverridesParser.create(self.hydra.config_loader).parse_overrides(list(overrides))
@@ -54,6 +70,8 @@ class Composer:
         if re.fullmatch(r"\+(experiment|debug)", key):  # a habit from other Hydra projects
             key = key[1:]
         value = "none" if key in ("experiment", "debug") and value == "null" else value
+        if "," in value and key != "resume" and os.path.exists(value):  # noqa: PTH110 (any text)
+            raise UsageError(f"Hydra splits {override} at its commas. {_as_one_value(override)}")
         # Hydra's grammar has no room for a bare path or column name like "Größe (cm)" or "a=b".
         candidates = [key + equals + value]
         if equals and not re.match(r"['\"{]|(range|choice|interval|glob|sort|shuffle)\(", value):
@@ -72,7 +90,12 @@ class Composer:
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """With `hydra`'s own node. In MULTIRUN mode, swept keys keep their defaults."""
         with self.explaining(overrides):
-            return self.hydra.compose_config(self.config_name, list(overrides), mode)
+            try:
+                return self.hydra.compose_config(self.config_name, list(overrides), mode)
+            except KeyError as error:
+                if type(error) is not KeyError:  # OmegaConf's own, which is explained
+                    raise
+                raise UsageError(f"hydra.job.env_copy: {error} is not set.") from None
 
     def checked(self, composed: DictConfig) -> "Config":
         plain = self.plain(composed)
@@ -80,15 +103,32 @@ class Composer:
         quieten_torch(profiling=flatten(plain).get("debug.name") == "profile")
         from truestep.config.schema import parse_config  # the first import of torch
 
-        return parse_config(plain)
+        config = parse_config(plain)
+        choices = composed.hydra.runtime.choices
+        removed = [key_of(o) for o in typed_overrides(composed) if o.startswith("~")]
+        removed += [g for g in GROUPS if None in (choices.get(g, ""), plain.get(g, ""))]
+        refuse_removed_keys(removed, plain, config.plain())
+        return config
+
+    def settled(self, composed: DictConfig, folder: Path) -> tuple["Config", list[str]]:
+        """The config of a job in this folder, and its keys that follow the folder or the clock."""
+        place(composed, folder)
+        config = self.checked(composed)
+        if not config.custom_options() or "${" not in str(unresolved(composed)):
+            return config, []
+        self.clock.later().install()
+        try:
+            return config, differing_arguments(config, self.checked(moved(composed)))
+        finally:
+            self.clock.install()
+            HydraConfig.instance().set_config(composed)
 
     def plain(self, composed: DictConfig) -> dict[str, Any]:
-        if "hydra" in composed:
-            HydraConfig.instance().set_config(composed)  # for ${hydra:...}
-        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        with self.explaining([]):
-            plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
-        return plain
+        HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+        own = _without_hydra(composed)
+        with self.explaining([]), env_override(composed.hydra.job.env_set):
+            plain: Any = OmegaConf.to_container(own, resolve=True)
+        return without_missing(plain)
 
     @contextmanager
     def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
@@ -96,6 +136,8 @@ class Composer:
             yield
         except MissingConfigException as error:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
+            if group == "hydra/launcher":
+                raise other_launcher(name) from None
             if not error.options:
                 raise UsageError(str(error).split("\n\n")[0]) from None
             raise unknown_option(group, name, sorted(error.options)) from None
@@ -110,8 +152,10 @@ class Composer:
             key, _, value = found[1].partition("=")
             return (
                 f"{found[1]} has several values. To sweep over them add --multirun; "
-                f"for a list write '{key}=[{value}]'."
+                f"for a list write '{key}=[{value}]'. {_as_one_value(found[1])}"
             )
+        if found := re.match(r"Sweeping over Hydra's configuration.*'(.*)'", message):
+            return f"Hydra's own keys can't be swept. {_as_one_value(found[1])}"
         if found := re.search(r"is already at '(.*?)'|Multiple values for (\S+)\.", message):
             return f"{found[1] or found[2]} exists already: set it without +."
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
@@ -119,6 +163,7 @@ class Composer:
 
     def _unknown(self, key: str, overrides: Sequence[str]) -> str:
         choices = [o for o in overrides if "." not in key_of(o) and key_of(o) != key]
+        choices += [o for o in overrides if key_of(o) == "hydra.searchpath"]
         try:
             composed = self.hydra.compose_config(self.config_name, choices, RunMode.MULTIRUN)
         except HydraException:
@@ -127,7 +172,30 @@ class Composer:
         hydra_keys = [*flatten({"hydra": plain.pop("hydra")}), "hydra/launcher", "hydra/sweeper"]
         if key.startswith("hydra"):
             return f"Unknown key {key}.{did_you_mean(key, hydra_keys)}"
+        if "@" in key:
+            return f"No option is chosen at {key}. To add one there, write +{key}=…"
         return unknown_key(key, plain)
+
+
+def unresolved(composed: DictConfig) -> dict[str, Any]:
+    """The config as written, by dotted key, without Hydra's own node."""
+    written: Any = OmegaConf.to_container(_without_hydra(composed))
+    return flatten(written)
+
+
+def _without_hydra(composed: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+
+
+def typed_overrides(composed: DictConfig) -> list[str]:
+    """Reading Hydra's list item by item would resolve the interpolations in them."""
+    typed: Any = OmegaConf.to_container(composed.hydra.overrides.task)
+    return typed
+
+
+def _as_one_value(override: str) -> str:
+    key, _, value = override.partition("=")
+    return f'If it is one value, write "{key}={quoted(value)}".'
 
 
 @contextmanager
@@ -146,24 +214,30 @@ def composing(
     flags = [f"{flag}={value}" for flag, value in given.items() if value]
 
     version.setbase("1.3")
-    OmegaConf.register_new_resolver("unique", _unique_suffix, use_cache=True, replace=True)
     GlobalHydra.instance().clear()
+    here = str(Path.cwd())
+    sys.path.append(here)  # as beside a Hydra script, for callbacks and pkg:// search paths
     try:
-        yield Composer(start_hydra(main, more), config_name or "config", flags)
+        with keeping_root_logger():
+            yield Composer(start_hydra(main, more), config_name or "config", flags)
     finally:
+        sys.path.remove(here)
         GlobalHydra.instance().clear()
         HydraConfig.instance().cfg = None
 
 
-def compose_run(overrides: Sequence[str], config_dir: str | None) -> tuple["Config", Path]:
-    """The config of a single run, and the folder that it would get."""
-    with composing(config_dir) as composer:
-        composed = composer.compose(composer.tidy(overrides))
-        return composer.checked(composed), Path(str(composed.hydra.run.dir))
-
-
-def _unique_suffix() -> str:
-    return secrets.token_hex(2)
+@contextmanager
+def keeping_root_logger() -> Iterator[None]:
+    """Hydra configures it for a job, whose log file must not get the next one's lines."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        for handler in set(root.handlers) - set(handlers):
+            handler.close()
+        root.handlers = handlers
+        root.setLevel(level)
 
 
 def _warn_of_hidden_options(folder: Path, main: Path) -> None:

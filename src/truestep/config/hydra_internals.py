@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
@@ -18,7 +19,14 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
-__all__ = ["Hydra", "cache_trial_configs", "command_line_parser", "expand_grid", "start_hydra"]
+__all__ = [
+    "Callbacks",
+    "Hydra",
+    "cache_trial_configs",
+    "command_line_parser",
+    "expand_grid",
+    "start_hydra",
+]
 
 
 def command_line_parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ Key names come from the YAML files, so that a mistyped one is answered without i
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import yaml
 
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean, listed
-from truestep.keys import flatten
+from truestep.keys import flatten, show
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout has it at the top.
@@ -62,6 +62,11 @@ def _run_keys() -> list[str]:
 
 def refuse_unknown_keys(config: Mapping[str, Any]) -> None:
     """Hydra lets any key through that has a + or stands in a user's file."""
+    if "experiment" in config:
+        raise UsageError(
+            "The experiment's keys have landed under `experiment`. "
+            "Make this the first line of its file:\n  # @package _global_"
+        )
     unknown = []
     for key in flatten(config):
         section, _, inner_key = key.partition(".")
@@ -75,6 +80,59 @@ def refuse_unknown_keys(config: Mapping[str, Any]) -> None:
                 unknown.append(key)
     if unknown:
         raise UsageError("\n".join(unknown_key(key, config) for key in unknown))
+
+
+def refuse_removed_keys(
+    removed: Iterable[str], written: Mapping[str, Any], config: Mapping[str, Any]
+) -> None:
+    """A removed key would come back with its default. That is right where the default is off."""
+    present, values = flatten(written), flatten(config)
+    for key in removed:
+        if key in ("debug", "logger") or written.get(key) or present.get(key) is not None:
+            continue
+        if key in GROUPS:
+            raise UsageError(f"A run can't do without {key}. Choose {listed(list(GROUPS[key]))}.")
+        for name, value in values.items():
+            is_off = value is None or value is False or value in ([], "custom")
+            if f"{name}.".startswith(f"{key}.") and not is_off:
+                raise UsageError(
+                    f"~{key} would bring back the default, {name}={show(value)}. "
+                    "Give it a value; null turns off what can be turned off."
+                )
+
+
+def without_missing(node: Any, key: str = "") -> Any:
+    """`???` must be given a value, except as an argument that a partial call leaves open."""
+    if isinstance(node, list):
+        return [without_missing(item, key) for item in node]
+    if not isinstance(node, dict):
+        if node == "???":
+            raise UsageError(f"{key} is ???, so it needs a value: {key}=…")
+        return node
+    if node.get("_partial_") is True:
+        has_custom = "custom" in GROUPS.get(key, ())
+        declared = _option_keys(key, "custom") if has_custom else []
+        node = {name: item for name, item in node.items() if item != "???" or name in declared}
+    return {n: without_missing(item, f"{key}.{n}".lstrip(".")) for n, item in node.items()}
+
+
+def other_launcher(name: str) -> UsageError:
+    return UsageError(
+        f"truestep can't stop, save and resume trials under the launcher {name}. Its own are "
+        "hydra/launcher=parallel, for this machine, and hydra/launcher=slurm, which takes "
+        "submitit_slurm's settings."
+    )
+
+
+def unknown_flag(arguments: list[str]) -> UsageError:
+    """What to say of `--lr 0.1`, and what follows it."""
+    flag, _, value = arguments[0].partition("=")
+    value = value or next((word for word in arguments[1:2] if not word.startswith("--")), "…")
+    name = flag.lstrip("-").replace("-", "_")
+    key = ALIASES.get(name) or _nearest_key(name, {}) or "KEY"
+    if name in (*GROUPS, *_run_keys(), "experiment"):
+        key = name
+    return UsageError(f"There is no flag {flag}. Settings have no dashes: write {key}={value}.")
 
 
 def unknown_option(group: str, name: str, options: list[str]) -> UsageError:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from truestep.formatting import number
-from truestep.keys import key_of, show
+from truestep.keys import show
 from truestep.storage.files import write_text
 from truestep.storage.sweep_folder import SweepFolder, Trial
 
@@ -136,8 +136,7 @@ class Ranking:
         if self.best is None:
             return None
         plan = self.folder.plan()
-        trial = self.best.finished[0]
-        overrides = [o for o in trial.overrides if not key_of(o).startswith("hydra")]
+        overrides = self.best.finished[0].rerun_overrides()
         return f"{plan['program']} {shlex.join([*plan['flags'], *overrides])}"
 
 

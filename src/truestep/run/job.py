@@ -4,7 +4,7 @@ import shlex
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from truestep.environment import program, world_size
 from truestep.formatting import nearby
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from truestep.config.schema import Config
 
 EXIT_STATUS = {"finished": 0, "diverged": 3, "interrupted": 75, "failed": 1}
+KEPT_HYDRA_KEYS = ("job", "callbacks", "verbose", "job_logging", "sweep", "overrides", "runtime")
 
 
 @dataclass
@@ -28,9 +29,27 @@ class Job:
     cores: int | None = None  # its share of the machine, if others run beside it
     from_python: bool = False  # its model and data are objects, which a config can't rebuild
     command: str = field(default_factory=lambda: shlex.join(sys.argv))
+    hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own node, not resolved
+    callbacks: Any = None  # Hydra's, where a sweep in this process has made them already
+    # Arguments that follow the folder or the clock, each as an interpolation for a resume.
+    incidental: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.shown = nearby(self.folder)  # now, since a resumed run works where it began
+
+    @property
+    def chdir(self) -> bool:
+        return bool(self.hydra and self.hydra["job"]["chdir"])
+
+    def kept_for_resume(self) -> dict[str, Any]:
+        """What `resume=` needs, and config.yaml doesn't say."""
+        if not self.hydra:
+            return {}
+        hydra = {key: self.hydra[key] for key in KEPT_HYDRA_KEYS}
+        settings = hydra["job"]  # in which the variables of env_copy may be secrets
+        typed = {k: v for k, v in settings["env_set"].items() if k not in settings["env_copy"]}
+        hydra["job"] = settings | {"env_set": typed}
+        return {"hydra": hydra, "incidental": self.incidental}
 
     def resume_command(self) -> str:
         if self.from_python:

@@ -130,7 +130,7 @@ class Recorder(Observer):
         this_start |= {"step": step, "changes": changes, "machine": self.machine}
         record = {"id": secrets.token_hex(6), "overrides": job.overrides, "starts": []}
         record |= start.record
-        return record | {"starts": [*record["starts"], this_start]}
+        return record | job.kept_for_resume() | {"starts": [*record["starts"], this_start]}
 
     def attach(self, observers: list[Observer]) -> list[Observer]:
         """All that watch the run: this recorder, these, the loggers, and the user's own."""

@@ -50,7 +50,7 @@ def open_session(job: Job, users_observers: Sequence[Observer]) -> Iterator[Sess
             cleanup.enter_context(global_switches(ranks.device, job.config.trainer.deterministic))
             cleanup.enter_context(randomness.forked(ranks.device))
             start = cleanup.enter_context(recorder.claiming(ranks))
-            cleanup.enter_context(working_in(job.directory))
+            cleanup.enter_context(working_in(job.directory, job.folder if job.chdir else None))
             yield Session(ranks, start, recorder, cleanup)
 
 

@@ -78,7 +78,7 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
         return Start(run)
     start = Start(run, folder.summary(), folder.record())
     status = start.summary.get("status")
-    start.changes = changes_between(folder.config(), job.config)
+    start.changes = changes_between(folder.config(), job.config, job.incidental)
     if status == "failed" and not start.summary.get("step") and not files.last.exists():
         return Start(run)  # it never trained, so there is nothing to protect
     different = [change for change in start.changes if change.rule != OnResume.FREE]
@@ -93,6 +93,6 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
     elif newest := files.newest():
         start.source, start.checkpoint = newest
         # config.yaml may have been edited, or be ahead of the checkpoint.
-        start.changes = changes_between(start.checkpoint["config"], job.config)
+        start.changes = changes_between(start.checkpoint["config"], job.config, job.incidental)
         start.refuse_another_experiment()
     return start

@@ -1,5 +1,6 @@
 """A sweep folder: its plan, and its trials as far as they have come. Needs no torch."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import UsageError
-from truestep.keys import flatten, key_of, show
+from truestep.keys import flatten, key_of, quoted, show
 from truestep.storage.files import write_json
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, read_versioned
 
@@ -35,6 +36,27 @@ class Trial:
             return self.config[key]
         typed = [override for override in self.overrides if key_of(override) == key]
         return _parsed(typed[-1].partition("=")[2]) if typed else self.config.get(f"{key}.name")
+
+    def setting(self, key: str) -> str:
+        """The value, or the interpolation by which it only follows another key or the folder."""
+        typed = {key_of(override): _unescaped(override) for override in self.overrides}.get(key, "")
+        follows = "${" in typed and "${oc.env:" not in typed
+        return typed.partition("=")[2] if follows else show(self.value(key))
+
+    def rerun_overrides(self) -> list[str]:
+        """For a single run, which has no number in a sweep."""
+        overrides = []
+        for override in self.overrides:
+            if re.search(r"\$\{hydra:job\.(num|id)\}", _unescaped(override)):
+                value = self.value(key_of(override))
+                text = quoted(value) if isinstance(value, str) else show(value)
+                override = f"{override.partition('=')[0]}={text}"
+            overrides.append(override)
+        return [override for override in overrides if not key_of(override).startswith("hydra")]
+
+
+def _unescaped(override: str) -> str:
+    return override.replace("\\", "")  # Hydra's sweeper writes ${seed} as $\{seed\}
 
 
 def _parsed(text: str) -> Any:
@@ -82,7 +104,7 @@ class SweepFolder:
     def swept_keys(self, trials: list[Trial]) -> list[str]:
         """Also keys that differ only because the sweep was started again with another value."""
         typed = dict.fromkeys(key_of(override) for trial in trials for override in trial.overrides)
-        differing = [key for key in typed if len({show(trial.value(key)) for trial in trials}) > 1]
+        differing = [key for key in typed if len({trial.setting(key) for trial in trials}) > 1]
         operational = ("report", "logger", "checkpoint", "trainer.max_minutes")
         differing = [key for key in differing if not key.startswith(operational)]
         return list(dict.fromkeys([*self.plan()["swept"], *differing]))

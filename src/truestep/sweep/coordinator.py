@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, read_write
 
-from truestep.config.compose import Composer
+from truestep.config.compose import Composer, typed_overrides, unresolved
+from truestep.config.interpolation import escaped
 from truestep.console import say
 from truestep.environment import is_main_rank, program, world_size
+from truestep.errors import UsageError
 from truestep.formatting import nearby, number
 from truestep.keys import flatten, key_of, show
 from truestep.options import OnResume
@@ -23,6 +23,7 @@ from truestep.run.job import Job
 from truestep.signals import StopRequest
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
+from truestep.sweep.hydra_job import make_job, objective
 from truestep.sweep.trial import run_trial
 
 if TYPE_CHECKING:
@@ -48,14 +49,15 @@ class Sweep:
         self.total: int | None = None  # unknown under a sweeper that chooses as it goes
         self.statuses: dict[Path, str] = {}
         self.cleanup = ExitStack()  # for what a launcher keeps between batches
+        self.callbacks: Any = None  # Hydra's, for the trials that run in this process
         self._composer, self._command = composer, command
         self._names = {name.rpartition("-")[2]: name for name in self.folder.plan()["trials"]}
+        self._jobs: dict[tuple[Any, ...], Job] = {}
         self._started, self._trained = time.monotonic(), 0
 
-    def __call__(self, task_config: DictConfig) -> float:
-        hydra = HydraConfig.get()
-        overrides, subdir = list(hydra.overrides.task), hydra.sweep.subdir
-        job = self.job_for(self._composer.checked(task_config), overrides, subdir)
+    def __call__(self, composed: DictConfig) -> float:
+        job = self.job_from(composed)
+        job.callbacks = self.callbacks
         self.plan([job])
         self.leave_if_stopped()
         return self.record_result(job, run_trial(job, self.stop))
@@ -77,23 +79,43 @@ class Sweep:
         return [scores[job.folder] for job in jobs]
 
     def job_from(self, composed: DictConfig) -> Job:
-        config = self._composer.checked(composed)
-        hydra = composed.hydra
-        return self.job_for(config, list(hydra.overrides.task), hydra.sweep.subdir)
+        """It is made when the trial is checked, and asked for again by the launcher."""
+        key = (composed.hydra.job.num, *typed_overrides(composed))
+        if key not in self._jobs:
+            self._jobs[key] = self._new_job(composed)
+        return self._jobs[key]
 
-    def job_for(self, config: "Config", overrides: list[str], subdir: object) -> Job:
-        flat = flatten(config.plain())
+    def _new_job(self, composed: DictConfig) -> Job:
+        # A trial's name comes from its config, which may in turn name its folder.
+        config, incidental = self._composer.settled(composed, self.folder.path)
+        overrides, written = typed_overrides(composed), unresolved(composed)
+        expressions = {key: written.get(key) for key in incidental}
+        flat = flatten(config.plain()) | expressions
         typed = {key_of(override): override.partition("=")[2] for override in overrides}
         values = {key: show(flat[key]) if key in flat else typed.get(key) for key in self.swept}
-        name = str(subdir) if str(subdir) != "." else self._name(config, values)
-        label = " ".join(f"{key}={value}" for key, value in values.items())
-        folder = self.folder.path
-        return Job(
-            config, folder / name, overrides, sweep=folder, label=label, command=self._command
+        with self._composer.explaining([]):
+            name = str(composed.hydra.sweep.subdir)
+        if name == ".":
+            name = self._name(config, values, expressions)
+        if Path(name).is_absolute() or not Path(name).parts:
+            raise UsageError(f"hydra.sweep.subdir gives {name!r}, which is no folder in the sweep.")
+        with read_write(composed.hydra):
+            composed.hydra.sweep.subdir = escaped(name)
+        return make_job(
+            self._composer,
+            composed,
+            self.folder.path / name,
+            overrides=overrides,
+            sweep=self.folder.path,
+            label=" ".join(f"{key}={value}" for key, value in values.items()),
+            command=self._command,
         )
 
-    def _name(self, config: "Config", values: dict[str, Any]) -> str:
-        """Its swept values for people, and a digest of its config by which it is found again."""
+    def _name(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
+        """Its swept values for people, and a digest of its config by which it is found again.
+
+        Keys that follow the folder or the clock count by their `expressions`.
+        """
         # Without defaults, so that a key that a later release adds renames no trial.
         flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
         identity = {}
@@ -101,7 +123,9 @@ class Sweep:
             is_swept = key in values or key.partition(".")[0] in values
             if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
                 identity[key] = value
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+        if name := self._names.get(_digest(identity)):  # older sweeps counted all keys by value
+            return name
+        digest = _digest(identity | expressions)
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
         return self._names.setdefault(digest, f"{readable}-{digest}")
@@ -119,17 +143,14 @@ class Sweep:
 
     def record_result(self, job: Job, summary: dict[str, Any]) -> float:
         """Show a trial's line. Returns its monitored metric, or the worst value if it has none."""
-        status, monitor = summary["status"], job.config.trainer.monitor
-        score = (summary.get("best") or {}).get(monitor) if status == "finished" else None
-        self.statuses[job.folder] = status
+        status = self.statuses[job.folder] = summary["status"]
         if summary.get("skipped"):
             status += " earlier"
         else:
             self._trained += 1
         if is_main_rank():
-            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary, score)}")
-        worst = math.inf if job.config.trainer.chosen_monitor_mode() == "min" else -math.inf
-        return worst if score is None or math.isnan(score) else score
+            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary)}")
+        return objective(job, summary)
 
     def _progress(self) -> str:
         done = len(self.statuses)
@@ -140,9 +161,14 @@ class Sweep:
         return f"[{done:>{len(str(self.total))}}/{self.total}, {minutes}:{seconds:02} left]"
 
 
-def _outcome(job: Job, summary: dict[str, Any], score: float | None) -> str:
+def _digest(identity: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _outcome(job: Job, summary: dict[str, Any]) -> str:
     if summary["status"] == "finished":
-        return f"{job.config.trainer.monitor} {number(score)}"
+        monitor = job.config.trainer.monitor
+        return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
     if summary["status"] == "failed":
         log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))
         return f"{str(summary['reason']).splitlines()[0][:200]}  (see {log})"

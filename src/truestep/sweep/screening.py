@@ -2,9 +2,15 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
+from truestep.config.changes import changes_between
+from truestep.errors import UsageError, listed
+from truestep.options import OnResume
 from truestep.run import components
 from truestep.run.job import Job
+from truestep.storage.run_folder import RunFolder
 from truestep.sweep.trial import blaming
 from truestep.user_code import importable_from
 
@@ -23,6 +29,22 @@ def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool) -> None:
             components.training_plan(job.config, data)
     if not run_here:
         components.data_cache.clear()
+
+
+def refuse_shared_folders(jobs: Sequence[Job]) -> None:
+    """With a `hydra.sweep.subdir` of the user's, two configs may get the same folder."""
+    holders: dict[Path, dict[str, Any]] = {}
+    for job in jobs:
+        folder = RunFolder(job.folder)
+        if job.folder not in holders:
+            has_trained = folder.holds_run() and folder.summary().get("step")
+            holders[job.folder] = folder.config() if has_trained else job.config.plain()
+        changes = changes_between(holders[job.folder], job.config, job.incidental)
+        if different := [change for change in changes if change.rule != OnResume.FREE]:
+            raise UsageError(
+                f"hydra.sweep.subdir gives {job.shown} to two configs ({listed(different)}). "
+                "Leave it out, or name folders by their values: ${hydra.job.override_dirname}."
+            )
 
 
 def _check_modules_exist(job: Job) -> None:

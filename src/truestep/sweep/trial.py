@@ -11,6 +11,7 @@ from truestep.run.job import Job
 from truestep.signals import StopRequest
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
 from truestep.storage.writer import RunWriter
+from truestep.sweep.hydra_job import run_hydra_job
 
 
 @contextmanager
@@ -30,10 +31,8 @@ def _freeze_the_libraries() -> None:
 
 def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
     """The trial's summary."""
-    from truestep.run.runner import run_job  # which a mistyped key need not wait for
-
     try:
-        return run_job(job, stop)
+        return run_hydra_job(job, stop)
     except Exception as error:
         rank = error.rank if isinstance(error, AnotherRankFailed) else 0
         return {"status": "failed", "reason": reason_for(error), "failed_rank": rank}

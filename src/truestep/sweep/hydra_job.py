@@ -1,0 +1,140 @@
+"""Running a job as Hydra does: with `HydraConfig`, callbacks, logging and `hydra.job`'s settings.
+
+A single run, a resumed one and a trial under any launcher all come through here.
+"""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra.conf import HydraConf
+from hydra.core import utils
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from truestep.config.compose import Composer, keeping_root_logger
+from truestep.config.hydra_internals import Callbacks
+from truestep.config.interpolation import escaped, relative_to
+from truestep.environment import is_main_rank
+from truestep.errors import UsageError
+from truestep.keys import flatten
+from truestep.run.job import Job
+from truestep.signals import StopRequest
+from truestep.storage.files import made_if_used
+from truestep.user_code import importable_from
+
+
+def make_job(composer: Composer, composed: DictConfig, folder: Path, **fields: Any) -> Job:
+    config, incidental = composer.settled(composed, folder)
+    hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
+    if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
+        raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
+    hydra["job"]["chdir"] = bool(composed.hydra.job.chdir)
+    flat = flatten(config.plain())
+    templates = {key: relative_to(folder, flat[key]) for key in incidental}
+    return Job(config, folder, hydra=hydra, incidental=templates, **fields)
+
+
+def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
+    """Returns the run's summary. A failure is raised, after the callbacks have seen it."""
+    from truestep.run.runner import run_job  # which a mistyped key need not wait for
+
+    outcomes: list[Any] = []
+
+    def task_function(_config: DictConfig) -> float:
+        _mend_logging(config.hydra)
+        try:
+            outcomes.append(run_job(job, stop))
+        except Exception as error:  # Hydra would put a line of its own before the message
+            outcomes.append(error)
+            raise
+        return objective(job, outcomes[0])
+
+    config = _hydra_config(job.config.plain(), job.hydra, job.folder)
+    with made_if_used(job.folder), keeping_root_logger():  # Hydra makes it, even for a refusal
+        callbacks = job.callbacks or _callbacks(config, job.directory)
+        names = {"config": config, "config_name": config.hydra.job.config_name}
+        if job.sweep is None:
+            callbacks.on_run_start(**names)
+        context = HydraContext(None, callbacks)  # type: ignore[arg-type]  # nothing is composed
+        result = utils.run_job(task_function, config, "hydra.run.dir", None, context)
+        if job.sweep is None:
+            callbacks.on_run_end(**names, job_return=result)
+    if isinstance(outcomes[0], Exception):
+        raise outcomes.pop()
+    return outcomes[0]
+
+
+def objective(job: Job, summary: Mapping[str, Any]) -> float:
+    """What a job returns to Hydra: its monitored metric, or the worst value if it has none."""
+    trainer = job.config.trainer
+    score = (summary.get("best") or {}).get(trainer.monitor)
+    if summary["status"] == "finished" and score is not None and not math.isnan(score):
+        return score
+    return math.inf if trainer.chosen_monitor_mode() == "min" else -math.inf
+
+
+@contextmanager
+def as_in_job(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> Iterator[None]:
+    """The `HydraConfig` and environment of a run, for commands that only build its parts."""
+    config = _hydra_config(plain, hydra, folder)
+    HydraConfig.instance().set_config(config)
+    try:
+        with utils.env_override(config.hydra.job.env_set):
+            yield
+    finally:
+        HydraConfig.instance().cfg = None
+
+
+@contextmanager
+def rehearsing(job: Job) -> Iterator[None]:
+    """Own code finds all as in this job. Its folder stays only if something is written there."""
+    with ExitStack() as stack:
+        for folder in reversed([job.folder, *job.folder.parents]):
+            stack.enter_context(made_if_used(folder))
+        stack.enter_context(as_in_job(job.config.plain(), job.hydra, job.folder))
+        if job.chdir:
+            stack.enter_context(importable_from(job.directory))
+            stack.callback(os.chdir, job.directory)
+            os.chdir(job.folder)
+        yield
+
+
+def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> DictConfig:
+    if not OmegaConf.has_resolver("hydra"):  # in a launcher's worker, which composes nothing
+        version.setbase("1.3")
+        utils.setup_globals()
+    node = OmegaConf.structured(HydraConf)
+    with open_dict(node):  # as Hydra composes it
+        del node.defaults
+        node.merge_with(hydra)
+    node.run.dir = node.runtime.output_dir = escaped(str(folder))
+    if not is_main_rank():  # or the ranks would overwrite each other's files
+        node.output_subdir = None
+    config = OmegaConf.create({**escaped(dict(plain)), "hydra": node})
+    utils.JobRuntime().set("name", config.hydra.job.get("name", "truestep"))
+    return config
+
+
+def _callbacks(config: DictConfig, directory: Path) -> Callbacks:
+    try:
+        with importable_from(directory):
+            return Callbacks(config)
+    except HydraException as error:
+        raise UsageError(f"hydra.callbacks: {error}") from error
+
+
+def _mend_logging(hydra: DictConfig) -> None:
+    if hydra.verbose and hydra.job_logging.get("root") is None:  # there would be no handler
+        utils.simple_stdout_log_config(logging.DEBUG if hydra.verbose is True else logging.INFO)
+    # A logging config disables the existing loggers by default, and a run would lose its warnings.
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] == "truestep":
+            logging.getLogger(name).disabled = False
