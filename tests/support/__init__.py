@@ -108,7 +108,7 @@ def own(group, name, **arguments):
 
 def environment(**extra):
     paths = {
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
     return os.environ | paths | extra
