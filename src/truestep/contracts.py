@@ -1,15 +1,14 @@
 """What the engine asks of data, tasks and observers. A user's code may depend on these."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from truestep.tensors import map_tensors
+from truestep.calling import arguments_for
+from truestep.tensors import map_tensors, to_device
 
 IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
 
@@ -27,31 +26,25 @@ class Batch:
         return self.ids.shape[0]
 
     def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        inputs, targets = to_device((self.inputs, self.targets), device)
+        return Batch(inputs, targets, self.ids, self.filler)
 
     def pin_memory(self) -> "Batch":
-        return self._map(Tensor.pin_memory)
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        inputs, targets = map_tensors((self.inputs, self.targets), change)
+        inputs, targets = map_tensors((self.inputs, self.targets), Tensor.pin_memory)
         return Batch(inputs, targets, self.ids, self.filler)
 
 
 class Task:
     """How a model is called and scored. Subclass it and write `loss`; the rest is optional."""
 
+    _divides_by_weight = True  # not for a loss whose reduction is the sum
+
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model. A dict of inputs gives it the keyword arguments that it takes."""
-        inputs = batch.inputs
-        if isinstance(inputs, tuple):
-            return model(*inputs)
-        if not isinstance(inputs, dict):
-            return model(inputs)
-        names = _argument_names(type(_unwrapped(model)).forward)
-        taken = {key: value for key, value in inputs.items() if names is None or key in names}
-        if len(inputs) == 1 and not taken:
-            return model(*inputs.values())
-        return model(**(taken or inputs))
+        if isinstance(batch.inputs, Tensor):
+            return model(batch.inputs)
+        args, kwargs = arguments_for(model, batch.inputs)
+        return model(*args, **kwargs)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The batch's summed loss, or terms to be summed. Never a mean."""
@@ -123,17 +116,3 @@ class Observer:
 
     def on_end(self, summary: Mapping[str, Any]) -> None:
         """The run has ended, in whatever way; `summary` is what summary.json holds."""
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-
-
-@lru_cache(maxsize=8)
-def _argument_names(forward: Callable[..., Any]) -> frozenset[str] | None:
-    """The names that `forward` takes; None if it takes any."""
-    parameters = inspect.signature(forward).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return None
-    return frozenset(parameters)

@@ -1,9 +1,10 @@
 """Looking at the modules of any model, and replacing how one is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -36,3 +37,35 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitSt
     else:
         undo.callback(delattr, module, "forward")
     module.forward = forward
+
+
+def set_training(model: nn.Module, kept_in_eval: Iterable[str]) -> None:
+    model.train()
+    for name in kept_in_eval:
+        model.get_submodule(name).eval()
+
+
+def parts_in_eval(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The outermost modules that are in eval(), as from_pretrained or their user left them."""
+    parts: dict[str, nn.Module] = {}
+    for name, child in model.named_children():
+        if child.training:
+            parts |= parts_in_eval(child, f"{prefix}{name}.")
+        elif model.training or has_parameters(child):
+            parts[prefix + name] = child
+    return parts
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    model.train(modes[model])
+    for module, training in modes.items():
+        module.training = training
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return next(floats, torch.float32)

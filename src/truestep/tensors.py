@@ -1,36 +1,80 @@
 """Helpers for tensors inside nested containers."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.errors import UsageError
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy of `value` with `change` applied to each tensor. Mappings become dicts."""
-    if isinstance(value, Tensor):
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Of an object that carries data: a dataclass, a namespace, or anything with `.to()`."""
+    if isinstance(value, type | nn.Module):
+        return {}
+    if is_dataclass(value):
+        return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
+    if isinstance(value, SimpleNamespace) or hasattr(value, "to"):
+        return getattr(value, "__dict__", {})
+    return {}
+
+
+def map_tensors(
+    value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = _is_tensor
+) -> Any:
+    """A copy of `value` with `change` applied to each tensor. Containers keep their types."""
+    if is_leaf(value):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, change) for key, item in value.items()}
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = map_tensors(item, change, is_leaf)
+        return mapped
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        items = [map_tensors(item, change, is_leaf) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    if attributes := _attributes(value):
+        value = copy.copy(value)
+        for name, item in attributes.items():
+            object.__setattr__(value, name, map_tensors(item, change, is_leaf))  # frozen ones too
     return value
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+        return
+    if not isinstance(value, Mapping | list | tuple):
+        value = _attributes(value)
+    for item in value.values() if isinstance(value, Mapping) else value:
+        yield from tensors_in(item)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """An object that has its own `.to()` moves itself."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device, non_blocking=device.type == "cuda")
+        return item.to(device)
+
+    return map_tensors(value, move, is_leaf=lambda item: hasattr(item, "to"))
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def all_finite(value: Any) -> bool:
-    return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.is_floating_point())
+    return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.layout == torch.strided)
 
 
 def precise_sum(values: Tensor) -> Tensor:
@@ -59,4 +103,14 @@ def main_output(outputs: Any) -> Tensor:
 def magnitude(value: Any) -> float:
     """The largest root mean square of the float tensors in it."""
     floats = [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
-    return max((float(t.float().square().mean().sqrt()) for t in floats), default=0.0)
+    return max((t.float().square().mean().sqrt().item() for t in floats), default=0.0)
+
+
+def graph_nodes(tensor: Tensor) -> set[Any]:
+    """The operations through which autograd would go back from it."""
+    found, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found

@@ -1,13 +1,17 @@
 """What a checkpoint holds, and when one is saved."""
 
+import io
 import logging
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from truestep import randomness
 from truestep.contracts import Stateful
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # These say where a run is. Any other part may be missing from an older checkpoint.
 ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")
+PLAIN_TYPES = (Tensor, Parameter, int, float, bool, str, type(None))
 
 
 class Generators:
@@ -57,6 +62,8 @@ class TrainingState:
         """Collective: every rank calls it."""
         states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
         self._refuse_broken_weights(states)
+        for name in ("model", "optimizer", "task"):
+            refuse_unloadable(states.get(f"{name}_state_dict", {}), name)
         return {
             "step": self._history.step,
             "epoch": self._parts["loader"].epoch,
@@ -89,8 +96,29 @@ class TrainingState:
         self._history.earlier_seconds = checkpoint["train_seconds"]
 
 
+def refuse_unloadable(state: Any, owner: str, key: str = "") -> None:
+    """A checkpoint is opened with weights_only=True, which takes tensors and plain values."""
+    if type(state) in PLAIN_TYPES:
+        return
+    if type(state) in (dict, OrderedDict, list, tuple):
+        for name, value in state.items() if isinstance(state, dict) else enumerate(state):
+            refuse_unloadable(name, owner, key)
+            refuse_unloadable(value, owner, f"{key}.{name}".lstrip("."))
+        return
+    try:
+        torch.save(state, file := io.BytesIO())
+        file.seek(0)
+        torch.load(file, weights_only=True)
+    except Exception as error:
+        kind = f"{type(state).__module__}.{type(state).__qualname__}"
+        raise UsageError(
+            f"The {owner}'s state {key} is a {kind}, with which no checkpoint could be opened. "
+            "Keep it as tensors, or as plain numbers, strings, lists and dicts."
+        ) from error
+
+
 def _is_broken(tensor: Tensor, may_be_infinite: bool) -> bool:
-    if not tensor.is_floating_point() or tensor.sum().isfinite():  # the quick, common case
+    if tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.sum().isfinite():
         return False
     return bool(tensor.isnan().any() if may_be_infinite else ~tensor.isfinite().all())
 

@@ -1,7 +1,9 @@
 """The model on several ranks, through PyTorch's DDP, sharded optimizer and FSDP2."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,20 +14,36 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from truestep.engine.lockstep import Lockstep
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
 from truestep.errors import UsageError
 from truestep.modules import repeated_blocks
 
 
+class Scope(nn.Module):
+    """What DDP and FSDP wrap. A task's whole pass runs inside it, on the user's own module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
 class DistributedReplica(Replica):
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
         if ranks.device.type == "cuda":  # SyncBatchNorm has no CPU kernel
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        super().__init__(self._distributed(model, ranks), ranks)
+        self._scope = self._wrap(Scope(model), ranks)
+        super().__init__(model, ranks, kept_in_eval)
 
-    def _distributed(self, model: nn.Module, ranks: Ranks) -> nn.Module:
-        return model
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        raise NotImplementedError
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._scope(compute_loss)
 
     def _share_buffers(self) -> None:
         for buffer in self.bare.buffers():
@@ -39,15 +57,13 @@ class DistributedReplica(Replica):
 
 
 class DataParallel(DistributedReplica):
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        super().__init__(model, ranks)
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
         # Looking for unused parameters also keeps DDP from rebuilding its buckets after the
         # first update, which would give a resumed run another order of summation.
-        self._ddp = nn.parallel.DistributedDataParallel(self.bare, find_unused_parameters=True)
-        self.wrapped = self.eager = self._ddp
+        return nn.parallel.DistributedDataParallel(scope, find_unused_parameters=True)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if now else self._ddp.no_sync()
+        return nullcontext() if now else self._scope.no_sync()
 
 
 class ShardedOptimizer(DataParallel):
@@ -60,7 +76,8 @@ class ShardedOptimizer(DataParallel):
 class FullySharded(DistributedReplica):
     is_sharded = True
 
-    def _distributed(self, model: nn.Module, ranks: Ranks) -> nn.Module:
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        model = scope.model
         if scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
             raise UsageError(
                 f"distributed=fsdp can't shard the scalar parameter {scalars[0]}. "
@@ -70,11 +87,17 @@ class FullySharded(DistributedReplica):
             parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
             dist.broadcast(parameter.data, src=0)
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
-        self._units = [
-            fully_shard(module, mesh=mesh) for module in [*repeated_blocks(model).values(), model]
-        ]
+        blocks = _blocks_with_own_weights(model)
+        self._units = [fully_shard(module, mesh=mesh) for module in [*blocks.values(), scope]]
+        self._lockstep = Lockstep(model, blocks, ranks)
         self._first_pass = True
-        return model
+        return scope
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._scope(partial(self._lockstep.run, compute_loss))
+
+    def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        return self._scope(partial(self._lockstep.run, compute))
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
@@ -117,6 +140,17 @@ class FullySharded(DistributedReplica):
                 for key, value in state.items()
             }
         )
+
+
+def _blocks_with_own_weights(model: nn.Module) -> dict[str, nn.Module]:
+    """A weight that is tied to one outside its block must be sharded with the rest of the model."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    blocks = {}
+    for name, block in repeated_blocks(model).items():
+        inside = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
+        if all(uses[weight] == count for weight, count in inside.items()):
+            blocks[name] = block
+    return blocks
 
 
 REPLICAS = {"ddp": DataParallel, "zero": ShardedOptimizer, "fsdp": FullySharded}

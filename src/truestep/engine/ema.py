@@ -45,9 +45,7 @@ class Ema:
         averages = dict(zip(map(id, self._weights), self._averages, strict=True))
         # Tied weights stand under each of their names.
         named = self._model.bare.named_parameters(remove_duplicate=False)
-        averaged = {
-            name: self._model.whole(averages[id(p)]) for name, p in named if p.requires_grad
-        }
+        averaged = {n: self._model.whole(averages[id(p)]) for n, p in named if id(p) in averages}
         return self._model.state_dict() | averaged
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,11 +34,11 @@ class Accumulator:
             # A single number is taken as the mean over the batch's examples.
             values = values if values.ndim else values.expand(len(batch))
             self._add(name, values, values.numel())
-        self._rows.append(self._task._collect(outputs, batch))
+        self._rows.append(map_tensors(self._task._collect(outputs, batch), Tensor.detach))
 
     def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
         pair = self._sums.setdefault(name, [0.0, 0.0])
-        pair[0] += precise_sum(values)
+        pair[0] += precise_sum(values.detach())
         pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
 
     def state(self) -> dict[str, Any]:
@@ -48,6 +49,8 @@ class Accumulator:
         for name in dict.fromkeys(name for state in states for name in state["sums"]):
             pairs = [state["sums"][name] for state in states if name in state["sums"]]
             total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
+            if name == "loss" and not self._task._divides_by_weight:
+                weight = 1
             means[name] = total / weight if weight else math.nan
         scores = self._task._score(_joined([state["rows"] for state in states]), means["loss"])
         named = {f"{split}/{name}": value for name, value in (means | scores.metrics).items()}
@@ -103,7 +106,10 @@ class Evaluator:
             if index and self.model.ranks.any(bool(self.stop))[0]:
                 raise self.stop.interruption()
             for batch in micro_batches:
-                outputs = self.task.forward(self.model.bare, batch)
-                if not batch.filler:
-                    accumulator.add(outputs, batch)
+                self.model.evaluation_pass(partial(self._add, batch, accumulator))
         return accumulator
+
+    def _add(self, batch: Batch, accumulator: Accumulator) -> None:
+        outputs = self.task.forward(self.model.bare, batch)
+        if not batch.filler:
+            accumulator.add(outputs, batch)

@@ -1,5 +1,6 @@
 """What a run remembers of its past: partial means, the best score, and an exploding loss."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from truestep.errors import Diverged
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -99,6 +102,7 @@ class Best(_FieldsAsState):
     ) -> None:
         self.monitor, self.mode, self.patience = monitor, mode, patience
         self.scores = {}
+        self._has_warned = False
 
     @property
     def out_of_patience(self) -> bool:
@@ -108,10 +112,18 @@ class Best(_FieldsAsState):
         """Whether these scores are the new best. A tie keeps the earlier one."""
         new, old = scores[self.monitor], self.scores.get(self.monitor, math.nan)
         improved = math.isnan(old) or (new < old if self.mode == "min" else new > old)
+        if math.isnan(new):
+            improved = False
+            self._warn_of_nan(step)
         self.evaluations_since = 0 if improved else self.evaluations_since + 1
         if improved:
             self.step, self.scores = step, dict(scores)
         return improved
+
+    def _warn_of_nan(self, step: int) -> None:
+        if not self._has_warned:
+            log.warning(f"At step {step} {self.monitor} is NaN, which is never the best.")
+        self._has_warned = True
 
 
 @dataclass

@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+        return isinstance(error, torch.OutOfMemoryError | MemoryError)
     # The CPU and MPS allocators raise a plain RuntimeError.
-    words = ("out of memory", "can't allocate memory", "bad_alloc", "could not create a primitive")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    )
+    message = str(error).strip()
+    if message.endswith("could not create a primitive"):  # oneDNN goes on if a kernel is missing
+        return True
+    return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
 
 
 class _Slices(Dataset[list[Batch]]):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -78,6 +79,7 @@ class Trainer:
     def update(self, observers: Sequence[Observer] = ()) -> None:
         """One optimizer update on one global batch."""
         loss, norm = self.compute_gradient()
+        self.model.refuse_unfrozen()
         clipped = self.model.clip(norm, self.clip_norm)
         self.optimizer.step()
         self.precision.after_step()
@@ -117,15 +119,17 @@ class Trainer:
         sums = []
         for batch in micro_batches:
             with self.model.sync_gradients(batch is micro_batches[-1]):
-                with self.precision.autocast():
-                    loss = self.task.loss(self.task.forward(self.model.wrapped, batch), batch)
-                if loss.ndim:
-                    loss = loss.sum()
-                if batch.filler:
-                    loss = 0 * loss
+                loss = self.model.training_pass(partial(self.summed_loss, batch))
                 self.precision.scale(loss).backward(per_weight)  # as (loss / weight).backward()
             sums.append(loss.detach())
         return per_weight * sum(sums[1:], sums[0])
+
+    def summed_loss(self, batch: Batch) -> torch.Tensor:
+        with self.precision.autocast():
+            loss = self.task.loss(self.task.forward(self.model.bare, batch), batch)
+        if loss.ndim:
+            loss = loss.sum()
+        return 0 * loss if batch.filler else loss
 
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
         """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""

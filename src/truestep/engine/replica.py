@@ -1,8 +1,8 @@
 """The model as one process holds it. `distributed.py` has the forms for several processes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from truestep import randomness
 from truestep.contracts import Batch, Task
 from truestep.engine.ranks import Ranks
+from truestep.errors import UsageError, listed
+from truestep.modules import replace_forward, set_training
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 @lru_cache(maxsize=16)
-def _scalar(value: float, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=torch.float32, device=device)
+def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def unclipping_factor(norm: float, limit: float | None) -> float:
@@ -29,18 +31,43 @@ def unclipping_factor(norm: float, limit: float | None) -> float:
 class Replica:
     is_sharded = False
 
-    def __init__(self, model: nn.Module, ranks: Ranks | None = None) -> None:
-        self.bare = model  # under its own parameter names; evaluation and checkpoints use it
-        self.eager = model  # perhaps under DDP
-        self.wrapped: Any = model  # what training calls: the same, perhaps compiled
+    def __init__(
+        self, model: nn.Module, ranks: Ranks | None = None, kept_in_eval: Sequence[str] = ()
+    ) -> None:
+        self.bare = model  # the user's own, which tasks get whatever wraps it here
         self.ranks = ranks or Ranks()
+        self.kept_in_eval = kept_in_eval
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._parameters = list(self.trainable.values())
-        model.train()
+        is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
+        self._dtype = torch.float64 if is_double else torch.float32
+        set_training(model, kept_in_eval)
 
-    def compile(self) -> None:
+    def compile(self, undo: ExitStack) -> None:
         # Static shapes, or the kernels would depend on which batch sizes this process has met.
-        self.wrapped = torch.compile(self.eager, dynamic=False)
+        eager, compiled = self.bare.forward, torch.compile(self.bare.forward, dynamic=False)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (compiled if self.bare.training else eager)(*args, **kwargs)
+
+        replace_forward(self.bare, forward, undo)
+        undo.callback(torch.compiler.reset)
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """Run code that uses the model, inside whatever shares it among the ranks."""
+        return compute_loss()
+
+    def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+    def refuse_unfrozen(self) -> None:
+        if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
+            raise UsageError(
+                f"{listed(unfrozen, 4)}: frozen when the run began, and unfrozen since. "
+                "The optimizer doesn't hold that, so it would never train. Leave it trainable "
+                "in the constructor, and freeze it in forward for as long as you need."
+            )
 
     def new_optimizer(
         self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
@@ -57,14 +84,17 @@ class Replica:
     def inverse_weight(self, task: Task, micro_batches: list[Batch]) -> Tensor:
         """One over the global batch's weight per rank, since ranks average their gradients.
         A batch without weight counts as 1, and gives a zero gradient."""
+        ranks, dtype = self.ranks, self._dtype
+        if not task._divides_by_weight:
+            return _scalar(ranks.world_size, dtype, ranks.device)
         weight = sum([task.weight(batch) for batch in micro_batches if not batch.filler])
         if isinstance(weight, Tensor):
-            total = self.ranks.sum(weight.sum(dtype=torch.float32).to(self.ranks.device))
-        elif self.ranks.world_size > 1:
-            total = self.ranks.sum(_scalar(weight, self.ranks.device).clone())
+            total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
+        elif ranks.world_size > 1:
+            total = ranks.sum(_scalar(weight, dtype, ranks.device).clone())
         else:
-            return _scalar(1 / (weight or 1), self.ranks.device)
-        return self.ranks.world_size / total.where(total != 0, 1.0)
+            return _scalar(1 / (weight or 1), dtype, ranks.device)
+        return ranks.world_size / total.where(total != 0, 1.0)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         """The context of one pass. Ranks exchange gradients only in an update's last one."""
@@ -95,11 +125,12 @@ class Replica:
             with torch.no_grad(), randomness.forked(self.ranks.device):
                 yield
         finally:
-            self.bare.train()
+            set_training(self.bare, self.kept_in_eval)
 
     def whole(self, tensor: Tensor) -> Tensor:
         """The full value of a weight, or of state that is shaped like one, on the CPU."""
-        return tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu()
+        return tensor.contiguous() if tensor.layout == torch.strided else tensor
 
     def like(self, own: Tensor, value: Tensor) -> Tensor:
         """A full value, laid out like `own`. Fused optimizers rely on equal strides."""

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,13 +19,15 @@ def allow_lone_examples(model: nn.Module, undo: ExitStack) -> None:
     """BatchNorm can't normalise one value, as in a last batch of one: use its statistics."""
     for norm in batch_norms(model):
         if not isinstance(norm, nn.SyncBatchNorm):
-            replace_forward(norm, partial(_forward_perhaps_alone, norm), undo)
+            replace_forward(norm, partial(_forward_perhaps_alone, norm, norm.forward), undo)
 
 
-def _forward_perhaps_alone(norm: nn.Module, x: Tensor) -> Tensor:
-    training = norm.training
-    norm.training = training and x.numel() > x.shape[1]
+def _forward_perhaps_alone(norm: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    x = args[0] if args else None
+    if not (norm.training and isinstance(x, Tensor) and x.ndim > 1 and x.numel() == x.shape[1]):
+        return forward(*args, **kwargs)
+    norm.training = False
     try:
-        return type(norm).forward(norm, x)
+        return forward(*args, **kwargs)
     finally:
-        norm.training = training
+        norm.training = True

@@ -1,26 +1,28 @@
-"""`model.freeze`."""
+"""Parts of a model that don't train."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from torch import nn
 
-from truestep.models.batch_norm import batch_norms
+from truestep.models.batch_norm import BatchNorm
+from truestep.modules import is_frozen, parts_in_eval
 from truestep.patterns import select
 
 
-def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> None:
-    """Stop training the matching parameters. A frozen BatchNorm keeps its statistics too."""
+def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> list[str]:
+    """Stop training the matching parameters. Returns the modules that stay in eval().
+
+    Those are the frozen parts that arrive so, and the BatchNorms that are frozen here.
+    """
+    kept_in_eval = [name for name, part in parts_in_eval(model).items() if is_frozen(part)]
     parameters = dict(model.named_parameters(remove_duplicate=False))
     names = [name for pattern in patterns for name in select(pattern, parameters, "model.freeze")]
     frozen = {parameters[name] for name in names}
     for parameter in frozen:
+        undo.callback(parameter.requires_grad_, parameter.requires_grad)
         parameter.requires_grad_(False)
-    for norm in batch_norms(model):
-        if norm.affine and frozen.issuperset(norm.parameters()):
-            undo.enter_context(norm.register_forward_pre_hook(_use_running_statistics))
-
-
-def _use_running_statistics(norm: nn.Module, _inputs: Any) -> None:
-    norm.training = False
+    for name, norm in model.named_modules():
+        if isinstance(norm, BatchNorm) and norm.affine and frozen.issuperset(norm.parameters()):
+            kept_in_eval.append(name)
+    return kept_in_eval

@@ -1,0 +1,64 @@
+"""How a batch's inputs become the arguments of a model's `forward`."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+class PerExample(tuple[Any, ...]):
+    """A tuple with an entry for each example, as `zip(*items)` makes. It is one argument."""
+
+
+def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
+    """A tuple or dict is taken apart if `forward` takes its parts, and else arrives whole."""
+    signature = forward_signature(model)
+    if isinstance(inputs, dict):
+        return _from_dict(signature, inputs)
+    if isinstance(inputs, list | tuple) and not isinstance(inputs, PerExample | PackedSequence):
+        stays_whole = isinstance(inputs, list) and accepts(signature, inputs)
+        if accepts(signature, *inputs) and not stays_whole:
+            return tuple(inputs), {}
+    return (inputs,), {}
+
+
+def _from_dict(signature: inspect.Signature, inputs: dict[str, Any]) -> Arguments:
+    named = {key: value for key, value in inputs.items() if key in signature.parameters}
+    if takes_any_keyword(signature) and accepts(signature, **inputs):
+        return (), inputs
+    if named or not accepts(signature, inputs):
+        return (), named or inputs
+    return (tuple(inputs.values()) if len(inputs) == 1 else (inputs,)), {}
+
+
+def takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+
+
+def accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def forward_signature(model: nn.Module) -> inspect.Signature:
+    model = getattr(model, "_orig_mod", model)  # one that its user has compiled
+    return _without_self(inspect.getattr_static(type(model), "forward"))
+
+
+@lru_cache(maxsize=8)
+def _without_self(forward: Callable[..., Any]) -> inspect.Signature:
+    if not inspect.isfunction(forward):  # as in TorchScript
+        return TAKES_ANYTHING
+    parameters = list(inspect.signature(forward).parameters.values())
+    if parameters[0].kind is parameters[0].VAR_POSITIONAL:
+        return inspect.Signature(parameters)
+    return inspect.Signature(parameters[1:])
