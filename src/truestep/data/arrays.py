@@ -128,6 +128,8 @@ def _describe(
     if task == "regression":
         spec.outputs = int(np.prod(y.shape[1:]))
         return spec
+    if y.dtype.kind == "f" and (axis := soft_label_axis(torch.tensor(y[:256]))) is not None:
+        spec.encoding["soft_axis"], classes = axis, y.shape[axis]
     if y.dtype.kind in "US":
         labels = sorted(set(y.astype(str).ravel().tolist()))
         spec.encoding["named_targets"] = True
@@ -137,6 +139,19 @@ def _describe(
     if spec.outputs < 2:
         raise UsageError(f"{pairs['train'].y_name} has one class only, so nothing can be learnt.")
     return spec
+
+
+def soft_label_axis(targets: torch.Tensor) -> int | None:
+    """Where float targets for classification hold probabilities; None for class numbers."""
+    for axis in (1, -1) if targets.ndim > 1 else ():
+        if targets.shape[axis] > 1 and (targets.sum(axis) - 1).abs().max() < 1e-2:
+            return axis
+    if targets.equal(targets.round()):
+        return None
+    if targets.ndim == 1 or targets.shape[1] == 1:
+        example = targets[targets != targets.round()][0]
+        raise UsageError(f"The label {example:g} is no class. For amounts, use task=regression.")
+    return 1  # as PyTorch takes them
 
 
 def count_classes(pair: Pair, ignore_index: int) -> int:
@@ -163,7 +178,7 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
 
 def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tensor:
     y = np.asarray(pair.y)
-    if spec.labels is None:
+    if spec.labels is None or "soft_axis" in spec.encoding:
         if y.dtype.kind not in "fiub":
             raise UsageError(f"Regression needs numbers, but {pair.y_name} holds {y.dtype}.")
         return torch.from_numpy(y.astype(np.float32).reshape(-1, *(y.shape[1:] or [1])))

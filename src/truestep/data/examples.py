@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from truestep.contracts import Batch, Examples
+from truestep.data.spec import Data
+from truestep.tensors import map_tensors
 
 SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
 
@@ -78,3 +81,44 @@ class FixedExamples:
 
     def near(self, device: torch.device) -> "FixedExamples":
         return self
+
+
+@dataclass
+class CastExamples(Examples):
+    """Examples whose float inputs, or targets, get another type."""
+
+    source: Examples
+    casts: dict[str, str]
+
+    @property
+    def in_memory(self) -> bool:
+        return self.source.in_memory
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        batch = self.source.fetch(ids, seed)
+        for role, name in self.casts.items():
+            setattr(batch, role, cast_floats(getattr(batch, role), getattr(torch, name)))
+        return batch
+
+    def near(self, device: torch.device) -> "CastExamples":
+        return replace(self, source=self.source.near(device))
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+
+def with_casts(data: Data, casts: dict[str, str]) -> Data:
+    if not casts:
+        return data
+    splits = {name: CastExamples(examples, casts) for name, examples in data.splits.items()}
+    spec, train = replace(data.spec, casts=casts), splits["train"]
+    spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
+    return replace(data, splits=dict(splits), spec=spec)
+
+
+def unwrapped(examples: Examples) -> Examples:
+    return examples.source if isinstance(examples, CastExamples) else examples

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from truestep.contracts import IGNORE_INDEX, Batch, Examples
 from truestep.tensors import tensors_in
@@ -31,6 +32,8 @@ class DataSpec:
     encoding: dict[str, Any] = field(default_factory=dict)  # the reader's own settings
     inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
+    casts: dict[str, str] = field(default_factory=dict)  # of float `inputs` and `targets`
+    loss_usage: dict[str, Any] = field(default_factory=dict)  # how a user's loss was seen to work
     reading_version: int = READING_VERSION  # a run keeps the rules with which it began
 
     def describe_inputs(self, batch: Batch) -> None:
@@ -41,7 +44,8 @@ class DataSpec:
             for tensor in tensors_in(value):
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 entry = {"keyword": keyword, "shape": list(tensor.shape[1:]), "dtype": dtype}
-                if not tensor.is_floating_point():
+                is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+                if is_whole and tensor.numel() and tensor.layout == torch.strided:
                     entry |= {"min": int(tensor.min()), "max": int(tensor.max())}
                 self.inputs.append(entry)
 
@@ -89,6 +93,7 @@ class Data:
     fingerprint: dict[str, str]  # per source, a digest of its content
     rows: dict[str, np.ndarray] = field(default_factory=dict)  # where a split was cut from a source
     train_targets: Callable[[], np.ndarray] | None = None  # for class weights
+    targets_are_in_memory: bool = True  # else `train_targets` reads the whole split
     locate: Callable[[str, int], str] = _by_number  # an example's place, in the user's words
     feature_names: list[str] | None = None
     column_notes: list[tuple[str, str]] = field(default_factory=list)  # how each column was read

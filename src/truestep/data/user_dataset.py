@@ -1,90 +1,38 @@
-"""A user's own map-style Dataset."""
+"""A user's own map-style Dataset: what it holds, and its splits."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import PrivateAttr
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 
 from truestep import randomness, user_code
 from truestep.contracts import Batch, Examples
+from truestep.data.arrays import soft_label_axis
+from truestep.data.dataset_examples import TARGET_KEYS, Collate, DatasetExamples, narrow_doubles
 from truestep.data.examples import ArrayExamples
-from truestep.data.paths import digest
+from truestep.data.fingerprint import fingerprint, sample_of
 from truestep.data.source import DataConfig
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError, listed
 from truestep.options import AtLeastTwo, CustomOption, Name, OnResume
-from truestep.tensors import map_tensors, tensors_in
+from truestep.tensors import tensors_in
 
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-Collate = Callable[[list[Any]], Any]
 SCAN_BATCH = 256
 MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own
-
-
-@dataclass
-class DatasetExamples:
-    """Random numbers drawn in `__getitem__` follow from the seed, the epoch and the example."""
-
-    dataset: Any
-    rows: np.ndarray | None
-    collate: Collate | None
-    target_key: str | None
-    in_memory: bool = False
-
-    def __len__(self) -> int:
-        return len(self.dataset if self.rows is None else self.rows)
-
-    def fetch(self, ids: Tensor, seed: int) -> Batch:
-        items = []
-        with randomness.forked():
-            for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
-                randomness.seed_all(randomness.derive_seed("example", seed, row))
-                try:
-                    items.append(self.dataset[row])
-                except Exception as error:  # its traceback would not say which item
-                    vars(error).setdefault("__notes__", []).append(f"item {row} of the dataset")
-                    raise
-            collated = self.collate(items) if self.collate else _stack(items)
-        inputs, targets = self._taken_apart(map_tensors(collated, _single_precision))
-        return Batch(inputs, targets, ids)
-
-    def _taken_apart(self, collated: Any) -> tuple[Any, Any]:
-        """A tuple ends with the target; in a dict it has one of the usual names."""
-        if isinstance(collated, Mapping):
-            inputs = dict(collated)
-            key = self.target_key or next((key for key in TARGET_KEYS if key in inputs), None)
-            if key is not None and key not in inputs:
-                raise UsageError(f"data.target={key}, but an item has only {listed(list(inputs))}.")
-            return inputs, None if key is None else inputs.pop(key)
-        if not isinstance(collated, list | tuple):
-            return collated, None
-        if len(collated) == 1:
-            return collated[0], None
-        *arguments, targets = collated
-        return arguments[0] if len(arguments) == 1 else tuple(arguments), targets
-
-    def near(self, device: torch.device) -> "DatasetExamples":
-        return self
-
-
-def _single_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float64 else tensor  # as Python's floats collate
-
-
-def _stack(items: list[Any]) -> Any:
-    try:
-        return default_collate(items)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(
-            f"The dataset's items can't be stacked into a batch ({error}). "
-            "Name a function that does it, by padding for example, in data.collate."
-        ) from error
+OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
 
 
 class CustomDataConfig(DataConfig, CustomOption):
@@ -108,70 +56,68 @@ class CustomDataConfig(DataConfig, CustomOption):
             collate = self._given_collate
             if collate is None and self.collate:
                 collate = user_code.locate(self.collate, "data.collate")
-            return wrap_datasets(
-                made,
-                self.split_plan,
-                request,
-                collate=collate,
-                target=self.target,
-                classes=self.classes,
-            )
+            return self._describe_and_split(_by_split(made), collate, request)
 
+    def _describe_and_split(
+        self, datasets: dict[str, Any], collate: Collate | None, request: DataRequest
+    ) -> Data:
+        reader = DatasetExamples(datasets["train"], collate=collate, target_key=self.target)
+        reader.reading_version = request.reading_version
+        reader.learn_structure()
+        given = {split: _examples(reader, dataset) for split, dataset in datasets.items()}
+        whole = given["train"]
+        sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
+        spec = _describe(sample, whole, request)
+        spec.encoding["target_key"] = reader.target_key
+        data = Data({}, spec, fingerprint(given, request.reading_version))
 
-def wrap_datasets(
-    made: Any,
-    plan: SplitPlan,
-    request: DataRequest,
-    *,
-    collate: Collate | None = None,
-    target: str | None = None,
-    classes: int | None = None,
-) -> Data:
-    """`made` is a Dataset, which is split, or a mapping with `train` and any of `val` and
-    `test`."""
-    datasets = _by_split(made)
-
-    def examples(home: str, rows: np.ndarray | None) -> Examples:
-        dataset = datasets[home]
-        if type(dataset) is TensorDataset and len(dataset.tensors) == 2 and collate is None:
-            x, y = map(_single_precision, dataset.tensors)
-            return ArrayExamples(x, y, None if rows is None else torch.from_numpy(rows))
-        return DatasetExamples(dataset, rows, collate, target)
-
-    whole = examples("train", None)
-    sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
-    spec = _describe(sample, request)
-    known_targets: list[np.ndarray] = []  # per example; reading them all is done once, if at all
-
-    def targets_of(rows: Any) -> np.ndarray:
-        if not known_targets:
-            known_targets.extend(_scan_targets(whole))
-        return np.concatenate([known_targets[row].ravel() for row in rows])
-
-    strata = None
-    if spec.task == "language_model":
-        spec.outputs = classes or int(targets_of(range(len(whole))).max()) + 1
-    if spec.task == "classification":
-        if "val" not in datasets and sample.targets.numel() == len(sample):
-            strata = targets_of(range(len(whole)))
-        count = classes or int(targets_of(range(len(whole))).max()) + 1
-        if count <= MOST_CLASSES:
+        all_labels = cache(lambda: _read_labels(whole, datasets["train"]))
+        strata = None
+        if spec.outputs is None and spec.task in ("classification", "language_model"):
+            one_each = spec.task == "classification" and sample.targets.numel() == len(sample)
+            count = request.stored.outputs if request.stored else self.classes
+            if count is None and (one_each or request.task != "model_loss"):
+                count = _count_classes(all_labels(), request)
+                data.notes.append(f"labels from 0 to {count - 1:,} (data.classes sets this)")
             _name_classes(spec, datasets["train"], count)
-    rows = plan.cut(len(whole), given=datasets.keys() - {"train"}, targets=strata)
-    splits = {
-        split: examples("train" if split in rows else split, rows.get(split))
-        for split in SPLITS
-        if split in rows or split in datasets
-    }
-    data = Data(splits, spec, _fingerprint(datasets, whole), rows)
-    data.train_targets = lambda: targets_of(rows["train"])
-    data.locate = lambda split, i: (
-        f"item {rows[split][i]} of the dataset" if split in rows else f"item {i} of {split}"
-    )
-    return data
+            if request.stored:  # an earlier release counted and named them otherwise
+                spec.labels, spec.outputs = request.stored.labels, request.stored.outputs
+            if one_each and "val" not in datasets:
+                strata = all_labels()
+        if request.task == "auto":
+            kind = "floats" if spec.task == "regression" else "whole numbers"
+            data.notes.append(f"{spec.task}, since the targets are {kind} (task= sets this)")
+
+        rows = self.split_plan.cut(len(whole), given=datasets.keys() - {"train"}, targets=strata)
+        cut = {split: _examples(reader, datasets["train"], own) for split, own in rows.items()}
+        data.splits = {split: (given | cut)[split] for split in SPLITS if split in given | cut}
+        data.rows = rows
+        data.targets_are_in_memory = all_labels.cache_info().currsize > 0
+
+        def train_targets() -> np.ndarray:
+            if len(all_labels()) == len(whole):
+                return all_labels()[rows["train"]]
+            return _read_labels(data.splits["train"], None)
+
+        def locate(split: str, example: int) -> str:
+            if split in rows:
+                return f"item {rows[split][example]} of the dataset"
+            return f"item {example} of {split}"
+
+        data.train_targets, data.locate = train_targets, locate
+        return data
+
+
+def _examples(reader: DatasetExamples, dataset: Any, rows: np.ndarray | None = None) -> Examples:
+    if type(dataset) is not TensorDataset or len(dataset.tensors) != 2 or reader.collate:
+        return replace(reader, dataset=dataset, rows=rows)
+    x, y = narrow_doubles(dataset.tensors) if reader.reading_version == 1 else dataset.tensors
+    return ArrayExamples(x, y, None if rows is None else torch.from_numpy(rows))
 
 
 def _by_split(made: Any) -> dict[str, Any]:
+    if isinstance(made, list | tuple) and made and all(isinstance(part, Dataset) for part in made):
+        raise UsageError("The data is a sequence of datasets. Name them: {'train': …, 'val': …}.")
     datasets = dict(made) if isinstance(made, Mapping) else {"train": made}
     datasets = {"val" if k == "validation" else k: v for k, v in datasets.items() if v is not None}
     if "train" not in datasets or datasets.keys() - set(SPLITS):
@@ -188,45 +134,72 @@ def _by_split(made: Any) -> dict[str, Any]:
     return datasets
 
 
-def _describe(sample: Batch, request: DataRequest) -> DataSpec:
-    inputs = list(tensors_in(sample.inputs))
-    spec = DataSpec("custom", request.task, list(inputs[0].shape[1:]) if inputs else None, None)
-    if not isinstance(sample.targets, Tensor):
-        if request.task != "custom":
+def _describe(sample: Batch, examples: Examples, request: DataRequest) -> DataSpec:
+    first = next((t for t in tensors_in(sample.inputs) if not t.is_nested), None)
+    spec = DataSpec("custom", request.task, None if first is None else list(first.shape[1:]), None)
+    targets = sample.targets
+    if not isinstance(targets, Tensor):
+        if request.task not in OWN_LOSS:
             raise UsageError(
-                "An item of the dataset has no numeric target. Return (input, target) or a dict "
-                f"with one of {listed(TARGET_KEYS)}, name its key in data.target, or use "
-                "task=custom."
+                "An item of the dataset has no numeric target. Return (input, target) "
+                f"or a dict with one of {listed(TARGET_KEYS)}, name its key in data.target, "
+                "or use task=custom or task=model_loss."
             )
-    elif request.task in ("auto", "custom"):
-        spec.task = "regression" if sample.targets.is_floating_point() else "classification"
+        return spec
+    if request.task in ("auto", *OWN_LOSS):
+        is_amount = targets.is_floating_point() or targets.is_complex()
+        spec.task = "regression" if is_amount else "classification"
     if spec.task == "regression":
-        spec.outputs = sample.targets[0].numel()
+        spec.outputs = targets.shape[1:].numel()
+    may_be_soft = spec.task == "classification" and targets.is_floating_point()
+    if may_be_soft and (axis := soft_label_axis(sample_of(examples).targets)) is not None:
+        spec.encoding["soft_axis"] = axis
+        _name_classes(spec, getattr(examples, "dataset", None), targets.shape[axis])
     return spec
 
 
-def _name_classes(spec: DataSpec, dataset: Any, count: int) -> None:
-    names = getattr(dataset, "classes", None)  # as torchvision's datasets have it
-    named = isinstance(names, Sequence) and len(names) >= count
-    spec.labels = [str(name) for name in (names if named and names else range(count))]
-    spec.outputs = len(spec.labels)
+def _count_classes(labels: np.ndarray, request: DataRequest) -> int:
+    return int(labels[labels != request.ignore_index].max(initial=0)) + 1
 
 
-def _scan_targets(examples: Examples) -> list[np.ndarray]:
-    stated = getattr(getattr(examples, "dataset", None), "targets", None)  # saves reading it all
-    if isinstance(stated, list | Tensor | np.ndarray) and len(stated) == len(examples):
-        first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets.tolist()
-        if first == [np.asarray(target).tolist() for target in stated[:8]]:
-            return [np.asarray(target) for target in stated]
+def _name_classes(spec: DataSpec, dataset: Any, count: int | None) -> None:
+    if spec.task == "language_model":
+        spec.outputs = count
+    elif count is not None and count <= MOST_CLASSES:
+        names = _class_names(dataset)
+        is_named = isinstance(names, Sequence) and len(names) >= count
+        spec.labels = [str(name) for name in (names if is_named else range(count))]
+        spec.outputs = len(spec.labels)
+
+
+def _class_names(dataset: Any) -> Any:
+    """As torchvision's datasets have them, also from inside PyTorch's wrappers."""
+    if hasattr(dataset, "classes"):
+        return dataset.classes
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(_class_names, dataset.datasets)
+        return first if isinstance(first, Sequence) and all(first == o for o in others) else None
+    return _class_names(dataset.dataset) if isinstance(dataset, Subset) else None
+
+
+def _stated_targets(dataset: Any) -> np.ndarray | None:
+    """A label per item, from a `targets` attribute, which saves reading them all."""
+    stated = getattr(dataset, "targets", None)
+    if isinstance(stated, list | Tensor | np.ndarray) and len(stated) == len(dataset):
+        return np.asarray(stated) if np.ndim(stated[0]) == 0 else None
+    if isinstance(dataset, Subset) and (inner := _stated_targets(dataset.dataset)) is not None:
+        return inner[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [part for part in map(_stated_targets, dataset.datasets) if part is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    return None
+
+
+def _read_labels(examples: Examples, dataset: Any) -> np.ndarray:
+    """All of them in one row, however many an example has."""
+    if (stated := _stated_targets(dataset)) is not None:
+        first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets
+        if first.tolist() == stated[:8].tolist():  # else a transform changes them
+            return stated
     chunks = torch.arange(len(examples)).split(SCAN_BATCH)
-    return [np.asarray(t) for ids in chunks for t in examples.fetch(ids, 0).targets.long().numpy()]
-
-
-def _fingerprint(datasets: dict[str, Any], whole: Examples) -> dict[str, str]:
-    """The sizes and a few examples: reading a whole dataset could take hours."""
-    batch = whole.fetch(torch.linspace(0, len(whole) - 1, 16).long().unique(), 0)
-    tensors = tensors_in((batch.inputs, batch.targets))
-    content = digest(
-        t.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() for t in tensors
-    )
-    return {"the dataset": f"{[len(dataset) for dataset in datasets.values()]} {content}"}
+    return torch.cat([examples.fetch(ids, 0).targets.flatten().long() for ids in chunks]).numpy()

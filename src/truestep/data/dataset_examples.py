@@ -1,0 +1,123 @@
+"""Batches from a user's own map-style Dataset."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from truestep import randomness
+from truestep.calling import PerExample
+from truestep.contracts import Batch
+from truestep.data.spec import READING_VERSION
+from truestep.errors import UsageError, listed
+from truestep.tensors import map_tensors
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass
+class DatasetExamples:
+    """Random numbers drawn in `__getitem__` follow from the seed, the epoch and the example."""
+
+    dataset: Any
+    rows: np.ndarray | None = None
+    collate: Collate | None = None
+    target_key: str | None = None
+    per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs
+    reading_version: int = READING_VERSION
+    in_memory: bool = False
+
+    def __len__(self) -> int:
+        return len(self.dataset if self.rows is None else self.rows)
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        with randomness.forked():
+            collated = self._collated(self._items(ids, seed))
+        if self.reading_version == 1:
+            collated = narrow_doubles(collated)
+        inputs, targets = self._taken_apart(collated)
+        if self.per_example_depth is not None and type(inputs) is tuple:
+            inputs = PerExample(inputs)
+        return Batch(inputs, targets, ids)
+
+    def _items(self, ids: Tensor, seed: int) -> list[Any]:
+        items = []
+        for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
+            randomness.seed_all(randomness.derive_seed("example", seed, row))
+            try:
+                items.append(self.dataset[row])
+            except Exception as error:  # its traceback would not say which item
+                vars(error).setdefault("__notes__", []).append(f"item {row} of the dataset")
+                raise
+        return items
+
+    def _collated(self, items: list[Any]) -> Any:
+        if self.collate:
+            return self.collate(items)
+        try:
+            return default_collate(items)
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(
+                f"The dataset's items can't be stacked into a batch ({error}). "
+                "Name a function that does it, by padding for example, in data.collate."
+            ) from error
+
+    def _taken_apart(self, collated: Any) -> tuple[Any, Any]:
+        """A tuple ends with the target; in a dict or an object it has one of the usual names."""
+        if isinstance(collated, Mapping):
+            inputs = dict(collated)
+            return inputs, inputs.pop(self.target_key) if self.target_key else None
+        if not isinstance(collated, list | tuple) or self.per_example_depth == 0:
+            return collated, getattr(collated, self.target_key or "", None)
+        if len(collated) == 1:
+            return collated[0], None
+        *arguments, targets = collated
+        return arguments[0] if len(arguments) == 1 else tuple(arguments), targets
+
+    def learn_structure(self) -> None:
+        """From batches of two sizes: the target's key, and which tuple grows with the batch."""
+        with randomness.forked():
+            items = self._items(torch.arange(3) % len(self), 0)
+            two, three = self._collated(items[:2]), self._collated(items)
+        if isinstance(two, Mapping):
+            if self.target_key and self.target_key not in two:
+                keys = listed(list(two))
+                raise UsageError(f"data.target={self.target_key}, but an item has only {keys}.")
+            self.target_key = self.target_key or next((k for k in TARGET_KEYS if k in two), None)
+        elif not isinstance(two, Tensor | list | tuple) and self.reading_version > 1:
+            named = (key for key in TARGET_KEYS if isinstance(getattr(two, key, None), Tensor))
+            self.target_key = self.target_key or next(named, None)
+        else:
+            self.target_key = None
+        for depth in (0, 1):
+            if not isinstance(two, list | tuple):
+                return
+            if (len(two), len(three)) == (2, 3):
+                self.per_example_depth = depth
+            if len(two) != len(three) or len(two) > 2:
+                return
+            two, three = two[0], three[0]
+
+    def collate_draws_numbers(self) -> bool:
+        with randomness.forked():
+            items = self._items(torch.arange(min(8, len(self))), 0)
+            before = map_tensors(randomness.capture(), Tensor.tolist)
+            self._collated(items)
+            return map_tensors(randomness.capture(), Tensor.tolist) != before
+
+    def near(self, device: torch.device) -> "DatasetExamples":
+        return self
+
+
+def narrow_doubles(value: Any) -> Any:
+    """Reading version 1 made float64 float32, whatever the model's type, except inside objects."""
+
+    def narrow(item: Any) -> Any:
+        return item.float() if isinstance(item, Tensor) and item.dtype == torch.float64 else item
+
+    return map_tensors(value, narrow, lambda item: not isinstance(item, Mapping | list | tuple))
