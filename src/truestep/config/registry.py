@@ -28,6 +28,7 @@ GROUPS = {
         "classification": "tasks.classification:ClassificationConfig",
         "regression": "tasks.regression:RegressionConfig",
         "language_model": "tasks.language_model:LanguageModelConfig",
+        "model_loss": "tasks.model_loss:ModelLossConfig",
         "custom": "tasks.user_loss:CustomTaskConfig",
     },
     "optimizer": {

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,8 +12,9 @@ from truestep.contracts import IGNORE_INDEX, Batch, Scores, Task
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.options import Fraction, NonNegative
+from truestep.tasks.divisor import Divisor
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import main_output
+from truestep.tensors import at_least_float32, main_output
 
 MOST_CLASSES_KEPT = 100  # for AUROC, which needs every example's logits, and the confusion matrix
 
@@ -31,6 +31,8 @@ class ClassificationConfig(CrossEntropyConfig):
         weights, classes = self.class_weights, data.spec.outputs or 0
         settings = super().settings(data)
         if weights == "balanced" and data.train_targets is not None:
+            if "soft_axis" in data.spec.encoding:
+                raise UsageError("task.class_weights=balanced can't count soft labels. List them.")
             weights = balanced_weights(data.train_targets(), classes, self.ignore_index)
         elif weights is not None and (len(weights) != classes or not any(weights)):
             raise UsageError(
@@ -40,7 +42,26 @@ class ClassificationConfig(CrossEntropyConfig):
         return settings | {"class_weights": weights}
 
     def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
-        return Classification(may_ignore=spec.may_ignore_targets, **settings)
+        soft_axis = spec.encoding.get("soft_axis")
+        return Classification(may_ignore=spec.may_ignore_targets, soft_axis=soft_axis, **settings)
+
+
+def as_rows(
+    logits: Tensor, labels: Tensor, *, classes_second: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Logits with a row for each label, and the labels. Nothing is broadcast."""
+    if logits.ndim == 2 and labels.ndim == 1 and logits.shape[0] == labels.shape[0]:
+        return logits, labels.long()
+    if logits.ndim > 2 and (classes_second or logits.shape[:-1] != labels.shape):
+        moved = logits.movedim(1, -1)  # as convolutions give them
+        logits = moved if moved.shape[:-1] == labels.shape else logits
+    if logits.ndim < 2 or labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
+        raise UsageError(
+            f"The model's outputs have shape {list(logits.shape)} and the labels "
+            f"{list(labels.shape)}. Cross-entropy needs a logit per class for each label. "
+            "Labels are class numbers, or float probabilities under task=classification."
+        )
+    return logits.flatten(0, -2), labels.flatten().long()
 
 
 class CrossEntropy(Task):
@@ -50,39 +71,37 @@ class CrossEntropy(Task):
         label_smoothing: float = 0.0,
         ignore_index: int = IGNORE_INDEX,
         may_ignore: bool = True,
+        soft_axis: int | None = None,  # where the targets hold probabilities
+        classes_second: bool = False,  # even if they would fit last too
     ) -> None:
-        self.class_weights = None if class_weights is None else torch.tensor(class_weights).float()
-        self.label_smoothing = label_smoothing
-        self.ignore_index = ignore_index
-        self._may_ignore = may_ignore
+        self.labels = Divisor("labels", ignore_index, class_weights)
+        self.class_weights, self.label_smoothing = class_weights, label_smoothing
+        self.ignore_index, self.soft_axis = ignore_index, soft_axis
+        self._may_ignore, self._classes_second = may_ignore, classes_second
 
     def rows(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Logits with a row for each label, and the labels. Nothing is broadcast."""
-        logits, labels = main_output(outputs).float(), batch.targets
-        if logits.ndim == 2 and labels.ndim == 1 and logits.shape[0] == labels.shape[0]:
-            return logits, labels.long()
-        if logits.ndim > 2 and logits.shape[:-1] != labels.shape:
-            moved = logits.movedim(1, -1)  # classes second, as convolutions give them
-            logits = moved if moved.shape[:-1] == labels.shape else logits
-        if logits.ndim < 2 or labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
-            raise UsageError(
-                f"The model's outputs have shape {list(logits.shape)} and the labels "
-                f"{list(labels.shape)}. Cross-entropy needs a logit per class for each label, "
-                "and labels that are class numbers, not one-hot rows."
-            )
-        return logits.flatten(0, -2), labels.flatten().long()
+        """Logits with a row for each label, and the labels. A soft one is its likeliest class."""
+        logits, labels = self._rows(outputs, batch.targets)
+        return logits, labels if self.soft_axis is None else labels.argmax(1)
 
-    def _weights_on(self, device: torch.device) -> Tensor | None:
-        if self.class_weights is not None and self.class_weights.device != device:
-            self.class_weights = self.class_weights.to(device)
-        return self.class_weights
+    def _rows(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = at_least_float32(main_output(outputs))
+        if self.soft_axis is None:
+            return as_rows(logits, targets, classes_second=self._classes_second)
+        if logits.shape != targets.shape:
+            raise UsageError(
+                f"The model's outputs have shape {list(logits.shape)} and the soft labels "
+                f"{list(targets.shape)}. They must be equal."
+            )
+        logits, targets = (t.movedim(self.soft_axis, -1).flatten(0, -2) for t in (logits, targets))
+        return logits, targets
 
     def _summed(self, outputs: Any, batch: Batch, smoothing: float) -> Tensor:
-        logits, labels = self.rows(outputs, batch)
+        logits, labels = self._rows(outputs, batch.targets)
         return functional.cross_entropy(
             logits,
             labels,
-            self._weights_on(logits.device),
+            self.labels.weights_like(logits),
             ignore_index=self.ignore_index,
             reduction="sum",
             label_smoothing=smoothing,
@@ -95,13 +114,11 @@ class CrossEntropy(Task):
         return self._summed(outputs, batch, 0.0)
 
     def weight(self, batch: Batch) -> float | Tensor:
-        labels = batch.targets
+        if self.soft_axis is not None:
+            return batch.targets.numel() // batch.targets.shape[self.soft_axis]
         if self.class_weights is None and not self._may_ignore:
-            return labels.numel()
-        counted = labels != self.ignore_index
-        if (weights := self._weights_on(labels.device)) is None:
-            return counted.sum()
-        return weights[labels.long().where(counted, 0)].where(counted, 0).sum()
+            return batch.targets.numel()
+        return self.labels.of(batch)
 
 
 class Classification(CrossEntropy):

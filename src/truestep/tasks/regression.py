@@ -11,7 +11,7 @@ from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import main_output
+from truestep.tensors import at_least_float32, main_output
 
 LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
 MOST_PLOTTED = 2000
@@ -19,7 +19,7 @@ MOST_PLOTTED = 2000
 
 def aligned(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Both in one shape. Only a last dimension of 1 may differ; nothing is broadcast."""
-    predictions = main_output(outputs).float()
+    predictions = at_least_float32(main_output(outputs))
     shorter, longer = sorted([predictions.shape, targets.shape], key=len)
     if longer not in (shorter, (*shorter, 1)):
         raise UsageError(
@@ -44,14 +44,14 @@ class Regression(Task):
         self.mean, self.std = mean, std
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        predictions, targets = aligned(outputs, batch.targets.float())
-        return self._loss(predictions, targets, reduction="sum")
+        predictions, targets = aligned(outputs, batch.targets)
+        return self._loss(predictions, targets.to(predictions.dtype), reduction="sum")
 
     def weight(self, batch: Batch) -> float:
         return batch.targets.numel()
 
     def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        pair = torch.stack([t.flatten().float() for t in aligned(outputs, batch.targets)], dim=1)
+        pair = torch.stack([t.flatten() for t in aligned(outputs, batch.targets)], dim=1)
         predicted, target = (pair if pair.is_mps else pair.double()).T
         error, count = predicted - target, target.new_full((), len(target))
         sums = [count, error.square().sum(), error.abs().sum(), target.mean()]

@@ -1,105 +1,132 @@
-"""A plain loss function, or one of PyTorch's loss modules, as a task."""
+"""`task=custom`: a user's Task, loss function or loss module."""
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from truestep.contracts import Batch, Scores, Task
-from truestep.data.spec import Data, DataSpec
-from truestep.errors import UsageError
+from truestep import user_code
+from truestep.contracts import IGNORE_INDEX, Batch, Task
+from truestep.data.spec import Data, DataRequest, DataSpec
+from truestep.errors import UsageError, listed
 from truestep.options import CustomOption
-from truestep.tasks.auto import natural_task
-from truestep.tasks.classification import Classification
+from truestep.tasks.classification import Classification, as_rows
+from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import main_output
+from truestep.tensors import at_least_float32, main_output
 
 
 class CustomTaskConfig(TaskConfig, CustomOption):
+    def data_request(self, stored: DataSpec | None = None) -> DataRequest:
+        request = super().data_request(stored)
+        ignored = getattr(self._given, "ignore_index", request.ignore_index)
+        return DataRequest(self.name, ignored if type(ignored) is int else IGNORE_INDEX, stored)
+
     def settings(self, data: Data) -> dict[str, Any]:
         return {}
 
     def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
-        if self._given is None and not self.model_extra and _is_loss_function(self.locate("task")):
-            made = self.locate("task")
-        else:
-            made = self.instantiate("task", spec.sizes())
-        return as_task(made, natural_task(spec, {}) if spec.outputs else None, spec.outputs)
-
-
-def _is_loss_function(target: Any) -> bool:
-    """A function of outputs and targets, as opposed to one that makes a task."""
-    if not inspect.isfunction(target):
-        return False
-    parameters = inspect.signature(target).parameters.values()
-    return len([p for p in parameters if p.default is p.empty]) == 2
-
-
-class LossTask(Task):
-    """`loss(outputs, targets)` gives a value per example, or their mean as PyTorch's losses do."""
-
-    def __init__(
-        self, loss: Callable[[Any, Any], Tensor], natural: Task | None, outputs: int | None
-    ) -> None:
-        self._loss = loss
-        self._natural = natural  # the task that the data would have had; its metrics still apply
-        self._outputs = outputs
-
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        targets = batch.targets
-        if isinstance(self._loss, nn.Module):
-            outputs = main_output(outputs)
-            self._loss.to(outputs.device)
-        if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
-            outputs = outputs.float()
-            if targets.is_floating_point() and outputs.numel() == targets.numel():
-                outputs, targets = aligned(outputs, targets)  # or (n, 1) would broadcast with (n,)
-        values = self._loss(outputs, targets)
-        if not isinstance(values, Tensor) or (values.ndim and len(values) != len(batch)):
-            shape = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        made = self._loss_function(spec) or self.instantiate("task", spec.sizes())
+        if not (isinstance(made, Task) or callable(made)) or isinstance(made, type):
+            raise UsageError(f"A task must be a truestep.Task or a loss function, not {made!r}.")
+        if any(p.requires_grad for module in modules_of_task(made) for p in module.parameters()):
             raise UsageError(
-                f"The loss returned {shape} for {len(batch)} examples. "
-                "Return a tensor with a value for each example, or subclass truestep.Task."
+                "The task has trainable parameters, which would never be trained or saved. "
+                "Move them into the model, or freeze them with requires_grad_(False)."
             )
-        is_sum = values.ndim == 0 and getattr(self._loss, "reduction", None) == "sum"
-        return values if is_sum else values.mean() * len(batch)
+        if isinstance(made, Task):
+            return made
+        if spec.reading_version == 1 and type(made) is nn.CrossEntropyLoss:
+            weights = None if made.weight is None else made.weight.tolist()
+            return Classification(weights, made.label_smoothing, made.ignore_index)
+        return LossFunction(made, spec)
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        """The natural task's rows, unless the outputs are not what that takes them for."""
-        with suppress(UsageError):
-            first = main_output(outputs)[0]
-            if self._natural and self._outputs in (*first.shape, first.numel()):
-                return self._natural._collect(outputs, batch)
-        return {"misfit": torch.ones(1)}
+    def _loss_function(self, spec: DataSpec) -> Callable[..., Tensor] | None:
+        """With its settings bound; None if `_target_` is something that makes a task."""
+        if self._given is not None or not inspect.isfunction(target := self.locate("task")):
+            return None
+        known = {*(self.model_extra or ()), *spec.sizes()}
+        unknown = [name for name in _required(target) if name not in known]
+        if len(unknown) < 2:
+            return None
+        settings = self.arguments("task")
+        user_code.fitted_arguments(target, settings, "task", dict.fromkeys(unknown, ...))
+        return partial(target, **settings)
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        return (
-            Scores() if not self._natural or "misfit" in rows else self._natural._score(rows, loss)
+
+def modules_of_task(task: Any) -> list[nn.Module]:
+    if isinstance(task, nn.Module):
+        return [task]
+    held = vars(task).values() if isinstance(task, Task) else ()
+    return [value for value in held if isinstance(value, nn.Module)]
+
+
+def _required(function: Callable[..., Any]) -> list[str]:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except ValueError:  # a built-in
+        return []
+    positional = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [parameter.name for parameter in positional if parameter.default is parameter.empty]
+
+
+class LossFunction(ReducedLoss):
+    """`function(outputs, targets)`. If it gives several values, the loss is their mean."""
+
+    def __init__(self, function: Callable[..., Any], spec: DataSpec) -> None:
+        self.function = function
+        self._names = _required(function)
+        as_in_version_1 = LossUsage(
+            metrics=spec.task,
+            takes_main_output=isinstance(function, nn.Module),
+            aligns_targets=spec.task == "regression",
+            divides_a_sum=getattr(function, "reduction", None) == "sum",
         )
+        super().__init__(spec, as_in_version_1)
 
+    def values(self, outputs: Any, targets: Any) -> Tensor:
+        if len(self._names) > 2:
+            values = self.function(*self._spread(outputs, targets))
+        else:
+            values = self.function(*self._adapted(outputs, targets))
+        if not isinstance(values, Tensor):
+            raise UsageError(
+                f"The loss returned a {type(values).__name__}. Return one tensor: "
+                "the batch's loss, or a value for each example."
+            )
+        return values
 
-def as_task(made: Any, natural: Task | None, outputs: int | None) -> Task:
-    parts: nn.Module
-    if isinstance(made, Task):
-        parts = made if isinstance(made, nn.Module) else nn.ModuleList(_modules_of(made))
-    elif callable(made):
-        parts = made if isinstance(made, nn.Module) else nn.Module()
-    else:
-        raise UsageError(f"A task must be a truestep.Task or a loss function, not {type(made)}.")
-    if any(parameter.requires_grad for parameter in parts.parameters()):
-        raise UsageError(
-            "The task has trainable parameters, which would never be trained or saved. "
-            "Move them into the model, or freeze them with requires_grad_(False)."
-        )
-    if isinstance(made, nn.CrossEntropyLoss):  # its mean divides by class weights, not examples
-        weights = None if made.weight is None else made.weight.tolist()
-        return Classification(weights, made.label_smoothing, made.ignore_index)
-    return made if isinstance(made, Task) else LossTask(made, natural, outputs)
+    def reduced(self, outputs: Any, batch: Batch) -> Tensor:
+        return self.values(outputs, self.usage.divisor.with_a_label(batch).targets).mean()
 
+    def _adapted(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        if self.usage.takes_main_output:
+            outputs = main_output(outputs)
+        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+            return outputs, targets
+        if outputs.is_floating_point():
+            outputs = at_least_float32(outputs)
+        if self.usage.takes_rows:
+            return as_rows(outputs, targets)
+        if self.usage.aligns_targets and outputs.numel() == targets.numel():
+            return aligned(outputs, targets)
+        return outputs, targets
 
-def _modules_of(task: Task) -> list[nn.Module]:
-    return [value for value in vars(task).values() if isinstance(value, nn.Module)]
+    def _spread(self, outputs: Any, targets: Any) -> list[Any]:
+        """For a loss of three arguments or more, such as the triplet loss or CTC."""
+        arguments = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        if len(arguments) < len(self._names):
+            first, *others = targets if isinstance(targets, list | tuple) else [targets]
+            named = [i for i, name in enumerate(self._names) if name in ("target", "targets")]
+            arguments.insert(named[0] if named else len(arguments), first)
+            arguments += others
+        if len(arguments) != len(self._names):
+            raise UsageError(
+                f"The loss takes {listed(self._names)}, but the model's outputs and the targets "
+                f"make {len(arguments)} arguments. Return a tuple from the model, "
+                "give a setting as +task.NAME=…, or subclass truestep.Task."
+            )
+        return arguments
