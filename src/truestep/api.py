@@ -18,11 +18,12 @@ from truestep.data.user_dataset import CustomDataConfig
 from truestep.environment import expanded, is_launched, world_size
 from truestep.errors import UsageError
 from truestep.options import CustomOption
+from truestep.run.final_test import load_scored_state
 from truestep.run.job import Job
 from truestep.run.process_group import agree_on
 from truestep.run.runner import run_job
 from truestep.signals import catching_signals
-from truestep.storage.checkpoint_files import read_run_checkpoint, scored_weights
+from truestep.storage.checkpoint_files import read_run_checkpoint
 from truestep.storage.run_folder import RunFolder
 
 _calls = count()
@@ -81,7 +82,7 @@ def fit(
         job = Job(config, run.path, command="truestep.fit", from_python=True)
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
-        model.load_state_dict(scored_weights(read_run_checkpoint(run.checkpoints / "best.pt")))
+        load_scored_state(read_run_checkpoint(run.checkpoints / "best.pt"), model, task)
     outcome = {key: summary[key] for key in ("status", "reason", "best", "test")}
     return Result(folder=run.path, history=list(run.metrics()), **outcome)
 

@@ -28,9 +28,9 @@ def trainer_for(model, dataset, settings, *, task=None, collate=None, device="cp
     data = components.load_data(config)
     torch.manual_seed(0)
     task = config.task.build(data.spec, config.task.settings(data))
-    probe = components.make_probe(config, data, model, task, ranks)
-    components.prepare_model(config, probe, cleanup)
-    replica = components.replicate(config, model, ranks, cleanup)
+    probe = components.prepare(config, data, model, task, ranks, cleanup)
+    data = probe.data
+    replica = components.replicate(config, probe, ranks, cleanup)
     optimizer = config.optimizer.build(replica)
     return components.build_trainer(config, data, replica, task, optimizer, cleanup, StopRequest())
 

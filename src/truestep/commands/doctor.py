@@ -9,6 +9,8 @@ from truestep.console import say
 from truestep.formatting import counted
 from truestep.run.job import Job
 
+MARKS = {"untested": "n/a", "warning": "warning", "fault": "FAULT", "fatal": "FAULT"}
+
 
 def doctor(overrides: list[str], config_dir: str | None) -> int:
     with dry_job(overrides, config_dir) as job:
@@ -22,11 +24,11 @@ def _examine(job: Job) -> int:
     counts: Counter[str] = Counter()
     with ExitStack() as cleanup:
         run = DryRun(job.config, cleanup)
-        for claim, findings in examine(lambda: run.data, run.prepared_probe, run.new_trainer):
+        for claim, findings in examine(lambda: run.data, run.new_probe, run.new_trainer):
             if findings is None:
                 counts["skipped"] += 1
                 continue
-            marks = ["warning" if f.severity == "warning" else "FAULT" for f in findings]
+            marks = [MARKS[finding.severity] for finding in findings]
             counts.update(marks)
             say(f"{min(marks, default='ok'):8} {claim}")
             for finding in findings:

@@ -7,19 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from truestep import randomness
 from truestep.contracts import Batch
+from truestep.diagnose.leak_checks import label_shift, tokens_of
+from truestep.diagnose.pieces import copy_of
 from truestep.diagnose.probe import Finding, Probe
-from truestep.diagnose.trace import Call, tracing
+from truestep.diagnose.trace import Call, CallsOf, tracing
+from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.language_model import LanguageModel
+from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.regression import Regression
 from truestep.tensors import map_tensors, tensors_in
 
 Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
+ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
+DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
-def _traced_calls(clone: Probe, batch: Batch) -> list[Call]:
-    with torch.no_grad(), tracing(clone.model) as trace:
-        clone.outputs(replace(batch, inputs=map_tensors(batch.inputs, Tensor.clone)))
+def _traced_calls(probe: Probe, batch: Batch, seed: int = 0) -> list[Call]:
+    randomness.seed_all(seed, probe.device)
+    with tracing(probe.model) as trace:
+        probe.outputs(copy_of(batch))
     return trace.calls
 
 
@@ -44,25 +54,34 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
-    with probe.copied(training=False) as clone:
-        batch, before = clone.batch(), copy.deepcopy(clone.model.state_dict())
-        passes = [_traced_calls(clone, batch) for _ in range(2)]
-        after = clone.model.state_dict()
-        with torch.no_grad(), tracing(clone.model, _has_graph) as graphs:
-            clone.outputs(batch)
+    with probe.sandbox(training=False):
+        batch, before = probe.batch(), copy.deepcopy(probe.model.state_dict())
+        with CallsOf(*DROPOUTS) as dropouts:
+            passes = [_traced_calls(probe, batch, seed) for seed in range(2)]
+        after = copy.deepcopy(probe.model.state_dict())
+        with tracing(probe.model, _has_graph) as graphs:
+            probe.outputs(batch)
+    # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
+    is_built_in = isinstance(probe.task, CrossEntropy | Regression)
+    drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
+    place = _source_of_difference(passes[0], passes[1], lambda tensor: tensor)
     tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
-    changed = [name for name, value in tensors.items() if not torch.equal(value, after[name])]
+    changed = [name for name, value in tensors.items() if not _equal(value, after[name])]
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         mend = "Update it only if self.training, and let eval() reach every module."
         yield Finding("fault", changed[0], evidence, mend)
-    elif place := _source_of_difference(passes[0], passes[1], lambda tensor: tensor):
+    elif place and (is_built_in or drops_out):
         evidence = "Two evaluations of one batch differ, and here first: it is random under eval()."
         yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
-    if graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
+    if is_built_in and graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
         mend = "Remove torch.enable_grad from forward."
         yield Finding("fault", graphs.calls[-1].place, evidence, mend)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.layout != torch.strided or (a.shape == b.shape and a.allclose(b, 0, 0, equal_nan=True))
 
 
 def _has_graph(tensor: Tensor) -> Tensor:
@@ -70,10 +89,10 @@ def _has_graph(tensor: Tensor) -> Tensor:
 
 
 def examples_are_independent(probe: Probe) -> Iterator[Finding]:
-    with probe.copied(training=False) as clone:
-        batch = clone.batch()
+    with probe.sandbox(training=False):
+        batch = probe.batch(ODD_SIZE)
         size = len(batch)
-        if size < 2:
+        if size < 2 or any(tensor.shape[:1] != (size,) for tensor in tensors_in(batch.inputs)):
             return
         # Every second example becomes a copy of the next, and the others must not notice.
         order = torch.arange(size)
@@ -86,8 +105,8 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
             return tensor if kept(tensor) is None else tensor[order.to(tensor.device)]
 
         other = replace(batch, inputs=map_tensors(batch.inputs, reordered))
-        _randomise_zero_weights(clone)
-        passes = [_traced_calls(clone, b) for b in (batch, other)]
+        _randomise_zero_weights(probe)
+        passes = [_traced_calls(probe, b) for b in (batch, other)]
     if place := _source_of_difference(passes[0], passes[1], kept):
         yield Finding(
             "fault",
@@ -97,33 +116,35 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def _randomise_zero_weights(clone: Probe) -> None:
+def _randomise_zero_weights(probe: Probe) -> None:
     """A layer that starts at zero would hide all that comes before it."""
     with torch.no_grad():
-        for parameter in clone.model.parameters():
+        for parameter in probe.model.parameters():
             if not parameter.any():
                 parameter.normal_(0, 0.1)
 
 
 def no_look_ahead(probe: Probe) -> Iterator[Finding]:
-    batch = probe.batch(2)
-    tokens = next(tensors_in(batch.inputs), None)
-    if tokens is None or tokens.ndim != 2 or tokens.shape[1] < 2 or tokens.is_floating_point():
+    batch = probe.batch()
+    tokens, task = tokens_of(batch), probe.task
+    if tokens is None or tokens.shape[1] < 2:
         return
-    is_language_model = isinstance(probe.task, LanguageModel)
-    if not (is_language_model or _targets_are_next_tokens(tokens, batch.targets)):
+    is_shifted = isinstance(task, ModelLoss) and task.usage.divisor.kind == "shifted_labels"
+    is_on_text = isinstance(task, LanguageModel) and probe.data.spec.kind == "text"
+    if not (is_on_text or is_shifted or label_shift(batch) == 1):
         return
     half = tokens.shape[1] // 2
     changed = tokens.clone()
     changed[:, half:] = torch.where(tokens[:, half:] == tokens.max(), tokens.min(), tokens.max())
     inputs = map_tensors(batch.inputs, lambda tensor: changed if tensor is tokens else tensor)
     other = replace(batch, inputs=inputs)
-    with probe.copied(training=False) as clone:
-        _randomise_zero_weights(clone)
-        passes = [_traced_calls(clone, b) for b in (batch, other)]
+    with probe.sandbox(training=False):
+        _randomise_zero_weights(probe)
+        passes = [_traced_calls(probe, b) for b in (batch, other)]
 
     def earlier(tensor: Tensor) -> Tensor | None:
-        return tensor[:, :half] if tensor.shape[:2] == tokens.shape else None
+        is_per_token = tensor.shape[:2] == tokens.shape and tensor.ndim < 4  # unlike cached keys
+        return tensor[:, :half] if is_per_token else None
 
     if place := _source_of_difference(passes[0], passes[1], earlier):
         yield Finding(
@@ -132,10 +153,3 @@ def no_look_ahead(probe: Probe) -> Iterator[Finding]:
             "Outputs depend on later tokens, and here first, so the model can read its target.",
             "Give attention a causal mask (is_causal=True).",
         )
-
-
-def _targets_are_next_tokens(tokens: Tensor, targets: Any) -> bool:
-    if not isinstance(targets, Tensor) or targets.shape != tokens.shape:
-        return False
-    counted = targets[:, :-1] >= 0
-    return int(counted.sum()) > 3 and bool((targets[:, :-1] == tokens[:, 1:])[counted].all())

@@ -7,23 +7,25 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import Batch
-from truestep.data.examples import ArrayExamples
+from truestep.data.examples import ArrayExamples, unwrapped
 from truestep.diagnose.probe import Finding, Probe
 from truestep.tasks.classification import CrossEntropy
-from truestep.tensors import tensors_in
+from truestep.tensors import all_finite, tensors_in
 
 MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
 
 
 def _sample_ids(probe: Probe, split: str) -> Tensor:
-    is_array = isinstance(probe.data.splits[split], ArrayExamples)
+    is_array = isinstance(unwrapped(probe.data.splits[split]), ArrayExamples)
     return probe.spread_ids(MOST_IN_MEMORY if is_array else MOST_FETCHED, split)
 
 
 def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterator[Finding]:
     for role, value in (("input", batch.inputs), ("target", batch.targets)):
         for tensor in tensors_in(value):
-            if tensor.ndim and len(tensor) == len(batch) and not tensor.isfinite().all():
+            if tensor.shape[:1] == (len(batch),) and not all_finite(tensor):
+                if _copes(probe, batch):
+                    return
                 row, *rest = (~tensor.isfinite()).nonzero()[0].tolist()
                 column = f", column {', '.join(map(str, rest))}" if rest else ""
                 place = probe.data.locate(split, int(batch.ids[row])) + column
@@ -32,8 +34,14 @@ def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterato
                 return
 
 
+def _copes(probe: Probe, batch: Batch) -> bool:
+    """Code may well take NaN for a gap, or infinity for a mask."""
+    with probe.sandbox(training=False):
+        return all_finite(probe.mean_loss(batch))
+
+
 def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding]:
-    if not isinstance(probe.task, CrossEntropy):
+    if not isinstance(probe.task, CrossEntropy) or probe.task.soft_axis is not None:
         return
     classes, labels = probe.data.spec.outputs or 0, batch.targets.reshape(len(batch), -1)
     wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
@@ -56,7 +64,7 @@ def all_values(probe: Probe) -> Iterator[Finding]:
 
 def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
     """Each example's inputs as one row, before augmentation where that is truestep's."""
-    examples = probe.data.splits[split]
+    examples = unwrapped(probe.data.splits[split])
     for example in _sample_ids(probe, split).tolist():
         if isinstance(examples, ArrayExamples):
             row = example if examples.rows is None else int(examples.rows[example])
@@ -79,7 +87,9 @@ def splits_are_apart(probe: Probe) -> Iterator[Finding]:
             values.update(inputs[:1000].tolist())
     for split in [name for name in data.splits if name != "train"]:
         twins = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
-        if repeated := [(example, twin) for example, twin in twins if twin is not None]:
+        if values and (
+            repeated := [(example, twin) for example, twin in twins if twin is not None]
+        ):
             # Inputs of a few possible values repeat by chance.
             is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(twins))
             example, twin = repeated[0]

@@ -1,20 +1,24 @@
 """The routine by which experienced people find out why training is broken, in its order."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
+from torch import Tensor
 
 from truestep.diagnose import (
     behaviour_checks,
     data_checks,
+    layout_checks,
+    leak_checks,
     loss_checks,
     model_checks,
+    state_checks,
     training_checks,
 )
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
-from truestep.diagnose.probe import Finding, Probe
+from truestep.diagnose.input_checks import inputs_reach_the_model
+from truestep.diagnose.probe import Finding, Probe, tolerantly
 from truestep.diagnose.trace import tracing
 from truestep.diagnose.training_checks import NewTrainer
 from truestep.errors import UsageError
@@ -52,7 +56,8 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
             data_checks.all_values(probe),
             model_accepts_a_batch(probe),
             loss_accepts_the_outputs(probe),
-            model_checks.inputs_are_scaled(probe),
+            tolerantly(model_checks.inputs_are_scaled(probe)),
+            inputs_reach_the_model(probe),
         ],
     )
     device = Stage("All is on one device", [model_checks.one_device(probe)])
@@ -62,7 +67,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
     gradients = Stage(
         "Every parameter gets a healthy gradient",
         [
-            every_parameter_is_reached(probe, examples=256),
+            every_parameter_is_reached(probe),
             training_checks.gradients_are_healthy(new_trainer),
         ],
         needs=[first_loss],
@@ -82,8 +87,12 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         evaluation,
         logits,
         Stage(
-            "The loss suits any layout",
-            [loss_checks.loss_adds_up(probe), model_checks.batch_norm_has_a_batch(probe)],
+            "The loss and the metrics suit any layout",
+            [
+                layout_checks.loss_adds_up(probe),
+                layout_checks.metrics_are_means(probe),
+                model_checks.batch_norm_has_a_batch(probe),
+            ],
         ),
         Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
         Stage(
@@ -104,6 +113,18 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         ),
         Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
         Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
+        Stage(
+            "The model can't read its targets",
+            [
+                leak_checks.targets_are_not_inputs(probe),
+                training_checks.loss_stays_plausible(new_trainer, probe),
+            ],
+            needs=[gradients],
+        ),
+        Stage(
+            "A checkpoint holds all state",
+            [state_checks.data_is_repeatable(probe), state_checks.no_unsaved_state(probe)],
+        ),
         Stage("Two identical short runs agree", [training_checks.runs_agree(new_trainer)]),
     ]
     can_run = True
@@ -111,17 +132,18 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         if not can_run or not all(earlier.passed for earlier in stage.needs):
             yield stage.claim, None
             continue
-        findings = _run(stage)
+        # Once the model has trained for a few updates, an exception is the check's own problem.
+        findings = _run(stage.checks if stage in fundamental else map(tolerantly, stage.checks))
         severities = {finding.severity for finding in findings}
-        stage.passed = severities <= {"warning"}
+        stage.passed = severities <= {"untested", "warning"}
         if "fatal" in severities and stage in fundamental:
             can_run = False
         yield stage.claim, findings
 
 
-def _run(stage: Stage) -> list[Finding]:
+def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:
     findings: list[Finding] = []
-    for check in stage.checks:
+    for check in checks:
         try:
             findings += check
         except Exception as error:
@@ -152,9 +174,9 @@ def a_batch_loads(probe: Probe) -> Iterator[Finding]:
 
 def model_accepts_a_batch(probe: Probe) -> Iterator[Finding]:
     for training in (True, False):
-        with probe.copied(training=training) as clone, tracing(clone.model) as trace:
+        with probe.sandbox(training=training), tracing(probe.model, Tensor.detach) as trace:
             try:
-                clone.outputs(clone.batch())
+                probe.outputs(probe.batch())
             except Exception as error:
                 if not trace.running:
                     raise
@@ -173,7 +195,8 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
         if out_of_range := list(loss_checks.labels_fit_outputs(probe)):
             yield from out_of_range
             return
-        with probe.copied(training=True) as clone, torch.no_grad():
-            clone.mean_loss(clone.batch())
+        for training in (True, False):
+            with probe.sandbox(training=training):
+                probe.mean_loss(probe.batch())
     except Exception as error:
         yield finding_from(error, "the model's output and the loss")

@@ -1,5 +1,6 @@
 """Checks of the backward pass."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,25 +11,38 @@ from truestep.contracts import Batch
 from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import PROBE_SIZE, Finding, Probe, Severity
 from truestep.diagnose.trace import tracing
+from truestep.errors import UsageError
+from truestep.tensors import graph_nodes
+
+MOST_PASSES = 32  # for an expert that few examples reach, or a layer that is often dropped
+REENTRANT = (
+    "DistributedDataParallel can't see into a reentrant activation checkpoint. "
+    "Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
+)
 
 
-def every_parameter_is_reached(probe: Probe, examples: int = PROBE_SIZE) -> Iterator[Finding]:
-    with probe.copied(training=True) as clone:
+def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
+    trainable = {n: p for n, p in probe.model.named_parameters() if p.requires_grad}
+    with probe.sandbox(training=True):
         called = set()
-        for batch in clone.batches(min(examples, 4 * clone.largest_pass)):
-            with tracing(clone.model, lambda tensor: None) as trace:
-                loss = clone.mean_loss(batch)
+        for batch in _growing_sample(probe):
+            with tracing(probe.model, lambda tensor: None) as trace:
+                loss = probe.mean_loss(batch)
             called |= {call.name for call in trace.calls}
+            nodes = {node.name() for node in graph_nodes(loss)} if probe.uses_ddp else ()
+            if "CheckpointFunctionBackward" in nodes:
+                raise UsageError(REENTRANT)
             try:
                 if loss.requires_grad:
                     loss.backward()
             except RuntimeError as error:
                 if "inplace operation" not in str(error):
                     raise
-                yield _in_place_culprit(clone, batch)
+                yield _in_place_culprit(probe, batch)
                 return
-        trainable = {n: p for n, p in clone.model.named_parameters() if p.requires_grad}
-        unreached = [name for name, parameter in trainable.items() if parameter.grad is None]
+            if all(p.grad is not None or not p.requires_grad for p in trainable.values()):
+                break
+        unreached = [name for name, p in trainable.items() if p.grad is None and p.requires_grad]
         sparse = [name for name, p in trainable.items() if p.grad is not None and p.grad.is_sparse]
     if sparse:
         yield Finding("fatal", modules_of(sparse), "Its gradient is sparse.", "Set sparse=False.")
@@ -52,7 +66,15 @@ def every_parameter_is_reached(probe: Probe, examples: int = PROBE_SIZE) -> Iter
         )
 
 
-def _in_place_culprit(clone: Probe, batch: Batch) -> Finding:
+def _growing_sample(probe: Probe) -> Iterator[Batch]:
+    size = min(PROBE_SIZE, probe.largest_pass)
+    ids = probe.spread_ids(MOST_PASSES * size)
+    passes = math.ceil(len(ids) / size)
+    for number in range(passes):
+        yield probe.fetch(ids[number::passes])
+
+
+def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:
     """Watch the version of each tensor that autograd saves, and see in which module one moves."""
     saved: list[tuple[Tensor, int, str]] = []
     culprits: list[tuple[str, str]] = []
@@ -69,12 +91,12 @@ def _in_place_culprit(clone: Probe, batch: Batch) -> Finding:
             culprits.extend((here(), owner) for t, version, owner in saved if t._version != version)
 
     with (
-        tracing(clone.model, lambda tensor: None) as trace,
+        tracing(probe.model, lambda tensor: None) as trace,
         torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
         suppress(RuntimeError),
     ):
         trace.on_boundary = look
-        clone.mean_loss(batch)
+        probe.mean_loss(batch)
         look()
     place, owner = culprits[0] if culprits else ("the model", "an earlier operation")
     return Finding(

@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from truestep.diagnose.probe import Finding, Probe
-from truestep.diagnose.trace import place_of, size_only, tracing
+from truestep.diagnose.trace import size_only, tracing
 from truestep.errors import listed
-from truestep.models.batch_norm import batch_norms
+from truestep.models.batch_norm import BatchNorm, batch_norms
 from truestep.tasks.regression import Regression
-from truestep.tensors import magnitude, tensors_in
+from truestep.tensors import graph_nodes, magnitude, tensors_in
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -35,20 +34,29 @@ def one_device(probe: Probe) -> Iterator[Finding]:
 
 
 def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
-    known = set(probe.model.parameters())
+    """A list is also the usual way to keep a teacher out of a model, so only a gradient tells."""
+    known, hidden = set(probe.model.parameters()), {}
     for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
-            if attribute in ("_modules", "_parameters"):
-                continue
-            if hidden := [p for p in _parameters_in(value) if p.requires_grad and p not in known]:
-                count = sum(parameter.numel() for parameter in hidden)
-                yield Finding(
-                    "fatal",
-                    f"{name}.{attribute}".lstrip("."),
-                    f"This plain Python {type(value).__name__} hides {count:,} parameters, "
-                    "which would be neither trained nor saved.",
-                    "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.",
-                )
+            unknown = [p for p in _parameters_in(value) if p.requires_grad and p not in known]
+            if unknown and attribute not in ("_modules", "_parameters"):
+                hidden[f"{name}.{attribute}".lstrip(".")] = value, unknown
+    if not hidden:
+        return
+    with probe.sandbox(training=True):
+        reached = {
+            getattr(n, "variable", None) for n in graph_nodes(probe.mean_loss(probe.batch()))
+        }
+    for place, (value, unknown) in hidden.items():
+        if reached.intersection(unknown):
+            count = sum(parameter.numel() for parameter in unknown)
+            yield Finding(
+                "fatal",
+                place,
+                f"This plain Python {type(value).__name__} hides {count:,} parameters, "
+                "which would be neither trained nor saved.",
+                "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.",
+            )
 
 
 def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
@@ -62,12 +70,15 @@ def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
 
 
 def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
-    dense = [norm for norm in batch_norms(probe.model) if isinstance(norm, nn.BatchNorm1d)]
-    if probe.largest_pass == 1 and dense:
-        name = next(name for name, module in probe.model.named_modules() if module is dense[0])
+    if probe.largest_pass > 1 or not batch_norms(probe.model):
+        return
+    with probe.sandbox(training=True), tracing(probe.model, Tensor.size) as trace:
+        probe.outputs(probe.batch())
+        norms = [c for c in trace.calls if isinstance(c.module, BatchNorm) and c.module.training]
+    if alone := [call for call in norms if call.inputs[0].numel() == call.inputs[0][1]]:
         yield Finding(
             "fault",
-            place_of(name, dense[0]),
+            alone[0].place,
             "Every forward pass holds one example, so BatchNorm has no batch to normalise by.",
             "Raise trainer.micro_batch_size or trainer.batch_size, or use LayerNorm.",
         )
@@ -75,13 +86,9 @@ def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
 
 def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
     """Judged at the first layer with weights, since a model may standardise for itself."""
-    with (
-        probe.copied(training=True) as clone,
-        torch.no_grad(),
-        tracing(clone.model, size_only) as trace,
-    ):
-        batch = clone.batch()
-        clone.outputs(batch)
+    with probe.sandbox(training=True), tracing(probe.model, size_only) as trace:
+        batch = probe.batch()
+        probe.outputs(batch)
     weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
     first = next(weighted, None)
     inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1]
@@ -102,10 +109,10 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
 def units_are_alive(probe: Probe) -> Iterator[Finding]:
     """A unit is dead if it hands the next layer zero for every example."""
     alive: dict[tuple[str, str], Tensor] = {}
-    with probe.copied(training=True) as clone, torch.no_grad():
-        for batch in clone.batches(256):
-            with tracing(clone.model, lambda tensor: tensor != 0) as trace:
-                clone.outputs(batch)
+    with probe.sandbox(training=True):
+        for batch in probe.batches(256):
+            with tracing(probe.model, lambda tensor: tensor != 0) as trace:
+                probe.outputs(batch)
             layers = [call for call in trace.calls if isinstance(call.module, LAYERS_WITH_UNITS)]
             for before, call in pairwise(layers):
                 fired = next(tensors_in(call.inputs))

@@ -1,14 +1,23 @@
-"""The cheap checks that run before every training, on a copy, so that no bit of the run changes."""
+"""The cheap checks that run before every training. No bit of the run changes."""
 
-import torch
+import logging
 
-from truestep.diagnose import loss_checks, model_checks
+from truestep.diagnose import (
+    behaviour_checks,
+    layout_checks,
+    leak_checks,
+    loss_checks,
+    model_checks,
+    state_checks,
+)
 from truestep.diagnose.data_checks import values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
-from truestep.diagnose.probe import Probe
+from truestep.diagnose.input_checks import inputs_reach_the_model
+from truestep.diagnose.probe import Probe, tolerantly
 from truestep.engine.evaluation import Accumulator
-from truestep.engine.loader import is_out_of_memory
 from truestep.errors import UsageError, did_you_mean, listed
+
+log = logging.getLogger(__name__)
 
 CHEAP_CHECKS = (
     lambda probe: values_in_batch(probe, probe.batch()),
@@ -16,36 +25,54 @@ CHEAP_CHECKS = (
     loss_checks.labels_fit_outputs,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
-    loss_checks.loss_adds_up,
+    layout_checks.loss_adds_up,
+    layout_checks.metrics_are_means,
     model_checks.inputs_are_scaled,
     every_parameter_is_reached,
+    leak_checks.targets_are_not_inputs,
+    behaviour_checks.no_look_ahead,
+    state_checks.data_is_repeatable,
+    state_checks.no_unsaved_state,
 )
 
 
 def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
     """Raises on what would make training pointless, and returns the rest as warnings."""
+    state_checks.refuse_unloadable_state(probe)
+    checks = [check(probe) for check in CHEAP_CHECKS] if with_checks else []
     warnings = []
-    try:
-        for check in CHEAP_CHECKS if with_checks else ():
-            for finding in check(probe):
-                if finding.severity == "fatal":
-                    raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
+    for check in [*checks, inputs_reach_the_model(probe)]:
+        for finding in tolerantly(check):
+            if finding.severity == "fatal":
+                raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
+            if finding.severity == "untested":
+                log.debug(str(finding))
+            else:
                 warnings.append(str(finding))
-        _check_monitor(probe, monitor)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):  # the loop will meet that too, and knows what to do
-            raise
+    _refuse_unknown_monitor(probe, monitor)
     return warnings
 
 
-def _check_monitor(probe: Probe, monitor: str) -> None:
-    with probe.copied(training=False) as clone, torch.no_grad():
-        batch = clone.batch()
-        accumulator = Accumulator(clone.task)
-        accumulator.add(clone.outputs(batch), batch)
-    names = list(accumulator.finalise([accumulator.state()], "val").metrics)
+def _refuse_unknown_monitor(probe: Probe, monitor: str) -> None:
+    try:
+        with probe.sandbox(training=False):
+            batch = probe.batch()
+            accumulator = Accumulator(probe.task)
+            accumulator.add(probe.outputs(batch), batch)
+        names = list(accumulator.finalise([accumulator.state()], "val").metrics)
+    except UsageError:
+        raise
+    except Exception:  # if validation meets that too, it shows the traceback
+        return
     if monitor not in names:
         raise UsageError(
             f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "
             f"There are {listed(names)}."
         )
+
+
+def warn_if_loss_is_too_good(probe: Probe) -> None:
+    """The one check that needs a trained model."""
+    for finding in tolerantly(leak_checks.loss_is_not_too_good(probe)):
+        if finding.severity != "untested":
+            log.warning(str(finding))

@@ -1,10 +1,10 @@
 """What the checks look at, and what they find."""
 
-import copy
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -12,14 +12,17 @@ from torch import Tensor, nn
 
 from truestep import randomness
 from truestep.contracts import Batch, Task
+from truestep.data.examples import cast_floats
 from truestep.data.spec import Data
+from truestep.diagnose.object_state import ObjectState
 from truestep.diagnose.trace import tracing
+from truestep.errors import UsageError, reason_for
 from truestep.models.batch_norm import allow_lone_examples
-from truestep.tensors import tensors_in
+from truestep.modules import float_type, restore_modes, set_training
 
 PROBE_SIZE, TYPICAL_SIZE = 8, 32
-# The doctor fails on all but a warning. Only a fatal finding stops `train`.
-Severity = Literal["warning", "fault", "fatal"]
+# The doctor fails on a fault too, but only a fatal finding stops `train`.
+Severity = Literal["untested", "warning", "fault", "fatal"]
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,40 @@ class Finding:
         return f"{self.place}: {self.evidence} {self.mend}"
 
 
+def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
+    """A check tries what training never does, so code that trains may well fail in it."""
+    try:
+        yield from check
+    except UsageError:
+        raise
+    except Exception as error:
+        problem = reason_for(error).partition("\n")[0]
+        yield Finding("untested", "this check", f"It can't be run on this code ({problem}).", "")
+
+
 @dataclass
 class Probe:
+    """A run's model, task and data, on which anything may be tried inside `sandbox`."""
+
     model: nn.Module
     task: Task
     data: Data
     device: torch.device
-    largest_pass: int  # the most examples that one forward pass may hold
+    largest_pass: int  # the most examples that one training pass may hold
+    splits_batches: bool = False  # among ranks or micro-batches
+    uses_ddp: bool = False
+    kept_in_eval: Sequence[str] = ()
+
+    def materialise_lazy_layers(self) -> None:
+        """They learn their sizes from a first batch."""
+        if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
+            modes = {module: module.training for module in self.model.modules()}
+            self.model.eval()
+            batch = self.batch()
+            batch.inputs = cast_floats(batch.inputs, float_type(self.model))
+            with torch.no_grad():
+                self.outputs(batch)
+            restore_modes(self.model, modes)
 
     def spread_ids(self, count: int, split: str = "train") -> Tensor:
         size = len(self.data.splits[split])
@@ -60,48 +90,62 @@ class Probe:
         return self.task.forward(self.model, batch)
 
     def mean_loss(self, batch: Batch) -> Tensor:
-        weight = self.task.weight(batch) or 1
-        return self.task.loss(self.outputs(batch), batch).sum() / weight
+        """As training computes it, or, while the model is in eval(), as validation does."""
+        summed = self.summed_loss(batch)
+        return summed / (self.task.weight(batch) or 1) if self.task._divides_by_weight else summed
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        method = self.task.loss if self.model.training else self.task.validation_loss
+        loss = method(self.outputs(batch), batch)
+        if not isinstance(loss, Tensor):
+            kind = type(loss).__name__
+            raise UsageError(f"The task's {method.__name__} returned a {kind}, not a tensor.")
+        return loss.sum()
 
     @contextmanager
-    def copied(self, *, training: bool) -> Iterator["Probe"]:
-        """A probe on which anything may be tried without changing a bit of the run."""
-        with randomness.forked(self.device), ExitStack() as undo:
-            try:
-                model, task = copy.deepcopy((self.model, self.task))
-                backup = None
-            except Exception:  # it holds a lock, a file or a tensor with a graph
-                model, task = self.model, self.task
-                backup = copy.deepcopy(self.model.state_dict())
-            allow_lone_examples(model, undo)
-            try:
-                yield replace(self, model=model.train(training), task=task)
-            finally:
-                if backup is not None:
-                    model.load_state_dict(backup)
-                    model.zero_grad()
+    def sandbox(self, *, training: bool) -> Iterator[None]:
+        """Inside, the model is in training or in validation. Afterwards all is as it was."""
+        with randomness.forked(self.device), ExitStack() as undo, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # training will show those that are its own
+            undo.callback(self.state().restore)
+            undo.enter_context(torch.set_grad_enabled(training))
+            allow_lone_examples(self.model, undo)
+            self.model.zero_grad()
+            if training:
+                set_training(self.model, self.kept_in_eval)
+            else:
+                self.model.eval()
+            yield
+
+    def state(self) -> ObjectState:
+        return ObjectState({"model": self.model, "task": self.task})
+
+    def shake_weights(self) -> None:
+        """In the sandbox: an untrained model treats all examples nearly alike, which hides much."""
+        with torch.no_grad():
+            for weight in self.model.parameters():
+                if weight.ndim > 1 and weight.is_floating_point() and weight.numel():
+                    weight.add_(torch.randn_like(weight), alpha=weight[0].numel() ** -0.5)
 
     def typical_loss(self) -> float:
-        """Of the model as it is, over examples from all of the training split; 0 if not finite."""
-        with self.copied(training=False) as clone, torch.no_grad():
-            losses = [float(clone.mean_loss(batch)) for batch in clone.batches(TYPICAL_SIZE)]
-        return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0
+        """Of the model as it is, over examples from all of the training split; 0 if unknown."""
+        with suppress(Exception), self.sandbox(training=False):
+            losses = [self.mean_loss(batch).item() for batch in self.batches(TYPICAL_SIZE)]
+            return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0
+        return 0.0
 
     def work(self) -> int | None:
         """Roughly, the multiply-adds of one forward pass; None if it isn't on the CPU."""
         if self.device.type != "cpu":
             return None
-        with (
-            self.copied(training=False) as clone,
-            torch.no_grad(),
-            tracing(clone.model, lambda tensor: tensor.to("meta")) as trace,
-        ):
-            clone.outputs(clone.batch(1))
+        calls = []
+        with suppress(Exception), self.sandbox(training=False):
+            with tracing(self.model, Tensor.numel) as trace:
+                self.outputs(self.batch(1))
+            calls = trace.calls
         per_example = sum(parameter.numel() for parameter in self.model.parameters())
-        for call in trace.calls:
-            weight: Any = getattr(call.module, "weight", None)
-            is_matrix = isinstance(weight, Tensor) and weight.ndim > 1
-            if is_matrix and not isinstance(call.module, nn.Embedding):
-                produced = sum(output.numel() for output in tensors_in(call.outputs))
-                per_example += max(0, produced * math.prod(weight.shape[1:]) - weight.numel())
+        for call in calls:
+            weight: Any = dict(call.module.named_parameters(recurse=False)).get("weight")
+            if weight is not None and weight.ndim > 1 and not isinstance(call.module, nn.Embedding):
+                per_example += max(0, sum(call.outputs) * weight[0].numel() - weight.numel())
         return per_example * self.largest_pass

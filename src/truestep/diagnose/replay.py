@@ -13,7 +13,7 @@ from truestep.diagnose.trace import Call, tracing
 from truestep.engine.loop import Trainer
 from truestep.engine.precision import Precision
 from truestep.engine.rewind import NotFinite
-from truestep.errors import Diverged, listed
+from truestep.errors import Diverged, listed, reason_for
 from truestep.tensors import all_finite, tensors_in
 
 HUGE = 1e4  # no weight or standardised input of a healthy run comes near it
@@ -45,8 +45,8 @@ def _first_bad(record: object, field: Literal["value", "gradient"]) -> Tensor | 
     if isinstance(record, BadRows):
         rows = getattr(record, field)
         return rows if rows is not None and rows.any() else None
-    if isinstance(record, dict | list | tuple):
-        for item in record.values() if isinstance(record, dict) else record:
+    if isinstance(record, list | tuple):
+        for item in record:
             if (rows := _first_bad(item, field)) is not None:
                 return rows
     return None
@@ -56,7 +56,14 @@ def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
     """Collective: all ranks replay, and the first that has something to tell is heard."""
     if not isinstance(failure, NotFinite):
         return str(failure)
-    trainer.model.wrapped = trainer.model.eager  # a compiled graph would pass the hooks by
+    try:
+        with torch.compiler.set_stance("force_eager"):  # a compiled graph would pass the hooks by
+            return _replay(trainer, failure, locate)
+    except Exception as error:
+        return f"{failure} The update can't be replayed to find out why ({reason_for(error)})."
+
+
+def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     was_fp16 = trainer.precision.name == "fp16"
     if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
         trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
@@ -108,14 +115,17 @@ def _first_bad_gradient(calls: list[tuple[Call, Batch]], locate: Locate) -> str 
     """In the innermost module that got a finite gradient and has a bad one inside it."""
     bad = {c.name for c, _ in calls if _first_bad((c.inputs, c.outputs), "gradient") is not None}
     sound = [(c, batch) for c, batch in calls if _first_bad(c.outputs, "gradient") is None]
-    suspects = [(c, batch) for c, batch in sound if any(name.startswith(c.name) for name in bad)]
+    suspects = [(c, batch) for c, batch in sound if any(_is_in(name, c.name) for name in bad)]
     for call, batch in reversed(suspects):  # in backward the last call comes first
-        inside = f"{call.name}." if call.name else ""
-        if not any(c.name.startswith(inside) and c.name != call.name for c, _ in suspects):
+        if not any(_is_in(c.name, call.name) and c.name != call.name for c, _ in suspects):
             records = [(c.inputs, c.outputs) for c, b in reversed(calls) if b is batch]
             examples = _for_examples(_first_bad(records, "gradient"), batch, locate)
             return f"The gradient first went bad in {call.place}{examples}."
     return None
+
+
+def _is_in(name: str, outer: str) -> bool:
+    return not outer or f"{name}.".startswith(f"{outer}.")
 
 
 def _for_examples(rows: Tensor | None, batch: Batch, locate: Locate) -> str:

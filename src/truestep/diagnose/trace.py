@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from truestep.tensors import map_tensors
+from truestep.tensors import tensors_in
 
 
 def place_of(name: str, module: nn.Module) -> str:
@@ -21,8 +22,8 @@ def place_of(name: str, module: nn.Module) -> str:
 class Call:
     name: str
     module: nn.Module
-    inputs: Any
-    outputs: Any = None
+    inputs: list[Any]  # what was kept of each tensor
+    outputs: list[Any] = field(default_factory=list)
 
     @property
     def place(self) -> str:
@@ -52,12 +53,14 @@ def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iter
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         trace.on_boundary()
-        trace.running.append(Call(name, module, map_tensors((*args, *kwargs.values()), keep)))
+        trace.running.append(Call(name, module, list(map(keep, tensors_in((args, kwargs))))))
 
-    def leave(_module: nn.Module, _args: Any, outputs: Any) -> None:
+    def leave(module: nn.Module, _args: Any, outputs: Any) -> None:
         trace.on_boundary()
+        while trace.running[-1].module is not module:  # its forward has caught an exception
+            trace.running.pop()
         call = trace.running.pop()
-        call.outputs = map_tensors(outputs, keep)
+        call.outputs = list(map(keep, tensors_in(outputs)))
         trace.calls.append(call)
 
     with ExitStack() as hooks:
@@ -67,3 +70,17 @@ def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iter
                 hooks.enter_context(module.register_forward_pre_hook(on_enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield trace
+
+
+class CallsOf(TorchFunctionMode):
+    """Records the arguments with which these functions of PyTorch are called."""
+
+    def __init__(self, *functions: Callable[..., Any]) -> None:
+        super().__init__()
+        self._functions = functions
+        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._functions:
+            self.calls.append((args, kwargs or {}))
+        return func(*args, **(kwargs or {}))

@@ -1,13 +1,16 @@
 """Checks that need a few real updates."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from truestep.contracts import Batch
+from truestep.diagnose.leak_checks import label_shift, loss_is_not_too_good
 from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import Finding, Probe, Severity
 from truestep.engine.loop import Trainer
@@ -22,6 +25,7 @@ NewTrainer = Callable[[], AbstractContextManager[Trainer]]
 
 UPDATES = 4  # enough for the gradient to get past layers that start at zero
 OVERFIT_UPDATES = 200
+LONGEST_TRAINING = 10  # seconds
 
 
 def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
@@ -81,7 +85,9 @@ def _has_identical_units(weight: Tensor) -> bool:
 
 def _gradient_norms(trainer: Trainer, factor: float = 1.0) -> dict[str, float]:
     gradients = {n: p.grad for n, p in trainer.model.trainable.items() if p.grad is not None}
-    return {name: factor * float(gradient.double().norm()) for name, gradient in gradients.items()}
+    return {
+        name: factor * float(gradient.abs().double().norm()) for name, gradient in gradients.items()
+    }
 
 
 def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
@@ -145,18 +151,18 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     ids = _unlike_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
-        with probe.copied(training=False) as clone:
-            batches = [clone.fetch(part) for part in ids.split(clone.largest_pass)]
-            trainable = [p for p in clone.model.parameters() if p.requires_grad]
+        with probe.sandbox(training=False), torch.enable_grad():
+            batches = [probe.fetch(part) for part in ids.split(probe.largest_pass)]
+            trainable = [p for p in probe.model.parameters() if p.requires_grad]
             optimizer = torch.optim.Adam(trainable, rate)
-            for module in clone.model.modules():  # cuDNN refuses their backward under eval()
+            for module in probe.model.modules():  # cuDNN refuses their backward under eval()
                 module.training = isinstance(module, torch.nn.RNNBase)
             for update in range(OVERFIT_UPDATES):
-                summed = [clone.task.validation_loss(clone.outputs(b), b).sum() for b in batches]
-                weight = float(sum(clone.task.weight(batch) for batch in batches))
+                summed = [probe.summed_loss(batch) for batch in batches]
+                weight = float(sum(probe.task.weight(batch) for batch in batches))
                 loss = torch.stack(summed).sum() / max(1e-12, weight)
                 if update == 0:
-                    goal = _goal(clone, clone.fetch(ids), loss.item())
+                    goal = _goal(probe, probe.fetch(ids), loss.item())
                 if (reached := min(reached, loss.item())) <= goal:
                     return
                 optimizer.zero_grad()
@@ -174,23 +180,43 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
 def _unlike_pair(probe: Probe) -> Tensor:
     ids = probe.spread_ids(64)
     batch = probe.data.splits["train"].fetch(ids, 0)
-    inputs, targets = (
-        next(tensors_in(part), ids).reshape(len(ids), -1).double()
-        for part in (batch.inputs, batch.targets)
-    )
+    inputs, targets = _as_rows(batch.inputs, ids), _as_rows(batch.targets, ids)
     gap = torch.cdist(targets, targets)
     apart = torch.cdist(inputs, inputs) * (gap if isinstance(probe.task, Regression) else gap > 0)
     return ids[list(divmod(int(apart.argmax()), len(ids)))]
 
 
-def _goal(clone: Probe, batch: Batch, first_loss: float) -> float:
+def _as_rows(part: object, ids: Tensor) -> Tensor:
+    """Its first tensor with a row for each example; failing that, the examples' numbers."""
+    rows = (t for t in tensors_in(part) if t.shape[:1] == ids.shape and not t.is_complex())
+    return next(rows, ids).reshape(len(ids), -1).double().nan_to_num()
+
+
+def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Finding]:
+    """A language model that can read its targets learns to do so within a few updates."""
+    if label_shift(probe.batch()) is None:
+        return
+    with new_trainer() as trainer, suppress(Diverged):
+        deadline = time.monotonic() + LONGEST_TRAINING
+        while trainer.history.step < OVERFIT_UPDATES and time.monotonic() < deadline:
+            trainer.update()
+        yield from loss_is_not_too_good(replace(probe, model=trainer.model.bare, task=trainer.task))
+
+
+def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
     """Half of what the best answer gives that ignores the input, where that is known."""
-    if isinstance(clone.task, CrossEntropy) and batch.targets.numel() == 2:
-        examples = [clone.fetch(example) for example in batch.ids.split(1)]
-        weights = torch.tensor([float(clone.task.weight(example)) for example in examples])
+    if (
+        isinstance(probe.task, CrossEntropy)
+        and batch.targets.numel() == 2
+        and probe.task.soft_axis is None
+    ):
+        examples = [probe.fetch(example) for example in batch.ids.split(1)]
+        weights = torch.tensor([float(probe.task.weight(example)) for example in examples])
         entropy = float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum())
         return entropy / 2 or first_loss
-    if isinstance(clone.task, Regression):
+    if isinstance(probe.task, CrossEntropy) and probe.task.soft_axis is None:
+        return first_loss / 2
+    if isinstance(probe.task, Regression):
         middle = batch.targets.float().mean(0).expand_as(batch.targets)
-        return float(clone.task.loss(middle, batch) / clone.task.weight(batch)) / 2 or first_loss
-    return first_loss - abs(first_loss) / 2
+        return float(probe.task.loss(middle, batch) / probe.task.weight(batch)) / 2 or first_loss
+    return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near

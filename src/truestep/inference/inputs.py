@@ -9,7 +9,7 @@ import torch
 from truestep.contracts import Examples
 from truestep.data import arrays, images, text
 from truestep.data.encodings import new_file_encoding
-from truestep.data.examples import ArrayExamples
+from truestep.data.examples import ArrayExamples, CastExamples
 from truestep.data.idx import read_idx, read_idx_pair
 from truestep.data.npz import Archive
 from truestep.data.pixels import PixelTransform
@@ -101,4 +101,8 @@ def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
 def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
     keyword = spec.inputs[0]["keyword"]
-    return ArrayExamples(arrays.held(x), targets, transform=transform, keyword=keyword)
+    inputs = arrays.held(x)
+    if spec.kind == "custom" and x.dtype.kind == "f" and isinstance(inputs, torch.Tensor):
+        inputs = torch.tensor(x, dtype=getattr(torch, spec.inputs[0]["dtype"]))  # float64 stays so
+    examples = ArrayExamples(inputs, targets, transform=transform, keyword=keyword)
+    return CastExamples(examples, spec.casts)

@@ -17,13 +17,14 @@ from truestep.inference.trained_model import TrainedModel
 from truestep.randomness import new_generator
 from truestep.storage.files import atomic_write, write_text
 from truestep.tasks.language_model import continue_tokens
-from truestep.tensors import main_output, tensors_in
+from truestep.tensors import at_least_float32, main_output, tensors_in
 
 
 def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:
     """The model's raw outputs, or what the named layer gave on the way."""
     if layer is None:
-        return torch.cat([main_output(trained.run(batch)).float().cpu() for batch in batches])
+        outputs = torch.cat([main_output(trained.run(batch)).cpu() for batch in batches])
+        return at_least_float32(outputs.detach())
     layers = {name: module for name, module in trained.model.named_modules() if name}
     if layer not in layers:
         raise UsageError(
@@ -35,7 +36,7 @@ def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | Non
 
     def keep(_module: Any, _inputs: Any, outputs: Any) -> None:
         # A copy, since the next layer may work in place.
-        calls.append(next(tensors_in(outputs)).to("cpu", torch.float32, copy=True))
+        calls.append(next(tensors_in(outputs)).detach().to("cpu", torch.float32, copy=True))
 
     with layers[layer].register_forward_hook(keep):
         for batch in batches:

@@ -1,7 +1,7 @@
 """A trained model, with all that is needed to use it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from truestep.contracts import Batch, Examples, Task
 from truestep.data.spec import DataSpec
+from truestep.tasks.model_loss import ModelLoss
 
 
 @dataclass
@@ -20,7 +21,9 @@ class TrainedModel:
     batch_size: int
 
     def run(self, batch: Batch) -> Any:
-        with torch.inference_mode():
+        if isinstance(self.task, ModelLoss):  # which would give the model the stand-in targets
+            batch = replace(batch, targets=None)
+        with torch.no_grad():  # as in validation
             return self.task.forward(self.model, batch.to(self.device))
 
     def batches(self, examples: Examples) -> Iterator[Batch]:

@@ -1,5 +1,8 @@
 """What the model answers at a few moments, for the report: decision regions, or some text."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +17,10 @@ from truestep.observers.debug_config import WriteDetails
 from truestep.randomness import new_generator
 from truestep.tasks.classification import Classification
 from truestep.tasks.language_model import LanguageModel, continue_tokens
+from truestep.tasks.model_loss import ModelLoss
 from truestep.tensors import main_output
+
+log = logging.getLogger(__name__)
 
 GRID_SIDE = 80
 MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
@@ -27,13 +33,24 @@ def snapshots_for(
 ) -> list[Observer]:
     if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
         return [TextSample(trainer, data)]
-    if isinstance(trainer.task, Classification) and data.spec.input_shape == [2]:
+    natural = getattr(trainer.task, "natural", trainer.task)  # of a user's loss
+    has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
+    if has_logits and data.spec.input_shape == [2]:
         train = data.splits["train"]
         points = train.fetch(torch.linspace(0, len(train) - 1, MOST_POINTS).long().unique(), 0)
         is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
         if is_plane and points.targets.ndim == 1:
             return [DecisionRegions(trainer, data, points, largest_pass, write_details)]
     return []
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    """A model that trains on its data needn't take made-up inputs, such as a shorter prompt."""
+    try:
+        yield
+    except Exception as error:
+        log.debug(f"The report leaves out a picture of the model's answers: {error!r}")
 
 
 class Snapshots(Observer):
@@ -43,7 +60,8 @@ class Snapshots(Observer):
     def _logits(self, inputs: Tensor) -> Tensor:
         model = self._trainer.model
         batch = Batch(inputs.to(model.ranks.device), None, torch.arange(len(inputs)))
-        return main_output(self._trainer.task.forward(model.bare, batch)).float().cpu()
+        outputs = model.evaluation_pass(lambda: self._trainer.task.forward(model.bare, batch))
+        return main_output(outputs).detach().float().cpu()
 
     def of_best(self) -> dict[str, Any]:
         """Details for the report, taken while the model holds the best checkpoint's weights."""
@@ -65,7 +83,7 @@ class DecisionRegions(Snapshots):
         margin = 0.08 * (high - low).clamp(min=1e-6)
         corners = torch.stack([low - margin, high + margin])
         xs, ys = (torch.linspace(first, last, GRID_SIDE) for first, last in corners.T.tolist())
-        self._grid = torch.cartesian_prod(ys, xs).flip(1)
+        self._grid = torch.cartesian_prod(ys, xs).flip(1).to(points.inputs.dtype)
         # The axes show a table's own units, not the standardised ones.
         columns = [f for f in data.spec.encoding.get("features", []) if "std" in f]
         columns = columns if len(columns) == 2 else [{"mean": 0.0, "std": 1.0}] * 2
@@ -84,12 +102,13 @@ class DecisionRegions(Snapshots):
 
     def on_update(self, step: int) -> None:
         if step in self._moments:
-            with scoring(self._trainer.model, self._trainer.ema):
+            with _optional(), scoring(self._trainer.model, self._trainer.ema):
                 self._write_details(f"regions/{step}", self._regions())
 
     def of_best(self) -> dict[str, Any]:
-        with self._trainer.model.evaluating():
+        with _optional(), self._trainer.model.evaluating():
             return {"regions": self._regions()}
+        return {}
 
     def _regions(self) -> dict[str, Any]:
         logits = torch.cat([self._logits(part) for part in self._grid.split(self._largest_pass)])
@@ -110,8 +129,9 @@ class TextSample(Snapshots):
 
     def of_best(self) -> dict[str, Any]:
         prompt, encoding, generator = self._prompt, self._encoding, new_generator("sample")
-        with self._trainer.model.evaluating():
+        with _optional(), self._trainer.model.evaluating():
             tokens = continue_tokens(
                 self._logits, prompt, SAMPLE_TOKENS, encoding["context"], TEMPERATURE, generator
             )
-        return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}
+            return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}
+        return {}

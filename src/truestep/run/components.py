@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 
 from truestep.config.schema import Config
 from truestep.contracts import Examples, Task
+from truestep.data.examples import with_casts
 from truestep.data.spec import Data, DataSpec
+from truestep.diagnose.calibration import calibrate
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
 from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Evaluator
@@ -25,9 +27,11 @@ from truestep.models.batch_norm import allow_lone_examples
 from truestep.models.freezing import freeze
 from truestep.models.recompute import checkpoint_activations
 from truestep.models.transfer import load_initial_weights
+from truestep.modules import restore_modes
 from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
 from truestep.signals import StopRequest
+from truestep.tasks.user_loss import modules_of_task
 
 CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
@@ -48,30 +52,43 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     train = data.splits["train"]
     data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
     data.spec.reading_version = request.reading_version
+    if stored:
+        data.spec.loss_usage = stored.loss_usage
+        data = with_casts(data, stored.casts)
     if cached and not isinstance(config.data, CustomOption):  # a user's Dataset may carry state
         data_cache[key] = data
     return data
 
 
-def make_probe(config: Config, data: Data, model: nn.Module, task: Task, ranks: Ranks) -> Probe:
-    largest_pass = _largest_pass(config, config.trainer.batch_size, ranks)
-    return Probe(model, task, data, ranks.device, largest_pass)
+def prepare(
+    config: Config,
+    data: Data,
+    model: nn.Module,
+    task: Task,
+    ranks: Ranks,
+    undo: ExitStack,
+    *,
+    resuming: bool = False,
+) -> Probe:
+    """Put the model on the device with its first weights, and find out how the parts fit.
 
-
-def prepare_model(config: Config, probe: Probe, undo: ExitStack, *, resuming: bool = False) -> None:
-    """Put the model on the device, with its first weights, and freeze what should not train."""
-    model = probe.model
-    model.to(probe.device)
-    if isinstance(probe.task, nn.Module):
-        probe.task.to(probe.device)
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        model.eval()
-        with torch.no_grad():  # lazy layers learn their sizes from a first batch
-            probe.outputs(probe.batch())
+    `undo` gives a notebook's model back as it came.
+    """
+    undo.callback(restore_modes, model, {module: module.training for module in model.modules()})
+    for module in (model, *modules_of_task(task)):
+        module.to(ranks.device)
+    batch_size = config.trainer.batch_size
+    probe = Probe(model, task, data, ranks.device, _largest_pass(config, batch_size, ranks))
+    probe.splits_batches = probe.largest_pass < batch_size
+    probe.uses_ddp = config.distributed.mode(ranks.world_size) in ("ddp", "zero")
+    probe.materialise_lazy_layers()
     if config.init_from and not resuming:
-        labels = probe.data.spec.labels
+        labels = data.spec.labels
         load_initial_weights(model, Path(config.init_from), labels, partial=config.init_partial)
-    freeze(model, config.model.freeze, undo)
+    probe.kept_in_eval = freeze(model, config.model.freeze, undo)
+    if not resuming:  # else its checkpoint has the answers
+        calibrate(probe, is_users_model=isinstance(config.model, CustomOption))
+    return probe
 
 
 def typical_loss(config: Config, probe: Probe) -> float:
@@ -81,22 +98,20 @@ def typical_loss(config: Config, probe: Probe) -> float:
     return probe.typical_loss()
 
 
-def replicate(config: Config, model: nn.Module, ranks: Ranks, undo: ExitStack) -> Replica:
-    """The model as this rank trains it. `undo` gives a notebook's model back as it came."""
+def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Replica:
+    """The model as this rank trains it."""
     if config.trainer.activation_checkpointing:
-        checkpoint_activations(model, undo)
+        checkpoint_activations(probe.model, undo)
     mode = config.distributed.mode(ranks.world_size)
     if mode == "single":
-        replica = Replica(model, ranks)
+        replica = Replica(probe.model, ranks, probe.kept_in_eval)
     else:
         from truestep.engine.distributed import REPLICAS  # FSDP takes a second to import
 
-        replica = REPLICAS[mode](model, ranks)
-        freeze(replica.bare, config.model.freeze, undo)  # on CUDA, its BatchNorms are new
+        replica = REPLICAS[mode](probe.model, ranks, probe.kept_in_eval)
     allow_lone_examples(replica.bare, undo)
     if config.trainer.compile:
-        replica.compile()
-        undo.callback(torch.compiler.reset)
+        replica.compile(undo)
     return replica
 
 

@@ -33,7 +33,7 @@ class DryRun:
         self.config = parse_config(plain)
         self.config.check_launch(1)
         self.config.check_paths()
-        self._ranks, self._cleanup = Ranks(choose_device(config.device)), cleanup
+        self._ranks = Ranks(choose_device(config.device))
         cleanup.enter_context(working_in(Path.cwd()))
         cleanup.enter_context(global_switches(self._ranks.device, config.trainer.deterministic))
         cleanup.enter_context(randomness.forked(self._ranks.device))
@@ -47,18 +47,13 @@ class DryRun:
     def data(self) -> Data:
         return self._load_data()
 
-    def new_probe(self, data: Data) -> Probe:
-        config = self.config
+    def new_probe(self, data: Data | None = None) -> Probe:
+        config, data = self.config, data or self.data
         task_settings = config.task.settings(data)
         randomness.seed_all(config.seed, self._ranks.device)
         model = config.model.build(data.spec)
         task = config.task.build(data.spec, task_settings)
-        return components.make_probe(config, data, model, task, self._ranks)
-
-    def prepared_probe(self) -> Probe:
-        probe = self.new_probe(self.data)
-        components.prepare_model(self.config, probe, self._cleanup)
-        return probe
+        return components.prepare(config, data, model, task, self._ranks, ExitStack())
 
     @contextmanager
     def new_trainer(self) -> Iterator[Trainer]:
@@ -67,10 +62,9 @@ class DryRun:
         data = self._load_data() if isinstance(config.data, CustomOption) else self.data
         probe = self.new_probe(data)
         with ExitStack() as cleanup:
-            components.prepare_model(config, probe, cleanup)
             torch.set_num_threads(choose_threads(probe.work()) if threads == "auto" else threads)
-            replica = components.replicate(config, probe.model, self._ranks, cleanup)
+            replica = components.replicate(config, probe, self._ranks, cleanup)
             optimizer = config.optimizer.build(replica)
             yield components.build_trainer(
-                config, data, replica, probe.task, optimizer, cleanup, StopRequest()
+                config, probe.data, replica, probe.task, optimizer, cleanup, StopRequest()
             )

@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from truestep.config.schema import Config
+from truestep.contracts import Stateful
 from truestep.data.spec import Data
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.evaluation import Evaluator
@@ -22,13 +23,15 @@ def test_best_checkpoint(
 ) -> dict[str, float]:
     """The test metrics. It leaves the best weights in the model, and details for the report."""
     model, ranks = trainer.model, trainer.model.ranks
-    if trainer.validation is None:  # with nothing to choose by, the last weights are the best
+    if trainer.best.step is None or trainer.validation is None:  # nothing to choose by
+        if trainer.validation:
+            log.warning(f"{trainer.best.monitor} was never a number: the last weights are tested.")
         trainer.best.step = trainer.history.step
         checkpointer.save_best(trainer.state)
-    weights = ranks.from_main(_best_weights(recorder) if ranks.is_main else None)
-    if weights is None:
+    best = ranks.from_main(_best_state(recorder) if ranks.is_main else None)
+    if best is None:
         return {}
-    model.load_state_dict(weights)
+    load_scored_state(best, model, trainer.task)
 
     details: dict[str, Any] = {"step": trainer.best.step}
     metrics: dict[str, float] = {}
@@ -45,9 +48,18 @@ def test_best_checkpoint(
     return metrics
 
 
-def _best_weights(recorder: Recorder) -> dict[str, Any] | None:
+def load_scored_state(checkpoint: dict[str, Any], model: Stateful, task: object) -> None:
+    """The weights that were scored, and the state that the task had beside them."""
+    model.load_state_dict(scored_weights(checkpoint))
+    if isinstance(task, Stateful) and "task_state_dict" in checkpoint:
+        task.load_state_dict(checkpoint["task_state_dict"])
+
+
+def _best_state(recorder: Recorder) -> dict[str, Any] | None:
     try:
-        return scored_weights(read_run_checkpoint(recorder.files.best))
+        checkpoint = read_run_checkpoint(recorder.files.best)
     except DamagedCheckpoint as damage:
         log.warning(f"{damage} There are no test metrics.")
         return None
+    checkpoint.pop("optimizer_state_dict", None)  # the other ranks have no use for it
+    return checkpoint

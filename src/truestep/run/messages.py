@@ -27,9 +27,11 @@ def print_start(
     data: Data,
     start: Start,
     machine: dict[str, Any],
+    guesses: list[str],
     warnings: list[str],
 ) -> None:
-    log.info("\n  ".join([f"truestep: {job.shown}", *_banner(job, trainer, data, machine)]))
+    banner = [f"truestep: {job.shown}", *_banner(job, trainer, data, machine), *guesses]
+    log.info("\n  ".join(banner))
     if data.column_notes and start.checkpoint is None:
         notes = data.column_notes
         if len(notes) > MOST_COLUMNS:  # what was left out matters more than yet another number
@@ -59,7 +61,9 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
     )
     optimizer = f"{config.optimizer.label} at {config.optimizer.lr:g}"
     sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.splits.items())
-    task = "custom task" if config.task.name == "custom" else data.spec.task.replace("_", " ")
+    task = data.spec.task.replace("_", " ")
+    if config.task.name in ("custom", "model_loss"):
+        task = f"task {config.task.label}"
     return [
         f"{place}, precision {machine['precision']}",
         f"model {config.model.label}, {parameters:,} parameters{frozen}",

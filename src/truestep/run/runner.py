@@ -9,7 +9,8 @@ import torch
 from truestep import randomness
 from truestep.contracts import Observer
 from truestep.data.spec import Data
-from truestep.diagnose.preflight import preflight
+from truestep.diagnose.guesses import describe_guesses
+from truestep.diagnose.preflight import preflight, warn_if_loss_is_too_good
 from truestep.diagnose.probe import Probe
 from truestep.diagnose.replay import explain
 from truestep.engine.hardware import choose_threads
@@ -44,13 +45,14 @@ def run_job(
         randomness.seed_all(config.seed, ranks.device)
         model = config.model.build(data.spec)
         task = config.task.build(data.spec, task_settings)
-        probe = components.make_probe(config, data, model, task, ranks)
-        components.prepare_model(config, probe, cleanup, resuming=resuming)
+        probe = components.prepare(config, data, model, task, ranks, cleanup, resuming=resuming)
+        data = probe.data  # cast to the model's type, if need be
+        guesses = describe_guesses(probe)
         warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
         torch.set_num_threads(_threads(job, probe, start.earlier_threads(ranks)))
         typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
 
-        replica = components.replicate(config, model, ranks, cleanup)
+        replica = components.replicate(config, probe, ranks, cleanup)
         optimizer = config.optimizer.build(replica)
         trainer = components.build_trainer(
             config, data, replica, task, optimizer, cleanup, stop, typical_loss
@@ -59,7 +61,7 @@ def run_job(
 
         # Nothing can refuse the start any more, so the folder is written from here on.
         checkpointer = recorder.begin(trainer, data, task_settings, start, stop)
-        messages.print_start(job, trainer, data, start, recorder.machine, warnings)
+        messages.print_start(job, trainer, data, start, recorder.machine, guesses, warnings)
         start.checkpoint = None  # as large as the model and the optimizer together
         observers = recorder.attach(_observers(job, trainer, data, recorder, cleanup))
 
@@ -73,6 +75,8 @@ def run_job(
             summary = recorder.end("diverged", explain(trainer, divergence, data.locate))
         else:
             messages.warn_if_nothing_was_learnt(trainer)
+            if config.trainer.checks and ranks.world_size == 1:
+                warn_if_loss_is_too_good(probe)
             summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
         messages.print_end(job, summary)
         return summary

@@ -9,7 +9,6 @@ import torch
 
 from truestep import randomness
 from truestep.config.schema import Config, parse_config
-from truestep.contracts import Stateful
 from truestep.data.spec import DataSpec
 from truestep.engine.hardware import choose_device, global_switches
 from truestep.engine.ranks import Ranks
@@ -17,7 +16,9 @@ from truestep.environment import usable_cores
 from truestep.errors import UsageError
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import largest_evaluation_pass
-from truestep.storage.checkpoint_files import find_checkpoint, read_run_checkpoint, scored_weights
+from truestep.run.final_test import load_scored_state
+from truestep.storage.checkpoint_files import find_checkpoint, read_run_checkpoint
+from truestep.tasks.user_loss import modules_of_task
 from truestep.user_code import working_in
 
 
@@ -44,16 +45,13 @@ def open_saved_run(run: Path, which: str | None, device_name: str) -> Iterator[S
     ):
         torch.set_num_threads(min(checkpoint["machine"]["threads"], usable_cores()))
         model = config.model.build(spec)
+        task = config.task.build(spec, checkpoint["task_settings"])
         try:
-            model.load_state_dict(scored_weights(checkpoint))
+            load_scored_state(checkpoint, model, task)
         except RuntimeError as error:
             raise UsageError(f"The model's code has changed since this run. {error}") from None
-        task = config.task.build(spec, checkpoint["task_settings"])
-        if isinstance(task, Stateful) and "task_state_dict" in checkpoint:
-            task.load_state_dict(checkpoint["task_state_dict"])
-        if isinstance(task, torch.nn.Module):
-            task.to(device)
-        model.to(device)
+        for module in (model, *modules_of_task(task)):
+            module.to(device)
         model.eval()
         batch_size = largest_evaluation_pass(config, Ranks(device))
         yield SavedRun(TrainedModel(model, task, spec, device, batch_size), config, checkpoint)

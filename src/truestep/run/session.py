@@ -11,6 +11,7 @@ from truestep import randomness
 from truestep.config.schema import Config
 from truestep.console import routing_log
 from truestep.contracts import Observer
+from truestep.diagnose.gradient_checks import REENTRANT
 from truestep.engine.hardware import global_switches
 from truestep.engine.loader import is_out_of_memory
 from truestep.engine.ranks import Ranks
@@ -73,11 +74,19 @@ def _recording_failure(recorder: Recorder, group: SingleProcess) -> Iterator[Non
 
 @contextmanager
 def _explaining_failure(config: Config) -> Iterator[None]:
+    precision = config.precision.name
     try:
         yield
     except SystemExit as leaving:  # in the user's code; it would end a whole sweep
         raise RuntimeError(f"sys.exit({leaving.code!r}) was called") from leaving
     except (RuntimeError, MemoryError) as error:
+        if "could not create a primitive descriptor" in str(error) and precision != "fp32":
+            raise UsageError(
+                f"This processor has no {precision} kernel for one of the model's layers. "
+                f"Use precision=fp32 or precision=amp.\n{str(error).partition('. ')[0]}."
+            ) from error
+        if "mark a variable ready only once" in str(error):
+            raise UsageError(REENTRANT) from error
         if not is_out_of_memory(error):
             raise
         detail = str(error).partition("\n")[0][:300] or type(error).__name__

@@ -1,0 +1,56 @@
+"""What truestep took a user's code to mean, for the start of a run."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from truestep.diagnose.input_checks import meant_argument, unused_inputs
+from truestep.diagnose.probe import Probe
+from truestep.errors import listed
+from truestep.modules import parts_in_eval
+from truestep.tasks.classification import Classification
+from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.tensors import main_output
+
+
+def describe_guesses(probe: Probe) -> list[str]:
+    casts = probe.data.spec.casts
+    lines = [
+        f"the {role}' floats are cast to {kind}, for the model" for role, kind in casts.items()
+    ]
+    if probe.kept_in_eval:
+        lines.append(f"frozen, and kept in eval(): {listed(probe.kept_in_eval)}")
+    switched = [name for name in parts_in_eval(probe.model) if name not in probe.kept_in_eval]
+    if switched and probe.model.training:
+        lines.append(f"not frozen, so taken out of eval() to train: {listed(switched)}")
+    if isinstance(probe.task, ReducedLoss):
+        lines += _about_the_loss(probe.task)
+    if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
+        lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
+    with suppress(Exception):
+        lines += _about_the_classes(probe)
+    return lines
+
+
+def _about_the_loss(task: ReducedLoss) -> Iterator[str]:
+    usage = task.usage
+    way_out = "task.mean_over sets this" if isinstance(task, ModelLoss) else "a Task can say else"
+    yield f"the loss is {usage.divisor} ({way_out})"
+    if usage.takes_main_output:
+        yield "the loss gets the model's logits or first output, since it doesn't take all of them"
+    if usage.aligns_targets:
+        yield "the targets get the shape of the outputs"
+    if usage.takes_rows:
+        yield "the loss gets a row of logits for each label"
+
+
+def _about_the_classes(probe: Probe) -> Iterator[str]:
+    batch = probe.batch(1)
+    if isinstance(probe.task, Classification) and batch.targets.ndim > 1:
+        with probe.sandbox(training=False):
+            logits = main_output(probe.outputs(batch))
+        if logits.shape[:-1] == logits.movedim(1, -1).shape[:-1] == batch.targets.shape:
+            yield (
+                "the outputs' last dimension is taken for the classes "
+                "(task._target_=torch.nn.CrossEntropyLoss takes the second)"
+            )

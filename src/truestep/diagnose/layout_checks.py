@@ -1,0 +1,92 @@
+"""Losses and metrics that would change with the way in which batches are split."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from truestep.contracts import Batch
+from truestep.diagnose.pieces import Pieces, cut_pieces
+from truestep.diagnose.probe import Finding, Probe
+from truestep.tasks.classification import CrossEntropy
+from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.tasks.regression import Regression
+
+DRAWS = 3  # of a loss that is random, or of weights under which a metric may happen to be 0
+
+
+def loss_adds_up(probe: Probe) -> Iterator[Finding]:
+    """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
+    task = probe.task
+    if isinstance(task, CrossEntropy | Regression):
+        return
+    place = (
+        "the loss" if isinstance(task, ReducedLoss) else f"the task's loss ({type(task).__name__})"
+    )
+
+    def summed(batch: Batch) -> float:
+        return task.loss(probe.outputs(batch), batch).sum().item()
+
+    with probe.sandbox(training=False):
+        # On one pass a loss may well depend on the padding: it is that of the whole batch.
+        pieces = cut_pieces(probe, same_padding=not probe.splits_batches)
+        is_random = pieces.is_random(summed)
+        draws = [pieces.measure(summed) for _ in range(DRAWS if is_random else 1)]
+    count = len(pieces.parts)
+    whole = sum(whole for whole, _ in draws) / len(draws)
+    parts = sum(sum(parts) for _, parts in draws) / len(draws)
+    if count < 2 or not math.isfinite(whole + parts):
+        return
+    if math.isclose(whole, parts, rel_tol=1e-3, abs_tol=1e-5):
+        return
+    evidence = f"It gives {whole:.4g} for {count} examples, but {parts:.4g} for them one by one"
+    values = [value for _, parts in draws for value in parts]
+    if not isinstance(task, ReducedLoss) and _is_a_mean(whole, values, parts, is_random):
+        mend = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
+        yield Finding("fatal", place, f"{evidence}: it is a mean.", mend)
+    elif not is_random:
+        mend = (
+            "If it compares examples or counts padding, "
+            "keep the number of ranks and the sizes of the passes fixed."
+        )
+        yield Finding("warning", place, f"{evidence}, so it depends on the layout.", mend)
+
+
+def _is_a_mean(whole: float, values: list[float], total: float, is_random: bool) -> bool:
+    slack = 1e-4 * abs(whole)
+    is_among_them = min(values) - slack <= whole <= max(values) + slack
+    if is_random:  # then only a clear gap tells
+        return is_among_them and min(values) > 0 and whole < 0.3 * total
+    return is_among_them
+
+
+def metrics_are_means(probe: Probe) -> Iterator[Finding]:
+    """One number for a batch is taken as the mean over its examples, which an F1 score is not."""
+    with probe.sandbox(training=False):
+        batch = probe.batch()
+        metrics = probe.task.metrics(probe.outputs(batch), batch)
+        names = [name for name, value in metrics.items() if torch.as_tensor(value).ndim == 0]
+        pieces = cut_pieces(probe) if names else None
+        for _ in range(DRAWS):
+            for name in list(names):
+                if pieces and not _is_mean_over_examples(pieces, _metric(probe, name)):
+                    names.remove(name)
+                    yield Finding(
+                        "warning",
+                        f"the metric {name}",
+                        "It is one number for a batch, and not a mean over examples, "
+                        "so its value changes with trainer.eval_batch_size.",
+                        "Return a value for each example or token, whose exact mean is logged.",
+                    )
+            probe.shake_weights()
+
+
+def _metric(probe: Probe, name: str) -> Callable[[Batch], float]:
+    return lambda batch: float(probe.task.metrics(probe.outputs(batch), batch)[name])
+
+
+def _is_mean_over_examples(pieces: Pieces, value_of: Callable[[Batch], float]) -> bool:
+    if pieces.is_random(value_of):
+        return True
+    whole, parts = pieces.measure(value_of)
+    return math.isclose(whole, sum(parts) / len(parts), rel_tol=1e-3, abs_tol=1e-5)
