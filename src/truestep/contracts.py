@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -32,6 +33,16 @@ class Batch:
     def pin_memory(self) -> "Batch":
         inputs, targets = map_tensors((self.inputs, self.targets), Tensor.pin_memory)
         return Batch(inputs, targets, self.ids, self.filler)
+
+    def _rows(self, rows: slice) -> "Batch":
+        """Some of its examples, as they were collated. Each tensor must have a row for each."""
+
+        def has_rows(value: Any) -> bool:
+            is_plain_list = type(value) is list and all(type(v) in (int, float, str) for v in value)
+            return isinstance(value, Tensor) or (is_plain_list and len(value) == len(self))
+
+        inputs, targets = map_tensors((self.inputs, self.targets), itemgetter(rows), has_rows)
+        return Batch(inputs, targets, self.ids[rows], self.filler)
 
 
 class Task:

@@ -114,3 +114,10 @@ def graph_nodes(tensor: Tensor) -> set[Any]:
             found.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return found
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """NaN equals NaN here."""
+    if a.layout != torch.strided:
+        a, b = a.to_dense(), b.to_dense()
+    return a.shape == b.shape and a.dtype == b.dtype and a.allclose(b, 0, 0, equal_nan=True)

@@ -31,7 +31,7 @@ def evaluate(
         else:
             examples = _own_split(config, trained.spec, saved["data"], split)
         model = Replica(trained.model, Ranks(trained.device))
-        with closing(evaluation_loader(config, examples, model.ranks)) as loader:
+        with closing(evaluation_loader(config, trained.spec, examples, model.ranks)) as loader:
             metrics = Evaluator(split, model, trained.task, loader).score().metrics
     if json:
         say(strict_json(metrics))

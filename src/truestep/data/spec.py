@@ -34,6 +34,7 @@ class DataSpec:
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
     casts: dict[str, str] = field(default_factory=dict)  # of float `inputs` and `targets`
     loss_usage: dict[str, Any] = field(default_factory=dict)  # how a user's loss was seen to work
+    collates_whole: bool = False  # a batch is split after it is collated, not before
     reading_version: int = READING_VERSION  # a run keeps the rules with which it began
 
     def describe_inputs(self, batch: Batch) -> None:

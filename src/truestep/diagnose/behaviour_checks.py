@@ -19,7 +19,7 @@ from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.regression import Regression
-from truestep.tensors import map_tensors, tensors_in
+from truestep.tensors import are_equal, map_tensors, tensors_in
 
 Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
 ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
@@ -66,7 +66,7 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
     drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
     place = _source_of_difference(passes[0], passes[1], lambda tensor: tensor)
     tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
-    changed = [name for name, value in tensors.items() if not _equal(value, after[name])]
+    changed = [name for name, value in tensors.items() if not are_equal(value, after[name])]
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         mend = "Update it only if self.training, and let eval() reach every module."
@@ -78,10 +78,6 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
         mend = "Remove torch.enable_grad from forward."
         yield Finding("fault", graphs.calls[-1].place, evidence, mend)
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return a.layout != torch.strided or (a.shape == b.shape and a.allclose(b, 0, 0, equal_nan=True))
 
 
 def _has_graph(tensor: Tensor) -> Tensor:

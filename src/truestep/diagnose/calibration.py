@@ -8,12 +8,14 @@ import torch
 from truestep.contracts import Batch
 from truestep.data.examples import cast_floats, with_casts
 from truestep.diagnose.leak_checks import refuse_copying
-from truestep.diagnose.loss_usage import find_usage
+from truestep.diagnose.loss_usage import find_arguments, find_usage
+from truestep.diagnose.pieces import needs_whole_batches
 from truestep.diagnose.probe import Probe
 from truestep.modules import float_type
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.regression import Regression
+from truestep.tasks.user_loss import LossFunction
 from truestep.tensors import tensors_in
 
 
@@ -42,6 +44,9 @@ def calibrate(probe: Probe, *, is_users_model: bool) -> None:
     if "inputs" in casts and is_users_model and runs_without("inputs", probe.outputs):
         del casts["inputs"]
     apply_casts()
+    if isinstance(probe.task, LossFunction):
+        probe.task.use(find_arguments(probe, probe.task))
+    original.spec.collates_whole = probe.data.spec.collates_whole = needs_whole_batches(probe)
     if isinstance(probe.task, ReducedLoss):
         probe.task.use(find_usage(probe, probe.task))
         original.spec.loss_usage = probe.task.usage.to_plain()

@@ -71,7 +71,7 @@ def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
             yield example, np.asarray(examples.inputs[row]).ravel()
         else:
             tensors = tensors_in(examples.fetch(torch.tensor([example]), 0).inputs)
-            flat = [tensor.float().flatten() for tensor in tensors]
+            flat = [tensor.double().flatten() for tensor in tensors]
             yield example, torch.cat([torch.zeros(0), *flat]).numpy()
 
 

@@ -25,6 +25,10 @@ def describe_guesses(probe: Probe) -> list[str]:
         lines.append(f"not frozen, so taken out of eval() to train: {listed(switched)}")
     if isinstance(probe.task, ReducedLoss):
         lines += _about_the_loss(probe.task)
+    if probe.splits_batches and probe.data.spec.collates_whole:
+        lines.append(
+            "each rank collates whole batches and then cuts them: padding or chance matters"
+        )
     if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
         lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
     with suppress(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from truestep.contracts import Batch
-from truestep.diagnose.pieces import Pieces, cut_pieces
+from truestep.diagnose.pieces import Pieces, cut_pieces, has_own_collate
 from truestep.diagnose.probe import Finding, Probe
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.reduced_loss import ReducedLoss
@@ -18,7 +18,8 @@ DRAWS = 3  # of a loss that is random, or of weights under which a metric may ha
 def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
     task = probe.task
-    if isinstance(task, CrossEntropy | Regression):
+    is_built_in = isinstance(task, CrossEntropy | Regression)
+    if is_built_in and not (probe.splits_batches and has_own_collate(probe)):
         return
     place = (
         "the loss" if isinstance(task, ReducedLoss) else f"the task's loss ({type(task).__name__})"
@@ -41,7 +42,9 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
         return
     evidence = f"It gives {whole:.4g} for {count} examples, but {parts:.4g} for them one by one"
     values = [value for _, parts in draws for value in parts]
-    if not isinstance(task, ReducedLoss) and _is_a_mean(whole, values, parts, is_random):
+    if not (is_built_in or isinstance(task, ReducedLoss)) and _is_a_mean(
+        whole, values, parts, is_random
+    ):
         mend = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
         yield Finding("fatal", place, f"{evidence}: it is a mean.", mend)
     elif not is_random:

@@ -28,8 +28,6 @@ USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
 
 def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
     """If the loss can't be run at all, training will say why."""
-    if isinstance(task, LossFunction):
-        task.use(_find_arguments(probe, task))
     usage = replace(task.usage, metrics=None)
     if isinstance(task, ModelLoss) and task.mean_over != "auto":
         if task.mean_over != "examples" and not isinstance(probe.batch().targets, Tensor):
@@ -49,7 +47,7 @@ def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
     return usage
 
 
-def _find_arguments(probe: Probe, task: LossFunction) -> LossUsage:
+def find_arguments(probe: Probe, task: LossFunction) -> LossUsage:
     """As plain PyTorch would call it, if that works. Else with the least help that does."""
     as_written = LossUsage()
     helped = [replace(as_written, aligns_targets=True), replace(as_written, takes_rows=True)]

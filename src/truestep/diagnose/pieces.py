@@ -1,17 +1,21 @@
 """A batch beside its single examples, to see whether a loss or a metric adds up over them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from truestep import randomness
+from truestep.calling import PerExample
 from truestep.contracts import Batch
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
-from truestep.diagnose.probe import PROBE_SIZE, TYPICAL_SIZE, Probe
-from truestep.tensors import map_tensors, tensors_in
+from truestep.diagnose.probe import TYPICAL_SIZE, Probe
+from truestep.tensors import are_equal, map_tensors, tensors_in
 
+PIECES = 7  # a size that no other dimension is likely to have
 EVALUATION_ROOM = 4  # without gradients, a pass may hold this many training passes
 
 
@@ -35,13 +39,45 @@ def copy_of(batch: Batch) -> Batch:
 
 def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
     """Each part is collated by itself, as a micro-batch is, unless it is to keep its padding."""
-    singles = _unlike_examples(probe, min(PROBE_SIZE, EVALUATION_ROOM * probe.largest_pass))
+    singles = _unlike_examples(probe, min(PIECES, EVALUATION_ROOM * probe.largest_pass))
     whole = probe.fetch(torch.cat([single.ids for single in singles]))
-    tensors = list(tensors_in((whole.inputs, whole.targets)))
-    has_rows = bool(tensors) and all(tensor.shape[:1] == (len(whole),) for tensor in tensors)
-    if has_rows and (same_padding or _is_drawn_anew(probe, singles[0])):
-        singles = [_row(whole, index) for index in range(len(whole))]
+    has_same_padding = same_padding or probe.data.spec.collates_whole
+    if _has_rows(whole) and (has_same_padding or _is_drawn_anew(probe, singles[0])):
+        singles = _rows_of(whole)
     return Pieces(whole, singles)
+
+
+def needs_whole_batches(probe: Probe) -> bool:
+    """Whether an example's loss depends on what it is collated with, by padding or by chance.
+
+    If it does, and a collated batch can be cut into rows, micro-batches are cut that way.
+    """
+    if not has_own_collate(probe):
+        return False
+    with suppress(Exception), probe.sandbox(training=False):
+        probe.shake_weights()
+        singles = _unlike_examples(probe, PIECES)
+        whole = probe.fetch(torch.cat([single.ids for single in singles]))
+        if not _has_rows(whole):
+            return False
+        losses = []
+        for batch in [*singles, *_rows_of(whole)]:
+            randomness.seed_all(0, probe.device)
+            losses.append(probe.summed_loss(batch).item())
+        alone, together = torch.tensor(losses).chunk(2)
+        agree = alone.allclose(together, rtol=1e-5, atol=1e-6, equal_nan=True)
+        return not agree or collate_draws_numbers(probe)
+    return False
+
+
+def _has_rows(batch: Batch) -> bool:
+    tensors = list(tensors_in((batch.inputs, batch.targets)))
+    is_stacked = bool(tensors) and not isinstance(batch.inputs, PerExample)
+    return is_stacked and all(tensor.shape[:1] == (len(batch),) for tensor in tensors)
+
+
+def _rows_of(batch: Batch) -> list[Batch]:
+    return [batch._rows(slice(index, index + 1)) for index in range(len(batch))]
 
 
 def _unlike_examples(probe: Probe, count: int) -> list[Batch]:
@@ -63,15 +99,13 @@ def _is_dense(tensor: Tensor) -> bool:
 def _is_drawn_anew(probe: Probe, single: Batch) -> bool:
     again = probe.fetch(single.ids)
     pairs = zip(tensors_in(single.inputs), tensors_in(again.inputs), strict=True)
-    return collate_draws_numbers(probe) or not all(a.equal(b) for a, b in pairs if _is_dense(a))
+    return not all(are_equal(a, b) for a, b in pairs)
+
+
+def has_own_collate(probe: Probe) -> bool:
+    return getattr(unwrapped(probe.data.splits["train"]), "collate", None) is not None
 
 
 def collate_draws_numbers(probe: Probe) -> bool:
     examples = unwrapped(probe.data.splits["train"])
     return isinstance(examples, DatasetExamples) and examples.collate_draws_numbers()
-
-
-def _row(batch: Batch, index: int) -> Batch:
-    rows = slice(index, index + 1)
-    inputs, targets = map_tensors((batch.inputs, batch.targets), lambda tensor: tensor[rows])
-    return Batch(inputs, targets, batch.ids[rows])

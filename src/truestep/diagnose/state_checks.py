@@ -40,7 +40,7 @@ def data_is_repeatable(probe: Probe) -> Iterator[Finding]:
                 USE_GLOBAL_GENERATORS,
             )
             break
-    if probe.splits_batches and collate_draws_numbers(probe):
+    if probe.splits_batches and not probe.data.spec.collates_whole and collate_draws_numbers(probe):
         yield Finding(
             "warning",
             "data.collate",
@@ -81,7 +81,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
         def resumed(counter: Kept | None = None) -> list[float]:
             fresh.restore()
             if counter is not None and counter.holder is not None:
-                counter.holder[counter.key] += FAR_ON
+                counter.holder[counter.key] = FAR_ON
             for name, part in _stateful(probe).items():
                 part.load_state_dict(copy.deepcopy(saved[name]))
             return _losses(probe, later, 3)

@@ -18,7 +18,7 @@ from truestep.engine.replica import unclipping_factor
 from truestep.errors import Diverged
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
-from truestep.tensors import tensors_in
+from truestep.tensors import are_equal, tensors_in
 
 # The run as configured, built anew from its seed, at its peak rate from the first update on.
 NewTrainer = Callable[[], AbstractContextManager[Trainer]]
@@ -129,7 +129,7 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
                 trainer.update()
             runs[-1].append(_flat_weights(trainer))
     for (place, what), first, second in zip(stages.items(), *runs, strict=False):
-        if all(map(torch.equal, tensors_in(first), tensors_in(second))):
+        if all(map(are_equal, tensors_in(first), tensors_in(second))):
             continue
         on_gpu = place == "training" and trainer.model.ranks.device.type != "cpu"
         if on_gpu and not torch.are_deterministic_algorithms_enabled():

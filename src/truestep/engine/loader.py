@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,20 +28,27 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
 
 
+@dataclass
 class _Slices(Dataset[list[Batch]]):
-    """Maps a global batch to this rank's micro-batches, each collated on its own."""
+    """Maps a global batch to this rank's micro-batches."""
 
-    def __init__(self, examples: Examples, layout: Layout) -> None:
-        self.examples = examples
-        self.layout = layout
+    examples: Examples
+    layout: Layout
+    collates_whole: bool  # and then slices; else each micro-batch is collated by itself
 
     def __getitem__(self, whole: GlobalBatch) -> list[Batch]:
-        return [self._fetch(ids, whole) for ids in self.layout.slices(whole.ids)]
+        parts = self.layout.slices(whole.ids.shape[0])
+        if self.collates_whole:
+            take = self.examples.fetch(whole.ids, whole.seed)._rows
+        else:
+            take = partial(self._fetch, whole)
+        return [
+            take(rows) if rows.stop > rows.start else replace(take(slice(1)), filler=True)
+            for rows in parts
+        ]
 
-    def _fetch(self, ids: torch.Tensor, whole: GlobalBatch) -> Batch:
-        if ids.shape[0]:
-            return self.examples.fetch(ids, whole.seed)
-        return replace(self.examples.fetch(whole.ids[:1], whole.seed), filler=True)
+    def _fetch(self, whole: GlobalBatch, rows: slice) -> Batch:
+        return self.examples.fetch(whole.ids[rows], whole.seed)
 
 
 def _unchanged(micro_batches: Any) -> Any:
@@ -57,6 +65,7 @@ class Loader:
         *,
         workers: int = 0,
         may_shrink: bool = False,
+        collates_whole: bool = False,
     ) -> None:
         self.examples = examples.near(device)
         self.stream = stream
@@ -64,6 +73,7 @@ class Loader:
         self._device = device
         self._workers = workers
         self.may_shrink = may_shrink
+        self._collates_whole = collates_whole
         self._data_loader: DataLoader[Any] | None = None
         self._ahead: Generator[list[Batch], None, None] | None = None
 
@@ -77,7 +87,7 @@ class Loader:
             yield micro_batches if on_cpu else [batch.to(self._device) for batch in micro_batches]
 
     def _fetched(self) -> Iterator[list[Batch]]:
-        slices = _Slices(self.examples, self.layout)
+        slices = _Slices(self.examples, self.layout, self._collates_whole)
         if self.examples.in_memory:
             return map(slices.__getitem__, self.stream)
         if self._data_loader is None:

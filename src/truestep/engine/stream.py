@@ -72,10 +72,10 @@ class Layout:
     world_size: int = 1
     micro_batch_size: int | None = None
 
-    def slices(self, ids: Tensor) -> list[Tensor]:
+    def slices(self, size: int) -> list[slice]:
         """Equally many on every rank, so that collectives pair up. Some may be empty."""
-        per_rank = math.ceil(ids.shape[0] / self.world_size)
-        passes = math.ceil(per_rank / (self.micro_batch_size or per_rank))
-        if passes * self.world_size == 1:
-            return [ids]
-        return list(ids.tensor_split(passes * self.world_size)[self.rank :: self.world_size])
+        per_rank = math.ceil(size / self.world_size)
+        count = self.world_size * math.ceil(per_rank / (self.micro_batch_size or per_rank))
+        length, longer_ones = divmod(size, count)
+        starts = [index * length + min(index, longer_ones) for index in range(count + 1)]
+        return [slice(*starts[i : i + 2]) for i in range(self.rank, count, self.world_size)]

@@ -53,7 +53,7 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
     data.spec.reading_version = request.reading_version
     if stored:
-        data.spec.loss_usage = stored.loss_usage
+        data.spec.loss_usage, data.spec.collates_whole = stored.loss_usage, stored.collates_whole
         data = with_casts(data, stored.casts)
     if cached and not isinstance(config.data, CustomOption):  # a user's Dataset may carry state
         data_cache[key] = data
@@ -126,12 +126,13 @@ def build_trainer(
     typical_loss: float = 0.0,
 ) -> Trainer:
     settings, plan = config.trainer, training_plan(config, data)
-    loader = _loader(config, data.splits["train"], _training_stream(config, data), model.ranks)
+    stream = _training_stream(config, data)
+    loader = _loader(config, data.spec, data.splits["train"], stream, model.ranks)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
     validation = None
     if "val" in data.splits:
-        val_loader = evaluation_loader(config, data.splits["val"], model.ranks)
+        val_loader = evaluation_loader(config, data.spec, data.splits["val"], model.ranks)
         cleanup.callback(val_loader.close)
         validation = Evaluator("val", model, task, val_loader, ema, stop)
     elif settings.patience or config.scheduler.name == "plateau":
@@ -173,10 +174,10 @@ def _training_stream(config: Config, data: Data) -> BatchStream:
     return BatchStream(size, batch_size, config.seed, config.data.shuffle, config.data.drop_last)
 
 
-def evaluation_loader(config: Config, examples: Examples, ranks: Ranks) -> Loader:
+def evaluation_loader(config: Config, spec: DataSpec, examples: Examples, ranks: Ranks) -> Loader:
     """One pass, in order."""
     stream = BatchStream(len(examples), _evaluation_batch_size(config, ranks), endless=False)
-    return _loader(config, examples, stream, ranks)
+    return _loader(config, spec, examples, stream, ranks)
 
 
 def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
@@ -198,7 +199,9 @@ def _largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
 
 
-def _loader(config: Config, examples: Examples, stream: BatchStream, ranks: Ranks) -> Loader:
+def _loader(
+    config: Config, spec: DataSpec, examples: Examples, stream: BatchStream, ranks: Ranks
+) -> Loader:
     limit = config.trainer.micro_batch_size
     return Loader(
         examples,
@@ -207,4 +210,5 @@ def _loader(config: Config, examples: Examples, stream: BatchStream, ranks: Rank
         ranks.device,
         workers=config.data.num_workers,
         may_shrink=limit == "auto",
+        collates_whole=spec.collates_whole,
     )

@@ -37,7 +37,7 @@ def test_best_checkpoint(
     metrics: dict[str, float] = {}
     split = "val" if config.report and "test" not in data.splits else "test"  # for its pictures
     if split in data.splits:
-        with closing(evaluation_loader(config, data.splits[split], ranks)) as loader:
+        with closing(evaluation_loader(config, data.spec, data.splits[split], ranks)) as loader:
             scores = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop).score()
         details |= scores.details | {"split": split}
         metrics = scores.metrics if split == "test" else {}
