@@ -10,6 +10,7 @@ from truestep.commands.cli import main
 from truestep.engine.loop import Trainer
 
 os.environ.update(
+    TRANSFORMERS_VERBOSITY="error",  # its handler would write to an earlier test's stream
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_X_DISABLE_STATS="true",

@@ -34,7 +34,8 @@ def test_a_position_is_reached_without_replaying():
 @pytest.mark.parametrize("micro", [None, 1, 3, 100])
 def test_ranks_share_a_batch_exactly_in_equally_many_passes(micro):
     for size, ranks in itertools.product((1, 2, 7, 16), (1, 2, 3, 5)):
-        shares = [Layout(rank, ranks, micro).slices(torch.arange(size)) for rank in range(ranks)]
+        layouts = [Layout(rank, ranks, micro) for rank in range(ranks)]
+        shares = [[torch.arange(size)[rows] for rows in one.slices(size)] for one in layouts]
         assert sorted(torch.cat([part for share in shares for part in share]).tolist()) == list(
             range(size)
         )

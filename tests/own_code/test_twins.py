@@ -28,3 +28,10 @@ def test_the_table_has_every_loss_module():
     in_torch = {name for name in dir(nn) if name.endswith("Loss")}
     with_weights = {"AdaptiveLogSoftmaxWithLoss", "LinearCrossEntropyLoss"}  # parts of a model
     assert in_torch - with_weights == set(support.research.losses.MODULES)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in twin.CASES if not name.endswith(("sum", "none"))]
+)
+def test_the_doctor_finds_no_fault(cli, name):
+    assert "no fault, 0 warnings" in cli("doctor", *twin.overrides_for(name))

@@ -112,3 +112,34 @@ def assert_twins(run, name):
     logged = {key: run.summary["last"][key] for key in scores}
     assert logged == pytest.approx(scores, rel=TOLERANCE, abs=TOLERANCE)
     assert len(set(losses)) > 1 and losses[0] != losses[len(losses) // 2], "it has trained"
+
+
+def overrides_for(name):
+    """The same case, for the command line. It is built anew each time, as a user's would be."""
+    global current
+    current, case = name, build(name)
+    words = ["data._target_=support.twin.current_data", "model._target_=support.twin.current_model"]
+    words += ["task._target_=support.twin.current_task"] if case.task else []
+    words += ["data.collate=support.twin.current_collate"] if case.collate else []
+    words += [f"{key}={value}" for key, value in case.settings.items()]
+    return [*words, f"trainer.batch_size={BATCH}", "device=cpu"]
+
+
+def current_data():
+    global built
+    built = build(current)
+    return dict(zip(("train", "val"), built.parts(), strict=True))
+
+
+def current_model():
+    global built
+    built = build(current)
+    return built.model
+
+
+def current_task():
+    return built.task
+
+
+def current_collate(items):
+    return built.collate(items)

@@ -1,0 +1,62 @@
+"""A user's own code on two real ranks."""
+
+import json
+from pathlib import Path
+
+from support import ROOT, Run, finish, largest_difference, on_ranks, start, twin
+from support.research import libraries  # noqa: F401
+
+SPLIT = {"trainer.micro_batch_size": 3}
+TWINS = [
+    ("gpt2_with_uneven_padding", "ddp", SPLIT),
+    ("gpt2_with_uneven_padding", "fsdp", SPLIT),
+    ("t5_with_uneven_padding", "ddp", SPLIT),
+    ("t5_with_uneven_padding", "fsdp", SPLIT),
+    ("bert_masked_language_model", "zero", {"trainer.micro_batch_size": 1}),
+    ("bert_question_answering", "ddp", SPLIT),
+    ("lora", "ddp", {}),
+    ("NLLLoss-mean", "ddp", {"trainer.micro_batch_size": 1}),
+    ("MSELoss-sum", "zero", SPLIT),
+    ("task_that_reaches_into_the_model", "ddp", {}),
+    ("task_that_reaches_into_the_model", "fsdp", {}),
+    ("function_that_closes_over_the_model", "ddp", SPLIT),
+    ("gradient_penalty", "ddp", {}),
+    ("experts", "ddp", {"trainer.micro_batch_size": 1}),
+    ("frozen_backbone_in_eval", "ddp", {}),
+    ("tied_and_repeated_blocks", "fsdp", SPLIT),
+    ("float64_throughout", "ddp", {}),
+    ("tuple_of_images_for_a_model_with_an_optional_argument", "ddp", {}),
+]
+
+
+def test_twins():
+    plan = [(name, f"{name}-{mode}", {"distributed": mode, **more}) for name, mode, more in TWINS]
+    Path("plan.json").write_text(json.dumps(plan))
+    result = finish(start("plan.json", ranks=2, script=ROOT / "tests/support/many_twins.py"))
+    assert result.status == 0, result.output
+    for name, folder, _ in plan:
+        run = Run(Path(folder))
+        twin.assert_twins(run, name)
+        assert run.summary["world_size"] == 2 and not run.summary["warnings"], folder
+
+
+def test_what_the_ranks_cannot_do_is_named(train):
+    def command(model, *more):
+        code = [f"model._target_=support.cases.{model}", "data._target_=support.cases.Points"]
+        sizes = ["trainer.batch_size=2", "trainer.eval_batch_size=2", "trainer.max_steps=12"]
+        return [*code, *sizes, "device=cpu", "optimizer=sgd", *more]
+
+    reentrant = command("Recomputing", "+model.reentrant=true")
+    commands = [
+        [*reentrant, "hydra.run.dir=reentrant"],
+        [*reentrant, "trainer.checks=false"],
+        command("Experts", "distributed=fsdp"),
+        command("BlockExperts", "distributed=fsdp"),
+        command("BlockExperts", "distributed=zero", "hydra.run.dir=zero"),
+    ]
+    statuses, output = on_ranks(2, commands)
+    assert [min(pair) > 0 for pair in zip(*statuses, strict=True)] == [True] * 4 + [False], output
+    assert output.count("use_reentrant=False") >= 2 and not Path("reentrant").exists()
+    assert "some ranks use experts." in output and "some ranks call experts." in output
+    alone = train(*command("BlockExperts"))
+    assert largest_difference(Run(Path("zero")).weights, alone.weights) < 1e-5

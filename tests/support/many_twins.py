@@ -1,0 +1,11 @@
+"""Trains several of the twin table's cases on the ranks of one torchrun."""
+
+import json
+import sys
+from pathlib import Path
+
+from support import research, twin  # noqa: F401
+
+if __name__ == "__main__":
+    for name, folder, settings in json.loads(Path(sys.argv[1]).read_text()):
+        twin.fit(name, folder, settings)
