@@ -11,6 +11,7 @@ from truestep.console import say
 from truestep.contracts import Batch
 from truestep.data.paths import existing_path
 from truestep.data.text import read_new_text
+from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.formatting import counted, nearby
 from truestep.inference import outputs
@@ -60,12 +61,12 @@ def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[
     if trained.spec.kind == "text":
         window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
         return [outputs.as_batch(torch.tensor([window]))], []
-    path = existing_path(str(Path(source).expanduser().absolute()), "INPUT")
+    path = existing_path(str(expanded(source)), "INPUT")
     examples, files = unlabelled_examples(path, trained.spec)
     return trained.batches(examples), files
 
 
 def _prompt(source: str, trained: TrainedModel) -> list[int]:
-    path = Path(source).expanduser().absolute()
-    is_file = os.path.isfile(path)  # noqa: PTH113 (a prompt may be too long for a path)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
+    is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
     return outputs.prompt_tokens(read_new_text(path, trained.spec) if is_file else source, trained)

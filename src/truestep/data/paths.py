@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
+from truestep.environment import expanded
 from truestep.errors import UsageError
 
 WHOLE_FILE_LIMIT = 2**30  # larger files are fingerprinted by their size and by samples
 
 
 def existing_path(path: str, key: str = "data.path") -> Path:
-    found = Path(path).expanduser()
+    found = expanded(path)
     if not found.exists():
         raise UsageError(f"{key}: {found} does not exist.")
     if not os.access(found, os.R_OK):

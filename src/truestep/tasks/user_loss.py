@@ -48,13 +48,14 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         """With its settings bound; None if `_target_` is something that makes a task."""
         if self._given is not None or not inspect.isfunction(target := self.locate("task")):
             return None
+        positional = self.positional("task")
         known = {*(self.model_extra or ()), *spec.sizes()}
-        unknown = [name for name in _required(target) if name not in known]
+        unknown = [name for name in _required(target)[len(positional) :] if name not in known]
         if len(unknown) < 2:
             return None
         settings = self.arguments("task")
-        user_code.fitted_arguments(target, settings, "task", dict.fromkeys(unknown, ...))
-        return partial(target, **settings)
+        user_code.missing_arguments(target, settings, "task", positional)  # refuses unknown ones
+        return partial(target, *positional, **settings)
 
 
 def modules_of_task(task: Any) -> list[nn.Module]:
