@@ -78,7 +78,7 @@ def assert_same_run(a, b):
 
 def largest_difference(a, b):
     assert a.keys() == b.keys()
-    return max(float((a[key].double() - b[key].double()).abs().max()) for key in a)
+    return max(float((a[key].cdouble() - b[key].cdouble()).abs().max()) for key in a)
 
 
 def contents(folder):
