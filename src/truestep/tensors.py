@@ -73,8 +73,13 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Sparse and nested tensors lack most operations."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def all_finite(value: Any) -> bool:
-    return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.layout == torch.strided)
+    return all(bool(t.isfinite().all()) for t in tensors_in(value) if is_dense(t))
 
 
 def precise_sum(values: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ def main_output(outputs: Any) -> Tensor:
 
 def magnitude(value: Any) -> float:
     """The largest root mean square of the float tensors in it."""
-    floats = [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
+    floats = [t for t in tensors_in(value) if is_dense(t) and t.is_floating_point() and t.numel()]
     return max((t.float().square().mean().sqrt().item() for t in floats), default=0.0)
 
 

@@ -10,7 +10,7 @@ from truestep.contracts import Batch
 from truestep.data.examples import ArrayExamples, unwrapped
 from truestep.diagnose.probe import Finding, Probe
 from truestep.tasks.classification import CrossEntropy
-from truestep.tensors import all_finite, tensors_in
+from truestep.tensors import all_finite, is_dense, tensors_in
 
 MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
 
@@ -43,12 +43,13 @@ def _copes(probe: Probe, batch: Batch) -> bool:
 def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding]:
     if not isinstance(probe.task, CrossEntropy) or probe.task.soft_axis is not None:
         return
-    classes, labels = probe.data.spec.outputs or 0, batch.targets.reshape(len(batch), -1)
+    classes, labels = probe.data.spec.outputs or 0, batch.targets
     wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
     if wrong.any():
-        row, column = wrong.nonzero()[0].tolist()
-        place = probe.data.locate(split, int(batch.ids[row]))
-        evidence = f"The label {labels[row, column]} is out of range: 0 to {classes - 1}."
+        place = f"a batch of the {split} split"
+        if len(labels) == len(batch):  # not so for the nodes of graphs
+            place = probe.data.locate(split, int(batch.ids[wrong.nonzero()[0, 0]]))
+        evidence = f"The label {labels[wrong][0]} is out of range: 0 to {classes - 1}."
         yield Finding("fatal", place, evidence, "Mend it, or set task.ignore_index.")
 
 
@@ -71,7 +72,7 @@ def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
             yield example, np.asarray(examples.inputs[row]).ravel()
         else:
             tensors = tensors_in(examples.fetch(torch.tensor([example]), 0).inputs)
-            flat = [tensor.double().flatten() for tensor in tensors]
+            flat = [tensor.double().flatten() for tensor in tensors if is_dense(tensor)]
             yield example, torch.cat([torch.zeros(0), *flat]).numpy()
 
 

@@ -1,7 +1,6 @@
 """Checks of a model's structure, and of what flows through it."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from truestep.diagnose.trace import size_only, tracing
 from truestep.errors import listed
 from truestep.models.batch_norm import BatchNorm, batch_norms
 from truestep.tasks.regression import Regression
-from truestep.tensors import graph_nodes, magnitude, tensors_in
+from truestep.tensors import graph_nodes, is_dense, magnitude, tensors_in
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -91,7 +90,7 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
         probe.outputs(batch)
     weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
     first = next(weighted, None)
-    inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1]
+    inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1 and is_dense(t)]
     if first and inputs and (size := magnitude(first.inputs)) and not 1e-3 < size < 30:
         place = "the inputs"
         if inputs[0].ndim == 2 and size > 1:
@@ -108,24 +107,28 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
 
 def units_are_alive(probe: Probe) -> Iterator[Finding]:
     """A unit is dead if it hands the next layer zero for every example."""
-    alive: dict[tuple[str, str], Tensor] = {}
+    alive: dict[str, Tensor] = {}
+    feeders: dict[str, str | None] = {}
     with probe.sandbox(training=True):
         for batch in probe.batches(256):
             with tracing(probe.model, lambda tensor: tensor != 0) as trace:
                 probe.outputs(batch)
             layers = [call for call in trace.calls if isinstance(call.module, LAYERS_WITH_UNITS)]
-            for before, call in pairwise(layers):
-                fired = next(tensors_in(call.inputs))
-                if next(tensors_in(before.outputs)).any():  # a layer that starts at zero wakes up
-                    axis = -1 if isinstance(call.module, nn.Linear) else 1
-                    units = fired.movedim(axis, 0).reshape(fired.shape[axis], -1).any(1)
-                    key = before.place, call.place
-                    alive[key] = alive.get(key, units) | units
-    for (before_place, place), units in alive.items():
-        if (dead := 1 - float(units.float().mean())) > 0.7:
+            for before, call in zip([None, *layers], layers, strict=False):
+                if not call.inputs:
+                    continue
+                axis = -1 if isinstance(call.module, nn.Linear) else 1
+                fired = call.inputs[0].movedim(axis, 0)
+                units = fired.reshape(len(fired), -1).any(1)
+                alive[call.place] = alive.get(call.place, units) | units
+                # A layer that starts at zero wakes up. The first layer is fed by the data.
+                feeder = before.place if before and before.outputs[0].any() else None
+                feeders.setdefault(call.place, feeder)
+    for place, units in alive.items():
+        if (feeder := feeders[place]) and (dead := 1 - float(units.float().mean())) > 0.7:
             yield Finding(
                 "fault" if dead > 0.9 else "warning",
-                before_place,
+                feeder,
                 f"{dead:.0%} of the units between it and {place} are dead: zero for every example.",
                 "Check its bias and initial weights, or use leaky_relu or gelu.",
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from truestep.tensors import tensors_in
+from truestep.tensors import is_dense, tensors_in
 
 
 def place_of(name: str, module: nn.Module) -> str:
@@ -48,19 +48,22 @@ def size_only(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iterator[Trace]:
-    """`keep` says what to record of each tensor."""
+    """`keep` says what to record of each dense tensor."""
     trace = Trace()
+
+    def kept(value: Any) -> list[Any]:
+        return [keep(tensor) for tensor in tensors_in(value) if is_dense(tensor)]
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         trace.on_boundary()
-        trace.running.append(Call(name, module, list(map(keep, tensors_in((args, kwargs))))))
+        trace.running.append(Call(name, module, kept((args, kwargs))))
 
     def leave(module: nn.Module, _args: Any, outputs: Any) -> None:
         trace.on_boundary()
         while trace.running[-1].module is not module:  # its forward has caught an exception
             trace.running.pop()
         call = trace.running.pop()
-        call.outputs = list(map(keep, tensors_in(outputs)))
+        call.outputs = kept(outputs)
         trace.calls.append(call)
 
     with ExitStack() as hooks:

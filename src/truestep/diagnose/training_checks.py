@@ -61,11 +61,14 @@ def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
     if not (norms := {name: norm for name, norm in matrices.items() if norm}):
         return
     least, most = min(norms, key=norms.__getitem__), max(norms, key=norms.__getitem__)
+    # A gradient vanishes on its way back, so in all earlier layers too. That of an untrained
+    # attention's keys is tiny by itself.
+    earlier = list(norms.values())[: list(norms).index(least) + 1]
     if norms[most] > 1e3 * max(1.0, loss):
         evidence = f"Its gradient explodes: the norm is {norms[most]:.3g} at a loss of {loss:.3g}."
         mend = "Use smaller weights (model.init) or normalisation."
         yield Finding("fault", modules_of([most]), evidence, mend)
-    elif norms[least] < 1e-4 * norms[most]:
+    elif max(earlier) < 1e-4 * norms[most]:
         yield Finding(
             "fault" if norms[least] < 1e-6 * norms[most] else "warning",
             modules_of([least]),
