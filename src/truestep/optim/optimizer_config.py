@@ -80,11 +80,13 @@ class OptimizerConfig(Option):
         """Whether the optimizer has a fused kernel for these parameters."""
         if model.is_sharded and kind in (torch.optim.SGD, torch.optim.Adagrad):
             return False  # only the fused Adams know sharded tensors
+        # In 16 bits the fused kernels round otherwise, and SGD's on CPU leaves weights unchanged.
+        types = {parameter.dtype for parameter in model.trainable.values()}
         devices = ["cpu"] if kind is torch.optim.Adagrad else ["cpu", "cuda", "mps"]
         return (
             "fused" in inspect.signature(kind).parameters
             and model.ranks.device.type in devices
-            and all(parameter.is_floating_point() for parameter in model.trainable.values())
+            and types <= {torch.float32, torch.float64}
         )
 
     def _parameter_groups(self, model: Replica) -> list[dict[str, Any]]:
