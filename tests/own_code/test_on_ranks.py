@@ -52,11 +52,13 @@ def test_what_the_ranks_cannot_do_is_named(train):
         [*reentrant, "trainer.checks=false"],
         command("Experts", "distributed=fsdp"),
         command("BlockExperts", "distributed=fsdp"),
+        command("Pruned", "distributed=fsdp"),
         command("BlockExperts", "distributed=zero", "hydra.run.dir=zero"),
     ]
     statuses, output = on_ranks(2, commands)
-    assert [min(pair) > 0 for pair in zip(*statuses, strict=True)] == [True] * 4 + [False], output
+    assert [min(pair) > 0 for pair in zip(*statuses, strict=True)] == [True] * 5 + [False], output
     assert output.count("use_reentrant=False") >= 2 and not Path("reentrant").exists()
     assert "some ranks use experts." in output and "some ranks call experts." in output
+    assert "would lose its gradient hooks" in output
     alone = train(*command("BlockExperts"))
     assert largest_difference(Run(Path("zero")).weights, alone.weights) < 1e-5

@@ -281,3 +281,9 @@ class SavedAnnealed(Annealed):
 
     def load_state_dict(self, state):
         self.updates = state["updates"]
+
+
+class Pruned(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.weight.register_hook(lambda gradient: gradient * torch.tensor([1, 0, 1, 0]))

@@ -83,6 +83,11 @@ class FullySharded(DistributedReplica):
                 f"distributed=fsdp can't shard the scalar parameter {scalars[0]}. "
                 "Give it the shape (1,), or use distributed=zero."
             )
+        if hooked := [name for name, p in model.named_parameters() if _has_hooks(p)]:
+            raise UsageError(
+                f"distributed=fsdp replaces {hooked[0]} by a sharded parameter, "
+                "which would lose its gradient hooks. Use distributed=zero or ddp."
+            )
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
             dist.broadcast(parameter.data, src=0)
@@ -140,6 +145,10 @@ class FullySharded(DistributedReplica):
                 for key, value in state.items()
             }
         )
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)  # no public way
 
 
 def _blocks_with_own_weights(model: nn.Module) -> dict[str, nn.Module]:
