@@ -1,11 +1,12 @@
 """How a batch's inputs become the arguments of a model's `forward`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -16,10 +17,21 @@ class PerExample(tuple[Any, ...]):
     """A tuple with an entry for each example, as `zip(*items)` makes. It is one argument."""
 
 
+class WholeDict(dict[str, Any]):
+    """A dict that is one argument, whatever its keys."""
+
+
+def as_arguments(inputs: Any, way: str | None) -> Any:
+    """For a model that fails on what its signature suggests: `one` argument, or `several`."""
+    if way == "one" and type(inputs) in (dict, tuple):
+        return WholeDict(inputs) if isinstance(inputs, dict) else PerExample(inputs)
+    return tuple(inputs) if way == "several" and type(inputs) is list else inputs
+
+
 def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
     """A tuple or dict is taken apart if `forward` takes its parts, and else arrives whole."""
     signature = forward_signature(model)
-    if isinstance(inputs, dict):
+    if isinstance(inputs, Mapping) and not isinstance(inputs, WholeDict):
         return _from_dict(signature, inputs)
     if isinstance(inputs, list | tuple) and not isinstance(inputs, PerExample | PackedSequence):
         stays_whole = isinstance(inputs, list) and accepts(signature, inputs)
@@ -28,13 +40,15 @@ def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
     return (inputs,), {}
 
 
-def _from_dict(signature: inspect.Signature, inputs: dict[str, Any]) -> Arguments:
+def _from_dict(signature: inspect.Signature, inputs: Mapping[str, Any]) -> Arguments:
     named = {key: value for key, value in inputs.items() if key in signature.parameters}
     if takes_any_keyword(signature) and accepts(signature, **inputs):
-        return (), inputs
+        return (), dict(inputs)
     if named or not accepts(signature, inputs):
-        return (), named or inputs
-    return (tuple(inputs.values()) if len(inputs) == 1 else (inputs,)), {}
+        return (), named or dict(inputs)
+    if isinstance(inputs, dict) and len(inputs) == 1:
+        return tuple(inputs.values()), {}
+    return (inputs,), {}
 
 
 def takes_any_keyword(signature: inspect.Signature) -> bool:
@@ -51,6 +65,9 @@ def accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
 
 def forward_signature(model: nn.Module) -> inspect.Signature:
     model = getattr(model, "_orig_mod", model)  # one that its user has compiled
+    if own := vars(model).get("forward"):  # replaced on the instance
+        with suppress(ValueError):  # TorchScript's has no signature
+            return inspect.signature(own)
     return _without_self(inspect.getattr_static(type(model), "forward"))
 
 
@@ -62,3 +79,13 @@ def _without_self(forward: Callable[..., Any]) -> inspect.Signature:
     if parameters[0].kind is parameters[0].VAR_POSITIONAL:
         return inspect.Signature(parameters)
     return inspect.Signature(parameters[1:])
+
+
+def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def kind(value: Any) -> str:
+        if isinstance(value, Tensor) and not value.is_nested:
+            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return type(value).__name__
+
+    parts = [*map(kind, args), *(f"{name}={kind(value)}" for name, value in kwargs.items())]
+    return f"model({', '.join(parts)})"

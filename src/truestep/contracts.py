@@ -8,7 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from truestep.calling import arguments_for
+from truestep.calling import arguments_for, describe_call
+from truestep.errors import add_note
 from truestep.tensors import map_tensors, to_device
 
 IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
@@ -55,7 +56,12 @@ class Task:
         if isinstance(batch.inputs, Tensor):
             return model(batch.inputs)
         args, kwargs = arguments_for(model, batch.inputs)
-        return model(*args, **kwargs)
+        try:
+            return model(*args, **kwargs)
+        except Exception as error:  # its traceback would not show how the batch was taken apart
+            call = describe_call(args, kwargs)
+            add_note(error, f"truestep called {call}. A Task's forward can call it otherwise.")
+            raise
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The batch's summed loss, or terms to be summed. Never a mean."""

@@ -46,3 +46,8 @@ def missing_extra(feature: str, extra: str) -> UsageError:
     return UsageError(
         f"{feature} needs the {extra} extra. In truestep's checkout, run: pip install '.[{extra}]'"
     )
+
+
+def add_note(error: Exception, note: str) -> None:
+    """As `error.add_note` does from Python 3.11 on."""
+    vars(error).setdefault("__notes__", []).append(note)

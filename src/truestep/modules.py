@@ -36,6 +36,7 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitSt
         undo.callback(setattr, module, "forward", module.forward)
     else:
         undo.callback(delattr, module, "forward")
+    vars(forward)["__wrapped__"] = module.forward  # for its signature
     module.forward = forward
 
 

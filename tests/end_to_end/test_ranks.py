@@ -97,6 +97,7 @@ def test_a_run_resumes_under_any_other_layout(train, resume, monkeypatch):
     data, _ = make_npz("data.npz", train=33)
     common = (*data, *own("model", "Eventful", event="SIGTERM", at=5, rank=1), "optimizer=sgd")
     common += ("trainer.batch_size=16", "trainer.epochs=4", "trainer.ema_decay=0.5")
+    common += ("trainer.checks=false",)  # their trial passes would reach the event
     targets = {"ddp": "fsdp", "zero": "ddp", "fsdp": "zero"}
     stopped = launch(
         2, {f"{m}-to-{n}": (*common, f"distributed={m}") for m in MODES for n in (1, 3)}, 75

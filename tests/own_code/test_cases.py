@@ -10,10 +10,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 import truestep
-from support import assert_same_run, cases, largest_difference, twin
-from support.research.models import Features
+from support import TINY, Run, assert_same_run, cases, largest_difference, twin
+from support.research import habits
+from support.research.models import Features, points
 
 GROUPS = {"D": "data", "M": "model", "T": "task"}
 
@@ -269,3 +271,77 @@ def test_a_missing_bf16_kernel_is_not_out_of_memory(cli):
             pytest.skip("this processor has the kernel")
     output = cli("train", *overrides("M=Recurrent precision=bf16 device=cpu"), expect=2)
     assert "no bf16 kernel" in output and "memory" not in output
+
+
+def fit(model, data, **more):
+    settings = {"report": False, "device": "cpu"} | more.pop("settings", {})
+    return truestep.fit(model, data, data, epochs=1, batch_size=8, settings=settings, **more)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_in_16_bits_take_the_plain_step(dtype):
+    model, x, y = nn.Linear(16, 8).to(dtype), torch.randn(8, 16).to(dtype), torch.arange(8)
+    functional.cross_entropy(model(x).float(), y).backward()
+    expected = model.weight.detach().add(model.weight.grad, alpha=-0.5)
+    settings = {"optimizer": "sgd", "scheduler": "constant", "trainer.clip_norm": None}
+    fit(model, TensorDataset(x, y), lr=0.5, settings=settings)
+    torch.testing.assert_close(model.weight.detach(), expected, atol=1e-3, rtol=1e-2)
+
+
+def test_a_block_that_cannot_run_twice_is_not_recomputed():
+    class Counting(nn.Sequential):
+        passes = 0
+
+        def forward(self, x):
+            self.passes += 1
+            return super().forward(x * self.passes)
+
+    model = nn.Sequential(Counting(nn.Linear(4, 8), nn.Tanh()), nn.Linear(8, 2))
+    with pytest.raises(truestep.UsageError, match="activation_checkpointing doesn't work"):
+        fit(model, points(), settings={"trainer.activation_checkpointing": True})
+
+
+def test_a_derivative_that_validation_cannot_take_is_named_before_training():
+    def forward(self, x):
+        energy = habits.run(self, x.requires_grad_()).sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    x = torch.randn(16, 4)
+    with pytest.raises(truestep.UsageError, match="enable_grad"):
+        fit(habits.calling(forward), TensorDataset(x, -x))
+
+
+def test_a_model_that_fails_is_shown_how_it_was_called():
+    items = [(x, y, index) for index, (x, y) in enumerate(points())]
+    with pytest.raises(TypeError) as failure:
+        fit(nn.Linear(4, 2), items, task=functional.cross_entropy)
+    assert "truestep called model(tuple)" in failure.value.__notes__[-1]
+
+
+def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
+    def loss(outputs, targets):
+        return outputs[targets > 0].square().mean() + (outputs - targets).square().mean() / 50
+
+    x = torch.rand(16, 4)
+    x[::2, 1:] *= -1
+    result = fit(nn.Linear(4, 4), TensorDataset(x, x), task=loss)
+    assert "depends on the layout" in Run(result.folder).summary["warnings"][0]
+
+
+def test_buffers_that_depend_on_the_layout_show_in_the_banner(train):
+    split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=16")
+    assert "buffers that move in each pass" in split.output
+    assert "buffers that move" not in train(*TINY, "model.norm=batch").output
+
+
+def test_a_model_that_takes_a_dict_predicts_and_exports(train, cli):
+    name = "model_that_takes_a_dict_of_one_key"
+    trained = train(*twin.overrides_for(name), "trainer.epochs=1")
+    assert "as one argument" in trained.output
+    np.save("x.npy", x := torch.randn(3, 4).numpy())
+    cli("predict", trained.path, "x.npy", "--out", "y.csv")
+    cli("export", trained.path, "--format", "pt2", "--out", "model.pt2")
+    model = twin.build(name).model
+    model.load_state_dict(trained.weights)
+    exported = torch.export.load("model.pt2").module()
+    torch.testing.assert_close(exported(torch.tensor(x)), model({"image": torch.tensor(x)}))

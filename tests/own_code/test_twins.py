@@ -17,9 +17,10 @@ def test_on_one_pass_after_a_resume_and_on_micro_batches(name):
     assert twin.fit(name, "resumed", unchecked, stop_at=4).summary["status"] == "interrupted"
     assert_same_run(twin.fit(name, "resumed", unchecked), whole)
 
-    if twin.build(name).splits:
-        for size in (1, 3):
-            split = twin.fit(name, f"split-{size}", {"trainer.micro_batch_size": size})
+    if (case := twin.build(name)).splits:
+        for size in {case.smallest_pass, 3}:  # one may have no label; their sizes may differ
+            checks = {"trainer.checks": size == 3}
+            split = twin.fit(name, f"split-{size}", {"trainer.micro_batch_size": size} | checks)
             twin.assert_twins(split, name)
             assert not split.summary["warnings"]
 

@@ -28,6 +28,7 @@ class Case:
     lr: float = 0.05
     to_train: Callable = lambda model: model.train()
     splits: bool = True  # False if it has dropout or BatchNorm, which depend on the layout
+    smallest_pass: int = 1
 
     def loss(self, model, batch):
         if self.plain:

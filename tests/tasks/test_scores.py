@@ -114,10 +114,10 @@ def test_nothing_broadcasts(task, outputs, targets):
 @pytest.mark.parametrize(
     "loss", [parts.absolute_error, nn.L1Loss(), nn.L1Loss(reduction="sum"), functional.l1_loss]
 )
-def test_a_plain_loss_is_a_mean_over_examples(loss):
+def test_a_plain_loss_is_that_of_the_whole_batch(loss):
     model, x, y = nn.Linear(2, 1), torch.randn(11, 2), torch.randn(11)
     trainer = trainer_for(model, (x, y), {"trainer.micro_batch_size": 4}, task=loss)
-    expected = (model(x)[:, 0] - y).abs().mean().item()
+    expected = loss(model(x)[:, 0], y).mean().item()
     trainer.update()
     assert trainer.history.loss_sum == pytest.approx(expected)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from truestep import randomness
-from truestep.calling import PerExample
+from truestep.calling import PerExample, as_arguments
 from truestep.contracts import Batch
 from truestep.data.spec import READING_VERSION
-from truestep.errors import UsageError, listed
+from truestep.errors import UsageError, add_note, listed
 from truestep.tensors import map_tensors
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -29,6 +29,7 @@ class DatasetExamples:
     collate: Collate | None = None
     target_key: str | None = None
     per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs
+    inputs_as: str | None = None  # see `as_arguments`
     reading_version: int = READING_VERSION
     in_memory: bool = False
 
@@ -43,18 +44,26 @@ class DatasetExamples:
         inputs, targets = self._taken_apart(collated)
         if self.per_example_depth is not None and type(inputs) is tuple:
             inputs = PerExample(inputs)
-        return Batch(inputs, targets, ids)
+        return Batch(as_arguments(inputs, self.inputs_as), targets, ids)
 
     def _items(self, ids: Tensor, seed: int) -> list[Any]:
         items = []
         for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
             randomness.seed_all(randomness.derive_seed("example", seed, row))
             try:
-                items.append(self.dataset[row])
+                items.append(self._item(row))
             except Exception as error:  # its traceback would not say which item
-                vars(error).setdefault("__notes__", []).append(f"item {row} of the dataset")
+                add_note(error, f"item {row} of the dataset")
                 raise
         return items
+
+    def _item(self, row: int) -> Any:
+        """A DataLoader prefers `__getitems__`. Here it gets one example, which has its own seed."""
+        if self.reading_version > 1 and getattr(self.dataset, "__getitems__", None):
+            items = self.dataset.__getitems__([row])
+            if isinstance(items, list) and len(items) == 1:
+                return items[0]
+        return self.dataset[row]
 
     def _collated(self, items: list[Any]) -> Any:
         if self.collate:
@@ -76,8 +85,16 @@ class DatasetExamples:
             return collated, getattr(collated, self.target_key or "", None)
         if len(collated) == 1:
             return collated[0], None
-        *arguments, targets = collated
+        arguments = list(collated)
+        targets = arguments.pop(self._target_position(collated))
         return arguments[0] if len(arguments) == 1 else tuple(arguments), targets
+
+    def _target_position(self, collated: Any) -> int:
+        fields = getattr(collated, "_fields", ()) if self.reading_version > 1 else ()
+        named = [
+            key for key in TARGET_KEYS if key in fields and key != "y"
+        ]  # y may be a coordinate
+        return fields.index(named[0]) if named else -1
 
     def learn_structure(self) -> None:
         """From batches of two sizes: the target's key, and which tuple grows with the batch."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.calling import as_arguments
 from truestep.contracts import Batch, Examples
 from truestep.data.spec import Data
 from truestep.tensors import map_tensors
@@ -22,6 +23,7 @@ class ArrayExamples:
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
     transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
     keyword: str | None = None  # under which the model takes the inputs
+    inputs_as: str | None = None  # see `as_arguments`
 
     @property
     def in_memory(self) -> bool:
@@ -40,11 +42,8 @@ class ArrayExamples:
             inputs = as_model_input(self.inputs[rows.numpy()])
         if self.transform is not None:
             inputs = self.transform(inputs, ids, seed)
-        return Batch(
-            {self.keyword: inputs} if self.keyword else inputs,
-            self.targets.index_select(0, rows),
-            ids,
-        )
+        arguments = as_arguments({self.keyword: inputs}, self.inputs_as) if self.keyword else inputs
+        return Batch(arguments, self.targets.index_select(0, rows), ids)
 
     def near(self, device: torch.device) -> "ArrayExamples":
         if device.type != "cuda" or not isinstance(self.inputs, Tensor):

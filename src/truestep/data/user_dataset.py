@@ -63,12 +63,13 @@ class CustomDataConfig(DataConfig, CustomOption):
     ) -> Data:
         reader = DatasetExamples(datasets["train"], collate=collate, target_key=self.target)
         reader.reading_version = request.reading_version
+        reader.inputs_as = request.stored.encoding.get("inputs_as") if request.stored else None
         reader.learn_structure()
         given = {split: _examples(reader, dataset) for split, dataset in datasets.items()}
         whole = given["train"]
         sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
         spec = _describe(sample, whole, request)
-        spec.encoding["target_key"] = reader.target_key
+        spec.encoding |= {"target_key": reader.target_key, "inputs_as": reader.inputs_as}
         data = Data({}, spec, fingerprint(given, request.reading_version))
 
         all_labels = cache(lambda: _read_labels(whole, datasets["train"]))

@@ -66,6 +66,9 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
     drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
     place = _source_of_difference(passes[0], passes[1], lambda tensor: tensor)
     tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
+    for name, module in probe.model.named_modules():
+        if getattr(module, "max_norm", None):  # an embedding that shortens the rows it looks up
+            tensors.pop(f"{name}.weight", None)
     changed = [name for name, value in tensors.items() if not are_equal(value, after[name])]
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
@@ -125,7 +128,7 @@ def no_look_ahead(probe: Probe) -> Iterator[Finding]:
     tokens, task = tokens_of(batch), probe.task
     if tokens is None or tokens.shape[1] < 2:
         return
-    is_shifted = isinstance(task, ModelLoss) and task.usage.divisor.kind == "shifted_labels"
+    is_shifted = isinstance(task, ModelLoss) and task.usage.divisor.is_shifted
     is_on_text = isinstance(task, LanguageModel) and probe.data.spec.kind == "text"
     if not (is_on_text or is_shifted or label_shift(batch) == 1):
         return

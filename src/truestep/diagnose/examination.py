@@ -155,7 +155,8 @@ def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:
 
 def finding_from(error: Exception, place: str, context: str = "") -> Finding:
     """A mistake's message holds its mend. An exception in the user's code keeps its traceback."""
-    place = getattr(error, "__notes__", [place])[-1]  # a dataset's error notes its item
+    notes = getattr(error, "__notes__", [])
+    place = next((note for note in notes if note.endswith("of the dataset")), place)
     if isinstance(error, UsageError):
         return Finding("fatal", place, f"{context}{error}", "")
     lines = "".join(traceback.format_exception(error)).rstrip()

@@ -1,17 +1,19 @@
 """Checks of the backward pass."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor
 
+from truestep import randomness
 from truestep.contracts import Batch
 from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import PROBE_SIZE, Finding, Probe, Severity
 from truestep.diagnose.trace import tracing
-from truestep.errors import UsageError
+from truestep.errors import UsageError, reason_for
+from truestep.models.recompute import checkpoint_activations
 from truestep.tensors import graph_nodes
 
 MOST_PASSES = 32  # for an expert that few examples reach, or a layer that is often dropped
@@ -43,6 +45,8 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
             if all(p.grad is not None or not p.requires_grad for p in trainable.values()):
                 break
         unreached = [name for name, p in trainable.items() if p.grad is None and p.requires_grad]
+        # The slope of an output, such as a force, doesn't depend on the last bias.
+        unreached = [name for name in unreached if not _is_bias_of_used_weight(name, trainable)]
         sparse = [name for name, p in trainable.items() if p.grad is not None and p.grad.is_sparse]
     if sparse:
         yield Finding("fatal", modules_of(sparse), "Its gradient is sparse.", "Set sparse=False.")
@@ -64,6 +68,11 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
             "It is never called, so it gets no gradient.",
             "Use it in forward, remove it, or name it in model.freeze.",
         )
+
+
+def _is_bias_of_used_weight(name: str, parameters: Mapping[str, Tensor]) -> bool:
+    weight = parameters.get(name.removesuffix("bias") + "weight")
+    return name.endswith("bias") and weight is not None and weight.grad is not None
 
 
 def _growing_sample(probe: Probe) -> Iterator[Batch]:
@@ -104,4 +113,32 @@ def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:
         place,
         f"An in-place operation here overwrites a tensor that {owner} saved for backward.",
         "Write x = x + y for x += y, and inplace=False for activations.",
+    )
+
+
+def refuse_unsound_recomputation(probe: Probe) -> None:
+    """Activation checkpointing runs a block twice, which one that keeps state may not bear."""
+
+    def gradients(*, recomputed: bool) -> list[Tensor]:
+        with probe.sandbox(training=True), ExitStack() as undo:
+            if recomputed:
+                checkpoint_activations(probe.model, undo)
+            randomness.seed_all(0, probe.device)
+            probe.mean_loss(probe.batch(2)).backward()
+            return [p.grad.norm().double() for p in probe.model.parameters() if p.grad is not None]
+
+    try:
+        plain = torch.stack(gradients(recomputed=False))
+    except Exception:  # too large without it, or training will say why
+        return
+    try:
+        recomputed = torch.stack(gradients(recomputed=True))
+        if recomputed.allclose(plain, rtol=1e-3, atol=1e-4 * float(plain.max()), equal_nan=True):
+            return
+        problem = "its gradients change"
+    except Exception as error:
+        problem = reason_for(error).partition("\n")[0]
+    raise UsageError(
+        f"trainer.activation_checkpointing doesn't work with this model ({problem}). It runs each "
+        "block twice, so a block must not change its arguments or attributes, as a cache does."
     )

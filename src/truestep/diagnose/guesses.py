@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from truestep.diagnose.input_checks import meant_argument, unused_inputs
+from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import Probe
 from truestep.errors import listed
 from truestep.modules import parts_in_eval
 from truestep.tasks.classification import Classification
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.reduced_loss import ReducedLoss
-from truestep.tensors import main_output
+from truestep.tensors import are_equal, main_output
 
 
 def describe_guesses(probe: Probe) -> list[str]:
@@ -29,10 +30,15 @@ def describe_guesses(probe: Probe) -> list[str]:
         lines.append(
             "each rank collates whole batches and then cuts them: padding or chance matters"
         )
+    if way := probe.data.spec.encoding.get("inputs_as"):
+        arguments = "one argument" if way == "one" else "several arguments"
+        lines.append(f"the model gets its inputs as {arguments}, since it fails otherwise")
     if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
         lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
     with suppress(Exception):
         lines += _about_the_classes(probe)
+    with suppress(Exception):
+        lines += _about_running_statistics(probe)
     return lines
 
 
@@ -58,3 +64,15 @@ def _about_the_classes(probe: Probe) -> Iterator[str]:
                 "the outputs' last dimension is taken for the classes "
                 "(task._target_=torch.nn.CrossEntropyLoss takes the second)"
             )
+
+
+def _about_running_statistics(probe: Probe) -> Iterator[str]:
+    if not probe.splits_batches or next(probe.model.buffers(), None) is None:
+        return
+    with probe.sandbox(training=True):
+        before = {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
+        probe.outputs(probe.batch())
+        after = dict(probe.model.named_buffers())
+        moved = [name for name, value in before.items() if not are_equal(value, after[name])]
+    if moved:
+        yield f"buffers that move in each pass, and so depend on the layout: {modules_of(moved)}"

@@ -12,6 +12,7 @@ from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.regression import Regression
 
+MARGIN = 30  # over the usual rounding, before a difference is worth a warning
 DRAWS = 3  # of a loss that is random, or of weights under which a metric may happen to be 0
 
 
@@ -29,6 +30,7 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
         return task.loss(probe.outputs(batch), batch).sum().item()
 
     with probe.sandbox(training=False):
+        probe.shake_weights()
         # On one pass a loss may well depend on the padding: it is that of the whole batch.
         pieces = cut_pieces(probe, same_padding=not probe.splits_batches)
         is_random = pieces.is_random(summed)
@@ -38,10 +40,11 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     parts = sum(sum(parts) for _, parts in draws) / len(draws)
     if count < 2 or not math.isfinite(whole + parts):
         return
-    if math.isclose(whole, parts, rel_tol=1e-3, abs_tol=1e-5):
-        return
-    evidence = f"It gives {whole:.4g} for {count} examples, but {parts:.4g} for them one by one"
     values = [value for _, parts in draws for value in parts]
+    size = sum(map(abs, values)) / len(draws)
+    if abs(whole - parts) <= min(MARGIN * probe.rounding(), 0.05) * size + 1e-7:
+        return
+    evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
     if not (is_built_in or isinstance(task, ReducedLoss)) and _is_a_mean(
         whole, values, parts, is_random
     ):
@@ -49,7 +52,8 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
         yield Finding("fatal", place, f"{evidence}: it is a mean.", mend)
     elif not is_random:
         mend = (
-            "If it compares examples or counts padding, "
+            "If it is a mean over some of the values, give their count in a Task's weight(). "
+            "If it compares examples, counts padding or adds several means, "
             "keep the number of ranks and the sizes of the passes fixed."
         )
         yield Finding("warning", place, f"{evidence}, so it depends on the layout.", mend)

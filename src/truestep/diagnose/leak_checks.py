@@ -1,7 +1,7 @@
 """Ways in which a model gets to see the targets that it is scored on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -22,7 +22,7 @@ FEWEST_LABELS = 8  # to tell a relation from chance
 
 def tokens_of(batch: Batch) -> Tensor | None:
     """The first input, if that is a row of token ids for each example."""
-    tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else None
+    tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else None
     tokens = next(tensors_in(batch.inputs if tokens is None else tokens), None)
     if tokens is None or tokens.is_floating_point() or tokens.is_complex() or tokens.ndim != 2:
         return None
@@ -53,7 +53,7 @@ def refuse_copying(probe: Probe) -> None:
     if tokens_of(probe.batch(2)) is None:
         return
     _, shift = _sample(probe)
-    if isinstance(task, ModelLoss) and task.usage.divisor.kind == "shifted_labels" and shift == 1:
+    if isinstance(task, ModelLoss) and task.usage.divisor.is_shifted and shift == 1:
         raise UsageError(
             "The targets are already the next tokens, and the model shifts its labels again. "
             "Use task=language_model, or give labels that equal the inputs."
@@ -61,9 +61,7 @@ def refuse_copying(probe: Probe) -> None:
     scores_in_place = isinstance(task, CrossEntropy) or (
         isinstance(task, LossFunction) and isinstance(task.function, torch.nn.CrossEntropyLoss)
     )
-    is_generator = hasattr(
-        probe.model, "generation_config"
-    )  # as Hugging Face's language models have
+    is_generator = hasattr(probe.model, "generation_config")  # as in Hugging Face's models
     is_for_next_tokens = isinstance(task, LanguageModel) or (scores_in_place and is_generator)
     if shift == 0 and is_for_next_tokens:
         raise UsageError(
@@ -80,7 +78,8 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
     batch, shift = _sample(probe)
     if not isinstance(targets := batch.targets, Tensor):
         return
-    if shift == 0 and _is_causal_with_context(probe):
+    loss_shifts = isinstance(probe.task, LossFunction) and probe.task.usage.divisor.is_shifted
+    if shift == 0 and not loss_shifts and _is_causal_with_context(probe):
         evidence = "They are the input ids at the same positions, which this causal model can copy."
         mend = "Make each target the next token, or use task=model_loss if the model shifts them."
         yield Finding("fault", "the targets", evidence, mend)

@@ -20,9 +20,8 @@ from truestep.tasks.divisor import Divisor
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.user_loss import LossFunction
-from truestep.tensors import main_output, tensors_in
+from truestep.tensors import is_dense, main_output, tensors_in
 
-ROUNDING = 3e-6  # of a loss in float32, relative to its size
 USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
 
 
@@ -95,7 +94,7 @@ def _candidates(
     if isinstance(targets, Tensor) and not targets.is_floating_point():
         labels = _labels_of(probe, task, batch, entropies)
         inner = {kwargs["reduction"] for _, kwargs in entropies.calls}
-        if inner & {"mean", "sum"} or labels.kind == "shifted_labels":
+        if inner & {"mean", "sum"} or labels.is_shifted:
             yield labels
         yield replace(labels, kind="elements", class_weights=None)
         yield labels
@@ -104,13 +103,15 @@ def _candidates(
         yield Divisor("labels" if targets.isnan().any() else "elements")
     yield Divisor("examples")
     if isinstance(targets, Tensor):
-        yield from (Divisor("labels", padding) for padding in USUAL_PADDING)
+        paddings = [*USUAL_PADDING, *([] if targets.is_floating_point() else [int(targets.max())])]
+        yield from (Divisor("labels", padding) for padding in paddings)
     for index, tensor in enumerate(tensors_in((batch.inputs, targets))):
-        if tensor.layout == torch.strided and not tensor.is_complex() and (tensor >= 0).all():
+        if is_dense(tensor) and not tensor.is_complex():
             yield Divisor("mask", mask=index)
-    if function:
-        told = entropies.calls[0][1] if entropies.calls else {}
-        yield Divisor("nothing", told.get("ignore_index", IGNORE_INDEX))
+            yield Divisor("mask", mask=index, mask_counts="zeros")
+            yield Divisor("mask", mask=index, mask_counts="positive values")
+    told = entropies.calls[0][1] if entropies.calls else {}
+    yield Divisor("nothing", told.get("ignore_index", IGNORE_INDEX))
 
 
 def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> Divisor:
@@ -120,20 +121,20 @@ def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
     if isinstance(task, ModelLoss) and ignored == IGNORE_INDEX:
         ignored = task.ignore_index
     weights = None if told.get("weight") is None else told["weight"].tolist()
-    is_shifted = isinstance(task, ModelLoss) and _skips_first_label(probe, task, batch, ignored)
+    is_shifted = _skips_first_label(probe, task, batch, ignored)
     return Divisor("shifted_labels" if is_shifted else "labels", ignored, weights)
 
 
-def _skips_first_label(probe: Probe, task: ModelLoss, batch: Batch, ignored: int) -> bool:
+def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: int) -> bool:
     if batch.targets.ndim != 2 or batch.targets.shape[1] < 2:
         return False
     losses = []
     for label in [label for label in (0, 1, 2) if label != ignored][:2]:
         changed = copy_of(batch)
         changed.targets[:, 0] = label
-        with torch.random.fork_rng([]):
+        with suppress(Exception), torch.random.fork_rng([]):  # or it is no such label
             losses.append(task.reduced(probe.outputs(changed), changed).item())
-    return losses[0] == losses[1]
+    return len(losses) == 2 and losses[0] == losses[1]
 
 
 def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[Divisor]) -> Divisor:
@@ -151,7 +152,7 @@ def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[D
             weights = [float(divisor.of(part)) for part in pieces.parts]
             total = sum(w * value for w, value in zip(weights, parts, strict=True) if w)
             joined = total if divisor.kind == "nothing" else total / sum(weights)
-            if abs(joined - whole) <= ROUNDING * size:
+            if abs(joined - whole) <= probe.rounding() * size:
                 return divisor
     return candidates[0]
 
@@ -163,6 +164,8 @@ def _find_metrics(probe: Probe, task: ReducedLoss, batch: Batch, entropies: Call
     if isinstance(task, ModelLoss):
         return _metrics_of_model_loss(task, outputs, batch)
     assert isinstance(task, LossFunction)
+    if task.usage.divisor.is_shifted:
+        return None
     predictions, spec = main_output(outputs), probe.data.spec
     # If the function gave PyTorch the outputs as they are, their classes are second.
     is_passed_on = any(args[0].shape == predictions.shape for args, _ in entropies.calls)
@@ -173,13 +176,19 @@ def _find_metrics(probe: Probe, task: ReducedLoss, batch: Batch, entropies: Call
         return "classes_second" if is_passed_on else "classification"
     if is_passed_on and predictions.shape == batch.targets.shape:
         return "soft_labels"
-    return "regression" if _is_least_at_the_targets(task, predictions, batch.targets) else None
+    if predictions.numel() != batch.targets.numel():
+        return None
+    if _may_be_labels(batch.targets) and not _is_least_at_targets(task, predictions, batch.targets):
+        return None  # the outputs are logits or rates, whose distance from them means nothing
+    return "regression"
 
 
-def _is_least_at_the_targets(task: LossFunction, predictions: Tensor, targets: Tensor) -> bool:
-    """Else the outputs are logits or rates, whose distance from the targets means nothing."""
-    if predictions.numel() != targets.numel():
-        return False
+def _may_be_labels(targets: Tensor) -> bool:
+    """Or probabilities, or counts."""
+    return bool(((targets >= 0) & (targets <= 1)).all() or (targets == targets.round()).all())
+
+
+def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tensor) -> bool:
     exact = targets.reshape(predictions.shape).to(predictions.dtype)
     spread = exact.std().nan_to_num() / 2
     losses = []

@@ -91,7 +91,7 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
     weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
     first = next(weighted, None)
     inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1 and is_dense(t)]
-    if first and inputs and (size := magnitude(first.inputs)) and not 1e-3 < size < 30:
+    if first and inputs and (size := magnitude(first.inputs[:1])) and not 1e-3 < size < 30:
         place = "the inputs"
         if inputs[0].ndim == 2 and size > 1:
             column = int(inputs[0].float().abs().mean(0).argmax())

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from truestep import randomness
 from truestep.calling import PerExample
@@ -13,10 +15,25 @@ from truestep.contracts import Batch
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
-from truestep.tensors import are_equal, map_tensors, tensors_in
+from truestep.tensors import are_equal, is_dense, map_tensors, tensors_in
 
 PIECES = 7  # a size that no other dimension is likely to have
 EVALUATION_ROOM = 4  # without gradients, a pass may hold this many training passes
+
+
+class WithoutNoise(TorchFunctionMode):
+    """Inside, the usual random draws give a constant, which is the same for any size of batch."""
+
+    FLOATS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in self.FLOATS:
+            result.detach().fill_(0.5)
+        elif func is torch.randint:
+            limits = [value for value in args if isinstance(value, int)]
+            result.fill_((kwargs or {}).get("high", limits[-1] if limits else 1) - 1)
+        return result
 
 
 @dataclass
@@ -26,10 +43,12 @@ class Pieces:
 
     def measure(self, value_of: Callable[[Batch], float]) -> tuple[float, list[float]]:
         """The whole's value and each part's. Copies are used, since a model may write to them."""
-        return value_of(copy_of(self.whole)), [value_of(copy_of(part)) for part in self.parts]
+        with WithoutNoise():
+            return value_of(copy_of(self.whole)), [value_of(copy_of(part)) for part in self.parts]
 
     def is_random(self, value_of: Callable[[Batch], float]) -> bool:
-        return value_of(copy_of(self.whole)) != value_of(copy_of(self.whole))
+        with WithoutNoise():
+            return value_of(copy_of(self.whole)) != value_of(copy_of(self.whole))
 
 
 def copy_of(batch: Batch) -> Batch:
@@ -84,16 +103,19 @@ def _unlike_examples(probe: Probe, count: int) -> list[Batch]:
     """Those first that differ in shape or in padding, on which kinds of mean part ways."""
     kinds: dict[str, list[Batch]] = {}
     for ids in probe.spread_ids(TYPICAL_SIZE).split(1):
-        single = probe.fetch(ids)
-        tensors = [t for t in tensors_in((single.inputs, single.targets)) if _is_dense(t)]
+        try:
+            single = probe.fetch(ids)
+        except Exception:  # an item that the collate function leaves out
+            continue
+        tensors = [t for t in tensors_in((single.inputs, single.targets)) if _is_real(t)]
         kind = [(t.shape, int((t <= 0).sum()), int((t == 255).sum())) for t in tensors[-2:]]
         kinds.setdefault(repr(kind), []).append(single)
     ranked = [(rank, one) for alike in kinds.values() for rank, one in enumerate(alike)]
     return [one for _, one in sorted(ranked, key=lambda pair: pair[0])[:count]]
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_nested)
+def _is_real(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not tensor.is_complex()
 
 
 def _is_drawn_anew(probe: Probe, single: Batch) -> bool:

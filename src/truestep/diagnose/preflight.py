@@ -49,11 +49,11 @@ def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
                 log.debug(str(finding))
             else:
                 warnings.append(str(finding))
-    _refuse_unknown_monitor(probe, monitor)
+    _try_validation(probe, monitor)
     return warnings
 
 
-def _refuse_unknown_monitor(probe: Probe, monitor: str) -> None:
+def _try_validation(probe: Probe, monitor: str) -> None:
     try:
         with probe.sandbox(training=False):
             batch = probe.batch()
@@ -62,8 +62,13 @@ def _refuse_unknown_monitor(probe: Probe, monitor: str) -> None:
         names = list(accumulator.finalise([accumulator.state()], "val").metrics)
     except UsageError:
         raise
-    except Exception:  # if validation meets that too, it shows the traceback
-        return
+    except Exception as error:
+        if "does not require grad" in str(error) and "val" in probe.data.splits:
+            raise UsageError(
+                "Validation runs under no_grad, but the model or the task takes a derivative. "
+                "Put that code under torch.enable_grad()."
+            ) from error
+        return  # if validation meets that too, it shows the traceback
     if monitor not in names:
         raise UsageError(
             f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "

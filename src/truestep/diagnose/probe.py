@@ -16,6 +16,7 @@ from truestep.data.examples import cast_floats
 from truestep.data.spec import Data
 from truestep.diagnose.object_state import ObjectState
 from truestep.diagnose.trace import tracing
+from truestep.engine.hardware import allow_tf32
 from truestep.errors import UsageError, reason_for
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.modules import float_type, restore_modes, set_training
@@ -110,12 +111,18 @@ class Probe:
             undo.callback(self.state().restore)
             undo.enter_context(torch.set_grad_enabled(training))
             allow_lone_examples(self.model, undo)
+            if self.device.type == "cuda":  # its rounding would pass for a difference
+                allow_tf32(False, undo)
             self.model.zero_grad()
             if training:
                 set_training(self.model, self.kept_in_eval)
             else:
                 self.model.eval()
             yield
+
+    def rounding(self) -> float:
+        """By how much two ways to one loss may differ, relative to its size."""
+        return max(3e-6, 2 * torch.finfo(float_type(self.model)).eps)
 
     def state(self) -> ObjectState:
         return ObjectState({"model": self.model, "task": self.task})

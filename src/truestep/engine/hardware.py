@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -73,11 +74,15 @@ def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats with it
             undo.enter_context(torch.cuda.device(device))
-            switches += [
-                (torch.backends.cuda.matmul, "allow_tf32", not deterministic),
-                (torch.backends.cudnn, "allow_tf32", not deterministic),
-            ]
+            allow_tf32(not deterministic, undo)
         for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
+
+
+def allow_tf32(allowed: bool, undo: ExitStack) -> None:
+    owners: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    for owner in owners:
+        undo.callback(setattr, owner, "allow_tf32", owner.allow_tf32)
+        owner.allow_tf32 = allowed

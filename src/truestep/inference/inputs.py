@@ -105,4 +105,5 @@ def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     if spec.kind == "custom" and x.dtype.kind == "f" and isinstance(inputs, torch.Tensor):
         inputs = torch.tensor(x, dtype=getattr(torch, spec.inputs[0]["dtype"]))  # float64 stays so
     examples = ArrayExamples(inputs, targets, transform=transform, keyword=keyword)
+    examples.inputs_as = spec.encoding.get("inputs_as")
     return CastExamples(examples, spec.casts)

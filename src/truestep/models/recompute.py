@@ -1,37 +1,36 @@
 """Activation checkpointing, for any model."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truestep.models.batch_norm import batch_norms
 from truestep.modules import has_children, has_parameters, repeated_blocks, replace_forward
 
-log = logging.getLogger(__name__)
 
-
-def checkpoint_activations(model: nn.Module, undo: ExitStack) -> None:
-    """Recompute each block's activations in backward instead of keeping them."""
+def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:
+    """Recompute each block's activations in backward; whether the model has any blocks."""
     blocks = list(repeated_blocks(model).values())
     if not blocks and _is_chain(model, 4):
         blocks = [model]
     blocks = blocks or _composite_parts(model)
-    if not blocks:
-        log.warning(
-            "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
-            "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
-        )
+    for module in model.modules():
+        # Hugging Face's models would append to their cache of keys again, so their own
+        # checkpointing turns it off too.
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", None) is True:
+            undo.callback(setattr, config, "use_cache", True)
+            config.use_cache = False
     for block in blocks:
         if _is_chain(block, 8 if len(blocks) > 1 else 4):
             replace_forward(block, partial(_in_segments, block), undo)
         else:
             replace_forward(block, partial(_recomputed, block, block.forward), undo)
+    return bool(blocks)
 
 
 def _is_chain(module: nn.Module, fewest_layers: int) -> bool:
@@ -65,17 +64,20 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwa
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     contexts: dict[str, Any] = {}
-    if batch_norms(block):
-        contexts["context_fn"] = lambda: (nullcontext(), _statistics_kept(block))
+    if not torch.compiler.is_compiling() and (
+        before := {name: buffer.detach().clone() for name, buffer in block.named_buffers()}
+    ):
+        contexts["context_fn"] = lambda: (nullcontext(), _buffers_as(block, before))
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **contexts)
 
 
 @contextmanager
-def _statistics_kept(block: nn.Module) -> Iterator[None]:
-    """The second forward pass must not count the batch into BatchNorm's statistics again."""
-    kept = [(buffer, buffer.clone()) for norm in batch_norms(block) for buffer in norm.buffers()]
-    try:
+def _buffers_as(block: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
+    """The second pass must find running statistics as the first did, and not move them again."""
+    with ExitStack() as undo:
+        for name, value in values.items():
+            path, _, attribute = name.rpartition(".")
+            owner = block.get_submodule(path)
+            undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+            setattr(owner, attribute, value)
         yield
-    finally:
-        for buffer, value in kept:
-            buffer.data.copy_(value)

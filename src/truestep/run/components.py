@@ -1,5 +1,6 @@
 """The steps from a config to a Trainer that are more than one option's own `build`."""
 
+import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,7 @@ from truestep.contracts import Examples, Task
 from truestep.data.examples import with_casts
 from truestep.data.spec import Data, DataSpec
 from truestep.diagnose.calibration import calibrate
+from truestep.diagnose.gradient_checks import refuse_unsound_recomputation
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
 from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Evaluator
@@ -32,6 +34,8 @@ from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
 from truestep.signals import StopRequest
 from truestep.tasks.user_loss import modules_of_task
+
+log = logging.getLogger(__name__)
 
 CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
@@ -101,7 +105,13 @@ def typical_loss(config: Config, probe: Probe) -> float:
 def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Replica:
     """The model as this rank trains it."""
     if config.trainer.activation_checkpointing:
-        checkpoint_activations(probe.model, undo)
+        if config.trainer.checks:
+            refuse_unsound_recomputation(probe)
+        if not checkpoint_activations(probe.model, undo):
+            log.warning(
+                "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
+                "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
+            )
     mode = config.distributed.mode(ranks.world_size)
     if mode == "single":
         replica = Replica(probe.model, ranks, probe.kept_in_eval)

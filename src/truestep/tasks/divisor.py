@@ -20,15 +20,21 @@ class Divisor:
     ignore_index: int = IGNORE_INDEX
     class_weights: Sequence[float] | None = None
     mask: int = 0  # which of the batch's tensors is summed, counting inputs and then targets
+    mask_counts: Literal["sum", "zeros", "positive values"] = "sum"
+
+    @property
+    def is_shifted(self) -> bool:
+        """Each position is scored against the next one's label."""
+        return self.kind == "shifted_labels"
 
     def of(self, batch: Batch) -> float | Tensor:
         if self.kind in ("examples", "nothing"):
             return len(batch)
         if self.kind == "mask":
-            return list(tensors_in((batch.inputs, batch.targets)))[self.mask].sum()
+            return self._of_mask(list(tensors_in((batch.inputs, batch.targets)))[self.mask])
         if self.kind == "elements":
             return batch.targets.numel()
-        labels = batch.targets[..., 1:] if self.kind == "shifted_labels" else batch.targets
+        labels = batch.targets[..., 1:] if self.is_shifted else batch.targets
         counted = labels != self.ignore_index
         if labels.is_floating_point():
             counted &= ~labels.isnan()
@@ -36,6 +42,11 @@ class Divisor:
             return counted.sum()
         weights = _tensor(tuple(self.class_weights), torch.float32, labels.device)
         return weights[labels.long().where(counted, 0)].where(counted, 0).sum()
+
+    def _of_mask(self, mask: Tensor) -> Tensor:
+        if self.mask_counts == "sum":
+            return mask.sum()
+        return (mask == 0 if self.mask_counts == "zeros" else mask > 0).sum()
 
     def weights_like(self, logits: Tensor) -> Tensor | None:
         if self.class_weights is None:
@@ -61,7 +72,7 @@ class Divisor:
             "elements": "a mean over the targets' elements",
             "labels": f"a mean over labels {labels}",
             "shifted_labels": f"a mean over shifted_labels {labels}",
-            "mask": f"a mean over the sum of the batch's tensor {self.mask + 1}",
+            "mask": f"a mean over the {self.mask_counts} of the batch's tensor {self.mask + 1}",
             "nothing": "a sum over the batch, and in evaluation over the split",
         }[self.kind]
 

@@ -10,7 +10,7 @@ from truestep.calling import accepts, arguments_for, forward_signature, takes_an
 from truestep.contracts import IGNORE_INDEX, Batch, Task
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.spec import Data, DataSpec
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.task_config import TaskConfig
@@ -42,12 +42,13 @@ class ModelLoss(ReducedLoss):
             return super().forward(model, batch)  # an object holds its own labels
         labels = self.usage.divisor.with_a_label(batch).targets
         signature = forward_signature(model)
-        name = next((n for n in (self._key, *TARGET_KEYS) if n in signature.parameters), None)
-        if name is None and isinstance(inputs, dict) and self._key:
-            args, kwargs = arguments_for(model, inputs | {self._key: labels})
-            if args and isinstance(args[0], dict):  # it takes the batch whole
-                return model(*args)
         args, kwargs = _without_labels(model, inputs)
+        unfilled = list(signature.parameters)[len(args) :]
+        name = next((n for n in (self._key, *TARGET_KEYS) if n in unfilled), None)
+        if name is None and isinstance(inputs, dict) and self._key:
+            whole, _ = arguments_for(model, inputs | {self._key: labels})
+            if whole and isinstance(whole[0], dict):
+                return model(*whole)
         if name is None and accepts(signature, *args, labels, **kwargs) and not kwargs:
             return model(*args, labels)
         if name is None and not takes_any_keyword(signature):
@@ -64,10 +65,13 @@ class ModelLoss(ReducedLoss):
         if loss is None and len(scalars) == 1:
             loss = scalars[0]
         if not isinstance(loss, Tensor) or loss.numel() != 1:
+            cause = "In eval() it must return one too, for validation."
+            if batch.targets is None:
+                cause = f"It got no labels: the data has none of {listed(TARGET_KEYS)}."
             raise UsageError(
                 "task=model_loss needs the model's mean loss: one number, alone, in a tuple, or "
                 f"under the name `loss`. It returned a {type(outputs).__name__} "
-                f"with {len(scalars)} such numbers."
+                f"with {len(scalars)} such numbers. {cause}"
             )
         return loss.reshape(())
 
@@ -76,7 +80,7 @@ class ModelLoss(ReducedLoss):
         if isinstance(outputs, list | tuple):
             outputs = [tensor for tensor in tensors_in(outputs) if tensor.ndim]
         logits = main_output(outputs)
-        if self.usage.divisor.kind != "shifted_labels":
+        if not self.usage.divisor.is_shifted:
             return logits, batch
         return logits[:, :-1], replace(batch, targets=batch.targets[:, 1:])
 
@@ -87,10 +91,10 @@ class ModelLoss(ReducedLoss):
 def _without_labels(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """As `arguments_for`, for a forward that may require its labels too."""
     signature = forward_signature(model)
-    if isinstance(inputs, dict):
+    if isinstance(inputs, Mapping):
         named = {key: value for key, value in inputs.items() if key in signature.parameters}
         if takes_any_keyword(signature):
-            return (), inputs
+            return (), dict(inputs)
         return ((), named) if named else (tuple(inputs.values()), {})
     if type(inputs) is tuple and accepts(signature, *inputs, None):
         return inputs, {}

@@ -56,7 +56,10 @@ class ReducedLoss(Task):
         value = self.reduced(outputs, batch)
         if self.usage.divides_a_sum or not self._divides_by_weight:
             return value
-        return at_least_float32(value) * self.weight(batch)
+        weight = self.weight(batch)
+        if self.usage.divisor.kind == "mask":  # the mean of nothing is NaN
+            value = value.where(torch.as_tensor(weight != 0), 0)
+        return at_least_float32(value) * weight
 
     def weight(self, batch: Batch) -> float | Tensor:
         return self.usage.divisor.of(batch)

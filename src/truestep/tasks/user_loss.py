@@ -42,7 +42,9 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         if spec.reading_version == 1 and type(made) is nn.CrossEntropyLoss:
             weights = None if made.weight is None else made.weight.tolist()
             return Classification(weights, made.label_smoothing, made.ignore_index)
-        return LossFunction(made, spec)
+        has_buffers = isinstance(made, nn.Module) and next(made.buffers(), None) is not None
+        is_saved = has_buffers and spec.reading_version > 1
+        return LossWithBuffers(made, spec) if is_saved else LossFunction(made, spec)
 
     def _loss_function(self, spec: DataSpec) -> Callable[..., Tensor] | None:
         """With its settings bound; None if `_target_` is something that makes a task."""
@@ -131,3 +133,16 @@ class LossFunction(ReducedLoss):
                 "give a setting as +task.NAME=…, or subclass truestep.Task."
             )
         return arguments
+
+
+class LossWithBuffers(LossFunction):
+    """A loss module whose buffers may move, as a running centre does. Its weights are frozen."""
+
+    function: nn.Module
+
+    def state_dict(self) -> dict[str, Any]:
+        buffers = dict(self.function.named_buffers())
+        return {name: buffers[name].cpu() for name in self.function.state_dict() if name in buffers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.function.load_state_dict(state, strict=False)
