@@ -329,7 +329,7 @@ def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
 
 
 def test_buffers_that_depend_on_the_layout_show_in_the_banner(train):
-    split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=16")
+    split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=8")
     assert "buffers that move in each pass" in split.output
     assert "buffers that move" not in train(*TINY, "model.norm=batch").output
 

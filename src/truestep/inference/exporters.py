@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
+from truestep.calling import as_arguments
 from truestep.contracts import Batch
 from truestep.errors import UsageError, missing_extra
 from truestep.inference.trained_model import TrainedModel
@@ -36,11 +37,13 @@ class PositionalModel(nn.Module):
         self.model = trained.model
         self._call = trained.task.forward
         self._keywords = [entry["keyword"] for entry in trained.spec.inputs]
+        self._inputs_as = trained.spec.encoding.get("inputs_as")
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs: Any = tensors[0] if len(tensors) == 1 else tensors
         if all(self._keywords):
             inputs = dict(zip(self._keywords, tensors, strict=True))
+        inputs = as_arguments(inputs, self._inputs_as)
         return main_output(self._call(self.model, Batch(inputs, None, tensors[0])))
 
 

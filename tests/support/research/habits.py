@@ -231,8 +231,8 @@ def stock_encoder_with_a_padding_mask():
 
 @case
 def embedding_with_a_largest_norm():
-    model = nn.Sequential(nn.Embedding(10, 4, max_norm=1.0), *net(2))
-    ids = torch.arange(SIZE) % 10
+    model = nn.Sequential(nn.Embedding(SIZE, 4, max_norm=1.0), *net(2))
+    ids = torch.arange(SIZE)
     return Case(model, TensorDataset(ids, ids % 2), plain=entropy, splits=False)
 
 
