@@ -31,6 +31,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from truestep.commands import cli
+from truestep.engine.precision import fastest_format
 from truestep.models.mlp import MLP, MLPConfig
 
 LR = 1e-3
@@ -200,12 +201,13 @@ def main() -> None:
     logging.disable(logging.INFO)
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
+    has_bf16 = fastest_format(torch.device(arguments.device)) == "bf16"  # else it is emulated
     with tempfile.TemporaryDirectory() as scratch:
         compare(Work(2, 128, 3, 64, 10, arguments.device, Path(scratch)), arguments.rounds, [False])
         compare(
             Work(784, 256, 10, 128, 3, arguments.device, Path(scratch)),
             arguments.rounds,
-            [False, True],
+            [False, True] if has_bf16 else [False],
         )
 
 
