@@ -21,6 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from truestep.tensors import is_dense
+
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 LIBRARY_FOLDERS = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 DEEPEST = 5  # containers and plain objects, from the nearest module
@@ -145,7 +147,7 @@ class ObjectState:
                     Kept(name, lambda: not _same(array, values), lambda: np.copyto(array, values))
                 )
             return
-        is_plain = array.layout == torch.strided and not (array.is_meta or array.is_nested)
+        is_plain = is_dense(array) and not array.is_meta
         if not (is_plain and array.is_leaf) or nn.parameter.is_lazy(array):
             return
         storage, saved = array.data, array.detach().clone()
