@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import TINY, Run, assert_same_run, largest_difference, on_ranks, own, parts
+import support.research  # noqa: F401
+from support import TINY, Run, assert_same_run, largest_difference, on_ranks, own, parts, twin
 from support.engine import trainer_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -43,6 +44,17 @@ def test_resume_gives_the_same_bits(train, resume, at_step, precision):
     )
     at_step(8)
     assert_same_run(resume(train(*common, expect=75)), train(*common))
+
+
+@pytest.mark.parametrize("name", twin.CASES)
+def test_own_code_ends_as_in_a_textbook_loop(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the textbook loop
+    exact = {"device": "cuda", "trainer.deterministic": True}
+    whole = twin.fit(name, "whole", exact)
+    twin.assert_twins(whole, name, "cuda")
+    assert not whole.summary["warnings"]
+    assert twin.fit(name, "resumed", exact, stop_at=4).summary["status"] == "interrupted"
+    assert_same_run(twin.fit(name, "resumed", exact), whole)
 
 
 def test_an_update_waits_for_the_gpu_once():

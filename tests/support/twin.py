@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Subset
 
 import truestep
@@ -52,9 +53,18 @@ def build(name):
     return CASES[name]()
 
 
-def textbook(name):
+def move(batch, device):
+    def one(value):
+        return value.to(device) if hasattr(value, "to") else value
+
+    return batch if device == "cpu" else tree_map(one, batch)
+
+
+def textbook(name, device="cpu"):
     case = build(name)
-    model, (train, val) = case.model, case.parts()
+    model, (train, val) = case.model.to(device), case.parts()
+    if isinstance(case.task, torch.nn.Module):
+        case.task.to(device)
     torch.manual_seed(0)
     optimizer = torch.optim.SGD(model.parameters(), case.lr, momentum=0.9)
     loader = DataLoader(train, BATCH, collate_fn=case.collate, generator=torch.Generator())
@@ -62,13 +72,13 @@ def textbook(name):
     losses = []
     for batch in [batch for _ in range(EPOCHS) for batch in loader]:
         optimizer.zero_grad()
-        loss = case.loss(model, batch)
+        loss = case.loss(model, move(batch, device))
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    weights = {key: value for key, value in model.state_dict().items() if torch.is_tensor(value)}
+    weights = {k: value.cpu() for k, value in model.state_dict().items() if torch.is_tensor(value)}
     model.eval()
-    whole = next(iter(DataLoader(val, VAL, collate_fn=case.collate)))
+    whole = move(next(iter(DataLoader(val, VAL, collate_fn=case.collate))), device)
     with torch.no_grad():
         torch.manual_seed(0)
         scores = {"loss": case.loss(model, whole)}
@@ -104,8 +114,8 @@ def fit(name, folder, settings=None, stop_at=None):
     return Run(result.folder)
 
 
-def assert_twins(run, name):
-    weights, losses, scores = textbook(name)
+def assert_twins(run, name, device="cpu"):
+    weights, losses, scores = textbook(name, device)
     assert run.summary["status"] == "finished", run.summary["reason"]
     ours = {key: value for key, value in run.weights.items() if torch.is_tensor(value)}
     assert largest_difference(ours, weights) < TOLERANCE
