@@ -19,7 +19,7 @@ defaults:
 seed: 0 # of the weights, the order of examples, dropout and augmentation; the split has its own
 device: auto # CUDA, then MPS, then CPU; or cpu, cuda, cuda:1, mps
 resume: null # a run folder to continue
-init_from: null # a run folder, checkpoint or state dict to take the first weights from
+init_from: null # a run folder, checkpoint, state dict or .safetensors file with the first weights
 init_partial: false # let init_from skip keys that are missing, unexpected or of another shape
 report: true # false skips the pictures and report.html
 
@@ -29,11 +29,13 @@ trainer:
   max_minutes: null # save and stop (exit 75) after training this long
   batch_size: 64 # examples per update, over all ranks and micro-batches
   micro_batch_size: null # most examples per forward pass on one rank; auto halves on out-of-memory
+  virtual_ranks: null # fixed parts of a batch: dropout and BatchNorm then ignore the real ranks
   eval_batch_size: auto # over all ranks; auto is up to four times batch_size
   clip_norm: 1.0 # limit on the gradient's global L2 norm; null is off
   log_every: 10 # updates between lines of metrics.jsonl
   eval_every: null # updates between evaluations; null is once per epoch
-  monitor: val/loss # what best.pt, plateau, early stopping and sweep ranking go by
+  sample_every: null # updates between calls of a task's samples(); null is four times in a run
+  monitor: val/loss # what best.pt, plateau, early stopping and sweep ranking go by; null: the last
   monitor_mode: auto # min, max, or auto from the metric's name
   patience: null # stop after this many evaluations without a new best
   ema_decay: null # keep a moving average of the weights (0.999, say), and evaluate that
@@ -49,6 +51,7 @@ trainer:
 checkpoint:
   every_steps: null
   every_minutes: 5.0
+  trainable_only: false # leave out frozen weights that the model's constructor gives again
 
 hydra:
   run:

@@ -1,4 +1,5 @@
-# Any dense optimizer class that needs no closure. Keys added with + are its arguments.
+# Any dense optimizer class, also one with a closure, or with train() and eval().
+# Keys added with + are its arguments.
 lr: 1.0e-3 # the peak rate, under every scheduler
 weight_decay: 0.0
 _target_: null # such as torch.optim.RMSprop

@@ -1,7 +1,7 @@
 """What the engine asks of data, tasks and observers. A user's code may depend on these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,6 +13,7 @@ from truestep.errors import add_note
 from truestep.tensors import map_tensors, to_device
 
 IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
+Loss = Tensor | Mapping[str, Tensor]
 
 
 @dataclass(slots=True)
@@ -23,17 +24,20 @@ class Batch:
     targets: Any
     ids: Tensor  # each example's position in its split
     filler: bool = False  # only keeps an idle rank in step with the others, and counts for nothing
+    step: int = 0  # the updates done
+    progress: float = 0.0  # that, over the run's length
+    phase: str | None = None  # None in evaluation, and for a task without phases
 
     def __len__(self) -> int:
         return self.ids.shape[0]
 
     def to(self, device: torch.device) -> "Batch":
         inputs, targets = to_device((self.inputs, self.targets), device)
-        return Batch(inputs, targets, self.ids, self.filler)
+        return replace(self, inputs=inputs, targets=targets)
 
     def pin_memory(self) -> "Batch":
         inputs, targets = map_tensors((self.inputs, self.targets), Tensor.pin_memory)
-        return Batch(inputs, targets, self.ids, self.filler)
+        return replace(self, inputs=inputs, targets=targets)
 
     def _rows(self, rows: slice) -> "Batch":
         """Some of its examples, as they were collated. Each tensor must have a row for each."""
@@ -43,12 +47,22 @@ class Batch:
             return isinstance(value, Tensor) or (is_plain_list and len(value) == len(self))
 
         inputs, targets = map_tensors((self.inputs, self.targets), itemgetter(rows), has_rows)
-        return Batch(inputs, targets, self.ids[rows], self.filler)
+        return replace(self, inputs=inputs, targets=targets, ids=self.ids[rows])
+
+    def _copy(self) -> "Batch":
+        """For a second pass over it, since a model may write to its inputs."""
+        inputs, targets = map_tensors((self.inputs, self.targets), Tensor.clone)
+        return replace(self, inputs=inputs, targets=targets)
 
 
 class Task:
-    """How a model is called and scored. Subclass it and write `loss`; the rest is optional."""
+    """How a model is called and scored. Subclass it and write `loss`; the rest is optional.
 
+    A subclass may also define `phases(step)`, `after_update(model, step)`, `samples(model)`, and
+    `collect(model, outputs, batch)` with `score(items)`. `hooks.py` finds them.
+    """
+
+    compares_examples = False  # if true, `loss` gets the whole global batch at once
     _divides_by_weight = True  # not for a loss whose reduction is the sum
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
@@ -63,15 +77,15 @@ class Task:
             add_note(error, f"truestep called {call}. A Task's forward can call it otherwise.")
             raise
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        """The batch's summed loss, or terms to be summed. Never a mean."""
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
+        """The batch's summed loss, or values to be summed, or a dict of such. Never a mean."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, batch)")
 
     def weight(self, batch: Batch) -> float | Tensor:
         """What the summed loss is divided by: this batch's examples, tokens or class weights."""
         return len(batch)
 
-    def validation_loss(self, outputs: Any, batch: Batch) -> Tensor:
+    def validation_loss(self, outputs: Any, batch: Batch) -> Loss:
         """Like `loss`, without terms that only serve training."""
         return self.loss(outputs, batch)
 

@@ -67,7 +67,7 @@ def test_an_optimizer_is_named_by_its_target_alone(train, refused):
     assert "Did you mean alpha" in refused(
         "optimizer._target_=torch.optim.RMSprop", "+optimizer.alpah=0.9"
     )
-    assert "closure" in refused("optimizer._target_=torch.optim.LBFGS")
+    assert "sparse gradients" in refused("optimizer._target_=torch.optim.SparseAdam")
 
 
 def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest():

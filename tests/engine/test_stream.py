@@ -35,7 +35,7 @@ def test_a_position_is_reached_without_replaying():
 def test_ranks_share_a_batch_exactly_in_equally_many_passes(micro):
     for size, ranks in itertools.product((1, 2, 7, 16), (1, 2, 3, 5)):
         layouts = [Layout(rank, ranks, micro) for rank in range(ranks)]
-        shares = [[torch.arange(size)[rows] for rows in one.slices(size)] for one in layouts]
+        shares = [[torch.arange(size)[rows] for rows, _ in one.passes(size)] for one in layouts]
         assert sorted(torch.cat([part for share in shares for part in share]).tolist()) == list(
             range(size)
         )

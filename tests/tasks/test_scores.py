@@ -8,7 +8,7 @@ from torch.nn import functional
 from support import make_npz, own, parts
 from support.engine import trainer_for
 from truestep.contracts import Batch
-from truestep.engine.evaluation import Accumulator
+from truestep.engine.accumulator import Accumulator
 from truestep.errors import UsageError
 from truestep.tasks.classification import Classification
 from truestep.tasks.regression import Regression

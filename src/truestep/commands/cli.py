@@ -107,8 +107,8 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--temperature", type=amount, default=0.8, help="text: 0 is greedy (0.8)")
     predict.add_argument("--seed", type=int, default=0, help="text: of the sample (0)")
 
-    export.add_argument("--format", choices=["pt2", "torchscript", "onnx"], required=True)
-    export.add_argument("--out", metavar="FILE", type=Path, required=True)
+    export.add_argument("--format", choices=["pt2", "torchscript", "onnx", "hf"], required=True)
+    export.add_argument("--out", metavar="FILE", type=Path, required=True, help="for hf, a folder")
 
     report.add_argument("folder", metavar="RUN_OR_SWEEP", type=Path)
     return parser

@@ -31,8 +31,11 @@ def evaluate(
         else:
             examples = _own_split(config, trained.spec, saved["data"], split)
         model = Replica(trained.model, Ranks(trained.device))
-        with closing(evaluation_loader(config, trained.spec, examples, model.ranks)) as loader:
-            metrics = Evaluator(split, model, trained.task, loader).score().metrics
+        with closing(
+            evaluation_loader(config, trained.spec, trained.task, examples, model.ranks)
+        ) as loader:
+            evaluator = Evaluator(split, model, trained.task, loader)
+            metrics = evaluator.score(trained.step, trained.total_steps).metrics
     if json:
         say(strict_json(metrics))
     else:

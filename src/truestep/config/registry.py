@@ -46,6 +46,7 @@ GROUPS = {
         "cyclic": "optim.schedulers:CyclicConfig",
         "wsd": "optim.schedulers:WarmupStableDecayConfig",
         "constant": "optim.scheduler_config:ConstantConfig",
+        "custom": "optim.custom_schedule:CustomSchedulerConfig",
     },
     "precision": dict.fromkeys(["fp32", "amp", "bf16", "fp16"], "engine.precision:PrecisionConfig"),
     "distributed": dict.fromkeys(

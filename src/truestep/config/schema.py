@@ -50,11 +50,13 @@ class TrainerConfig(Section):
     max_minutes: Free[Positive | None] = None
     batch_size: Count = 64
     micro_batch_size: Free[Count | Auto | None] = None
+    virtual_ranks: Count | None = None
     eval_batch_size: Free[Count | Auto] = "auto"
     clip_norm: Applied[Positive | None] = 1.0
     log_every: Free[Count] = 10
     eval_every: Applied[Count | None] = None
-    monitor: str = "val/loss"
+    sample_every: Free[Count | None] = None
+    monitor: str | None = "val/loss"
     monitor_mode: Literal["auto", "min", "max"] = "auto"
     patience: Applied[Count | None] = None
     ema_decay: AppliedIfSet[Fraction | None] = None
@@ -67,6 +69,8 @@ class TrainerConfig(Section):
     threads: Free[Annotated[Count, Field(le=MOST_THREADS)] | Auto] = "auto"
 
     def chosen_monitor_mode(self) -> Literal["min", "max"]:
+        if self.monitor is None:
+            return "min"
         if not self.monitor.startswith("val/"):
             name = self.monitor.rpartition("/")[2]
             raise UsageError(f"trainer.monitor must be a validation metric, such as val/{name}.")
@@ -88,6 +92,7 @@ class TrainerConfig(Section):
 class CheckpointConfig(Section):
     every_steps: Free[Count | None] = None
     every_minutes: Free[Positive | None] = 5.0
+    trainable_only: Free[bool] = False
 
 
 class Config(Section):
@@ -124,6 +129,12 @@ class Config(Section):
         for group, option in self.options().items():
             option.check(group)
         self.trainer.chosen_monitor_mode()
+        if self.trainer.monitor is None and (
+            self.trainer.patience or self.scheduler.name == "plateau"
+        ):
+            raise UsageError(
+                "Early stopping and scheduler=plateau go by a score, but trainer.monitor is null."
+            )
         self.scheduler.check_fits(self.optimizer.lr, self.trainer.max_steps)
         self.model.check_fits(self.data, self.task.name)
         if self.distributed.name == "fsdp" and self.optimizer.needs_whole_matrices:
@@ -139,6 +150,11 @@ class Config(Section):
     def check_launch(self, ranks: int) -> None:
         """What can be refused, for a run on this many ranks here, before any data is loaded."""
         self.distributed.check_launch(ranks)
+        if (parts := self.trainer.virtual_ranks) and parts % ranks:
+            raise UsageError(
+                f"trainer.virtual_ranks={parts} can't be shared equally among {ranks} ranks. "
+                f"Start a number of ranks that divides {parts}."
+            )
         if self.data.num_workers > MOST_THREADS:
             raise UsageError(f"data.num_workers must be at most {MOST_THREADS}: each is a process.")
         if self.trainer.micro_batch_size == "auto" and ranks > 1:

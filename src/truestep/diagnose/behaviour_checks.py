@@ -12,7 +12,6 @@ from torch.nn import functional
 from truestep import randomness
 from truestep.contracts import Batch
 from truestep.diagnose.leak_checks import label_shift, tokens_of
-from truestep.diagnose.pieces import copy_of
 from truestep.diagnose.probe import Finding, Probe
 from truestep.diagnose.trace import Call, CallsOf, tracing
 from truestep.tasks.classification import CrossEntropy
@@ -29,7 +28,7 @@ DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, func
 def _traced_calls(probe: Probe, batch: Batch, seed: int = 0) -> list[Call]:
     randomness.seed_all(seed, probe.device)
     with tracing(probe.model) as trace:
-        probe.outputs(copy_of(batch))
+        probe.outputs(batch._copy())
     return trace.calls
 
 

@@ -11,7 +11,7 @@ from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import cast_floats, with_casts
 from truestep.diagnose.leak_checks import refuse_copying
 from truestep.diagnose.loss_usage import find_arguments, find_usage
-from truestep.diagnose.pieces import copy_of, needs_whole_batches
+from truestep.diagnose.pieces import needs_whole_batches
 from truestep.diagnose.probe import Probe
 from truestep.modules import float_type
 from truestep.tasks.classification import CrossEntropy
@@ -79,10 +79,11 @@ def _choose_arguments(probe: Probe, casts: Casts) -> None:
 
 def _train_and_validate(probe: Probe, batch: Batch) -> None:
     weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
-    probe.mean_loss(copy_of(batch)).backward(inputs=weights)
+    for _ in probe.each_phase():
+        probe.mean_loss(batch._copy()).backward(inputs=weights)
     if "val" in probe.data.splits:
         with probe.sandbox(training=False):
-            probe.mean_loss(copy_of(batch))
+            probe.mean_loss(batch._copy())
             probe.task.metrics(probe.outputs(batch), batch)
 
 
@@ -96,7 +97,7 @@ def _succeeds(probe: Probe, attempt: Callable[[Probe, Batch], object], batch: Ba
 
 
 def _cast(batch: Batch, casts: Casts) -> Batch:
-    batch = copy_of(batch)
+    batch = batch._copy()
     for role, kind in casts.items():
         setattr(batch, role, cast_floats(getattr(batch, role), kind))
     return batch

@@ -14,14 +14,17 @@ from truestep.diagnose import (
     loss_checks,
     model_checks,
     state_checks,
+    task_checks,
     training_checks,
 )
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.input_checks import inputs_reach_the_model
+from truestep.diagnose.preflight import validation_metrics
 from truestep.diagnose.probe import Finding, Probe, tolerantly
 from truestep.diagnose.trace import tracing
 from truestep.diagnose.training_checks import NewTrainer
 from truestep.errors import UsageError
+from truestep.hooks import hooks_of
 from truestep.tensors import tensors_in
 
 
@@ -92,6 +95,14 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
                 layout_checks.loss_adds_up(probe),
                 layout_checks.metrics_are_means(probe),
                 model_checks.batch_norm_has_a_batch(probe),
+            ],
+        ),
+        Stage(
+            "The task's hooks work",
+            [
+                task_checks.hooks_are_used(probe),
+                validation_runs(probe),
+                task_checks.samples_can_be_shown(probe),
             ],
         ),
         Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
@@ -198,6 +209,16 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
             return
         for training in (True, False):
             with probe.sandbox(training=training):
-                probe.mean_loss(probe.batch())
+                for _ in probe.each_phase() if training else [None]:
+                    probe.mean_loss(probe.batch())
     except Exception as error:
         yield finding_from(error, "the model's output and the loss")
+
+
+def validation_runs(probe: Probe) -> Iterator[Finding]:
+    """A score may need the whole split, as a vote of twenty neighbours does."""
+    if hooks_of(probe.task).score and "val" in probe.data.splits:
+        try:
+            validation_metrics(probe, probe.batches(len(probe.data.splits["val"]), "val"))
+        except Exception as error:
+            yield finding_from(error, "the task's collect and score")

@@ -1,7 +1,7 @@
 """Checks of the backward pass."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 import torch
@@ -26,15 +26,19 @@ REENTRANT = (
 def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
     trainable = {n: p for n, p in probe.model.named_parameters() if p.requires_grad}
     with probe.sandbox(training=True):
-        called = set()
-        for batch in _growing_sample(probe):
+        called: set[str] = set()
+        reached: set[str] = set()
+        passes = ((batch, moment) for batch in _growing_sample(probe) for moment in probe.moments)
+        for batch, moment in passes:
+            probe.moment = moment
             with tracing(probe.model, lambda tensor: None) as trace:
-                loss = probe.mean_loss(batch)
+                loss = probe.mean_loss(batch._copy())
             called |= {call.name for call in trace.calls}
             nodes = {node.name() for node in graph_nodes(loss)} if probe.uses_ddp else ()
             if "CheckpointFunctionBackward" in nodes:
                 raise UsageError(REENTRANT)
             try:
+                probe.model.zero_grad()
                 if loss.requires_grad:
                     loss.backward()
             except RuntimeError as error:
@@ -42,14 +46,26 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
                     raise
                 yield _in_place_culprit(probe, batch)
                 return
-            if all(p.grad is not None or not p.requires_grad for p in trainable.values()):
+            moment.phase.drop_other_gradients()
+            gradients = {name: p.grad for name, p in trainable.items() if p.grad is not None}
+            if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
+                evidence = "Its gradient is sparse."
+                yield Finding("fatal", modules_of(sparse), evidence, "Set sparse=False.")
+                return
+            reached |= gradients.keys()
+            if all(name in reached or not p.requires_grad for name, p in trainable.items()):
                 break
-        unreached = [name for name, p in trainable.items() if p.grad is None and p.requires_grad]
-        # The slope of an output, such as a force, doesn't depend on the last bias.
-        unreached = [name for name in unreached if not _is_bias_of_used_weight(name, trainable)]
-        sparse = [name for name, p in trainable.items() if p.grad is not None and p.grad.is_sparse]
-    if sparse:
-        yield Finding("fatal", modules_of(sparse), "Its gradient is sparse.", "Set sparse=False.")
+        unreached = [
+            name for name, p in trainable.items() if name not in reached and p.requires_grad
+        ]
+    # The slope of an output, such as a force, doesn't depend on the last bias.
+    unreached = [name for name in unreached if not _is_bias_of_used_weight(name, reached)]
+    phases = {moment.phase for moment in probe.moments}
+    if left_out := [n for n in unreached if all(trainable[n] in set(p.others) for p in phases)]:
+        evidence = "None of the task's phases names it, in the first updates or in the last."
+        mend = "Add it to a phase, or name it in model.freeze."
+        yield Finding("fault", modules_of(left_out), evidence, mend)
+        unreached = [name for name in unreached if name not in left_out]
     uncalled = [name for name in unreached if name.rpartition(".")[0] not in called]
     detached = [name for name in unreached if name not in uncalled]
     severity: Severity = "fatal" if len(unreached) == len(trainable) else "fault"
@@ -70,9 +86,8 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def _is_bias_of_used_weight(name: str, parameters: Mapping[str, Tensor]) -> bool:
-    weight = parameters.get(name.removesuffix("bias") + "weight")
-    return name.endswith("bias") and weight is not None and weight.grad is not None
+def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
+    return name.endswith("bias") and name.removesuffix("bias") + "weight" in reached
 
 
 def _growing_sample(probe: Probe) -> Iterator[Batch]:
@@ -124,7 +139,8 @@ def refuse_unsound_recomputation(probe: Probe) -> None:
             if recomputed:
                 checkpoint_activations(probe.model, undo)
             randomness.seed_all(0, probe.device)
-            probe.mean_loss(probe.batch(2)).backward()
+            for _ in probe.each_phase():
+                probe.mean_loss(probe.batch(2)).backward()
             return [p.grad.norm().double() for p in probe.model.parameters() if p.grad is not None]
 
     try:

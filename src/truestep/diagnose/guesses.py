@@ -7,6 +7,7 @@ from truestep.diagnose.input_checks import meant_argument, unused_inputs
 from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import Probe
 from truestep.errors import listed
+from truestep.hooks import hooks_of
 from truestep.modules import parts_in_eval
 from truestep.tasks.classification import Classification
 from truestep.tasks.model_loss import ModelLoss
@@ -26,6 +27,7 @@ def describe_guesses(probe: Probe) -> list[str]:
         lines.append(f"not frozen, so taken out of eval() to train: {listed(switched)}")
     if isinstance(probe.task, ReducedLoss):
         lines += _about_the_loss(probe.task)
+    lines += _about_the_task(probe)
     if probe.splits_batches and probe.data.spec.collates_whole:
         lines.append(
             "each rank collates whole batches and then cuts them: padding or chance matters"
@@ -40,6 +42,16 @@ def describe_guesses(probe: Probe) -> list[str]:
     with suppress(Exception):
         lines += _about_running_statistics(probe)
     return lines
+
+
+def _about_the_task(probe: Probe) -> Iterator[str]:
+    if hooks := [name for name, hook in vars(hooks_of(probe.task)).items() if hook]:
+        yield f"the task's hooks: {listed(hooks)}"
+    sizes = {m.phase.name: sum(weight.numel() for weight in m.phase.weights) for m in probe.moments}
+    if None not in sizes:
+        yield f"phases: {listed([f'{name} ({size:,} parameters)' for name, size in sizes.items()])}"
+    if probe.task.compares_examples:
+        yield "the loss gets whole batches of trainer.batch_size, in evaluation too"
 
 
 def _about_the_loss(task: ReducedLoss) -> Iterator[str]:
@@ -74,5 +86,10 @@ def _about_running_statistics(probe: Probe) -> Iterator[str]:
         probe.outputs(probe.batch())
         after = dict(probe.model.named_buffers())
         moved = [name for name, value in before.items() if not are_equal(value, after[name])]
-    if moved:
-        yield f"buffers that move in each pass, and so depend on the layout: {modules_of(moved)}"
+    if moved and probe.has_virtual_ranks:
+        yield f"buffers that follow the first virtual rank: {modules_of(moved)}"
+    elif moved:
+        yield (
+            f"buffers that move in each pass, and so depend on the layout: {modules_of(moved)} "
+            "(trainer.virtual_ranks fixes the parts)"
+        )

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from truestep.calling import forward_signature
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.diagnose.probe import Finding, Probe
+from truestep.engine.accumulator import Accumulator
 
 
 class Unusable:
@@ -34,9 +35,11 @@ def _runs_without(probe: Probe, key: str) -> bool:
     batch = probe.batch(2)
     batch = replace(batch, inputs=batch.inputs | {key: Unusable()})
     try:
-        probe.mean_loss(batch)
-        if not probe.model.training:
-            probe.task.metrics(probe.outputs(batch), batch)
+        if probe.model.training:
+            for _ in probe.each_phase():
+                probe.mean_loss(batch)
+        else:
+            Accumulator(probe.task, probe.model).add(probe.outputs(batch), batch)
     except Exception:
         return False
     return True

@@ -8,6 +8,7 @@ import torch
 from truestep.contracts import Batch
 from truestep.diagnose.pieces import Pieces, cut_pieces, has_own_collate
 from truestep.diagnose.probe import Finding, Probe
+from truestep.diagnose.task_checks import compared_loss_is_a_sum
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.regression import Regression
@@ -20,21 +21,27 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
     task = probe.task
     is_built_in = isinstance(task, CrossEntropy | Regression)
-    if is_built_in and not (probe.splits_batches and has_own_collate(probe)):
-        return
-    place = (
-        "the loss" if isinstance(task, ReducedLoss) else f"the task's loss ({type(task).__name__})"
-    )
+    if task.compares_examples:
+        yield from compared_loss_is_a_sum(probe)
+    elif not is_built_in or (probe.splits_batches and has_own_collate(probe)):
+        with probe.sandbox(training=False):
+            probe.shake_weights()
+            # On one pass a loss may well depend on the padding: it is that of the whole batch.
+            pieces = cut_pieces(probe, same_padding=not probe.splits_batches)
+            findings: dict[str, Finding] = {}
+            for moment in probe.moments:
+                probe.moment = moment
+                for term in probe.each_loss(pieces.whole._copy()):
+                    findings |= {f.place: f for f in _term_adds_up(probe, pieces, term)}
+        yield from findings.values()
 
+
+def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Finding]:
     def summed(batch: Batch) -> float:
-        return task.loss(probe.outputs(batch), batch).sum().item()
+        return float(probe.each_loss(batch).get(term, 0.0))
 
-    with probe.sandbox(training=False):
-        probe.shake_weights()
-        # On one pass a loss may well depend on the padding: it is that of the whole batch.
-        pieces = cut_pieces(probe, same_padding=not probe.splits_batches)
-        is_random = pieces.is_random(summed)
-        draws = [pieces.measure(summed) for _ in range(DRAWS if is_random else 1)]
+    is_random = pieces.is_random(summed)
+    draws = [pieces.measure(summed) for _ in range(DRAWS if is_random else 1)]
     count = len(pieces.parts)
     whole = sum(whole for whole, _ in draws) / len(draws)
     parts = sum(sum(parts) for _, parts in draws) / len(draws)
@@ -44,17 +51,19 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     size = sum(map(abs, values)) / len(draws)
     if abs(whole - parts) <= min(MARGIN * probe.rounding(), 0.05) * size + 1e-7:
         return
+    place = probe.place_of_loss(term)
     evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
-    if not (is_built_in or isinstance(task, ReducedLoss)) and _is_a_mean(
-        whole, values, parts, is_random
-    ):
+    is_users_task = not isinstance(probe.task, CrossEntropy | Regression | ReducedLoss)
+    if is_users_task and _is_a_mean(whole, values, parts, is_random):
         mend = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
+        if term:
+            mend = f"{mend} Multiply a penalty on the weights by that too."
         yield Finding("fatal", place, f"{evidence}: it is a mean.", mend)
     elif not is_random:
         mend = (
             "If it is a mean over some of the values, give their count in a Task's weight(). "
-            "If it compares examples, counts padding or adds several means, "
-            "keep the number of ranks and the sizes of the passes fixed."
+            "If it compares examples, set compares_examples = True in a Task. "
+            "If it counts padding or adds several means, fix the parts with trainer.virtual_ranks."
         )
         yield Finding("warning", place, f"{evidence}, so it depends on the layout.", mend)
 
@@ -69,6 +78,8 @@ def _is_a_mean(whole: float, values: list[float], total: float, is_random: bool)
 
 def metrics_are_means(probe: Probe) -> Iterator[Finding]:
     """One number for a batch is taken as the mean over its examples, which an F1 score is not."""
+    if probe.task.compares_examples:  # its batches are the same on any layout
+        return
     with probe.sandbox(training=False):
         batch = probe.batch()
         metrics = probe.task.metrics(probe.outputs(batch), batch)
@@ -83,7 +94,8 @@ def metrics_are_means(probe: Probe) -> Iterator[Finding]:
                         f"the metric {name}",
                         "It is one number for a batch, and not a mean over examples, "
                         "so its value changes with trainer.eval_batch_size.",
-                        "Return a value for each example or token, whose exact mean is logged.",
+                        "Return a value for each example or token, whose exact mean is logged, "
+                        "or compute it over the whole split with the task's collect and score.",
                     )
             probe.shake_weights()
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from truestep.contracts import Batch
 from truestep.diagnose.probe import Finding, Probe
 from truestep.diagnose.trace import CallsOf, size_only, tracing
+from truestep.engine.terms import summed
 from truestep.errors import UsageError
 from truestep.modules import has_children
 from truestep.tasks.classification import CrossEntropy
@@ -97,7 +98,7 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
         outputs = probe.outputs(batch)
         is_built_in = isinstance(probe.task, CrossEntropy | Regression)
         method = probe.task.validation_loss if is_built_in else probe.task.loss
-        loss = (method(outputs, batch).sum() / max(1e-12, probe.task.weight(batch))).item()
+        loss = (summed(method(outputs, batch))[0] / max(1e-12, probe.task.weight(batch))).item()
     if not math.isfinite(loss):
         broken = (call.place for call in trace.calls if not all_finite(call.outputs))
         evidence = f"The first loss is {loss}, and this is the first output that is not finite."
@@ -108,7 +109,9 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
         expected, why = math.log(probe.task.rows(outputs, batch)[0].shape[1]), "an even guess"
     elif isinstance(probe.task, Regression):
         zeros = torch.zeros_like(main_output(outputs))
-        expected = max(1.0, float(probe.task.loss(zeros, batch) / probe.task.weight(batch)))
+        expected = max(
+            1.0, float(summed(probe.task.loss(zeros, batch))[0] / probe.task.weight(batch))
+        )
         why = "predicting zero"
     else:
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.contracts import IGNORE_INDEX, Batch
-from truestep.diagnose.pieces import Pieces, copy_of, cut_pieces
+from truestep.diagnose.pieces import Pieces, cut_pieces
 from truestep.diagnose.probe import Probe
 from truestep.diagnose.trace import CallsOf
 from truestep.errors import UsageError
@@ -36,7 +36,7 @@ def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
         probe.shake_weights()
         pieces = cut_pieces(probe)
         with CallsOf(functional.cross_entropy, functional.nll_loss) as entropies:
-            task.reduced(probe.outputs(whole := copy_of(pieces.whole)), whole)
+            task.reduced(probe.outputs(whole := pieces.whole._copy()), whole)
         if not isinstance(task, ModelLoss) or task.mean_over == "auto":
             candidates = list(_candidates(probe, task, pieces.whole, entropies))
             usage = replace(usage, divisor=candidates[0])
@@ -130,7 +130,7 @@ def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: i
         return False
     losses = []
     for label in [label for label in (0, 1, 2) if label != ignored][:2]:
-        changed = copy_of(batch)
+        changed = batch._copy()
         changed.targets[:, 0] = label
         with suppress(Exception), torch.random.fork_rng([]):  # or it is no such label
             losses.append(task.reduced(probe.outputs(changed), changed).item())
@@ -160,7 +160,7 @@ def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[D
 def _find_metrics(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> str | None:
     if not isinstance(batch.targets, Tensor):
         return None
-    outputs = probe.outputs(copy_of(batch))
+    outputs = probe.outputs(batch._copy())
     if isinstance(task, ModelLoss):
         return _metrics_of_model_loss(task, outputs, batch)
     assert isinstance(task, LossFunction)

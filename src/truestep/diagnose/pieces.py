@@ -15,7 +15,7 @@ from truestep.contracts import Batch
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
-from truestep.tensors import are_equal, is_dense, map_tensors, tensors_in
+from truestep.tensors import are_equal, is_dense, tensors_in
 
 PIECES = 7  # a size that no other dimension is likely to have
 EVALUATION_ROOM = 4  # without gradients, a pass may hold this many training passes
@@ -44,16 +44,11 @@ class Pieces:
     def measure(self, value_of: Callable[[Batch], float]) -> tuple[float, list[float]]:
         """The whole's value and each part's. Copies are used, since a model may write to them."""
         with WithoutNoise():
-            return value_of(copy_of(self.whole)), [value_of(copy_of(part)) for part in self.parts]
+            return value_of(self.whole._copy()), [value_of(part._copy()) for part in self.parts]
 
     def is_random(self, value_of: Callable[[Batch], float]) -> bool:
         with WithoutNoise():
-            return value_of(copy_of(self.whole)) != value_of(copy_of(self.whole))
-
-
-def copy_of(batch: Batch) -> Batch:
-    inputs, targets = map_tensors((batch.inputs, batch.targets), Tensor.clone)
-    return Batch(inputs, targets, batch.ids)
+            return value_of(self.whole._copy()) != value_of(self.whole._copy())
 
 
 def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
@@ -79,6 +74,8 @@ def needs_whole_batches(probe: Probe) -> bool:
         whole = probe.fetch(torch.cat([single.ids for single in singles]))
         if not _has_rows(whole):
             return False
+        if probe.task.compares_examples:  # the outputs of its passes must have the same padding
+            return True
         losses = []
         for batch in [*singles, *_rows_of(whole)]:
             randomness.seed_all(0, probe.device)

@@ -1,7 +1,9 @@
 """The cheap checks that run before every training. No bit of the run changes."""
 
 import logging
+from collections.abc import Iterable
 
+from truestep.contracts import Batch
 from truestep.diagnose import (
     behaviour_checks,
     layout_checks,
@@ -14,8 +16,11 @@ from truestep.diagnose.data_checks import values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.input_checks import inputs_reach_the_model
 from truestep.diagnose.probe import Probe, tolerantly
-from truestep.engine.evaluation import Accumulator
-from truestep.errors import UsageError, did_you_mean, listed
+from truestep.diagnose.task_checks import hooks_are_used
+from truestep.engine.accumulator import Accumulator
+from truestep.engine.history import refuse_unmeasured
+from truestep.errors import UsageError
+from truestep.hooks import hooks_of
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +41,12 @@ CHEAP_CHECKS = (
 )
 
 
-def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
+def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> list[str]:
     """Raises on what would make training pointless, and returns the rest as warnings."""
     state_checks.refuse_unloadable_state(probe)
     checks = [check(probe) for check in CHEAP_CHECKS] if with_checks else []
     warnings = []
-    for check in [*checks, inputs_reach_the_model(probe)]:
+    for check in [*checks, inputs_reach_the_model(probe), hooks_are_used(probe)]:
         for finding in tolerantly(check):
             if finding.severity == "fatal":
                 raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
@@ -53,13 +58,12 @@ def preflight(probe: Probe, monitor: str, with_checks: bool) -> list[str]:
     return warnings
 
 
-def _try_validation(probe: Probe, monitor: str) -> None:
+def _try_validation(probe: Probe, monitor: str | None) -> None:
     try:
-        with probe.sandbox(training=False):
-            batch = probe.batch()
-            accumulator = Accumulator(probe.task)
-            accumulator.add(probe.outputs(batch), batch)
-        names = list(accumulator.finalise([accumulator.state()], "val").metrics)
+        names = validation_metrics(probe, [probe.batch()])
+        if monitor and monitor not in names and hooks_of(probe.task).score:
+            split = "val" if "val" in probe.data.splits else "train"  # a name may need all of it
+            names = validation_metrics(probe, probe.batches(len(probe.data.splits[split]), split))
     except UsageError:
         raise
     except Exception as error:
@@ -69,11 +73,16 @@ def _try_validation(probe: Probe, monitor: str) -> None:
                 "Put that code under torch.enable_grad()."
             ) from error
         return  # if validation meets that too, it shows the traceback
-    if monitor not in names:
-        raise UsageError(
-            f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "
-            f"There are {listed(names)}."
-        )
+    if monitor:
+        refuse_unmeasured(monitor, names)
+
+
+def validation_metrics(probe: Probe, batches: Iterable[Batch]) -> list[str]:
+    with probe.sandbox(training=False):
+        accumulator = Accumulator(probe.task, probe.model)
+        for batch in batches:
+            accumulator.add(probe.outputs(batch), batch)
+        return list(accumulator.finalise([accumulator.state()], "val").metrics)
 
 
 def warn_if_loss_is_too_good(probe: Probe) -> None:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -17,11 +17,15 @@ from truestep.data.spec import Data
 from truestep.diagnose.object_state import ObjectState
 from truestep.diagnose.trace import tracing
 from truestep.engine.hardware import allow_tf32
+from truestep.engine.phases import SOLE_PHASE, Phase, Phases
+from truestep.engine.terms import summed
 from truestep.errors import UsageError, reason_for
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.modules import float_type, restore_modes, set_training
+from truestep.tasks.reduced_loss import ReducedLoss
 
 PROBE_SIZE, TYPICAL_SIZE = 8, 32
+FIRST_UPDATES = 1000  # whose phases are looked at before training
 # The doctor fails on a fault too, but only a fatal finding stops `train`.
 Severity = Literal["untested", "warning", "fault", "fatal"]
 
@@ -34,7 +38,7 @@ class Finding:
     mend: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.evidence} {self.mend}"
+        return f"{self.place}: {self.evidence} {self.mend}".rstrip()
 
 
 def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
@@ -48,6 +52,12 @@ def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
         yield Finding("untested", "this check", f"It can't be run on this code ({problem}).", "")
 
 
+@dataclass(frozen=True)
+class Moment:
+    step: int = 0
+    phase: Phase = SOLE_PHASE
+
+
 @dataclass
 class Probe:
     """A run's model, task and data, on which anything may be tried inside `sandbox`."""
@@ -59,7 +69,33 @@ class Probe:
     largest_pass: int  # the most examples that one training pass may hold
     splits_batches: bool = False  # among ranks or micro-batches
     uses_ddp: bool = False
+    has_virtual_ranks: bool = False
     kept_in_eval: Sequence[str] = ()
+    total_steps: int = 1
+    moments: Sequence[Moment] = (Moment(),)  # between which the task's training passes may differ
+    moment: Moment = field(default_factory=Moment)  # what batches are told
+
+    def find_phases(self) -> None:
+        """Each phase of the first updates and of the last, where it first occurs."""
+        if isinstance(self.task, ReducedLoss):  # which never sees the step
+            return
+        phases, found = Phases(self.task, self.model), dict[Phase, Moment]()
+        last = self.total_steps - 1
+        with randomness.forked(self.device):
+            for step in [*range(min(last, FIRST_UPDATES)), last]:
+                for phase in phases.at(step):
+                    found.setdefault(phase, Moment(step, phase))
+            ends = [Moment(last, phase) for phase in phases.at(last)]
+        self.moments = list(dict.fromkeys([*found.values(), *ends]))
+
+    def each_phase(self) -> Iterator[Phase]:
+        """In the sandbox: batches are of each phase in turn."""
+        firsts: dict[Phase, Moment] = {}
+        for moment in self.moments:
+            firsts.setdefault(moment.phase, moment)
+        for phase, moment in firsts.items():
+            self.moment = moment
+            yield phase
 
     def materialise_lazy_layers(self) -> None:
         """They learn their sizes from a first batch."""
@@ -88,20 +124,30 @@ class Probe:
             yield self.fetch(ids, split)
 
     def outputs(self, batch: Batch) -> Any:
+        batch.step, batch.phase = self.moment.step, self.moment.phase.name
+        batch.progress = batch.step / self.total_steps
         return self.task.forward(self.model, batch)
+
+    def each_loss(self, batch: Batch) -> dict[str | None, Tensor]:
+        """The terms of the training loss, or under None the only one."""
+        loss, terms = summed(self.task.loss(self.outputs(batch), batch))
+        return {None: loss} if not terms else dict(terms.items())
+
+    def place_of_loss(self, term: str | None = None) -> str:
+        place = "the loss"
+        if not isinstance(self.task, ReducedLoss):
+            place = f"the task's loss ({type(self.task).__name__})"
+        place = f"the term {term} of {place}" if term else place
+        return f"{place} in the phase {self.moment.phase.name}" if self.moment.phase.name else place
 
     def mean_loss(self, batch: Batch) -> Tensor:
         """As training computes it, or, while the model is in eval(), as validation does."""
-        summed = self.summed_loss(batch)
-        return summed / (self.task.weight(batch) or 1) if self.task._divides_by_weight else summed
+        total = self.summed_loss(batch)
+        return total / (self.task.weight(batch) or 1) if self.task._divides_by_weight else total
 
     def summed_loss(self, batch: Batch) -> Tensor:
         method = self.task.loss if self.model.training else self.task.validation_loss
-        loss = method(self.outputs(batch), batch)
-        if not isinstance(loss, Tensor):
-            kind = type(loss).__name__
-            raise UsageError(f"The task's {method.__name__} returned a {kind}, not a tensor.")
-        return loss.sum()
+        return summed(method(self.outputs(batch), batch))[0]
 
     @contextmanager
     def sandbox(self, *, training: bool) -> Iterator[None]:
@@ -109,6 +155,8 @@ class Probe:
         with randomness.forked(self.device), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # training will show those that are its own
             undo.callback(self.state().restore)
+            undo.callback(setattr, self, "moment", self.moment)
+            self.moment = self.moments[0] if training else Moment()
             undo.enter_context(torch.set_grad_enabled(training))
             allow_lone_examples(self.model, undo)
             if self.device.type == "cuda":  # its rounding would pass for a difference
@@ -127,11 +175,12 @@ class Probe:
     def state(self) -> ObjectState:
         return ObjectState({"model": self.model, "task": self.task})
 
-    def shake_weights(self) -> None:
+    def shake_weights(self, *, only_trainable: bool = False) -> None:
         """In the sandbox: an untrained model treats all examples nearly alike, which hides much."""
         with torch.no_grad():
             for weight in self.model.parameters():
-                if weight.ndim > 1 and weight.is_floating_point() and weight.numel():
+                is_matrix = weight.ndim > 1 and weight.is_floating_point() and weight.numel()
+                if is_matrix and (weight.requires_grad or not only_trainable):
                     weight.add_(torch.randn_like(weight), alpha=weight[0].numel() ** -0.5)
 
     def typical_loss(self) -> float:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.contracts import Batch
 from truestep.diagnose.trace import Call, tracing
@@ -68,9 +69,24 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
         trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
     trainer.rewind.restore()
-    with tracing(trainer.model.bare, _watch) as trace:
-        loss = trainer.model.measure(trainer.backward(failure.micro_batches))[0]
-    calls = _with_batches(trace.calls, failure.micro_batches)
+    starts: list[tuple[int, Batch]] = []  # each pass, beside the number of calls before it
+    forward = trainer.task.forward
+
+    def noted_forward(model: nn.Module, batch: Batch) -> Any:
+        starts.append((len(trace.calls), batch))
+        return forward(model, batch)
+
+    with (
+        tracing(trainer.model.bare, _watch) as trace,
+        patch.object(trainer.task, "forward", noted_forward),
+    ):
+        loss = trainer.model.measure(*trainer.backward(failure.phase)).loss
+    ends = [start for start, _ in starts[1:]] + [len(trace.calls)]
+    calls = [
+        (call, batch)
+        for (start, batch), end in zip(starts, ends, strict=True)
+        for call in trace.calls[start:end]
+    ]
     if math.isfinite(loss):
         where: str | None = _first_bad_gradient(calls, locate) or _largest_gradient(trainer)
     else:
@@ -80,31 +96,23 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     if was_fp16:
         trainer.rewind.restore()
         trainer.precision = Precision("fp32")
-        loss_and_norm = trainer.model.measure(trainer.backward(failure.micro_batches))
-        is_fine_in_fp32 = all(map(math.isfinite, loss_and_norm))
+        outcome = trainer.model.measure(*trainer.backward(failure.phase))
+        is_fine_in_fp32 = math.isfinite(outcome.loss) and math.isfinite(outcome.norm)
     weights = trainer.model.trainable.values()
     largest_weight = float(torch.stack([trainer.model.whole(w).abs().max() for w in weights]).max())
-    gathered = trainer.model.ranks.gather((where, _bad_data(failure.micro_batches, locate)))
+    in_data = _bad_data(trainer.loader.take().micro_batches, locate)
+    gathered = trainer.model.ranks.gather((where, in_data))
     where = next((place for place, _ in gathered if place), None)
     cause = next((data_cause for _, data_cause in gathered if data_cause), None)
     cause = cause or _other_cause(trainer, largest_weight, is_fine_in_fp32)
     return " ".join(filter(None, [str(failure), where, cause]))
 
 
-def _with_batches(calls: list[Call], batches: list[Batch]) -> list[tuple[Call, Batch]]:
-    pairs = []
-    remaining = iter(batches)
-    batch = next(remaining)
-    for call in calls:
-        pairs.append((call, batch))
-        if not call.name:  # the model itself has returned, so the next micro-batch follows
-            batch = next(remaining, batch)
-    return pairs
-
-
 def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
     for call, batch in calls:
-        made_here = _first_bad(call.inputs, "value") is None or not all_finite(batch.inputs)
+        made_here = _first_bad(call.inputs, "value") is None or not all_finite(
+            (batch.inputs, batch.targets)
+        )
         if (rows := _first_bad(call.outputs, "value")) is not None and made_here:
             examples = _for_examples(rows, batch, locate)
             return f"The first output that went bad is that of {call.place}{examples}."

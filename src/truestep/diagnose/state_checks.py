@@ -5,16 +5,19 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from truestep import randomness
 from truestep.contracts import Batch, Stateful
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.data.fingerprint import repeatable_digest, sample_of
 from truestep.diagnose.object_state import Kept, ObjectState
-from truestep.diagnose.pieces import collate_draws_numbers, copy_of
+from truestep.diagnose.pieces import collate_draws_numbers
 from truestep.diagnose.probe import Finding, Probe
 from truestep.engine.checkpoint import refuse_unloadable
 from truestep.errors import listed
+from truestep.hooks import hooks_of
 
 FAR_ON = 10**6  # for a counter, so that a warm-up or a switch that depends on it shows
 USE_GLOBAL_GENERATORS = (
@@ -65,6 +68,8 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
     with probe.sandbox(training=True):
         fresh, parameters = probe.state(), dict(probe.model.named_parameters())
+        if hooks_of(probe.task).after_update:  # a teacher moves only once its student has
+            probe.shake_weights(only_trainable=True)
         _losses(probe, earlier, 1)
         once = probe.state()
         _losses(probe, earlier, 1)
@@ -124,7 +129,13 @@ def _is_counter(change: Kept) -> bool:
 
 def _losses(probe: Probe, batch: Batch, passes: int) -> list[float]:
     randomness.seed_all(0, probe.device)
-    return [probe.mean_loss(copy_of(batch)).item() for _ in range(passes)]
+    after_update, losses = hooks_of(probe.task).after_update, []
+    for step in range(1, passes + 1):
+        losses += [probe.mean_loss(batch._copy()).item() for _ in probe.each_phase()]
+        if after_update:
+            with torch.no_grad():
+                after_update(probe.model, step)
+    return losses
 
 
 def _agree(first: list[float], second: list[float]) -> bool:

@@ -14,8 +14,10 @@ from truestep.diagnose.leak_checks import label_shift, loss_is_not_too_good
 from truestep.diagnose.model_checks import modules_of
 from truestep.diagnose.probe import Finding, Probe, Severity
 from truestep.engine.loop import Trainer
-from truestep.engine.replica import unclipping_factor
+from truestep.engine.terms import summed
 from truestep.errors import Diverged
+from truestep.hooks import hooks_of
+from truestep.observers.layer_statistics import unclipping_factor
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.tensors import are_equal, tensors_in
@@ -34,10 +36,9 @@ def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
         with suppress(Diverged):
             for _ in range(UPDATES):
                 trainer.update()
-                factor = unclipping_factor(trainer.history.norm, trainer.clip_norm)
-                history.append(_gradient_norms(trainer, factor))
+                history.append(_gradient_norms(trainer, were_clipped=True))
         if not history:
-            norms = _gradient_norms(trainer)
+            norms = _gradient_norms(trainer, were_clipped=False)
             broken = [name for name in reversed(norms) if not math.isfinite(norms[name])]
             yield Finding(
                 "fault",
@@ -86,11 +87,13 @@ def _has_identical_units(weight: Tensor) -> bool:
     return len(weight) > 2 and torch.allclose(weight, weight[:1])
 
 
-def _gradient_norms(trainer: Trainer, factor: float = 1.0) -> dict[str, float]:
-    gradients = {n: p.grad for n, p in trainer.model.trainable.items() if p.grad is not None}
-    return {
-        name: factor * float(gradient.abs().double().norm()) for name, gradient in gradients.items()
-    }
+def _gradient_norms(trainer: Trainer, *, were_clipped: bool) -> dict[str, float]:
+    norms = {}
+    for name, weight in trainer.model.trainable.items():
+        if weight.grad is not None:
+            factor = unclipping_factor(trainer, weight) if were_clipped else 1.0
+            norms[name] = factor * float(weight.grad.abs().double().norm())
+    return norms
 
 
 def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
@@ -125,7 +128,7 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
     runs = []
     for _ in range(2):
         with new_trainer() as trainer, suppress(Diverged):
-            examples = [(batch.inputs, batch.targets) for batch in trainer.loader.take()]
+            examples = [(one.inputs, one.targets) for one in trainer.loader.take().micro_batches]
             trainer.loader.close()
             runs.append([examples, _flat_weights(trainer)])
             for _ in range(UPDATES):
@@ -151,6 +154,9 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
 
 def can_overfit(probe: Probe) -> Iterator[Finding]:
     """Two examples, which even a linear model or a head on a frozen backbone can fit."""
+    if hooks_of(probe.task).phases:
+        yield Finding("untested", "the model", "Its phases have no one loss to bring down.", "")
+        return
     ids = _unlike_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
@@ -161,9 +167,9 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
             for module in probe.model.modules():  # cuDNN refuses their backward under eval()
                 module.training = isinstance(module, torch.nn.RNNBase)
             for update in range(OVERFIT_UPDATES):
-                summed = [probe.summed_loss(batch) for batch in batches]
+                sums = [probe.summed_loss(batch) for batch in batches]
                 weight = float(sum(probe.task.weight(batch) for batch in batches))
-                loss = torch.stack(summed).sum() / max(1e-12, weight)
+                loss = torch.stack(sums).sum() / max(1e-12, weight)
                 if update == 0:
                     goal = _goal(probe, probe.fetch(ids), loss.item())
                 if (reached := min(reached, loss.item())) <= goal:
@@ -221,5 +227,8 @@ def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
         return first_loss / 2
     if isinstance(probe.task, Regression):
         middle = batch.targets.float().mean(0).expand_as(batch.targets)
-        return float(probe.task.loss(middle, batch) / probe.task.weight(batch)) / 2 or first_loss
+        return (
+            float(summed(probe.task.loss(middle, batch))[0] / probe.task.weight(batch)) / 2
+            or first_loss
+        )
     return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near

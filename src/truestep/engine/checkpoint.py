@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from truestep import randomness
 from truestep.contracts import Stateful
 from truestep.engine.history import History
+from truestep.engine.left_out import fill_in, leave_out
 from truestep.engine.ranks import Ranks
 from truestep.errors import Diverged, Interrupted, UsageError
 from truestep.signals import StopRequest
@@ -83,6 +84,7 @@ class TrainingState:
                     )
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        fill_in(checkpoint, self._parts["model"].state_dict)
         for name, part in self._parts.items():
             if f"{name}_state_dict" in checkpoint:
                 part.load_state_dict(checkpoint[f"{name}_state_dict"])
@@ -134,6 +136,7 @@ class Checkpointer:
     max_minutes: float | None = None
     ranks: Ranks = field(default_factory=Ranks)
     stop: StopRequest = field(default_factory=StopRequest)
+    rebuildable: dict[str, str] = field(default_factory=dict)  # digests of frozen weights
     after_save: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -159,12 +162,14 @@ class Checkpointer:
     def save_last(self, state: TrainingState) -> None:
         checkpoint = self.metadata | state.state_dict()
         if self.files:
+            leave_out(checkpoint, self.rebuildable)
             self.files.save_last(checkpoint, checkpoint["best_state_dict"]["step"])
             self.after_save()
 
     def save_best(self, state: TrainingState) -> None:
         checkpoint = self.metadata | state.state_dict()
         if self.files:
+            leave_out(checkpoint, self.rebuildable)
             self.files.save_best(checkpoint)
 
 

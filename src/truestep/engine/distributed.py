@@ -34,8 +34,6 @@ class Scope(nn.Module):
 
 class DistributedReplica(Replica):
     def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
-        if ranks.device.type == "cuda":  # SyncBatchNorm has no CPU kernel
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         self._scope = self._wrap(Scope(model), ranks)
         super().__init__(model, ranks, kept_in_eval)
 
@@ -44,16 +42,6 @@ class DistributedReplica(Replica):
 
     def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         return self._scope(compute_loss)
-
-    def _share_buffers(self) -> None:
-        for buffer in self.bare.buffers():
-            dist.broadcast(buffer, src=0)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        self._share_buffers()  # all ranks must score the model that rank 0 saves
-        with super().evaluating():
-            yield
 
 
 class DataParallel(DistributedReplica):
@@ -67,6 +55,8 @@ class DataParallel(DistributedReplica):
 
 
 class ShardedOptimizer(DataParallel):
+    shards_optimizer = True
+
     def new_optimizer(
         self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
     ) -> torch.optim.Optimizer:
@@ -106,7 +96,7 @@ class FullySharded(DistributedReplica):
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
-            self._share_buffers()
+            self.share_buffers()
         self._first_pass = now
         self._units[-1].set_requires_gradient_sync(now)
         return nullcontext()

@@ -1,71 +1,30 @@
-"""Scoring a split so that every example, or token, counts once."""
+"""The pass over a split that scores it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import torch
-from torch import Tensor
-
+from truestep import randomness
 from truestep.contracts import Batch, Scores, Task
+from truestep.engine.accumulator import Accumulator
 from truestep.engine.ema import Ema
-from truestep.engine.loader import Loader
+from truestep.engine.joined_outputs import JoinedOutputs
+from truestep.engine.loader import Loader, LocalBatch
 from truestep.engine.replica import Replica
+from truestep.engine.schedule_free import ScheduleFree
+from truestep.engine.virtual_ranks import VirtualRanks
 from truestep.errors import Diverged
 from truestep.signals import StopRequest
-from truestep.tensors import map_tensors, precise_sum
 
-
-class Accumulator:
-    """One rank's running totals over a split."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._rows: list[dict[str, Tensor]] = []
-        self._sums: dict[str, list[Any]] = {}  # per name, a total and what it is divided by
-
-    def add(self, outputs: Any, batch: Batch) -> None:
-        self._add("loss", self._task.validation_loss(outputs, batch), self._task.weight(batch))
-        for name, values in self._task.metrics(outputs, batch).items():
-            values = torch.as_tensor(values)
-            # A single number is taken as the mean over the batch's examples.
-            values = values if values.ndim else values.expand(len(batch))
-            self._add(name, values, values.numel())
-        self._rows.append(map_tensors(self._task._collect(outputs, batch), Tensor.detach))
-
-    def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
-        pair = self._sums.setdefault(name, [0.0, 0.0])
-        pair[0] += precise_sum(values.detach())
-        pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
-
-    def state(self) -> dict[str, Any]:
-        return map_tensors({"sums": self._sums, "rows": _joined(self._rows)}, Tensor.cpu)
-
-    def finalise(self, states: list[dict[str, Any]], split: str) -> Scores:
-        means = {}
-        for name in dict.fromkeys(name for state in states for name in state["sums"]):
-            pairs = [state["sums"][name] for state in states if name in state["sums"]]
-            total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
-            if name == "loss" and not self._task._divides_by_weight:
-                weight = 1
-            means[name] = total / weight if weight else math.nan
-        scores = self._task._score(_joined([state["rows"] for state in states]), means["loss"])
-        named = {f"{split}/{name}": value for name, value in (means | scores.metrics).items()}
-        return Scores(named, scores.details)
-
-
-def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
+Average = Ema | ScheduleFree  # weights that are scored and shipped in place of those in training
 
 
 @contextmanager
-def scoring(model: Replica, ema: Ema | None) -> Iterator[None]:
-    """Inside, `model.bare` is the model that is scored and shipped: the EMA, if there is one."""
-    with ema.applied() if ema else nullcontext(), model.evaluating():
+def scoring(model: Replica, average: Average | None) -> Iterator[None]:
+    """Inside, `model.bare` is the model that is scored and shipped."""
+    with average.applied() if average else nullcontext(), model.evaluating():
         yield
 
 
@@ -77,39 +36,51 @@ class Evaluator:
     model: Replica
     task: Task
     loader: Loader
-    ema: Ema | None = None
+    average: Average | None = None
     stop: StopRequest = field(default_factory=StopRequest)
 
-    def validate(self, step: int) -> dict[str, float]:
+    def validate(self, step: int, total_steps: int) -> dict[str, float]:
         """The metrics of a run in training, which a loss that is not finite ends."""
-        scores = self.score().metrics
+        scores = self.score(step, total_steps).metrics
         if not math.isfinite(loss := scores[f"{self.split}/loss"]):
             raise Diverged(f"At step {step} {self.split}/loss is not finite ({loss}).")
         return scores
 
-    def score(self) -> Scores:
+    def score(self, step: int, total_steps: int) -> Scores:
+        ranks = self.model.ranks
         while True:
             try:
-                with scoring(self.model, self.ema):
-                    accumulator = self._accumulate()
-                return accumulator.finalise(
-                    self.model.ranks.gather(accumulator.state()), self.split
-                )
+                with scoring(self.model, self.average):
+                    accumulator = self._accumulate(step, total_steps)
+                    randomness.seed_all(0, ranks.device)  # for a score that draws, as k-means does
+                    scores = accumulator.finalise(ranks.gather(accumulator.state()), self.split)
+                return ranks.from_main(scores)  # the ranks must agree on the best and on stopping
             except (RuntimeError, MemoryError) as error:
                 if not self.loader.shrink_after(error):
                     raise
 
-    def _accumulate(self) -> Accumulator:
-        accumulator = Accumulator(self.task)
-        for index, micro_batches in enumerate(self.loader):
+    def _accumulate(self, step: int, total_steps: int) -> Accumulator:
+        accumulator = Accumulator(self.task, self.model.bare)
+        virtual_ranks = VirtualRanks(self.loader, self.model.ranks)
+        for index, local in enumerate(self.loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
             if index and self.model.ranks.any(bool(self.stop))[0]:
                 raise self.stop.interruption()
-            for batch in micro_batches:
-                self.model.evaluation_pass(partial(self._add, batch, accumulator))
+            passes = virtual_ranks.passes(local.at(step, total_steps), -1 - index)
+            if local.whole:
+                self._add_whole(local, passes, accumulator)
+            else:
+                for batch in passes:
+                    self.model.evaluation_pass(partial(self._add, batch, accumulator))
         return accumulator
 
     def _add(self, batch: Batch, accumulator: Accumulator) -> None:
         outputs = self.task.forward(self.model.bare, batch)
         if not batch.filler:
             accumulator.add(outputs, batch)
+
+    def _add_whole(self, local: LocalBatch, passes: Iterable[Batch], into: Accumulator) -> None:
+        own_outputs = [self.task.forward(self.model.bare, batch) for batch in passes]
+        joined = JoinedOutputs(local, own_outputs, self.model.ranks)
+        if self.model.ranks.is_main and local.whole:
+            into.add(joined.outputs, local.whole)

@@ -8,9 +8,19 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from truestep.errors import Diverged
+from truestep.errors import Diverged, UsageError, did_you_mean, listed
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of a global batch, and the same on every rank."""
+
+    loss: float
+    norm: float  # of the gradient, before clipping
+    terms: dict[str, float]
+    clipped: bool = False
 
 
 @dataclass
@@ -34,6 +44,7 @@ class History(_FieldsAsState):
     loss_sum: float = 0.0
     norm_sum: float = 0.0
     clipped_updates: int = 0
+    term_sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # and their updates
     lr: float = 0.0  # of the last update
     norm: float = 0.0
     latest: dict[str, float] = field(default_factory=dict)
@@ -56,15 +67,18 @@ class History(_FieldsAsState):
             return self.earlier_seconds
         return self.earlier_seconds + time.perf_counter() - self._clock_started
 
-    def add_update(self, loss: float, norm: float, clipped: bool, lr: float) -> None:
+    def add_update(self, outcome: Outcome, lr: float) -> None:
         self.step += 1
         self.step_is_open = True
         self.unlogged_updates += 1
-        self.loss_sum += loss
-        self.norm_sum += norm
-        if clipped:
+        self.loss_sum += outcome.loss
+        self.norm_sum += outcome.norm
+        if outcome.clipped:
             self.clipped_updates += 1
-        self.lr, self.norm = lr, norm
+        for name, value in outcome.terms.items():
+            total, updates = self.term_sums.get(name, (0.0, 0))
+            self.term_sums[name] = total + value, updates + 1
+        self.lr, self.norm = lr, outcome.norm
 
     def close_step(
         self, epoch: int, scores: dict[str, float], with_training: bool
@@ -80,12 +94,14 @@ class History(_FieldsAsState):
     def _take_means(self) -> dict[str, float]:
         means = {
             "train/loss": self.loss_sum / self.unlogged_updates,
+            **{f"train/{name}": total / count for name, (total, count) in self.term_sums.items()},
             "lr": self.lr,
             "grad_norm": self.norm_sum / self.unlogged_updates,
             "clip_fraction": self.clipped_updates / self.unlogged_updates,
         }
         self.unlogged_updates = self.clipped_updates = 0
         self.loss_sum = self.norm_sum = 0.0
+        self.term_sums = {}
         return means
 
 
@@ -98,7 +114,7 @@ class Best(_FieldsAsState):
     evaluations_since: int = 0
 
     def __init__(
-        self, monitor: str = "val/loss", mode: str = "min", patience: int | None = None
+        self, monitor: str | None = "val/loss", mode: str = "min", patience: int | None = None
     ) -> None:
         self.monitor, self.mode, self.patience = monitor, mode, patience
         self.scores = {}
@@ -110,6 +126,9 @@ class Best(_FieldsAsState):
 
     def consider(self, scores: dict[str, float], step: int) -> bool:
         """Whether these scores are the new best. A tie keeps the earlier one."""
+        if self.monitor is None:
+            return False
+        refuse_unmeasured(self.monitor, list(scores))
         new, old = scores[self.monitor], self.scores.get(self.monitor, math.nan)
         improved = math.isnan(old) or (new < old if self.mode == "min" else new > old)
         if math.isnan(new):
@@ -124,6 +143,14 @@ class Best(_FieldsAsState):
         if not self._has_warned:
             log.warning(f"At step {step} {self.monitor} is NaN, which is never the best.")
         self._has_warned = True
+
+
+def refuse_unmeasured(monitor: str, names: list[str]) -> None:
+    if monitor not in names:
+        raise UsageError(
+            f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "
+            f"There are {listed(names)}."
+        )
 
 
 @dataclass

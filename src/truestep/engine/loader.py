@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from truestep.contracts import Batch, Examples
-from truestep.engine.stream import BatchStream, GlobalBatch, Layout
+from truestep.engine.stream import BatchStream, GlobalBatch, Layout, Pass
 from truestep.randomness import CPU
 from truestep.signals import children_shielded
 
@@ -28,31 +28,56 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
 
 
+@dataclass(slots=True)
+class LocalBatch:
+    """What one rank holds of a global batch."""
+
+    micro_batches: list[Batch]
+    passes: list[Pass]  # where each of them lies in the global batch
+    whole: Batch | None = None  # for a loss that compares examples, unless one pass holds them all
+
+    def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
+        for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
+            batch.step, batch.progress, batch.phase = step, step / total_steps, phase
+        return self
+
+    def to(self, device: torch.device) -> "LocalBatch":
+        return self._map(lambda batch: batch.to(device))
+
+    def pin_memory(self) -> "LocalBatch":
+        return self._map(Batch.pin_memory)
+
+    def _map(self, change: Callable[[Batch], Batch]) -> "LocalBatch":
+        whole = change(self.whole) if self.whole else None
+        return LocalBatch(list(map(change, self.micro_batches)), self.passes, whole)
+
+
 @dataclass
-class _Slices(Dataset[list[Batch]]):
+class _Slices(Dataset[LocalBatch]):
     """Maps a global batch to this rank's micro-batches."""
 
     examples: Examples
     layout: Layout
     collates_whole: bool  # and then slices; else each micro-batch is collated by itself
+    keeps_whole: bool
 
-    def __getitem__(self, whole: GlobalBatch) -> list[Batch]:
-        parts = self.layout.slices(whole.ids.shape[0])
-        if self.collates_whole:
-            take = self.examples.fetch(whole.ids, whole.seed)._rows
-        else:
-            take = partial(self._fetch, whole)
-        return [
+    def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
+        passes = self.layout.passes(drawn.ids.shape[0])
+        keeps_whole = self.keeps_whole and len(passes) * self.layout.world_size > 1
+        whole = self._fetch(drawn, slice(None)) if self.collates_whole or keeps_whole else None
+        take = whole._rows if whole and self.collates_whole else partial(self._fetch, drawn)
+        micro_batches = [
             take(rows) if rows.stop > rows.start else replace(take(slice(1)), filler=True)
-            for rows in parts
+            for rows, _ in passes
         ]
+        return LocalBatch(micro_batches, passes, whole if keeps_whole else None)
 
-    def _fetch(self, whole: GlobalBatch, rows: slice) -> Batch:
-        return self.examples.fetch(whole.ids[rows], whole.seed)
+    def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
+        return self.examples.fetch(drawn.ids[rows], drawn.seed)
 
 
-def _unchanged(micro_batches: Any) -> Any:
-    return micro_batches
+def _unchanged(local: Any) -> Any:
+    return local
 
 
 class Loader:
@@ -66,6 +91,7 @@ class Loader:
         workers: int = 0,
         may_shrink: bool = False,
         collates_whole: bool = False,
+        keeps_whole: bool = False,
     ) -> None:
         self.examples = examples.near(device)
         self.stream = stream
@@ -73,26 +99,26 @@ class Loader:
         self._device = device
         self._workers = workers
         self.may_shrink = may_shrink
-        self._collates_whole = collates_whole
+        self._slices = _Slices(self.examples, self.layout, collates_whole, keeps_whole)
         self._data_loader: DataLoader[Any] | None = None
-        self._ahead: Generator[list[Batch], None, None] | None = None
+        self._ahead: Generator[LocalBatch, None, None] | None = None
+        self._taken: LocalBatch | None = None
 
     @property
     def epoch(self) -> int:
         return self.stream.epoch
 
-    def __iter__(self) -> Generator[list[Batch], None, None]:
+    def __iter__(self) -> Generator[LocalBatch, None, None]:
         on_cpu = self._device.type == "cpu"
-        for micro_batches in self._fetched():
-            yield micro_batches if on_cpu else [batch.to(self._device) for batch in micro_batches]
+        for local in self._fetched():
+            yield local if on_cpu else local.to(self._device)
 
-    def _fetched(self) -> Iterator[list[Batch]]:
-        slices = _Slices(self.examples, self.layout, self._collates_whole)
+    def _fetched(self) -> Iterator[LocalBatch]:
         if self.examples.in_memory:
-            return map(slices.__getitem__, self.stream)
+            return map(self._slices.__getitem__, self.stream)
         if self._data_loader is None:
             self._data_loader = DataLoader(
-                slices,
+                self._slices,
                 sampler=self.stream,
                 batch_size=None,
                 collate_fn=_unchanged,
@@ -105,15 +131,18 @@ class Loader:
         with children_shielded():
             return iter(self._data_loader)
 
-    def take(self) -> list[Batch]:
-        """This rank's micro-batches of the next global batch."""
+    def take(self) -> LocalBatch:
+        """This rank's share of the next global batch, which stays the next until `advance`."""
         if self._ahead is None:
             self._ahead = iter(self)
-        return next(self._ahead)
+        if self._taken is None:
+            self._taken = next(self._ahead)
+        return self._taken
 
     def advance(self) -> None:
         """The batch that was taken has become an update."""
         self.stream.position += 1
+        self._taken = None
 
     def shrink_after(self, error: BaseException) -> bool:
         """Halve the micro-batch if that is allowed and can mend `error`; whether it was."""
@@ -134,7 +163,7 @@ class Loader:
         if (workers := getattr(self._data_loader, "_iterator", None)) is not None:
             # Now, not when collected: a traceback may hold them, and they are deaf to TERM.
             workers._shutdown_workers()
-        self._ahead = self._data_loader = None
+        self._ahead = self._taken = self._data_loader = None
 
     def state_dict(self) -> dict[str, Any]:
         shrunk_to = self.layout.micro_batch_size if self.may_shrink else None

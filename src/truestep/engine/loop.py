@@ -5,33 +5,44 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from truestep.contracts import Batch, Observer, Task
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
+from truestep.engine.closure import ClosureUse, step_with_closure
 from truestep.engine.ema import Ema
-from truestep.engine.evaluation import Evaluator
-from truestep.engine.history import Best, ExplosionGuard, History
+from truestep.engine.evaluation import Average, Evaluator
+from truestep.engine.gradient_cache import GradientCache
+from truestep.engine.history import Best, ExplosionGuard, History, Outcome
 from truestep.engine.loader import Loader
 from truestep.engine.optimizer_state import NamedOptimizerState
+from truestep.engine.phases import Phase, Phases
 from truestep.engine.precision import Precision
 from truestep.engine.replica import Replica
 from truestep.engine.rewind import NotFinite, Rewind
+from truestep.engine.running_state import RunningState
 from truestep.engine.schedule import Schedule
+from truestep.engine.schedule_free import ScheduleFree
+from truestep.engine.terms import LossSum, Terms
+from truestep.engine.virtual_ranks import VirtualRanks
 from truestep.errors import Interrupted
+from truestep.hooks import hooks_of
 
 
 @dataclass
 class Trainer:
     model: Replica
     task: Task
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
     schedule: Schedule
     loader: Loader
     total_steps: int
     clip_norm: float | None = None
     precision: Precision = field(default_factory=Precision)
     ema: Ema | None = None
+    schedule_free: ScheduleFree | None = None
+    closure_use: ClosureUse | None = None
     validation: Evaluator | None = None
     log_every: int = 1
     eval_every: int = 1
@@ -41,11 +52,16 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.history = History()
+        self.hooks = hooks_of(self.task)
+        self.phases = Phases(self.task, self.model.bare)
+        self.running = RunningState(self.model.bare, self.task)
+        self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
+        self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
         may_retry = self.precision.may_overflow or self.loader.may_shrink
-        self.rewind = Rewind(self.model.bare, self.model.ranks.device, with_buffers=may_retry)
+        self.rewind = Rewind(self.model.ranks.device, self.running if may_retry else None)
         # In the order of loading: the schedule sets the rates once the optimizer is restored.
         self.state = TrainingState(
-            model=self.model,
+            model=self.schedule_free or self.model,
             optimizer=NamedOptimizerState(self.optimizer, self.model, self.optimizer_settings),
             scheduler=self.schedule,
             scaler=self.precision,
@@ -55,8 +71,13 @@ class Trainer:
             guard=self.guard,
             generators=Generators(self.model.ranks, self.loader.stream.seed, self.history),
             ema=self.ema,
+            iterate=self.schedule_free and self.schedule_free.iterate,
             task=self.task,
         )
+
+    @property
+    def average(self) -> Average | None:
+        return self.ema or self.schedule_free
 
     def run(self, checkpointer: Checkpointer, observers: Sequence[Observer] = ()) -> None:
         """Train to the end. Raises Interrupted after saving, and Diverged without."""
@@ -77,68 +98,85 @@ class Trainer:
             checkpointer.save_last(self.state)
 
     def update(self, observers: Sequence[Observer] = ()) -> None:
-        """One optimizer update on one global batch."""
-        loss, norm = self.compute_gradient()
-        self.model.refuse_unfrozen()
-        clipped = self.model.clip(norm, self.clip_norm)
-        self.optimizer.step()
-        self.precision.after_step()
-        self.history.add_update(loss, norm, clipped, self.schedule.lr)
+        """One global batch, with an optimizer step for each phase. Most tasks have just one."""
+        phases = self.phases.at(self.history.step)
+        outcome = self.phases.conclude(phases, [self.optimize(phase) for phase in phases])
+        self.history.add_update(outcome, self.schedule.lr)
         self.schedule.step()
         self.loader.advance()
+        step = self.history.step
+        if self.hooks.after_update:
+            with self.model.in_unison("after update", self.loader.stream.seed, step):
+                self.hooks.after_update(self.model.bare, step)
         if self.ema:
-            self.ema.update(self.history.step)
+            self.ema.update(step)
         for observer in observers:
-            observer.on_update(self.history.step)
-        self.guard.check(loss, self.history.step, self.total_steps)
+            observer.on_update(step)
+        self.guard.check(outcome.loss, step, self.total_steps)
 
-    def compute_gradient(self) -> tuple[float, float]:
-        """The next batch's loss and gradient norm. A try that failed is no step, and is redone."""
+    def optimize(self, phase: Phase) -> Outcome:
+        if self.closure_use:
+            compute = partial(self.compute_gradient, phase)
+            outcome = step_with_closure(self.optimizer, self.closure_use, compute)
+        else:
+            outcome = self.compute_gradient(phase)
+            self.optimizer.step()
+        self.phases.remember(phase, outcome)
+        return outcome
+
+    def compute_gradient(self, phase: Phase) -> Outcome:
+        """Leave the next batch's clipped gradient. A try that failed is no step, and is redone."""
         self.rewind.mark()
-        micro_batches = self.loader.take()
         while True:
             try:
-                own_loss = self.backward(micro_batches)
+                own_loss, own_terms = self.backward(phase)
             except (RuntimeError, MemoryError) as error:
                 if not self.loader.shrink_after(error):  # micro_batch_size=auto, out of memory
                     raise
-                micro_batches = self.loader.take()
             else:
                 self.precision.unscale(self.optimizer)
-                loss, norm = self.model.measure(own_loss)  # the one wait for the device
-                if math.isfinite(loss) and math.isfinite(norm):
-                    return loss, norm
-                if not (math.isfinite(loss) and self.precision.lower_scale()):  # fp16 overflow
-                    raise NotFinite(self.history.step + 1, loss, micro_batches)
+                outcome = self.model.measure(own_loss, own_terms)  # the one wait for the device
+                if math.isfinite(outcome.loss) and math.isfinite(outcome.norm):
+                    break
+                if not (math.isfinite(outcome.loss) and self.precision.lower_scale()):  # fp16
+                    raise NotFinite(self.history.step + 1, phase, outcome)
             self.rewind.restore()
+        self.precision.accept_scale()
+        self.model.refuse_unfrozen()
+        outcome.clipped = self.model.clip(outcome.norm, self.clip_norm)
+        return outcome
 
-    def backward(self, micro_batches: list[Batch]) -> torch.Tensor:
+    def backward(self, phase: Phase) -> tuple[Tensor, Terms]:
         """Leave the gradient of the global batch's mean loss; return this rank's estimate of it."""
         self.model.zero_grad()
-        per_weight = self.model.inverse_weight(self.task, micro_batches)
-        sums = []
-        for batch in micro_batches:
-            with self.model.sync_gradients(batch is micro_batches[-1]):
-                loss = self.model.training_pass(partial(self.summed_loss, batch))
-                self.precision.scale(loss).backward(per_weight)  # as (loss / weight).backward()
-            sums.append(loss.detach())
-        return per_weight * sum(sums[1:], sums[0])
+        local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
+        if local.whole:  # the loss compares examples, and no pass holds them all
+            losses = self.gradient_cache.backward(local, self.precision)
+        else:
+            loss_sum = LossSum()
+            per_weight = self.model.inverse_weight(self.task, local.micro_batches)
+            for batch in self.virtual_ranks.passes(local, self.history.step):
+                with self.model.sync_gradients(batch is local.micro_batches[-1]):
+                    loss = self.model.training_pass(partial(self.summed_loss, batch, loss_sum))
+                    self.precision.scale(loss).backward(per_weight)  # as (loss / weight).backward()
+            losses = loss_sum.times(per_weight)
+        phase.drop_other_gradients()
+        return losses
 
-    def summed_loss(self, batch: Batch) -> torch.Tensor:
+    def summed_loss(self, batch: Batch, loss_sum: LossSum) -> Tensor:
         with self.precision.autocast():
             loss = self.task.loss(self.task.forward(self.model.bare, batch), batch)
-        if loss.ndim:
-            loss = loss.sum()
-        return 0 * loss if batch.filler else loss
+        return loss_sum.add(loss, batch.filler)
 
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
         """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""
         step, is_last = self.history.step, self.history.step == self.total_steps
         scores, improved = {}, False
         if self.validation and (step % self.eval_every == 0 or is_last):
-            scores = self.validation.validate(step)
+            scores = self.validation.validate(step, self.total_steps)
             improved = self.best.consider(scores, step)
-            self.schedule.after_evaluation(scores[self.best.monitor])
+            if self.best.monitor:
+                self.schedule.after_evaluation(scores[self.best.monitor])
         with_training = step % self.log_every == 0 or is_last or self.best.out_of_patience
         if record := self.history.close_step(self.loader.epoch, scores, with_training):
             for observer in observers:

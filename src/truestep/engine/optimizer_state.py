@@ -24,19 +24,24 @@ class NamedOptimizerState:
         self._model = model
         self._configured = DERIVED_KEYS | set(configured)
         # ZeroRedundancyOptimizer keeps this rank's shard in an optimizer of its own.
-        self._local: Optimizer = getattr(optimizer, "optim", optimizer)
+        self._local: Optimizer = vars(optimizer)["optim"] if model.shards_optimizer else optimizer
         self._names = {parameter: name for name, parameter in model.trainable.items()}
-
-    def _local_parameters(self) -> list[nn.Parameter]:
-        return [parameter for group in self._local.param_groups for parameter in group["params"]]
+        # A wrapper, such as SAM or Lookahead, seldom saves its inner optimizer or its counters.
+        attributes = vars(self._local)
+        self._inner = {
+            name: NamedOptimizerState(inner, model, configured)
+            for name, inner in attributes.items()
+            if isinstance(inner, Optimizer)
+            and not model.shards_optimizer
+            and self._names.keys() >= set(_parameters_of(inner))
+        }
+        self._numbers = {n: value for n, value in attributes.items() if type(value) in (int, float)}
 
     def state_dict(self) -> dict[str, Any]:
-        by_index = self._local.state_dict()["state"]
-        state = {
-            self._names[parameter]: map_tensors(by_index[index], self._model.whole)
-            for index, parameter in enumerate(self._local_parameters())
-            if index in by_index
-        }
+        own = map_tensors(self._local.state_dict(), self._model.whole)
+        names = [self._names[parameter] for parameter in _parameters_of(self._local)]
+        by_index = own.pop("state")
+        state = {name: by_index.pop(i) for i, name in enumerate(names) if i in by_index}
         if self._local is not self._optimizer:
             shards = self._model.ranks.gather(state)
             state = {name: value for shard in shards for name, value in shard.items()}
@@ -44,19 +49,32 @@ class NamedOptimizerState:
             {**group, "params": [self._names[parameter] for parameter in group["params"]]}
             for group in self._optimizer.param_groups
         ]
-        return {"state": state, "param_groups": groups}
+        now = vars(self._local)
+        further = {
+            "shared_state": by_index,  # under keys that aren't parameters
+            "own_entries": {key: value for key, value in own.items() if key != "param_groups"},
+            "counters": {
+                name: now[name] for name, was in self._numbers.items() if now[name] != was
+            },
+            "inner": {name: inner.state_dict() for name, inner in self._inner.items()},
+        }
+        return {"state": state, "param_groups": groups} | {k: v for k, v in further.items() if v}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state = {
             index: self._laid_out(parameter, saved["state"][self._names[parameter]])
-            for index, parameter in enumerate(self._local_parameters())
+            for index, parameter in enumerate(_parameters_of(self._local))
             if self._names[parameter] in saved["state"]
         }
+        whole = self._local.state_dict() | saved.get("own_entries", {})
+        whole["state"] = state | saved.get("shared_state", {})
         # Some optimizers keep running values in their groups.
-        groups = self._local.state_dict()["param_groups"]
-        for group, old in zip(groups, saved["param_groups"], strict=True):
+        for group, old in zip(whole["param_groups"], saved["param_groups"], strict=True):
             group |= {key: value for key, value in old.items() if key not in self._configured}
-        self._local.load_state_dict({"state": state, "param_groups": groups})
+        _load_in_place(self._local, whole)
+        vars(self._local).update(saved.get("counters", {}))
+        for name, inner in saved.get("inner", {}).items():
+            self._inner[name].load_state_dict(inner)
 
     def _laid_out(self, parameter: nn.Parameter, values: dict[str, Any]) -> dict[str, Any]:
         laid_out = dict(values)
@@ -64,3 +82,22 @@ class NamedOptimizerState:
             if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
                 laid_out[key] = self._model.like(parameter, value)
         return laid_out
+
+
+def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _load_in_place(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """PyTorch makes new groups and state, which would part a wrapper from the optimizer inside."""
+    state, groups = optimizer.state, optimizer.param_groups
+    optimizer.load_state_dict(saved)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    loaded_state = dict(optimizer.state)
+    state.clear()
+    state.update(loaded_state)
+    for inner in vars(optimizer).values():  # its own load_state_dict may have handed those on
+        if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
+            inner.param_groups = groups
+    vars(optimizer).update(state=state, param_groups=groups)

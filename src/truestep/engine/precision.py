@@ -74,7 +74,7 @@ class Precision:
         self._scaler.load_state_dict(self._scaler.state_dict() | lowered)
         return True
 
-    def after_step(self) -> None:
+    def accept_scale(self) -> None:
         if self._scaler:
             self._scaler.update()
 

@@ -1,5 +1,6 @@
 """The processes of one run, and the few things that they tell each other."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -65,6 +66,11 @@ class Ranks:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite them with the main rank's."""
+        for tensor in tensors if self.world_size > 1 else ():
+            dist.broadcast(tensor, src=0)
 
     def from_main(self, value: T) -> T:
         box = [value]

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from truestep import randomness
 from truestep.contracts import Batch, Task
+from truestep.engine.history import Outcome
 from truestep.engine.ranks import Ranks
+from truestep.engine.terms import Terms
 from truestep.errors import UsageError, listed
 from truestep.modules import replace_forward, set_training
 
@@ -23,13 +25,9 @@ def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
-def unclipping_factor(norm: float, limit: float | None) -> float:
-    """What restores clipped gradients, given the norm that they had before."""
-    return max(1.0, norm / (limit or math.inf))
-
-
 class Replica:
     is_sharded = False
+    shards_optimizer = False
 
     def __init__(
         self, model: nn.Module, ranks: Ranks | None = None, kept_in_eval: Sequence[str] = ()
@@ -100,10 +98,20 @@ class Replica:
         """The context of one pass. Ranks exchange gradients only in an update's last one."""
         return nullcontext()
 
-    def measure(self, own_loss: Tensor) -> tuple[float, float]:
-        """The global batch's loss and gradient norm, the same on every rank."""
-        loss, *norms = torch.stack([self.ranks.sum(own_loss), *self._gradient_norms()]).tolist()
-        return loss / self.ranks.world_size, math.hypot(*norms)
+    def measure(self, own_loss: Tensor, own_terms: Terms) -> Outcome:
+        """The global batch's loss, from each rank's estimate of it, and the gradient's norm."""
+        values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
+        loss, *others = torch.stack(values).tolist()
+        terms = self._mean_over_ranks(dict(zip(own_terms, others, strict=False)))
+        return Outcome(loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms)
+
+    def _mean_over_ranks(self, terms: dict[str, float]) -> dict[str, float]:
+        """By name, since a term may be missing on a rank whose examples don't give it."""
+        if not terms:
+            return terms
+        by_rank = self.ranks.gather(terms)
+        names = dict.fromkeys(name for theirs in by_rank for name in theirs)
+        return {name: sum(t.get(name, 0.0) for t in by_rank) / len(by_rank) for name in names}
 
     def _gradient_norms(self) -> Sequence[Tensor]:
         # torch.nn.utils.get_total_norm would sort the tensors by device again at every step.
@@ -116,9 +124,20 @@ class Replica:
         torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
         return True
 
+    def share_buffers(self) -> None:
+        self.ranks.broadcast(self.bare.buffers())
+
+    @contextmanager
+    def in_unison(self, *seed: int | str) -> Iterator[None]:
+        """For code that changes the weights on every rank, and must do so alike."""
+        self.share_buffers()
+        with torch.no_grad(), randomness.forked(self.ranks.device, randomness.derive_seed(*seed)):
+            yield
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode, no graph, and no draw from the training generators."""
+        self.share_buffers()  # all ranks must score the model that rank 0 saves
         self.bare.eval()
         try:
             # Not inference_mode: a tensor that the model caches there breaks later training.

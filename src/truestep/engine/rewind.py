@@ -3,44 +3,45 @@
 import math
 
 import torch
-from torch import nn
 
-from truestep.contracts import Batch
-from truestep.errors import Diverged
+from truestep.engine.history import Outcome
+from truestep.engine.phases import Phase
+from truestep.engine.running_state import RunningState
+from truestep.errors import Diverged, listed
 from truestep.randomness import CPU
 
 
 class NotFinite(Diverged):
-    """An update's loss or gradient is not finite. The weights are still those before it."""
+    """A loss or gradient is not finite. The weights are still those that gave it."""
 
-    def __init__(self, step: int, loss: float, micro_batches: list[Batch]) -> None:
-        what = "gradient is not finite" if math.isfinite(loss) else f"loss is not finite ({loss})"
-        super().__init__(f"At step {step} the {what}.")
-        self.step = step
-        self.micro_batches = micro_batches
+    def __init__(self, step: int, phase: Phase, outcome: Outcome) -> None:
+        when = f"At step {step}, in the phase {phase.name}," if phase.name else f"At step {step}"
+        what = "gradient is not finite"
+        if not math.isfinite(outcome.loss):
+            what = f"loss is not finite ({outcome.loss})"
+        if terms := [name for name, value in outcome.terms.items() if not math.isfinite(value)]:
+            what += f", through its term {listed(terms)}"
+        super().__init__(f"{when} the {what}.")
+        self.phase = phase
 
 
 class Rewind:
-    """Keeps what a forward pass changes: torch's generators and, if tries may repeat, buffers."""
+    """Keeps what a forward pass changes: torch's generators and, if it is given, running state."""
 
-    def __init__(self, model: nn.Module, device: torch.device, *, with_buffers: bool) -> None:
-        self._device = device
-        self._model = model if with_buffers and list(model.buffers()) else None
-        self._buffers: dict[str, torch.Tensor] = {}
+    def __init__(self, device: torch.device, running: RunningState | None) -> None:
+        self._device, self._running = device, running
         self.mark()
 
     def mark(self) -> None:
         self._cpu_state = torch.default_generator.get_state()
         if self._device != CPU:
             self._device_state = torch.get_device_module(self._device).get_rng_state(self._device)
-        if self._model is not None:
-            self._buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        if self._running:
+            self._captured = self._running.capture()
 
     def restore(self) -> None:
         torch.default_generator.set_state(self._cpu_state)
         if self._device != CPU:
             torch.get_device_module(self._device).set_rng_state(self._device_state, self._device)
-        if self._model is not None:
-            for name, buffer in self._model.named_buffers():
-                if name in self._buffers and buffer.shape == self._buffers[name].shape:
-                    buffer.copy_(self._buffers[name])
+        if self._running:
+            self._running.restore(self._captured)

@@ -64,6 +64,13 @@ class BatchStream:
         self.position = state["position"]
 
 
+class Pass(NamedTuple):
+    """The examples of one forward pass. If there are none, a filler takes their place."""
+
+    rows: slice  # of the global batch
+    part: int | None = None  # the virtual rank
+
+
 @dataclass
 class Layout:
     """This rank's slices of a global batch."""
@@ -71,11 +78,32 @@ class Layout:
     rank: int = 0
     world_size: int = 1
     micro_batch_size: int | None = None
+    virtual_ranks: int | None = None
 
-    def slices(self, size: int) -> list[slice]:
+    def passes(self, size: int) -> list[Pass]:
         """Equally many on every rank, so that collectives pair up. Some may be empty."""
-        per_rank = math.ceil(size / self.world_size)
-        count = self.world_size * math.ceil(per_rank / (self.micro_batch_size or per_rank))
-        length, longer_ones = divmod(size, count)
-        starts = [index * length + min(index, longer_ones) for index in range(count + 1)]
-        return [slice(*starts[i : i + 2]) for i in range(self.rank, count, self.world_size)]
+        if self.virtual_ranks:
+            own = self._by_parts(size, self.virtual_ranks, self.rank)
+            most = len(self._by_parts(size, self.virtual_ranks, 0))
+            return own + [Pass(slice(0, 0), self.rank)] * (most - len(own))
+        count = self.world_size * self._passes_for(math.ceil(size / self.world_size))
+        return [Pass(rows) for rows in _cut(0, size, count)[self.rank :: self.world_size]]
+
+    def _by_parts(self, size: int, parts: int, rank: int) -> list[Pass]:
+        own = list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]
+        return [
+            Pass(rows, part)
+            for part, whole in own
+            if whole.stop > whole.start
+            for rows in _cut(whole.start, whole.stop, self._passes_for(whole.stop - whole.start))
+        ]
+
+    def _passes_for(self, examples: int) -> int:
+        return math.ceil(examples / (self.micro_batch_size or examples))
+
+
+def _cut(start: int, stop: int, count: int) -> list[slice]:
+    """As `torch.tensor_split` does: the longer ones come first."""
+    length, longer_ones = divmod(stop - start, count)
+    starts = [start + index * length + min(index, longer_ones) for index in range(count + 1)]
+    return list(itertools.starmap(slice, itertools.pairwise(starts)))

@@ -35,7 +35,7 @@ class PositionalModel(nn.Module):
     def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
         self.model = trained.model
-        self._call = trained.task.forward
+        self._call, self._in_time = trained.task.forward, trained.in_time
         self._keywords = [entry["keyword"] for entry in trained.spec.inputs]
         self._inputs_as = trained.spec.encoding.get("inputs_as")
 
@@ -44,7 +44,7 @@ class PositionalModel(nn.Module):
         if all(self._keywords):
             inputs = dict(zip(self._keywords, tensors, strict=True))
         inputs = as_arguments(inputs, self._inputs_as)
-        return main_output(self._call(self.model, Batch(inputs, None, tensors[0])))
+        return main_output(self._call(self.model, self._in_time(Batch(inputs, None, tensors[0]))))
 
 
 def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:

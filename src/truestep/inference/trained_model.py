@@ -19,12 +19,18 @@ class TrainedModel:
     spec: DataSpec
     device: torch.device
     batch_size: int
+    step: int  # of its checkpoint
+    total_steps: int
 
     def run(self, batch: Batch) -> Any:
         if isinstance(self.task, ModelLoss):  # which would give the model the stand-in targets
             batch = replace(batch, targets=None)
         with torch.no_grad():  # as in validation
-            return self.task.forward(self.model, batch.to(self.device))
+            return self.task.forward(self.model, self.in_time(batch.to(self.device)))
+
+    def in_time(self, batch: Batch) -> Batch:
+        """With the step and the progress at which the checkpoint was validated."""
+        return replace(batch, step=self.step, progress=self.step / self.total_steps)
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         for ids in torch.arange(len(examples)).split(self.batch_size):

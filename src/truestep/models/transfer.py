@@ -5,9 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from truestep.console import table_text
+from truestep.engine.left_out import matching
 from truestep.errors import UsageError
 from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
 
@@ -17,11 +20,13 @@ log = logging.getLogger(__name__)
 def load_initial_weights(
     model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
 ) -> None:
-    """`source` is a run, a checkpoint or a state dict. With `partial`, misfits are skipped."""
+    """`source` is a run, a checkpoint or a file of weights. With `partial`, misfits are skipped."""
     file = find_checkpoint(source)
-    content = read_checkpoint(file)
+    content = _read_safetensors(file) if file.suffix == ".safetensors" else read_checkpoint(file)
     own = model.state_dict()
     given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
+    given |= matching(own, content.get("left_out", {}))
+    given |= _tied(model, given)
     fitting = {k: v for k, v in given.items() if k in own and _shape(v) == _shape(own[k])}
     if misfits := [key for key in own | given if key not in fitting]:
         table = _table_of(misfits, own, given)
@@ -35,6 +40,22 @@ def load_initial_weights(
     log.info(f"Starting from {len(fitting)} tensors in {file}.")
     if not misfits and content.get("label_map") not in (None, labels):
         log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
+
+
+def _read_safetensors(file: Path) -> dict[str, Any]:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise UsageError(
+            f"init_from: {file} is damaged, or no safetensors file ({error})."
+        ) from None
+
+
+def _tied(model: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
+    """A safetensors file holds a shared weight under one of its names."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    values = {weight: given[name] for name, weight in named.items() if name in given}
+    return {name: values[w] for name, w in named.items() if w in values and name not in given}
 
 
 def _weights_in(content: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
-from truestep.engine.replica import unclipping_factor
 from truestep.modules import has_children, has_parameters
 from truestep.observers.debug_config import DebugConfig, WriteDetails
 from truestep.options import Count
@@ -27,6 +26,12 @@ class LayersConfig(DebugConfig):
         self, trainer: Trainer, folder: Path, write_details: WriteDetails, cleanup: ExitStack
     ) -> list[Observer]:
         return [LayerStatistics(trainer, self.samples, write_details, cleanup)]
+
+
+def unclipping_factor(trainer: Trainer, weight: Tensor) -> float:
+    """What restores this weight's gradient of the last update to its size before clipping."""
+    norm = trainer.phases.norms.get(weight, trainer.history.norm)
+    return max(1.0, norm / (trainer.clip_norm or math.inf))
 
 
 @dataclass
@@ -65,15 +70,13 @@ class LayerStatistics(Observer):
         }
         self._hooks = cleanup.enter_context(ExitStack())
         self._sample: dict[str, Activations] | None = None  # None between sampled updates
-        # Not from on_update, or the hooks would be there for an evaluation too.
-        cleanup.enter_context(model.register_forward_pre_hook(self._before_pass))
 
     def on_start(self, step: int, total_steps: int) -> None:
-        self._every = math.ceil(total_steps / self._samples)
+        self._every, self._total_steps = math.ceil(total_steps / self._samples), total_steps
+        self._before_update(step)
 
-    def _before_pass(self, model: nn.Module, _inputs: Any) -> None:
-        step = self._trainer.history.step
-        if model.training and self._sample is None and step % self._every == 0:
+    def _before_update(self, step: int) -> None:
+        if step % self._every == 0 and step < self._total_steps:
             self._sample = {}
             self._before = self._weights(lambda weight: weight)
             for name, layer in self._layers.items():
@@ -93,6 +96,8 @@ class LayerStatistics(Observer):
         candidates = (t for t in tensors_in(outputs) if t.is_floating_point() and t.ndim > 1)
         if (output := next(candidates, None)) is None or self._sample is None:
             return
+        if not self._trainer.model.bare.training:  # an evaluation before the sampled update
+            return
         values = output.detach().float()
         units = values.movedim(1 if values.ndim > 3 else -1, 0).flatten(1)  # channels, or features
         alive = (units != 0).any(1)
@@ -106,13 +111,19 @@ class LayerStatistics(Observer):
             output.register_hook(partial(layer.add_gradient, scale))
 
     def on_update(self, step: int) -> None:
-        if self._sample is None:
-            return
+        if self._sample is not None:
+            self._conclude(step, self._sample)
+        self._before_update(step)
+
+    def _unclipped_gradient(self, weight: Tensor) -> Tensor | None:
+        factor = unclipping_factor(self._trainer, weight)
+        return None if weight.grad is None else factor * weight.grad
+
+    def _conclude(self, step: int, sample: dict[str, Activations]) -> None:
         self._hooks.close()
-        layers = {name: activations.summary() for name, activations in self._sample.items()}
-        factor = unclipping_factor(self._trainer.history.norm, self._trainer.clip_norm)
-        for name, gradient in self._weights(lambda weight: weight.grad).items():
-            layers.setdefault(name, {})["gradient_norm"] = factor * float(gradient.norm())
+        layers = {name: activations.summary() for name, activations in sample.items()}
+        for name, gradient in self._weights(self._unclipped_gradient).items():
+            layers.setdefault(name, {})["gradient_norm"] = float(gradient.norm())
         for name, after in self._weights(lambda weight: weight).items():
             ratio = (after - self._before[name]).norm() / self._before[name].norm()
             layers.setdefault(name, {})["update_ratio"] = float(ratio)

@@ -1,9 +1,13 @@
 """The options of `logger`. One that fails must never cost the run."""
 
+import base64
+import io
 import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
+
+from PIL import Image
 
 from truestep.contracts import Observer
 from truestep.options import Name, Names, OnResume, Option
@@ -75,6 +79,9 @@ class GuardedLogger(Observer):
     def on_record(self, record: Mapping[str, Any]) -> None:
         self._tell("on_record", record)
 
+    def on_samples(self, step: int, samples: Mapping[str, Any]) -> None:
+        self._tell("on_samples", step, samples)
+
     def on_end(self, summary: Mapping[str, Any]) -> None:
         # In a thread, since a logger whose server is gone may wait for it without end.
         ending = threading.Thread(target=self._tell, args=("on_end", summary), daemon=True)
@@ -83,3 +90,10 @@ class GuardedLogger(Observer):
         ending.join(PATIENCE_WHEN_STOPPED if is_stopped else PATIENCE_AT_END)
         if ending.is_alive():
             self._give_up("it did not finish in time")
+
+
+def decoded(sample: Mapping[str, str]) -> str | Image.Image:
+    """One of a task's samples, as the run folder keeps it."""
+    if "text" in sample:
+        return sample["text"]
+    return Image.open(io.BytesIO(base64.b64decode(sample["png"]))).convert("RGB")

@@ -16,15 +16,15 @@ LONGEST_SILENCE = 60.0  # seconds
 REDRAW_EVERY = 0.1
 
 
-def progress_display(monitor: str, on_terminal: bool) -> Observer:
+def progress_display(monitor: str | None, on_terminal: bool) -> Observer:
     return ProgressBar(monitor) if on_terminal and sys.stdout.isatty() else ProgressLines(monitor)
 
 
 class ProgressLines(Observer):
     level = logging.INFO
 
-    def __init__(self, monitor: str) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: str | None) -> None:
+        self._monitor = monitor or "val/loss"
         self._latest: dict[str, Any] = {}
 
     def on_start(self, step: int, total_steps: int) -> None:

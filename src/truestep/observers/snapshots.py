@@ -102,7 +102,7 @@ class DecisionRegions(Snapshots):
 
     def on_update(self, step: int) -> None:
         if step in self._moments:
-            with _optional(), scoring(self._trainer.model, self._trainer.ema):
+            with _optional(), scoring(self._trainer.model, self._trainer.average):
                 self._write_details(f"regions/{step}", self._regions())
 
     def of_best(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """TensorBoard's event files."""
 
 from collections.abc import Mapping
+from textwrap import indent
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from truestep.contracts import Observer
+from truestep.observers.loggers import decoded
 from truestep.storage.run_folder import RunFolder
 
 
@@ -25,10 +27,20 @@ class TensorBoardLogger(Observer):
             if key != "step":
                 self._writer.add_scalar(key, value, record["step"])
 
+    def on_samples(self, step: int, samples: Mapping[str, Any], group: str = "samples") -> None:
+        for name, sample in samples.items():
+            if isinstance(value := decoded(sample), str):
+                # Indented, or it would be read as Markdown.
+                self._writer.add_text(f"{group}/{name}", indent(value, "    "), step)
+            else:
+                pixels = np.asarray(value)
+                self._writer.add_image(f"{group}/{name}", pixels, step, dataformats="HWC")
+
     def on_end(self, summary: Mapping[str, Any]) -> None:
         step = summary["step"]
         for key, value in summary["test"].items():
             self._writer.add_scalar(key, value, step)
+        self.on_samples(step, self._folder.final_details().get("samples", {}), "samples_of_best")
         for path in sorted(self._folder.path.glob("*.png")):
             with Image.open(path) as picture:
                 pixels = np.asarray(picture.convert("RGB"))

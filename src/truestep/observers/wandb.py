@@ -1,5 +1,6 @@
 """Weights & Biases."""
 
+import html
 import logging
 import netrc
 import os
@@ -12,6 +13,7 @@ from urllib.parse import urlparse
 import wandb
 
 from truestep.contracts import Observer
+from truestep.observers.loggers import decoded
 from truestep.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -72,8 +74,20 @@ class WandbLogger(Observer):
     def on_record(self, record: Mapping[str, Any]) -> None:
         self._run.log(dict(record))
 
+    def on_samples(self, step: int, samples: Mapping[str, Any], group: str = "samples") -> None:
+        media: dict[str, Any] = {}
+        for name, sample in samples.items():
+            if isinstance(value := decoded(sample), str):
+                media[f"{group}/{name}"] = wandb.Html(f"<pre>{html.escape(value)}</pre>")
+            else:
+                media[f"{group}/{name}"] = wandb.Image(value)
+        if media:
+            self._run.log({"step": step, **media})
+
     def on_end(self, summary: Mapping[str, Any]) -> None:
         status = summary["status"]
+        of_best = self._folder.final_details().get("samples", {})
+        self.on_samples(summary["step"], of_best, "samples_of_best")
         if pictures := sorted(self._folder.path.glob("*.png")):
             images = {f"report/{path.stem}": wandb.Image(str(path)) for path in pictures}
             self._run.log({"step": summary["step"], **images})

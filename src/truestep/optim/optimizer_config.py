@@ -9,8 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truestep import user_code
+from truestep.engine.closure import ClosureUse
 from truestep.engine.replica import Replica
+from truestep.engine.schedule_free import has_modes
 from truestep.errors import UsageError
+from truestep.optim.closure_trial import closure_use
 from truestep.options import (
     Applied,
     CustomOption,
@@ -58,6 +61,9 @@ class OptimizerConfig(Option):
         """Further entries for a parameter's group. Parameters with other marks get other groups."""
         return {}
 
+    def closure_use(self, model: Replica) -> ClosureUse | None:
+        return None
+
     def build(self, model: Replica) -> Optimizer:
         if not model.trainable:
             raise UsageError("The model has no parameter to train. Check model.freeze.")
@@ -67,11 +73,14 @@ class OptimizerConfig(Option):
         if not arguments.keys() & {"fused", "foreach"} and self.can_fuse(kind, model):
             arguments["fused"] = True
         groups = self._parameter_groups(model)
+        decays = any(group["weight_decay"] for group in groups)
+        if issubclass(kind, torch.optim.LBFGS) and not self.groups:
+            groups = [_as_one_vector(groups[0], list(model.trainable.values()))]
         try:
             optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
         except ValueError as error:
             raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
-        if any(group["weight_decay"] for group in groups) and not _takes_decay(kind):
+        if decays and not _takes_decay(kind):
             raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
         _prime_momentum(optimizer)
         return optimizer
@@ -113,6 +122,13 @@ class OptimizerConfig(Option):
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 
+def _as_one_vector(settings: dict[str, Any], weights: list[nn.Parameter]) -> dict[str, Any]:
+    """LBFGS takes a single group, and flattens it in a way that fails on channels-last."""
+    for weight in weights:
+        weight.data = weight.data.contiguous()
+    return settings | {"params": weights}
+
+
 def _takes_decay(kind: type[Optimizer]) -> bool:
     return not {"weight_decay", "kwargs"}.isdisjoint(inspect.signature(kind).parameters)
 
@@ -140,11 +156,25 @@ class CustomOptimizerConfig(OptimizerConfig, CustomOption):
         kind = self.locate("optimizer")
         if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
             raise UsageError(f"optimizer._target_={self.code} is not a torch.optim.Optimizer.")
-        if issubclass(kind, torch.optim.LBFGS | torch.optim.SparseAdam):
+        if issubclass(kind, torch.optim.SparseAdam):
+            raise UsageError(f"{kind.__name__} needs sparse gradients, and the loop's are dense.")
+        if (model.is_sharded or model.shards_optimizer) and (
+            has_modes(kind) or self.closure_use(model)
+        ):
+            need = "switches all weights for evaluation" if has_modes(kind) else "needs a closure"
             raise UsageError(
-                f"{kind.__name__} needs a closure or sparse gradients; the loop has neither."
+                f"{kind.__name__} {need}, which doesn't work on a share of the weights. "
+                "Use distributed=ddp."
             )
         return kind
+
+    def closure_use(self, model: Replica) -> ClosureUse | None:
+        kind = self.locate("optimizer")
+
+        def make(groups: list[dict[str, Any]]) -> Any:  # at a rate that moves the toy
+            return kind(groups, lr=0.1, **self.constructor_arguments())
+
+        return closure_use(kind, make, model.ranks.device)
 
     def constructor_arguments(self) -> dict[str, Any]:
         kind, arguments = self.locate("optimizer"), self.arguments("optimizer")

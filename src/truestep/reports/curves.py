@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.reports.page import COLOURS, HALF_WIDTH, HEIGHT
+from truestep.reports.page import COLOURS, HALF_WIDTH, HEIGHT, short
 
 MOST_POINTS = 500
 
@@ -80,9 +80,9 @@ def _mark_best(axes: Axes, step: int | None) -> None:
         axes.axvline(step, color="#777777", linestyle=":", label=f"best checkpoint (step {step:,})")
 
 
-def loss_figure(curves: Mapping[str, Curve], best_step: int | None) -> Figure:
-    figure, axes = new_axes("Loss", "loss")
-    for key, label in (("train/loss", "training"), ("val/loss", "validation")):
+def loss_figure(curves: Mapping[str, Curve], best_step: int | None, name: str = "loss") -> Figure:
+    figure, axes = new_axes("Loss" if name == "loss" else f"Loss: {short(name, 40)}", short(name))
+    for key, label in ((f"train/{name}", "training"), (f"val/{name}", "validation")):
         if key in curves:
             draw(axes, curves[key], label=label)
     _mark_best(axes, best_step)

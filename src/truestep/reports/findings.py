@@ -12,6 +12,8 @@ SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share"
 
 
 def findings(ranking: Ranking) -> list[str]:
+    if not ranking.has_monitor:
+        return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
     sentences = list(largest_stable_rate(ranking))
     if ranking.best is None:
         return ["No setting has finished without diverging, so none is best.", *sentences]

@@ -97,15 +97,19 @@ class Ranking:
             for trial in self.trials
             if "monitor" in trial.summary
         }
-        self.monitor, self.mode = monitors.pop() if len(monitors) == 1 else ("val/loss", "min")
+        self.has_monitor = all(monitor for monitor, _ in monitors)  # else the loss is only shown
+        is_agreed = len(monitors) == 1 and self.has_monitor
+        self.monitor, self.mode = monitors.pop() if is_agreed else ("val/loss", "min")
         self.sign = 1 if self.mode == "min" else -1
         by_values: dict[str, Setting] = {}
         for trial in self.trials:
             values = {key: trial.value(key) for key in self.keys}
             setting = by_values.setdefault(show(values), Setting(values, [], self.monitor))
             setting.trials.append(trial)
-        self.settings = sorted(by_values.values(), key=self._place)
-        self.ranked = [setting for setting in self.settings if setting.is_ranked]
+        self.settings, self.ranked = list(by_values.values()), list[Setting]()
+        if self.has_monitor:
+            self.settings.sort(key=self._place)
+            self.ranked = [setting for setting in self.settings if setting.is_ranked]
         self.best = self.ranked[0] if self.ranked else None
 
     def _place(self, setting: Setting) -> tuple[bool, float]:
@@ -129,7 +133,9 @@ class Ranking:
         for place, setting in enumerate(self.settings, start=1):
             scores = [number(setting.mean), number(setting.spread), str(len(setting.finished))]
             values = map(show, setting.values.values())
-            rows.append([str(place) if setting.is_ranked else "–", *values, *scores, setting.note])
+            rows.append(
+                [str(place) if place <= len(self.ranked) else "–", *values, *scores, setting.note]
+            )
         return rows
 
     def rerun_command(self) -> str | None:

@@ -1,5 +1,6 @@
 """A run's report.html."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
+MOST_EARLIER_SAMPLES = 5
 TARGET_UNITS = ("val/rmse", "val/mae")
 
 
@@ -22,7 +24,7 @@ def write_run_page(
     config, record = folder.config(), folder.record()
     starts, data = record.get("starts", []), record.get("data", {})
     changes = [change | {"step": start["step"]} for start in starts for change in start["changes"]]
-    final = read_json(folder.details / "final.json")
+    final = folder.final_details()
     profile = read_json(folder.details / "profile.json")
     logged = curves.read_curves(folder.metrics())
     best_step = (summary.get("best") or {}).get("step")
@@ -50,6 +52,7 @@ def write_run_page(
         pictures=gallery.pictures,
         brief=brief,
         final=final,
+        samples=_samples(folder, final),
         profile=profile,
         starts=starts,
         changes=[
@@ -59,6 +62,20 @@ def write_run_page(
         ],
         config=folder.config_file.read_text(encoding="utf-8"),
     )
+
+
+def _samples(folder: RunFolder, final: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Per name, the best checkpoint's and then a few earlier ones, each under its caption."""
+    earlier = list(folder.step_details("samples").items())
+    shown = earlier[:: -max(1, math.ceil(len(earlier) / MOST_EARLIER_SAMPLES))]
+    moments = {f"step {step:,}": samples for step, samples in shown}
+    if "samples" in final:
+        moments = {f"step {final['step']:,} (best checkpoint)": final["samples"]} | moments
+    by_name: dict[str, dict[str, Any]] = {}
+    for caption, samples in moments.items():
+        for name, sample in samples.items():
+            by_name.setdefault(name, {})[caption] = sample
+    return by_name
 
 
 def _add_regions(
@@ -83,7 +100,11 @@ def _add_curves(
     best_step: int | None,
     limits: list[tuple[int, float | None]],
 ) -> None:
-    grouped = ("val/loss", *SHARES, *TARGET_UNITS)
+    terms = [key.removeprefix("train/") for key in logged if key.startswith("train/")]
+    for index, name in enumerate([name for name in terms if name != "loss"], start=1):
+        caption = "A term of the loss, or the loss of a phase."
+        gallery.add(f"term_{index}", curves.loss_figure(logged, best_step, name), caption)
+    grouped = (*(f"val/{name}" for name in terms), "val/loss", *SHARES, *TARGET_UNITS)
     groups = [[key for key in keys if key in logged] for keys in (SHARES, TARGET_UNITS)]
     groups += [[key] for key in logged if key.startswith("val/") and key not in grouped]
     for index, keys in enumerate(filter(None, groups)):

@@ -12,7 +12,8 @@ from truestep.storage.sweep_folder import Trial
 
 def write_sweep_page(ranking: Ranking, findings: list[str]) -> None:
     with drawing(ranking.folder.path) as gallery:
-        if any(setting.finished or setting.diverged for setting in ranking.settings):
+        has_results = any(setting.finished or setting.diverged for setting in ranking.settings)
+        if has_results and ranking.has_monitor:
             _add_pictures(gallery, ranking)
     write_page(
         ranking.folder.report_file,

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from truestep import randomness
 from truestep.config.schema import Config
 from truestep.contracts import Examples, Task
 from truestep.data.examples import with_casts
@@ -16,15 +17,23 @@ from truestep.data.spec import Data, DataSpec
 from truestep.diagnose.calibration import calibrate
 from truestep.diagnose.gradient_checks import refuse_unsound_recomputation
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
+from truestep.diagnose.task_checks import (
+    refuse_misfits,
+    refuse_under_fsdp,
+    try_after_update_on_shards,
+)
 from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.history import Best, ExplosionGuard
+from truestep.engine.left_out import parameter_digests
 from truestep.engine.loader import Loader
 from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
+from truestep.engine.schedule_free import ScheduleFree, has_modes
 from truestep.engine.stream import BatchStream, Layout
 from truestep.errors import UsageError
+from truestep.hooks import hooks_of, modules_of_task
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.models.freezing import freeze
 from truestep.models.recompute import checkpoint_activations
@@ -33,11 +42,11 @@ from truestep.modules import restore_modes
 from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
 from truestep.signals import StopRequest
-from truestep.tasks.user_loss import modules_of_task
 
 log = logging.getLogger(__name__)
 
 CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
+FEWEST_COMPARED = 4
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
@@ -64,6 +73,19 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     return data
 
 
+def new_model(config: Config, spec: DataSpec, ranks: Ranks) -> nn.Module:
+    """As the run's own was when it was built."""
+    with randomness.forked(ranks.device, config.seed):
+        return config.model.build(spec)
+
+
+def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[str, str]:
+    """Digests from a model of its own, so that a weight that differs each time stays in."""
+    if not config.checkpoint.trainable_only:
+        return {}
+    return parameter_digests(new_model(config, spec, ranks))
+
+
 def prepare(
     config: Config,
     data: Data,
@@ -83,13 +105,18 @@ def prepare(
         module.to(ranks.device)
     batch_size = config.trainer.batch_size
     probe = Probe(model, task, data, ranks.device, _largest_pass(config, batch_size, ranks))
+    probe.total_steps = training_plan(config, data).total_steps
     probe.splits_batches = probe.largest_pass < batch_size
+    probe.has_virtual_ranks = config.trainer.virtual_ranks is not None
+    if task.compares_examples:  # its loss never sees a micro-batch, and may fail on one example
+        probe.largest_pass = max(probe.largest_pass, min(batch_size, FEWEST_COMPARED))
     probe.uses_ddp = config.distributed.mode(ranks.world_size) in ("ddp", "zero")
     probe.materialise_lazy_layers()
     if config.init_from and not resuming:
         labels = data.spec.labels
         load_initial_weights(model, Path(config.init_from), labels, partial=config.init_partial)
     probe.kept_in_eval = freeze(model, config.model.freeze, undo)
+    probe.find_phases()
     if not resuming:  # else its checkpoint has the answers
         calibrate(probe, is_users_model=isinstance(config.model, CustomOption))
     return probe
@@ -112,13 +139,22 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
                 "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
                 "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
             )
+    refuse_misfits(probe)
     mode = config.distributed.mode(ranks.world_size)
     if mode == "single":
         replica = Replica(probe.model, ranks, probe.kept_in_eval)
     else:
         from truestep.engine.distributed import REPLICAS  # FSDP takes a second to import
 
-        replica = REPLICAS[mode](probe.model, ranks, probe.kept_in_eval)
+        if mode == "fsdp":
+            refuse_under_fsdp(probe)
+        model = probe.model
+        # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
+        if ranks.device.type == "cuda" and not probe.has_virtual_ranks:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        replica = REPLICAS[mode](model, ranks, probe.kept_in_eval)
+        if mode == "fsdp":
+            try_after_update_on_shards(probe)
     allow_lone_examples(replica.bare, undo)
     if config.trainer.compile:
         replica.compile(undo)
@@ -137,14 +173,16 @@ def build_trainer(
 ) -> Trainer:
     settings, plan = config.trainer, training_plan(config, data)
     stream = _training_stream(config, data)
-    loader = _loader(config, data.spec, data.splits["train"], stream, model.ranks)
+    loader = _loader(config, data.spec, task, data.splits["train"], stream, model.ranks)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
+    schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
+    _refuse_misfit_optimizer(optimizer, task, ema)
     validation = None
     if "val" in data.splits:
-        val_loader = evaluation_loader(config, data.spec, data.splits["val"], model.ranks)
+        val_loader = evaluation_loader(config, data.spec, task, data.splits["val"], model.ranks)
         cleanup.callback(val_loader.close)
-        validation = Evaluator("val", model, task, val_loader, ema, stop)
+        validation = Evaluator("val", model, task, val_loader, ema or schedule_free, stop)
     elif settings.patience or config.scheduler.name == "plateau":
         raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
     return Trainer(
@@ -157,6 +195,8 @@ def build_trainer(
         clip_norm=settings.clip_norm,
         precision=config.precision.build(model.ranks.device),
         ema=ema,
+        schedule_free=schedule_free,
+        closure_use=config.optimizer.closure_use(model),
         validation=validation,
         log_every=settings.log_every,
         eval_every=settings.eval_every or plan.steps_per_epoch,
@@ -164,6 +204,20 @@ def build_trainer(
         guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
         optimizer_settings=config.optimizer.own_keys(),
     )
+
+
+def _refuse_misfit_optimizer(optimizer: Optimizer, task: Task, ema: Ema | None) -> None:
+    name, is_schedule_free = type(optimizer).__name__, has_modes(type(optimizer))
+    if is_schedule_free and ema:
+        raise UsageError(
+            f"{name} has weights of its own for evaluation, and so has trainer.ema_decay. "
+            "Leave one out."
+        )
+    if hooks_of(task).phases and (is_schedule_free or isinstance(optimizer, torch.optim.LBFGS)):
+        raise UsageError(
+            f"{name} keeps one history for all weights, which the task's phases would mix up. "
+            "Use an optimizer with state for each weight, such as Adam or SGD."
+        )
 
 
 def training_plan(config: Config, data: Data) -> TrainingPlan:
@@ -184,10 +238,15 @@ def _training_stream(config: Config, data: Data) -> BatchStream:
     return BatchStream(size, batch_size, config.seed, config.data.shuffle, config.data.drop_last)
 
 
-def evaluation_loader(config: Config, spec: DataSpec, examples: Examples, ranks: Ranks) -> Loader:
+def evaluation_loader(
+    config: Config, spec: DataSpec, task: Task, examples: Examples, ranks: Ranks
+) -> Loader:
     """One pass, in order."""
-    stream = BatchStream(len(examples), _evaluation_batch_size(config, ranks), endless=False)
-    return _loader(config, spec, examples, stream, ranks)
+    size = _evaluation_batch_size(config, ranks)
+    if task.compares_examples:  # its loss depends on how many there are
+        size = config.trainer.batch_size
+    stream = BatchStream(len(examples), size, endless=False)
+    return _loader(config, spec, task, examples, stream, ranks)
 
 
 def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
@@ -199,26 +258,40 @@ def _evaluation_batch_size(config: Config, ranks: Ranks) -> int:
     if settings.eval_batch_size != "auto":
         return settings.eval_batch_size
     size = EVALUATION_BATCHES * settings.batch_size
-    if ranks.device.type == "cpu":
-        size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * ranks.world_size))
+    # With virtual ranks the size decides on the noise, so it mustn't follow the machine.
+    if ranks.device.type == "cpu" or settings.virtual_ranks:
+        parts = settings.virtual_ranks or ranks.world_size
+        size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
     return size
 
 
 def _largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
-    per_rank, limit = math.ceil(batch_size / ranks.world_size), config.trainer.micro_batch_size
+    per_rank = math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
+    limit = config.trainer.micro_batch_size
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
 
 
 def _loader(
-    config: Config, spec: DataSpec, examples: Examples, stream: BatchStream, ranks: Ranks
+    config: Config,
+    spec: DataSpec,
+    task: Task,
+    examples: Examples,
+    stream: BatchStream,
+    ranks: Ranks,
 ) -> Loader:
     limit = config.trainer.micro_batch_size
     return Loader(
         examples,
         stream,
-        Layout(ranks.rank, ranks.world_size, None if limit == "auto" else limit),
+        Layout(
+            ranks.rank,
+            ranks.world_size,
+            None if limit == "auto" else limit,
+            config.trainer.virtual_ranks,
+        ),
         ranks.device,
         workers=config.data.num_workers,
         may_shrink=limit == "auto",
         collates_whole=spec.collates_whole,
+        keeps_whole=task.compares_examples,
     )

@@ -9,11 +9,17 @@ from truestep.contracts import Stateful
 from truestep.data.spec import Data
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.evaluation import Evaluator
+from truestep.engine.left_out import fill_in
 from truestep.engine.loop import Trainer
 from truestep.observers.snapshots import Snapshots
-from truestep.run.components import evaluation_loader
+from truestep.run.components import evaluation_loader, new_model
 from truestep.run.recorder import Recorder
-from truestep.storage.checkpoint_files import DamagedCheckpoint, read_run_checkpoint, scored_weights
+from truestep.storage.checkpoint_files import (
+    DamagedCheckpoint,
+    moment_of,
+    read_run_checkpoint,
+    scored_weights,
+)
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +30,28 @@ def test_best_checkpoint(
     """The test metrics. It leaves the best weights in the model, and details for the report."""
     model, ranks = trainer.model, trainer.model.ranks
     if trainer.best.step is None or trainer.validation is None:  # nothing to choose by
-        if trainer.validation:
+        if trainer.best.monitor is None:
+            latest = trainer.history.latest
+            trainer.best.scores = {key: latest[key] for key in latest if key.startswith("val/")}
+        elif trainer.validation:
             log.warning(f"{trainer.best.monitor} was never a number: the last weights are tested.")
         trainer.best.step = trainer.history.step
         checkpointer.save_best(trainer.state)
     best = ranks.from_main(_best_state(recorder) if ranks.is_main else None)
     if best is None:
         return {}
+    # A frozen weight may have changed since, and then only a new model has it.
+    fill_in(best, model.state_dict, lambda: new_model(config, data.spec, ranks).state_dict())
     load_scored_state(best, model, trainer.task)
 
     details: dict[str, Any] = {"step": trainer.best.step}
     metrics: dict[str, float] = {}
     split = "val" if config.report and "test" not in data.splits else "test"  # for its pictures
     if split in data.splits:
-        with closing(evaluation_loader(config, data.spec, data.splits[split], ranks)) as loader:
-            scores = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop).score()
+        loader = evaluation_loader(config, data.spec, trainer.task, data.splits[split], ranks)
+        with closing(loader):
+            evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
+            scores = evaluator.score(*moment_of(best))
         details |= scores.details | {"split": split}
         metrics = scores.metrics if split == "test" else {}
     for observer in recorder.observers:
@@ -50,6 +63,7 @@ def test_best_checkpoint(
 
 def load_scored_state(checkpoint: dict[str, Any], model: Stateful, task: object) -> None:
     """The weights that were scored, and the state that the task had beside them."""
+    fill_in(checkpoint, model.state_dict)
     model.load_state_dict(scored_weights(checkpoint))
     if isinstance(task, Stateful) and "task_state_dict" in checkpoint:
         task.load_state_dict(checkpoint["task_state_dict"])

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from torch.optim import LBFGS
+
 from truestep.config.changes import Change
 from truestep.console import table_text
 from truestep.data.spec import Data
@@ -39,6 +41,10 @@ def print_start(
         log.info(table_text(["column", "read as"], notes, MOST_COLUMNS))
     for warning in warnings:
         log.warning(warning)
+    if isinstance(trainer.optimizer, LBFGS) and trainer.clip_norm:
+        log.warning(
+            "Clipped gradients mislead LBFGS about the curvature. Set trainer.clip_norm=null."
+        )
     if start.checkpoint:
         _print_resume(trainer, start.changes, start.checkpoint["machine"], machine)
     elif start.record:
@@ -60,6 +66,12 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
         f"{counted(trainer.total_steps, 'update')} ({length}, batch {config.trainer.batch_size})"
     )
     optimizer = f"{config.optimizer.label} at {config.optimizer.lr:g}"
+    if trainer.closure_use:
+        optimizer += " with a closure"
+    if trainer.schedule_free:
+        optimizer += " with train() and eval()"
+    if config.trainer.virtual_ranks:
+        place += f", {counted(config.trainer.virtual_ranks, 'virtual rank')}"
     sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.splits.items())
     task = data.spec.task.replace("_", " ")
     if config.task.name in ("custom", "model_loss"):
@@ -103,6 +115,8 @@ def early_stop_reason(trainer: Trainer) -> str | None:
 
 def warn_if_nothing_was_learnt(trainer: Trainer) -> None:
     first, last = trainer.guard.first_loss, trainer.history.latest["train/loss"]
+    if trainer.hooks.phases:  # the losses of rivals needn't fall
+        return
     if trainer.history.step >= 100 and first is not None and last >= first - 0.02 * abs(first):
         log.warning(
             f"The training loss did not fall ({first:.3g} at first, {last:.3g} at the end). "

@@ -17,6 +17,7 @@ from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
 from truestep.environment import is_main_rank, own_rank
 from truestep.errors import UsageError
+from truestep.observers.loggers import GuardedLogger
 from truestep.run.job import Job
 from truestep.run.start import Start, plan_start
 from truestep.signals import StopRequest
@@ -67,8 +68,12 @@ class Recorder(Observer):
         task_settings: dict[str, Any],
         start: Start,
         stop: StopRequest,
+        constructed: dict[str, str],
     ) -> Checkpointer:
-        """The first writes to the folder. Returns what writes its checkpoints."""
+        """The first writes to the folder. Returns what writes its checkpoints.
+
+        `constructed` has the digests of weights that those may leave out, if they are frozen.
+        """
         job, config, ranks = self._job, self._job.config, trainer.model.ranks
         self._trainer = trainer
         self.machine = {
@@ -87,11 +92,14 @@ class Recorder(Observer):
             "config": config.plain(),
             **data.spec.to_checkpoint(),
             "task_settings": task_settings,
+            "total_steps": trainer.total_steps,
             "data": data.fingerprint,
             "machine": self.machine,
             "from_python": job.from_python,
             "code_directory": str(job.directory) if config.custom_options() else None,
         }
+        weights = trainer.model.bare.named_parameters(remove_duplicate=False)
+        frozen = {name for name, weight in weights if not weight.requires_grad}
         return Checkpointer(
             self.files if ranks.is_main else None,
             metadata,
@@ -100,6 +108,7 @@ class Recorder(Observer):
             max_minutes=config.trainer.max_minutes,
             ranks=ranks,
             stop=stop,
+            rebuildable={name: digest for name, digest in constructed.items() if name in frozen},
             after_save=lambda: self._writer.write_summary(self._summary("running")),
         )
 
@@ -161,6 +170,12 @@ class Recorder(Observer):
         """Numbers for the report's pictures."""
         if is_main_rank():
             self._writer.write_details(name, details)
+
+    def write_samples(self, step: int, samples: dict[str, Any]) -> None:
+        self.write_details(f"samples/{step}", samples)
+        for observer in self.observers:
+            if isinstance(observer, GuardedLogger):
+                observer.on_samples(step, samples)
 
     def _summary(self, status: str, reason: str | None = None) -> dict[str, Any]:
         trainer, settings = self._trainer, self._job.config.trainer

@@ -17,6 +17,7 @@ from truestep.engine.hardware import choose_threads
 from truestep.engine.loop import Trainer
 from truestep.errors import Diverged, Interrupted
 from truestep.observers.progress import progress_display
+from truestep.observers.samples import Samples
 from truestep.observers.snapshots import snapshots_for
 from truestep.run import components, messages
 from truestep.run.final_test import test_best_checkpoint
@@ -42,6 +43,7 @@ def run_job(
         data = config.debug.restrict(data, config.trainer.batch_size, config.seed)
         task_settings = config.task.settings(data)
 
+        constructed = components.constructed_weights(config, data.spec, ranks)
         randomness.seed_all(config.seed, ranks.device)
         model = config.model.build(data.spec)
         task = config.task.build(data.spec, task_settings)
@@ -60,7 +62,7 @@ def run_job(
         start.restore(trainer)
 
         # Nothing can refuse the start any more, so the folder is written from here on.
-        checkpointer = recorder.begin(trainer, data, task_settings, start, stop)
+        checkpointer = recorder.begin(trainer, data, task_settings, start, stop, constructed)
         messages.print_start(job, trainer, data, start, recorder.machine, guesses, warnings)
         start.checkpoint = None  # as large as the model and the optimizer together
         observers = recorder.attach(_observers(job, trainer, data, recorder, cleanup))
@@ -96,4 +98,7 @@ def _observers(
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
         largest_pass = components.largest_evaluation_pass(config, ranks)
         observers += snapshots_for(trainer, data, largest_pass, recorder.write_details)
+    if (samples := trainer.hooks.samples) and (config.report or config.logger.name != "local"):
+        every = config.trainer.sample_every
+        observers.append(Samples(trainer, samples, every, recorder.write_samples))
     return observers + config.debug.build(trainer, job.folder, recorder.write_details, cleanup)

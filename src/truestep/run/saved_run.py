@@ -14,11 +14,11 @@ from truestep.engine.hardware import choose_device, global_switches
 from truestep.engine.ranks import Ranks
 from truestep.environment import usable_cores
 from truestep.errors import UsageError
+from truestep.hooks import modules_of_task
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import largest_evaluation_pass
 from truestep.run.final_test import load_scored_state
-from truestep.storage.checkpoint_files import find_checkpoint, read_run_checkpoint
-from truestep.tasks.user_loss import modules_of_task
+from truestep.storage.checkpoint_files import find_checkpoint, moment_of, read_run_checkpoint
 from truestep.user_code import working_in
 
 
@@ -54,4 +54,5 @@ def open_saved_run(run: Path, which: str | None, device_name: str) -> Iterator[S
             module.to(device)
         model.eval()
         batch_size = largest_evaluation_pass(config, Ranks(device))
-        yield SavedRun(TrainedModel(model, task, spec, device, batch_size), config, checkpoint)
+        trained = TrainedModel(model, task, spec, device, batch_size, *moment_of(checkpoint))
+        yield SavedRun(trained, config, checkpoint)

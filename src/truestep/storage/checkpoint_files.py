@@ -87,6 +87,11 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
 
 
+def moment_of(checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """Its step, and the run's length. A task older than that key had no use for the length."""
+    return checkpoint["step"], checkpoint.get("total_steps") or max(1, checkpoint["step"])
+
+
 class CheckpointFiles:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

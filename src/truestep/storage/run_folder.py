@@ -92,6 +92,10 @@ class RunFolder:
     def metrics(self) -> Iterator[dict[str, Any]]:
         return (record for record, _ in complete_lines(self.metrics_file))
 
+    def final_details(self) -> dict[str, Any]:
+        """What was kept of the best checkpoint."""
+        return read_json(self.details / "final.json")
+
     def step_details(self, kind: str) -> dict[int, dict[str, Any]]:
         """What an observer kept of single steps, in order."""
         found = {int(path.stem): read_json(path) for path in self.details.glob(f"{kind}/*.json")}

@@ -166,8 +166,7 @@ def _digest(identity: dict[str, Any]) -> str:
 
 
 def _outcome(job: Job, summary: dict[str, Any]) -> str:
-    if summary["status"] == "finished":
-        monitor = job.config.trainer.monitor
+    if summary["status"] == "finished" and (monitor := job.config.trainer.monitor):
         return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
     if summary["status"] == "failed":
         log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))

@@ -75,6 +75,8 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
 def objective(job: Job, summary: Mapping[str, Any]) -> float:
     """What a job returns to Hydra: its monitored metric, or the worst value if it has none."""
     trainer = job.config.trainer
+    if trainer.monitor is None:
+        return math.nan
     score = (summary.get("best") or {}).get(trainer.monitor)
     if summary["status"] == "finished" and score is not None and not math.isnan(score):
         return score

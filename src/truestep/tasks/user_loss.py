@@ -11,6 +11,7 @@ from truestep import user_code
 from truestep.contracts import IGNORE_INDEX, Batch, Task
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
+from truestep.hooks import modules_of_task
 from truestep.options import CustomOption
 from truestep.tasks.classification import Classification, as_rows
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
@@ -60,13 +61,6 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         return partial(target, *positional, **settings)
 
 
-def modules_of_task(task: Any) -> list[nn.Module]:
-    if isinstance(task, nn.Module):
-        return [task]
-    held = vars(task).values() if isinstance(task, Task) else ()
-    return [value for value in held if isinstance(value, nn.Module)]
-
-
 def _required(function: Callable[..., Any]) -> list[str]:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
@@ -98,7 +92,7 @@ class LossFunction(ReducedLoss):
         if not isinstance(values, Tensor):
             raise UsageError(
                 f"The loss returned a {type(values).__name__}. Return one tensor: "
-                "the batch's loss, or a value for each example."
+                "the batch's loss, or a value for each example. A Task's loss may be a dict."
             )
         return values
 

@@ -1,0 +1,96 @@
+"""An update in several phases, each of which steps its own parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from truestep.contracts import Task
+from truestep.engine.history import Outcome
+from truestep.errors import UsageError
+from truestep.hooks import hooks_of
+from truestep.patterns import select
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    name: str | None = None  # None for the only one of a task without phases
+    weights: Sequence[Tensor] = ()
+    others: Sequence[Tensor] = ()
+
+    def drop_other_gradients(self) -> None:
+        """An optimizer leaves alone what has no gradient, and so does clipping."""
+        for weight in self.others:
+            weight.grad = None
+
+
+SOLE_PHASE = Phase()
+
+
+class Phases:
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        self._of_step = hooks_of(task).phases
+        self._named = dict(model.named_parameters(remove_duplicate=False))
+        self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._known: dict[tuple[str, ...], Phase] = {}
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self.norms: dict[Tensor, float] = {}  # per weight, of the last phase that stepped it
+
+    def at(self, step: int) -> list[Phase]:
+        if self._of_step is None:
+            return [SOLE_PHASE]
+        given = self._of_step(step)
+        if not isinstance(given, Mapping) or not given:
+            raise UsageError(
+                f"The task's phases({step}) returned {given!r}. It must map at least one name to "
+                'parameter patterns, as in {"critic": ["critic"], "generator": ["generator"]}.'
+            )
+        return [self._phase(name, patterns) for name, patterns in given.items()]
+
+    def _phase(self, name: Any, patterns: Any) -> Phase:
+        if not isinstance(name, str) or name in ("", "loss"):
+            raise UsageError(f"A phase can't be named {name!r}: it is logged as train/NAME.")
+        patterns = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise UsageError(
+                f"The phase {name} must give its parameters by name, as model.freeze does: "
+                '"generator", or ["encoder", "head.*"].'
+            )
+        if (key := (name, *patterns)) not in self._known:
+            self._known[key] = self._select(name, patterns)
+        return self._known[key]
+
+    def _select(self, name: str, patterns: list[str]) -> Phase:
+        names = [n for one in patterns for n in select(one, self._named, f"The phase {name}")]
+        chosen = {self._named[name] for name in names}
+        if chosen.isdisjoint(self._trainable):
+            raise UsageError(f"The phase {name} has no parameter to train: {patterns} is frozen.")
+        weights = [weight for weight in self._trainable if weight in chosen]
+        return Phase(name, weights, [weight for weight in self._trainable if weight not in chosen])
+
+    def remember(self, phase: Phase, outcome: Outcome) -> None:
+        for weight in phase.weights:
+            self._gradients[weight], self.norms[weight] = weight.grad, outcome.norm
+
+    def conclude(self, phases: list[Phase], outcomes: list[Outcome]) -> Outcome:
+        """The whole update's outcome. The model gets all its gradients back, for observers."""
+        if self._of_step is None:
+            return outcomes[0]
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
+        self._gradients.clear()
+        terms: dict[str, float] = {}
+        for outcome in outcomes:
+            for name, value in outcome.terms.items():
+                terms[name] = terms.get(name, 0.0) + value
+        own = {str(phase.name): outcome for phase, outcome in zip(phases, outcomes, strict=True)}
+        for name in terms.keys() & own.keys():
+            if list(own[name].terms) != [name]:
+                raise UsageError(f"A phase and a loss term are both named {name}. Rename one.")
+        return Outcome(
+            loss=sum(outcome.loss for outcome in outcomes),
+            norm=max(outcome.norm for outcome in outcomes),
+            terms={name: outcome.loss for name, outcome in own.items()} | terms,
+            clipped=any(outcome.clipped for outcome in outcomes),
+        )
