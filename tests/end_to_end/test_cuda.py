@@ -6,7 +6,17 @@ import pytest
 import torch
 
 import support.research  # noqa: F401
-from support import TINY, Run, assert_same_run, largest_difference, on_ranks, own, parts, twin
+from support import (
+    TINY,
+    Run,
+    assert_same_run,
+    largest_difference,
+    on_ranks,
+    own,
+    parts,
+    steps,
+    twin,
+)
 from support.engine import trainer_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -55,6 +65,24 @@ def test_own_code_ends_as_in_a_textbook_loop(name, monkeypatch):
     assert not whole.summary["warnings"]
     assert twin.fit(name, "resumed", exact, stop_at=4).summary["status"] == "interrupted"
     assert_same_run(twin.fit(name, "resumed", exact), whole)
+
+
+@pytest.mark.parametrize("name", steps.TWINS)
+def test_research_steps_end_as_in_a_plain_loop(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the plain loop
+    run = steps.fit(name, "run", {"device": "cuda", "trainer.deterministic": True})
+    steps.assert_as_plain_loop(run, name, "cuda")
+
+
+@pytest.mark.parametrize("name", [*steps.TWINS, "gpt", "corpus_score"])
+@pytest.mark.parametrize("virtual_ranks", [None, 4])
+def test_research_steps_resume_to_the_same_bits(name, virtual_ranks):
+    settings = {"device": "cuda", "trainer.deterministic": True, "precision": "fp16"}
+    settings |= {"trainer.virtual_ranks": virtual_ranks, "trainer.micro_batch_size": 2}
+    whole = steps.fit(name, "whole", settings)
+    assert whole.summary["status"] == "finished"
+    assert steps.fit(name, "stopped", settings, stop_at=4).summary["status"] == "interrupted"
+    assert_same_run(steps.fit(name, "stopped", settings), whole)
 
 
 def test_an_update_waits_for_the_gpu_once():
