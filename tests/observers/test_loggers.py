@@ -6,13 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support import TINY, Killed, assert_same_run, finish, own, start
+from support import TINY, Killed, assert_same_run, finish, own, start, steps
 
 
 @pytest.fixture(autouse=True)
@@ -125,3 +127,29 @@ def test_tensorboard_has_each_step_once_after_a_kill(train, at_step, tmp_path):
         run.logged("val/loss")
     )
     assert "report/loss" in events.Tags()["images"]
+
+
+class Sampling(steps.Elbo):
+    def samples(self, model):
+        return {"pictures": torch.rand(3, 1, 4, 4), "words": "*a* <b>"}
+
+
+def test_terms_and_samples_reach_both_loggers():
+    def fit(logger):
+        study = replace(steps.build("vae"), task=Sampling())
+        return steps.fit(study, logger, {"logger": logger, "trainer.sample_every": 3})
+
+    events = EventAccumulator(str(fit("tensorboard").path / "tensorboard")).Reload()
+    assert len(events.Scalars("train/kl")) == 6 and len(events.Scalars("val/kl")) == 2
+    assert [(image.step, image.width) for image in events.Images("samples/pictures")] == [
+        (3, 16),
+        (6, 16),
+    ]
+    (text,) = events.Tensors("samples_of_best/words/text_summary")
+    assert text.tensor_proto.string_val == [b"    *a* <b>"]
+
+    (logged,) = read_back((run := fit("wandb")).path)
+    assert [one["train/kl"] for one in logged["history"] if "lr" in one] == run.logged("train/kl")
+    pictures = [one for one in logged["history"] if "samples/pictures" in str(list(one))]
+    assert [one["step"] for one in pictures] == [3, 6]
+    assert "*a* &lt;b&gt;" in next(run.path.rglob("media/html/samples/*.html")).read_text()
