@@ -61,7 +61,7 @@ def test_links_lead_somewhere(page):
             headings = re.findall(
                 r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE
             )
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [h.lower().replace(" ", "-").replace("'", "") for h in headings]
 
 
 def quick_commands(page):
