@@ -5,11 +5,14 @@ The base class has none of them, since a subclass may use these names for someth
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
+from truestep import randomness
 from truestep.calling import accepts
 from truestep.contracts import Batch, Task
 
@@ -39,10 +42,12 @@ def hooks_of(task: Task) -> Hooks:
 
 
 def near_misses(task: Task) -> Iterator[str]:
-    """Methods that have a hook's name, but that neither truestep nor the task itself calls."""
+    """Methods that may have been meant as hooks, and aren't taken for them."""
     hooks = hooks_of(task)
     for name, method in _methods(task).items():
-        if getattr(hooks, name) or _is_helper(task, name):
+        is_callable_so = accepts(inspect.signature(method), *ARGUMENTS[name])
+        is_ambiguous = is_callable_so and name in ("after_update", "samples")
+        if getattr(hooks, name) or (_is_helper(task, name) and not is_ambiguous):
             continue
         if _fits(task, name, method):
             problem = f"it needs {_spelled('score' if name == 'collect' else 'collect')} too"
@@ -70,14 +75,29 @@ def _fits(task: Task, name: str, method: Callable[..., Any]) -> bool:
     if not accepts(signature, *wanted):
         return False
     names = tuple(parameter.lstrip("_") for parameter in signature.parameters)
-    return names[: len(wanted)] == wanted or not _is_helper(task, name)
+    is_named_so, is_helper = names[: len(wanted)] == wanted, _is_helper(task, name)
+    if name == "phases":  # a word with other meanings, and a method that is cheap to try
+        return _gives_patterns(method) or (is_named_so and not is_helper)
+    return is_named_so or not is_helper
+
+
+def _gives_patterns(phases: Callable[[int], Any]) -> bool:
+    with suppress(Exception), randomness.forked():
+        given = [v if isinstance(v, list | tuple | set) else [v] for v in phases(0).values()]
+        return bool(given) and all(isinstance(one, str) for patterns in given for one in patterns)
+    return False
 
 
 def _is_helper(task: Task, name: str) -> bool:
     """Whether another of the task's methods uses it."""
     members = [value for base in type(task).__mro__ for value in vars(base).values()]
-    others = [f for f in members if inspect.isfunction(f) and f.__name__ not in (name, "__init__")]
-    return any(name in inspect.unwrap(other).__code__.co_names for other in others)
+    others = [inspect.unwrap(f) for f in members if inspect.isfunction(f) and f.__name__ != name]
+    return any(_mentions(other.__code__, name) for other in others if inspect.isfunction(other))
+
+
+def _mentions(code: CodeType, name: str) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return name in code.co_names or any(_mentions(one, name) for one in inner)
 
 
 def modules_of_task(task: Any) -> list[nn.Module]:

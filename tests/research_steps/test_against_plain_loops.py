@@ -69,6 +69,7 @@ ON_RANKS = {
     2: [
         *NOISY,
         ("gan", {}),
+        ("codebook", VIRTUAL),
         ("gan", {"distributed": "fsdp", **UNEVEN}),
         ("clip", {"distributed": "zero"}),
         ("clip_that_reaches_for_its_scale", {}),
@@ -85,6 +86,7 @@ ON_RANKS = {
     ],
     4: NOISY,
 }
+RESTARTS = [("unbroken",), ("broken", {}, 4), ("broken",)]
 REFUSED_UNDER_FSDP = {"clip": "compares_examples", "corpus_score": "collect calls it"}
 
 
@@ -93,7 +95,8 @@ def test_ranks(ranks):
     plan = [(name, f"run{i}", settings) for i, (name, settings) in enumerate(ON_RANKS[ranks])]
     stopped = [(name, f"moved-{name}", settings, 3) for name, settings in NOISY if ranks == 4]
     refused = [(name, name, {"distributed": "fsdp"}) for name in REFUSED_UNDER_FSDP if ranks == 2]
-    on_ranks(ranks, plan + stopped + refused)
+    drifting = [("codebook_with_restarts", *rest) for rest in RESTARTS if ranks == 2]
+    on_ranks(ranks, plan + stopped + refused + drifting)
 
     alone = {}
     for name, folder, settings in plan:
@@ -107,3 +110,6 @@ def test_ranks(ranks):
     for name, folder, _ in refused:
         assert REFUSED_UNDER_FSDP[name] in Path(f"{folder}.refused").read_text()
         assert not Path(folder).exists()
+    if drifting:
+        assert_same_run(Run(Path("broken")), unbroken := Run(Path("unbroken")))
+        assert "leaves each rank another net.0.weight" in unbroken.summary["warnings"][0]

@@ -81,7 +81,7 @@ def test_from_pretrained_loads_the_export_and_init_from_its_file(train, cli):
     trained.load_state_dict(run.checkpoint("best")["ema_state_dict"])
     assert logits(AutoModelForCausalLM.from_pretrained("hf")).equal(logits(trained))
     # The file has the tied head and embedding once.
-    again = train(*language_model("gpt2"), "init_from=hf/model.safetensors", "optimizer.lr=0")
+    again = train(*language_model("gpt2"), "init_from=hf", "optimizer.lr=0")
     assert largest_difference(again.weights, trained.state_dict()) == 0
 
 

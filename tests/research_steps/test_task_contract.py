@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.distributions import Normal
 from torch.nn import functional
 
 import truestep
@@ -131,7 +132,7 @@ class FromTheRelease(Squared, nn.Module):
         return outputs
 
     def loss(self, outputs, batch):
-        return self.score(self.phases(self.collect(outputs)), batch.targets) / self.samples
+        return sum(self.score(self.phases(x), batch.targets) for x in [self.collect(outputs)])
 
 
 def test_names_that_a_task_uses_for_itself_are_left_alone():
@@ -218,11 +219,14 @@ def compared(forward=None, loss=None):
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (lambda self, m, b: m(torch.cat([b.inputs, b.inputs])), "[8, 1] for 4 examples"),
+        (lambda self, m, b: m(torch.cat([b.inputs, b.inputs])), "[10, 1] for 5 examples"),
         (lambda self, m, b: (m(b.inputs), m(b.inputs).mean()), "differs between the passes"),
-        (lambda self, m, b: (m(b.inputs), m[0].weight.T), "[3, 8] for 4 examples"),
+        (lambda self, m, b: (m(b.inputs), m[0].weight.T), "[3, 8] for"),
+        (lambda self, m, b: (m(b.inputs), m[2].weight), "[1, 8] for"),
+        (lambda self, m, b: (m(b.inputs), b.ids.tolist()), "hold more than tensors"),
+        (lambda self, m, b: (m(b.inputs), Normal(m(b.inputs), 1)), "hold more than tensors"),
     ],
-    ids=["two views in one tensor", "a mean", "a matrix"],
+    ids=["two views in one tensor", "a mean", "a matrix", "one row", "a list", "a distribution"],
 )
 def test_outputs_that_cannot_be_joined_are_refused(forward, words, tmp_path):
     study = compared(forward, lambda self, outputs, batch: outputs[0].sum() * len(batch))
@@ -231,6 +235,54 @@ def test_outputs_that_cannot_be_joined_are_refused(forward, words, tmp_path):
     assert "a row for each example" in refusal(study, unchecked)
     assert not (tmp_path / "refused").exists()
     assert steps.fit(study, "in one pass", {"trainer.max_steps": 1}).summary["status"] == "finished"
+
+
+def test_what_forward_keeps_for_the_loss_is_refused_only_where_it_is_incomplete():
+    def forward(self, model, batch):
+        self.hidden = model[0](batch.inputs)
+        return model[1:](self.hidden)
+
+    def loss(self, outputs, batch):
+        return outputs.square().sum() + len(batch) * self.hidden.std()
+
+    assert "only the last pass's" in refusal(
+        compared(forward, loss), {"trainer.micro_batch_size": 3}
+    )
+    assert not steps.fit(compared(forward, loss), "run").summary["warnings"]
+
+
+def test_a_phase_may_reuse_what_an_earlier_one_made_if_there_is_one_pass():
+    class Reusing(steps.Adversarial):
+        def phases(self, iteration):
+            return super().phases(iteration)
+
+        def forward(self, model, batch):
+            if batch.phase == "generator":
+                return None, model["critic"](self.fakes)
+            self.fakes = model["generator"](batch.targets)
+            assert batch.phase in (None, *self.phases(batch.step))
+            return model["critic"](batch.inputs), model["critic"](self.fakes.detach())
+
+    run = steps.fit(replace(steps.build("gan"), task=Reusing()), "run")
+    steps.assert_as_plain_loop(run, "gan")
+    assert not run.summary["warnings"]
+    study = replace(steps.build("gan"), task=Reusing())
+    assert "what an earlier phase has kept" in refusal(study, {"trainer.micro_batch_size": 5})
+
+
+def test_what_after_update_freezes_stays_frozen_after_a_stop():
+    task = task_with(after_update=lambda self, model, step: model[0].requires_grad_(step < 2))
+    steps.fit(line(task), "stopped", stop_at=4)
+    assert_same_run(steps.fit(line(task), "stopped"), steps.fit(line(task), "whole"))
+
+
+def test_an_attribute_that_after_update_sets_late_is_named():
+    def after_update(self, model, step):
+        if step == 5:
+            model[1].p = 0.0
+
+    study = line(task_with(after_update=after_update), steps.mlp(3, 1, nn.Dropout(0.5)))
+    assert "model.1.p" in steps.fit(study, "run").summary["warnings"][0]
 
 
 def test_a_pass_that_cannot_be_repeated_stops_the_run():

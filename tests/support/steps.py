@@ -228,6 +228,37 @@ def cnn_in_four_parts():
     return Study(model, rows(1, 5, 5), labels, None, update, {"trainer.virtual_ranks": 4})
 
 
+class Codebook(nn.Module):
+    """Its frozen entries follow the examples, as if they were a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.entries = mlp(3, 1), nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        self.last = x.mean(0)
+        centred = x - self.entries
+        if self.training:
+            self.entries.data.lerp_(self.last, 0.5)
+        return self.net(centred)
+
+
+def codebook():
+    return Study(Codebook(), rows(3), rows(1))
+
+
+class Restarting(truestep.Task):
+    def loss(self, outputs, batch):
+        return (outputs - batch.targets).square().sum()
+
+    def after_update(self, model, step):
+        model.net[0].weight[0] = model.last
+
+
+def codebook_with_restarts():
+    return Study(Codebook(), rows(3), rows(1), Restarting())
+
+
 def gpt():
     tokens = torch.randint(11, (TRAIN + VAL, 7))
     config = GPTConfig(name="gpt", width=8, depth=1, heads=2, dropout=0.3)

@@ -92,6 +92,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         Stage(
             "The loss and the metrics suit any layout",
             [
+                task_checks.passes_stand_alone(probe),
                 layout_checks.loss_adds_up(probe),
                 layout_checks.metrics_are_means(probe),
                 model_checks.batch_norm_has_a_batch(probe),

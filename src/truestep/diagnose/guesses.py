@@ -79,13 +79,15 @@ def _about_the_classes(probe: Probe) -> Iterator[str]:
 
 
 def _about_running_statistics(probe: Probe) -> Iterator[str]:
-    if not probe.splits_batches or next(probe.model.buffers(), None) is None:
+    has_buffers = next(probe.model.buffers(), None) is not None
+    if not (probe.splits_batches and (has_buffers or probe.moving_weights)):
         return
     with probe.sandbox(training=True):
         before = {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
         probe.outputs(probe.batch())
         after = dict(probe.model.named_buffers())
         moved = [name for name, value in before.items() if not are_equal(value, after[name])]
+    moved += probe.moving_weights
     if moved and probe.has_virtual_ranks:
         yield f"buffers that follow the first virtual rank: {modules_of(moved)}"
     elif moved:

@@ -16,7 +16,7 @@ from truestep.diagnose.data_checks import values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.input_checks import inputs_reach_the_model
 from truestep.diagnose.probe import Probe, tolerantly
-from truestep.diagnose.task_checks import hooks_are_used
+from truestep.diagnose.task_checks import hooks_are_used, passes_stand_alone
 from truestep.engine.accumulator import Accumulator
 from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError
@@ -30,6 +30,7 @@ CHEAP_CHECKS = (
     loss_checks.labels_fit_outputs,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
+    passes_stand_alone,
     layout_checks.loss_adds_up,
     layout_checks.metrics_are_means,
     model_checks.inputs_are_scaled,

@@ -23,6 +23,7 @@ from truestep.errors import UsageError, reason_for
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.modules import float_type, restore_modes, set_training
 from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.tensors import precise_sum
 
 PROBE_SIZE, TYPICAL_SIZE = 8, 32
 FIRST_UPDATES = 1000  # whose phases are looked at before training
@@ -56,6 +57,7 @@ def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
 class Moment:
     step: int = 0
     phase: Phase = SOLE_PHASE
+    earlier: tuple[Phase, ...] = ()  # in the same update
 
 
 @dataclass
@@ -69,7 +71,9 @@ class Probe:
     largest_pass: int  # the most examples that one training pass may hold
     splits_batches: bool = False  # among ranks or micro-batches
     uses_ddp: bool = False
+    has_micro_batches: bool = False  # several passes on one rank
     has_virtual_ranks: bool = False
+    moving_weights: Sequence[str] = ()
     kept_in_eval: Sequence[str] = ()
     total_steps: int = 1
     moments: Sequence[Moment] = (Moment(),)  # between which the task's training passes may differ
@@ -83,10 +87,24 @@ class Probe:
         last = self.total_steps - 1
         with randomness.forked(self.device):
             for step in [*range(min(last, FIRST_UPDATES)), last]:
-                for phase in phases.at(step):
-                    found.setdefault(phase, Moment(step, phase))
-            ends = [Moment(last, phase) for phase in phases.at(last)]
-        self.moments = list(dict.fromkeys([*found.values(), *ends]))
+                ordered = phases.at(step)
+                moments = [Moment(step, one, tuple(ordered[:i])) for i, one in enumerate(ordered)]
+                found = {moment.phase: moment for moment in moments} | found
+        firsts = sorted(found.values(), key=lambda moment: (moment.step, len(moment.earlier)))
+        self.moments = list(dict.fromkeys([*firsts, *moments]))
+
+    def find_moving_weights(self) -> None:
+        """Frozen ones that a pass changes as if they were buffers, as in some codebooks."""
+        frozen = {n: p for n, p in self.model.named_parameters() if not p.requires_grad}
+        if not (frozen and self.splits_batches):
+            return
+        with suppress(Exception), self.sandbox(training=True):
+            before = {name: precise_sum(weight.abs()) for name, weight in frozen.items()}
+            for _ in self.each_phase():
+                self.summed_loss(self.batch())
+            self.moving_weights = [
+                n for n, p in frozen.items() if precise_sum(p.abs()) != before[n]
+            ]
 
     def each_phase(self) -> Iterator[Phase]:
         """In the sandbox: batches are of each phase in turn."""
@@ -124,9 +142,19 @@ class Probe:
             yield self.fetch(ids, split)
 
     def outputs(self, batch: Batch) -> Any:
-        batch.step, batch.phase = self.moment.step, self.moment.phase.name
+        self.run_earlier_phases(batch)
+        return self.task.forward(self.model, self._in_phase(batch, self.moment.phase))
+
+    def run_earlier_phases(self, batch: Batch) -> None:
+        """A generator's phase may use the pictures that the critic's has made."""
+        for phase in self.moment.earlier:
+            copy = self._in_phase(batch._copy(), phase)
+            self.task.loss(self.task.forward(self.model, copy), copy)
+
+    def _in_phase(self, batch: Batch, phase: Phase) -> Batch:
+        batch.step, batch.phase = self.moment.step, phase.name
         batch.progress = batch.step / self.total_steps
-        return self.task.forward(self.model, batch)
+        return batch
 
     def each_loss(self, batch: Batch) -> dict[str | None, Tensor]:
         """The terms of the training loss, or under None the only one."""

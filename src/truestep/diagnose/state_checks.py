@@ -68,12 +68,17 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
     with probe.sandbox(training=True):
         fresh, parameters = probe.state(), dict(probe.model.named_parameters())
-        if hooks_of(probe.task).after_update:  # a teacher moves only once its student has
+        after_update = hooks_of(probe.task).after_update
+        if after_update:  # a teacher moves only once its student has
             probe.shake_weights(only_trainable=True)
         _losses(probe, earlier, 1)
         once = probe.state()
         _losses(probe, earlier, 1)
         counters = [change for change in once.changes() if _is_counter(change)]
+        if after_update:
+            with torch.no_grad():
+                for step in _telling_steps(probe.total_steps):
+                    after_update(probe.model, step)
         changed = [change.name for change in fresh.changes()]
         if late := [name for name, _ in probe.model.named_parameters() if name not in parameters]:
             evidence = "It is made in forward, too late for the optimizer, and would never train."
@@ -103,6 +108,13 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
             return
         is_unseeded = not _agree(resumed(), from_checkpoint)
     yield _unsaved(culprits, changed, saved, is_unseeded)
+
+
+def _telling_steps(total: int) -> list[int]:
+    """Those at which an `after_update` is likeliest to do something new."""
+    round_ones = [digit * 10**power for power in range(7) for digit in (1, 2, 3, 5)]
+    steps = {*range(1, 7), *round_ones, *(total // part for part in (1, 2, 3, 4, 10))}
+    return sorted(step for step in steps if 0 < step <= total)
 
 
 def _unsaved(

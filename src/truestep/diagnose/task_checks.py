@@ -1,23 +1,28 @@
 """Checks of a task's optional parts, and of what they can't be combined with."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from truestep import randomness
 from truestep.contracts import Batch
-from truestep.diagnose.probe import Finding, Probe
+from truestep.diagnose.pieces import WithoutNoise
+from truestep.diagnose.probe import Finding, Moment, Probe
 from truestep.diagnose.trace import tracing
-from truestep.engine.joined_outputs import JoinedOutputs
+from truestep.engine.joined_outputs import NEEDS_ROWS, JoinedOutputs
 from truestep.engine.loader import LocalBatch
 from truestep.engine.ranks import Ranks
 from truestep.engine.stream import Pass
 from truestep.engine.terms import summed
-from truestep.errors import UsageError, reason_for
+from truestep.errors import UsageError, listed, reason_for
 from truestep.hooks import hooks_of, near_misses
 from truestep.observers.samples import encode_samples
+from truestep.tensors import map_tensors
 
 USE_ANOTHER = "Use distributed=zero or ddp."
 COMPARED = 16  # enough for a contrastive loss to grow little with twice as many
@@ -57,6 +62,60 @@ def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
     yield from findings
 
 
+def passes_stand_alone(probe: Probe) -> Iterator[Finding]:
+    """What `forward` keeps in an attribute is, by the time it is read, that of the last pass."""
+    if probe.task.compares_examples and probe.splits_batches:
+        yield from _joined_loss_is_the_whole(probe)
+    if probe.has_micro_batches and hooks_of(probe.task).phases:
+        yield from _phases_keep_nothing(probe)
+
+
+def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
+    def loss_in_passes(size: int) -> float:
+        whole, outputs = _in_passes(probe, probe.spread_ids(5), size)
+        return float(summed(probe.task.loss(outputs, whole))[0])
+
+    with probe.sandbox(training=False):
+        probe.shake_weights()
+        with WithoutNoise():
+            trials = [[loss_in_passes(size) for size in (5, 5, 3)] for _ in probe.each_phase()]
+    for once, again, joined in trials:
+        if once == again and _differ(once, joined, probe):
+            yield Finding(
+                "fatal",
+                probe.place_of_loss(),
+                f"It is {once:.5g} for five examples in one pass, but {joined:.5g} in two.",
+                "Return all that it needs from forward: an attribute holds only the last pass's.",
+            )
+
+
+def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
+    ids = probe.spread_ids(2 * min(4, probe.largest_pass))
+    own, other = (probe.fetch(part) for part in ids[: len(ids) // 2 * 2].view(-1, 2).T)
+
+    def loss_after(moment: Moment, earlier: Batch) -> float:
+        with probe.sandbox(training=False):
+            probe.moment = moment
+            probe.run_earlier_phases(earlier)
+            probe.moment = replace(moment, earlier=())
+            randomness.seed_all(0, probe.device)
+            return float(sum(probe.each_loss(own._copy()).values()))
+
+    for moment in (moment for moment in probe.moments if moment.earlier):
+        if _differ(loss_after(moment, own), loss_after(moment, other), probe):
+            yield Finding(
+                "fatal",
+                f"the phase {moment.phase.name}",
+                "It uses what an earlier phase has kept, which is that of the last micro-batch.",
+                "Compute it again, or keep to one pass on each rank.",
+            )
+            return
+
+
+def _differ(first: float, second: float, probe: Probe) -> bool:
+    return abs(first - second) > 100 * probe.rounding() * max(abs(first), abs(second)) + 1e-6
+
+
 def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
     if probe.splits_batches:
         whole, outputs = _in_passes(probe, ids, probe.largest_pass)
@@ -76,6 +135,9 @@ def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
     else:
         batches = [probe.fetch(ids[part]) for part in rows]
     outputs = [probe.outputs(batch) for batch in batches]
+    rests = [re.sub(r"0x\w+", "", repr(map_tensors(one, lambda _: "tensor"))) for one in outputs]
+    if len(set(rests)) > 1:
+        raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
     local = LocalBatch(batches, list(map(Pass, rows)), whole)
     local.at(probe.moment.step, probe.total_steps, probe.moment.phase.name)
     return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs
@@ -99,6 +161,11 @@ def refuse_under_fsdp(probe: Probe) -> None:
         raise UsageError(
             "distributed=fsdp can't run a pass twice with an exchange between the two, "
             f"as compares_examples needs. {USE_ANOTHER}"
+        )
+    if probe.moving_weights:
+        raise UsageError(
+            f"A pass changes the frozen {listed(probe.moving_weights, 4)}, which distributed=fsdp "
+            "would forget. Make it a buffer."
         )
     calls = []
     if collect := hooks_of(probe.task).collect:

@@ -34,6 +34,7 @@ class Scope(nn.Module):
 
 class DistributedReplica(Replica):
     def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
+        self._first_pass = True  # of an update
         self._scope = self._wrap(Scope(model), ranks)
         super().__init__(model, ranks, kept_in_eval)
 
@@ -51,6 +52,9 @@ class DataParallel(DistributedReplica):
         return nn.parallel.DistributedDataParallel(scope, find_unused_parameters=True)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        if self._first_pass:  # as DDP does with buffers
+            self.ranks.broadcast(weight.data for weight in self.moving_weights)
+        self._first_pass = now
         return nullcontext() if now else self._scope.no_sync()
 
 
@@ -85,7 +89,6 @@ class FullySharded(DistributedReplica):
         blocks = _blocks_with_own_weights(model)
         self._units = [fully_shard(module, mesh=mesh) for module in [*blocks.values(), scope]]
         self._lockstep = Lockstep(model, blocks, ranks)
-        self._first_pass = True
         return scope
 
     def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:

@@ -12,9 +12,9 @@ from truestep.errors import UsageError
 from truestep.tensors import at_least_float32, map_tensors, tensors_in
 
 NEEDS_ROWS = (
-    "With compares_examples, the outputs of several passes are joined. So each tensor in them "
-    "needs a row for each example. One that is the same in all passes may have no dimension, or a "
-    "first one of size 1. Return two views as a tuple, and pad to a fixed length."
+    "With compares_examples, the outputs of several passes are joined. So they must be tensors "
+    "with a row for each example, or without a dimension and the same in all passes. Return two "
+    "views as a tuple and a temperature with squeeze(), and pad to a fixed length."
 )
 
 
@@ -31,8 +31,8 @@ class JoinedOutputs:
         ]
         passes = sorted(one for theirs in ranks.gather(own) for one in theirs)  # no two start alike
         sizes, by_pass = [size for _, size, _ in passes], [tensors for *_, tensors in passes]
-        if len(set(map(len, by_pass))) > 1:
-            raise UsageError(f"The passes gave different numbers of tensors. {NEEDS_ROWS}")
+        if len(set(map(len, by_pass))) > 1 or not by_pass[0]:
+            raise UsageError(f"The passes gave no tensors, or different numbers. {NEEDS_ROWS}")
         columns = list(zip(*by_pass, strict=True))
         self._has_rows = [_has_rows(column, sizes) for column in columns]
         self._leaves = []
@@ -73,7 +73,7 @@ def _has_rows(column: Sequence[Tensor], sizes: list[int]) -> bool:
     shapes = [tensor.shape for tensor in column]
     if all(shape == (size, *shapes[0][1:]) for shape, size in zip(shapes, sizes, strict=True)):
         return True
-    may_be_shared = len(set(shapes)) == 1 and shapes[0][:1] in ((), (1,))
+    may_be_shared = not any(shapes)
     if may_be_shared and torch.stack(list(column)).allclose(column[0], equal_nan=True):
         return False
     seen = dict.fromkeys(f"{list(s)} for {n} examples" for s, n in zip(shapes, sizes, strict=True))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.contracts import Batch, Observer, Task
+from truestep.engine.after_update import AfterUpdate
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
 from truestep.engine.closure import ClosureUse, step_with_closure
 from truestep.engine.ema import Ema
@@ -53,8 +54,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self.history = History()
         self.hooks = hooks_of(self.task)
+        hook, seed = self.hooks.after_update, self.loader.stream.seed
+        self.after_update = AfterUpdate(hook, self.model, seed) if hook else None
         self.phases = Phases(self.task, self.model.bare)
-        self.running = RunningState(self.model.bare, self.task)
+        self.running = RunningState(self.model, self.task)
         self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
         self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
         may_retry = self.precision.may_overflow or self.loader.may_shrink
@@ -69,9 +72,10 @@ class Trainer:
             history=self.history,
             best=self.best,
             guard=self.guard,
-            generators=Generators(self.model.ranks, self.loader.stream.seed, self.history),
+            generators=Generators(self.model.ranks, seed, self.history),
             ema=self.ema,
             iterate=self.schedule_free and self.schedule_free.iterate,
+            after_update=self.after_update,
             task=self.task,
         )
 
@@ -105,9 +109,8 @@ class Trainer:
         self.schedule.step()
         self.loader.advance()
         step = self.history.step
-        if self.hooks.after_update:
-            with self.model.in_unison("after update", self.loader.stream.seed, step):
-                self.hooks.after_update(self.model.bare, step)
+        if self.after_update:
+            self.after_update(step)
         if self.ema:
             self.ema.update(step)
         for observer in observers:

@@ -38,6 +38,7 @@ class Replica:
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._parameters = list(self.trainable.values())
+        self.moving_weights: list[nn.Parameter] = []  # frozen, but changed by a pass like buffers
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)
@@ -125,14 +126,7 @@ class Replica:
         return True
 
     def share_buffers(self) -> None:
-        self.ranks.broadcast(self.bare.buffers())
-
-    @contextmanager
-    def in_unison(self, *seed: int | str) -> Iterator[None]:
-        """For code that changes the weights on every rank, and must do so alike."""
-        self.share_buffers()
-        with torch.no_grad(), randomness.forked(self.ranks.device, randomness.derive_seed(*seed)):
-            yield
+        self.ranks.broadcast([*self.bare.buffers(), *(w.data for w in self.moving_weights)])
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep.contracts import Stateful, Task
 from truestep.engine.ranks import Ranks
+from truestep.engine.replica import Replica
 from truestep.hooks import modules_of_task
 from truestep.tensors import is_dense, map_tensors
 
@@ -16,12 +17,14 @@ from truestep.tensors import is_dense, map_tensors
 @dataclass
 class Captured:
     buffers: list[tuple[nn.Module, str, Tensor, Tensor]]  # the owner, name, buffer and value
+    weights: list[Tensor]
     of_task: dict[str, Any] | None
 
 
 class RunningState:
-    def __init__(self, model: nn.Module, task: Task) -> None:
-        modules = [inner for outer in (model, *modules_of_task(task)) for inner in outer.modules()]
+    def __init__(self, model: Replica, task: Task) -> None:
+        self._weights = model.moving_weights
+        modules = [one for outer in (model.bare, *modules_of_task(task)) for one in outer.modules()]
         self._owners = [module for module in dict.fromkeys(modules) if list(module.buffers(False))]
         # A module's state dict would add its frozen weights, which no pass changes.
         is_stateful = isinstance(task, Stateful) and not isinstance(task, nn.Module)
@@ -36,7 +39,9 @@ class RunningState:
         of_task = (
             None if self._task is None else map_tensors(self._task.state_dict(), Tensor.detach)
         )
-        return Captured(buffers, copy.deepcopy(of_task))
+        return Captured(
+            buffers, [w.detach().clone() for w in self._weights], copy.deepcopy(of_task)
+        )
 
     @torch.no_grad()
     def restore(self, captured: Captured) -> None:
@@ -48,6 +53,8 @@ class RunningState:
             # An expanded tensor can't be written to, by a pass either.
             if not (is_dense(buffer) and 0 in buffer.stride()):
                 buffer.copy_(value)
+        for weight, value in zip(self._weights, captured.weights, strict=True):
+            weight.copy_(value)
         if captured.of_task is not None:
             self._task.load_state_dict(copy.deepcopy(captured.of_task))
 
@@ -56,6 +63,7 @@ class RunningState:
         if ranks.world_size == 1:
             return
         ranks.broadcast([buffer for owner in self._owners for buffer in owner.buffers(False)])
+        ranks.broadcast(weight.data for weight in self._weights)
         if self._task is not None:
             state = ranks.from_main(map_tensors(self._task.state_dict(), Tensor.cpu))
             self._task.load_state_dict(state)

@@ -21,7 +21,8 @@ def load_initial_weights(
     model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
 ) -> None:
     """`source` is a run, a checkpoint or a file of weights. With `partial`, misfits are skipped."""
-    file = find_checkpoint(source)
+    exported = list(source.glob("*.safetensors"))
+    file = exported[0] if len(exported) == 1 else find_checkpoint(source)
     content = _read_safetensors(file) if file.suffix == ".safetensors" else read_checkpoint(file)
     own = model.state_dict()
     given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
@@ -82,7 +83,8 @@ def _own_key(key: str, own: dict[str, Any]) -> str:
     key = key if key in own else re.sub(r"(^|(?<=\.))_orig_mod\.", "", key)
     while key not in own and key.startswith("module."):
         key = key.removeprefix("module.")
-    return key
+    with_adapter = re.sub(r"\.(\w+)$", r".default.\1", key)  # peft's files leave its name out
+    return with_adapter if key not in own and with_adapter in own else key
 
 
 def _shape(value: Any) -> str:

@@ -1,13 +1,9 @@
 """The options of `logger`. One that fails must never cost the run."""
 
-import base64
-import io
 import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
-
-from PIL import Image
 
 from truestep.contracts import Observer
 from truestep.options import Name, Names, OnResume, Option
@@ -90,10 +86,3 @@ class GuardedLogger(Observer):
         ending.join(PATIENCE_WHEN_STOPPED if is_stopped else PATIENCE_AT_END)
         if ending.is_alive():
             self._give_up("it did not finish in time")
-
-
-def decoded(sample: Mapping[str, str]) -> str | Image.Image:
-    """One of a task's samples, as the run folder keeps it."""
-    if "text" in sample:
-        return sample["text"]
-    return Image.open(io.BytesIO(base64.b64decode(sample["png"]))).convert("RGB")

@@ -112,3 +112,10 @@ def _as_png(images: Tensor) -> str:
     pixels = (255 * grid).round().byte().permute(1, 2, 0).squeeze(2)
     Image.fromarray(pixels.contiguous().numpy()).save(png := io.BytesIO(), format="png")
     return base64.b64encode(png.getvalue()).decode()
+
+
+def decoded(sample: Mapping[str, str]) -> str | Image.Image:
+    """One of a task's samples, as the run folder keeps it."""
+    if "text" in sample:
+        return sample["text"]
+    return Image.open(io.BytesIO(base64.b64decode(sample["png"]))).convert("RGB")

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from truestep.contracts import Observer
-from truestep.observers.loggers import decoded
+from truestep.observers.samples import decoded
 from truestep.storage.run_folder import RunFolder
 
 

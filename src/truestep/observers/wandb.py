@@ -13,7 +13,7 @@ from urllib.parse import urlparse
 import wandb
 
 from truestep.contracts import Observer
-from truestep.observers.loggers import decoded
+from truestep.observers.samples import decoded
 from truestep.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

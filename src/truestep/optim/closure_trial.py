@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from truestep import randomness
 from truestep.engine.closure import ClosureUse
+from truestep.errors import UsageError
 
 Make = Callable[[list[dict[str, Any]]], Any]
 
@@ -21,6 +22,11 @@ def closure_use(kind: type[Optimizer], make: Make, device: torch.device) -> Clos
         warnings.simplefilter("ignore")
         without, moved = (_try_step(make, device, with_closure) for with_closure in (False, True))
     if moved is None:  # the toy doesn't suit it
+        if without is None and hasattr(kind, "first_step"):
+            raise UsageError(
+                f"{kind.__name__}.step fails, and the loop calls nothing else. Give it a "
+                "step(closure) that calls first_step, the closure and second_step."
+            )
         closure = inspect.signature(kind.step).parameters.get("closure")
         is_required = closure is not None and closure.default is closure.empty
         return ClosureUse.FROM_THE_START if is_required else None

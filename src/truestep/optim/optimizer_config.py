@@ -12,7 +12,7 @@ from truestep import user_code
 from truestep.engine.closure import ClosureUse
 from truestep.engine.replica import Replica
 from truestep.engine.schedule_free import has_modes
-from truestep.errors import UsageError
+from truestep.errors import UsageError, add_note
 from truestep.optim.closure_trial import closure_use
 from truestep.options import (
     Applied,
@@ -80,6 +80,10 @@ class OptimizerConfig(Option):
             optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
         except ValueError as error:
             raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
+        except TypeError as error:
+            if "'str' object is not callable" in str(error):
+                add_note(error, "A class as an argument is written {_target_:NAME,_partial_:true}.")
+            raise
         if decays and not _takes_decay(kind):
             raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
         _prime_momentum(optimizer)

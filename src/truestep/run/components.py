@@ -107,6 +107,7 @@ def prepare(
     probe = Probe(model, task, data, ranks.device, _largest_pass(config, batch_size, ranks))
     probe.total_steps = training_plan(config, data).total_steps
     probe.splits_batches = probe.largest_pass < batch_size
+    probe.has_micro_batches = probe.largest_pass < math.ceil(batch_size / ranks.world_size)
     probe.has_virtual_ranks = config.trainer.virtual_ranks is not None
     if task.compares_examples:  # its loss never sees a micro-batch, and may fail on one example
         probe.largest_pass = max(probe.largest_pass, min(batch_size, FEWEST_COMPARED))
@@ -119,6 +120,7 @@ def prepare(
     probe.find_phases()
     if not resuming:  # else its checkpoint has the answers
         calibrate(probe, is_users_model=isinstance(config.model, CustomOption))
+    probe.find_moving_weights()
     return probe
 
 
@@ -155,6 +157,7 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
         replica = REPLICAS[mode](model, ranks, probe.kept_in_eval)
         if mode == "fsdp":
             try_after_update_on_shards(probe)
+    replica.moving_weights = [replica.bare.get_parameter(name) for name in probe.moving_weights]
     allow_lone_examples(replica.bare, undo)
     if config.trainer.compile:
         replica.compile(undo)

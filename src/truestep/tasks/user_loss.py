@@ -12,6 +12,7 @@ from truestep.contracts import IGNORE_INDEX, Batch, Task
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
 from truestep.hooks import modules_of_task
+from truestep.modules import is_frozen
 from truestep.options import CustomOption
 from truestep.tasks.classification import Classification, as_rows
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
@@ -33,9 +34,11 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         made = self._loss_function(spec) or self.instantiate("task", spec.sizes())
         if not (isinstance(made, Task) or callable(made)) or isinstance(made, type):
             raise UsageError(f"A task must be a truestep.Task or a loss function, not {made!r}.")
-        if any(p.requires_grad for module in modules_of_task(made) for p in module.parameters()):
+        held = modules_of_task(made)
+        if learning := [type(module).__name__ for module in held if not is_frozen(module)]:
             raise UsageError(
-                "The task has trainable parameters, which would never be trained or saved. "
+                f"The task has trainable parameters, in a {listed(learning)}, "
+                "which would never be trained or saved. "
                 "Move them into the model, or freeze them with requires_grad_(False)."
             )
         if isinstance(made, Task):
