@@ -20,6 +20,7 @@ FILES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__"
 # From the bottom. A package imports only those before it, and single modules at the top.
 ORDER = [
     "storage",
+    "snapshot",
     "reports",
     "engine",
     "data",

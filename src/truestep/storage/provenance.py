@@ -2,7 +2,9 @@
 
 import platform
 import subprocess
+import sys
 from datetime import datetime, timezone
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,21 @@ def describe_start(command: str, directory: Path) -> dict[str, Any]:
         "directory": str(directory),
         "git": _git_state(),
         "versions": {"python": platform.python_version()} | {n: _version(n) for n in LIBRARIES},
+        "packages": imported_packages(),
     }
 
 
+def imported_packages() -> dict[str, str]:
+    """The version of each that has one, by the name under which it is imported."""
+    names = {name for name in list(sys.modules) if "." not in name and not name.startswith("_")}
+    versions = {}
+    for name in sorted(names - sys.stdlib_module_names):
+        stated = getattr(sys.modules[name], "__dict__", {}).get("__version__")
+        versions[name] = str(stated) if isinstance(stated, str) else _version(name)
+    return {name: version for name, version in versions.items() if version != "unknown"}
+
+
+@cache
 def _version(name: str) -> str:
     try:
         return metadata.version(name)
@@ -29,16 +43,18 @@ def _version(name: str) -> str:
 
 def _git_state() -> dict[str, Any] | None:
     """The working directory's commit and changed files; None outside a repository."""
-    commit = _git("rev-parse", "HEAD")
+    commit = git("rev-parse", "HEAD")
     if commit is None:
         return None
-    changed = (_git("status", "--porcelain", "--untracked-files=no") or "").splitlines()
+    changed = (git("status", "--porcelain", "--untracked-files=no") or "").splitlines()
     return {"commit": commit.strip(), "dirty": bool(changed), "changed": [c[3:] for c in changed]}
 
 
-def _git(*arguments: str) -> str | None:
+def git(*arguments: str, folder: Path | None = None) -> str | None:
+    """Its output; None if it fails."""
     try:
         command = ["git", "--no-optional-locks", *arguments]
-        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=10)
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, cwd=folder, timeout=10)
     except (OSError, subprocess.SubprocessError):
         return None
+    return output.decode(errors="replace")

@@ -1,0 +1,123 @@
+"""The user's source files as they were at one moment, and their place in a run or a sweep.
+
+The first copy is `code/`. If a later start went on with other code, that is `code-2/`, and so on.
+"""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from truestep.errors import UsageError
+from truestep.snapshot.meaning import meaning_of
+from truestep.snapshot.own_source import OwnEdits, own_edits
+from truestep.storage import files
+from truestep.storage.run_folder import FORMAT_VERSION, read_versioned
+
+MANIFEST, OWN_DIFF = "code.json", "truestep.diff"
+CONFIGS = "conf"  # the folder in a copy that holds config files, from wherever they came
+
+
+class SourceFile(NamedTuple):
+    origin: str  # where it was, as an absolute path
+    content: bytes
+
+
+@dataclass(frozen=True)
+class CodeCopy:
+    files: Mapping[str, SourceFile]  # a module stands where it would be imported from
+    own: OwnEdits = field(default_factory=own_edits)
+    left_out: tuple[str, ...] = ()  # for their size
+    folder: Path | None = None  # where it is kept
+
+    def extended(self, other: "CodeCopy") -> "CodeCopy":
+        """With those files of the other that it lacks."""
+        left_out = {*self.left_out, *other.left_out} - {*self.files, *other.files}
+        return replace(self, files={**other.files, **self.files}, left_out=tuple(sorted(left_out)))
+
+    def write(self, folder: Path) -> None:
+        """The manifest comes last, so that a copy is whole if it has one."""
+        contents = {name: file.content for name, file in self.files.items()}
+        if self.own.diff:
+            contents[OWN_DIFF] = self.own.diff.encode()
+        listed = {
+            name: {"origin": file.origin, "meaning": meaning_of(name, file.content)}
+            for name, file in sorted(self.files.items())
+        }
+        own = {"commit": self.own.commit, "edited": self.own.meanings}
+        manifest = {"files": listed, "left_out": self.left_out, "truestep": own}
+        text = files.strict_json({"format_version": FORMAT_VERSION, **manifest}, indent=2)
+        for name, content in (contents | {MANIFEST: f"{text}\n".encode()}).items():
+            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
+                with files.atomic_write(folder / name, durable=name == MANIFEST) as file:
+                    file.write(content)
+
+
+def copies_in(owner: Path) -> list[Path]:
+    """Of a run or a sweep, the oldest first. Those of a release before copies have none."""
+    found: list[Path] = []
+    while ((folder := _numbered(owner, len(found) + 1)) / MANIFEST).is_file():
+        found.append(folder)
+    return found
+
+
+def next_copy_in(owner: Path) -> Path:
+    return _numbered(owner, len(copies_in(owner)) + 1)
+
+
+def _numbered(owner: Path, number: int) -> Path:
+    return owner / ("code" if number == 1 else f"code-{number}")
+
+
+def remove_copies(owner: Path) -> None:
+    for folder in reversed(copies_in(owner)):
+        (folder / MANIFEST).unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_copy(folder: Path) -> CodeCopy:
+    manifest = read_versioned(folder / MANIFEST)
+    try:
+        names = [PurePosixPath(name) for name in manifest["files"]]
+        if any(name.is_absolute() or ".." in name.parts for name in names):
+            raise ValueError("a file lies outside it")
+        sources = {
+            name: SourceFile(entry["origin"], (folder / name).read_bytes())
+            for name, entry in manifest["files"].items()
+        }
+        diff = (folder / OWN_DIFF).read_text("utf-8") if (folder / OWN_DIFF).exists() else ""
+        own = OwnEdits(manifest["truestep"]["commit"], diff, manifest["truestep"]["edited"])
+        return CodeCopy(sources, own, tuple(manifest["left_out"]), folder)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"The copy of the code in {folder} is damaged ({error!r}). "
+            "Remove that folder to go on with the current code."
+        ) from error
+
+
+def latest_copy(owner: Path) -> CodeCopy | None:
+    folders = copies_in(owner)
+    return read_copy(folders[-1]) if folders else None
+
+
+def saved_code(folder: Path) -> CodeCopy:
+    """For when it was asked for."""
+    if (copy := latest_copy(folder)) is None:
+        raise UsageError(
+            f"{folder} has no copy of its code, so there is no saved code to run. "
+            "Its run.json names the git commit, if there was one."
+        )
+    return copy
+
+
+def meanings_in(owner: Path) -> dict[str, str]:
+    """Per file, what all copies of a run say, from their manifests alone."""
+    found: dict[str, list[str]] = {}
+    for folder in copies_in(owner):
+        manifest = files.read_json(folder / MANIFEST)
+        meanings = {name: entry["meaning"] for name, entry in manifest.get("files", {}).items()}
+        meanings["truestep's own source"] = repr(manifest.get("truestep", {}).get("edited"))
+        for name, meaning in meanings.items():
+            found.setdefault(name, []).append(meaning)
+    return {name: " ".join(dict.fromkeys(meanings)) for name, meanings in found.items()}

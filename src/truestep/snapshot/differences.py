@@ -1,0 +1,50 @@
+"""How the code as it is now differs from a copy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from truestep.snapshot.code_copy import CodeCopy, SourceFile
+from truestep.snapshot.discovery import modules_along
+from truestep.snapshot.meaning import meaning_of
+from truestep.snapshot.own_source import own_edits, own_file
+
+
+def changed_modules(saved: CodeCopy) -> list[str]:
+    """Each as it would be imported now, since the checkout may have moved."""
+    modules = {name: file for name, file in saved.files.items() if name.endswith(".py")}
+    return _changed(modules, {name: _module_now(name, file) for name, file in modules.items()})
+
+
+def changed_configs(saved: CodeCopy, current: CodeCopy) -> list[str]:
+    """Of those that are used again."""
+    used = saved.files.keys() & current.files.keys()
+    configs = {name: saved.files[name] for name in used if not name.endswith(".py")}
+    return _changed(configs, {name: current.files[name].content for name in configs})
+
+
+def changed_in_truestep(saved: CodeCopy) -> list[str]:
+    """Its user's edits. A newer truestep is no change, and nor is an edit that was committed."""
+    then = saved.own.meanings
+    names = sorted({*then, *own_edits().meanings})
+    differing = [name for name in names if then.get(name) != meaning_of(name, own_file(name))]
+    # A new option changes no run that doesn't choose it, and one that does has another config.
+    return [name for name in differing if name.endswith(".py")]
+
+
+def _changed(saved: Mapping[str, SourceFile], now: Mapping[str, bytes | None]) -> list[str]:
+    changed = []
+    for name, file in sorted(saved.items()):
+        if (content := now[name]) is None:
+            changed.append(f"{name} (gone)")
+        elif content != file.content and meaning_of(name, content) != meaning_of(
+            name, file.content
+        ):
+            changed.append(name)
+    return changed
+
+
+def _module_now(name: str, file: SourceFile) -> bytes | None:
+    dotted = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    found = [module.path for module in modules_along(dotted) if module.name == dotted]
+    paths = [path for path in [*found, Path(file.origin)] if path.is_file()]
+    return paths[0].read_bytes() if paths else None
