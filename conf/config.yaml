@@ -19,6 +19,7 @@ defaults:
 seed: 0 # of the weights, the order of examples, dropout and augmentation; the split has its own
 device: auto # CUDA, then MPS, then CPU; or cpu, cuda, cuda:1, mps
 resume: null # a run folder to continue
+code: null # for a run or sweep that goes on: saved runs its copy of your code, current today's
 init_from: null # a run folder, checkpoint, state dict or .safetensors file with the first weights
 init_partial: false # let init_from skip keys that are missing, unexpected or of another shape
 report: true # false skips the pictures and report.html

@@ -21,7 +21,7 @@ def fit(**arguments):
 
 
 def test_the_public_surface():
-    assert truestep.__all__ == ["Batch", "Observer", "Result", "Task", "UsageError", "fit"]
+    assert truestep.__all__ == ["Batch", "Observer", "Result", "Task", "UsageError", "fit", "load"]
     assert all(getattr(truestep, name).__name__ == name for name in truestep.__all__)
     program = (
         "import sys; from truestep import fit; print({'hydra', 'omegaconf'} & set(sys.modules))"

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from truestep.errors import UsageError
 
 if TYPE_CHECKING:
-    from truestep.api import Result, fit
+    from truestep.api import Result, fit, load
     from truestep.contracts import Batch, Observer, Task
 
-__all__ = ["Batch", "Observer", "Result", "Task", "UsageError", "fit"]
+__all__ = ["Batch", "Observer", "Result", "Task", "UsageError", "fit", "load"]
 
 
 def __getattr__(name: str) -> Any:
     # On first use only, so that `truestep --help` doesn't wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'truestep' has no attribute {name!r}")
-    home = "api" if name in ("fit", "Result") else "contracts"
+    home = "api" if name in ("fit", "load", "Result") else "contracts"
     return getattr(import_module(f"truestep.{home}"), name)

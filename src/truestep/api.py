@@ -1,4 +1,4 @@
-"""Training plain PyTorch objects from Python, without Hydra."""
+"""Training plain PyTorch objects from Python, and using a run there."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,17 @@ from truestep.environment import expanded, is_launched, world_size
 from truestep.errors import UsageError
 from truestep.options import CustomOption
 from truestep.run.final_test import load_scored_state
+from truestep.run.given_objects import name_of
 from truestep.run.job import Job
+from truestep.run.loaded_run import LoadedRun, rebuilt
 from truestep.run.process_group import agree_on
 from truestep.run.runner import run_job
+from truestep.run.saved_run import open_saved_run
 from truestep.signals import catching_signals
-from truestep.storage.checkpoint_files import read_run_checkpoint
+from truestep.storage.checkpoint_files import find_checkpoint, read_run_checkpoint
+from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
+from truestep.user_code import locate
 
 _calls = count()
 
@@ -64,13 +69,16 @@ def fit(
         "trainer.batch_size": batch_size,
         "optimizer.lr": lr,
     }
-    named["data._target_"], named["model._target_"] = _name_of(train), _name_of(model)
+    named["data._target_"], named["model._target_"] = name_of(train), name_of(model)
     if task is not None:
-        named["task._target_"] = _name_of(task)
+        named["task._target_"] = name_of(task)
     config = parse_config(_nested(named, settings or {}))
     config.check_launch(world_size())
     if config.resume:
         raise UsageError("To resume, call fit again with the same folder.")
+    if config.code == "saved":
+        raise UsageError("fit runs the objects that it is given, so it can't take saved code.")
+    config.code = None
     _give(config, "data", {"train": train, "val": val, "test": test})
     _give(config, "model", model)
     if task is not None:
@@ -79,12 +87,51 @@ def fit(
 
     run = RunFolder(expanded(folder or _new_folder()))
     with catching_signals() as stop:
-        job = Job(config, run.path, command="truestep.fit", from_python=True)
+        given = {"model": model, "task": task, "collate": collate}
+        objects = {role: thing for role, thing in given.items() if thing is not None}
+        job = Job(config, run.path, command="truestep.fit", from_python=True, objects=objects)
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
         load_scored_state(read_run_checkpoint(run.checkpoints / "best.pt"), model, task)
     outcome = {key: summary[key] for key in ("status", "reason", "best", "test")}
     return Result(folder=run.path, history=list(run.metrics()), **outcome)
+
+
+def load(
+    folder: str | Path,
+    model: nn.Module | None = None,
+    *,
+    task: Task | Callable[[Any, Any], Tensor] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+) -> LoadedRun:
+    """A run's best model, with its preprocessing.
+
+    A run that `fit` made needs the `model` to fill, and its `task` and `collate` unless their
+    names are enough to rebuild them.
+    """
+    from truestep.sweep.hydra_job import as_in_saved_run  # `fit` does without Hydra
+
+    path, objects, lacking = expanded(folder), {"task": task, "collate": collate}, []
+
+    def give(config: Config, from_fit: bool) -> nn.Module | None:
+        if from_fit and model is None:
+            raise UsageError(f"truestep.fit made {path}. Give the module to fill as model=….")
+        known = read_json(find_checkpoint(path).parents[1] / "run.json").get("objects") or [{}]
+        has = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
+        for role in (role for role in objects if from_fit and has[role] and objects[role] is None):
+            objects[role] = rebuilt(known, role)
+            lacking.extend([role] * (objects[role] is None))
+        if objects["task"] is not None or "task" in lacking:
+            _give(config, "task", objects["task"] or Task())
+        if collate is None and (name := getattr(config.data, "collate", None)):
+            objects["collate"] = locate(name, "data.collate")
+        return model
+
+    weights = () if model is None else model.parameters()
+    device = next((weight.device for weight in weights), "cpu")
+    with as_in_saved_run(path), open_saved_run(path, None, str(device), given=give) as saved:
+        from_fit = saved.checkpoint["from_python"]
+        return LoadedRun(saved.trained, saved.config, objects["collate"], lacking, from_fit)
 
 
 def _give(config: Config, group: str, made: Any) -> None:
@@ -98,11 +145,6 @@ def _give(config: Config, group: str, made: Any) -> None:
 def _new_folder() -> str:
     folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{token_hex(2)}"
     return agree_on(f"fit/{next(_calls)}", folder) if is_launched() else folder
-
-
-def _name_of(thing: Any) -> str:
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__module__}.{named.__qualname__}"
 
 
 def _nested(named: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

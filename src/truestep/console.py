@@ -1,11 +1,11 @@
 """What a run says: to the terminal from the main rank, and to a log file from each."""
 
-import io
 import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO
 
@@ -25,17 +25,17 @@ def say(text: str, stream: IO[str] | None = None) -> None:
 
 
 def table_text(header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 1000) -> str:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+    from rich.cells import cell_len  # its Table takes seconds for a thousand rows
 
-    table = Table(*(Column(Text(name)) for name in header), box=None, padding=(0, 0, 0, 2))
     rows = list(rows)
-    for row in rows[:most]:
-        table.add_row(*(Text(" ".join(str(cell).split())) for cell in row))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
-    lines = [line.rstrip() for line in text.getvalue().splitlines()]
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in [header, *rows[:most]]]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
+    lines = []
+    for row in cells:
+        padded = (
+            cell + " " * (wide - cell_len(cell)) for cell, wide in zip(row, widths, strict=False)
+        )
+        lines.append(f"  {'  '.join(padded)}".rstrip())
     if len(rows) > most:
         lines.append(f"  and {len(rows) - most:,} more")
     return "\n".join(lines)

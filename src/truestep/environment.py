@@ -1,9 +1,11 @@
 """What this process was started with: its cores, its rank and its command. Needs no torch."""
 
+import gc
 import os
 import shlex
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truestep.errors import UsageError
@@ -69,3 +71,17 @@ def quieten_torch(*, profiling: bool = False) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if profiling:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
+@contextmanager
+def importing_for_good(is_first_time: bool) -> Iterator[None]:
+    """The garbage collector would look through torch again and again, for a fifth of a start."""
+    if not (is_first_time and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

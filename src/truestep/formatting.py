@@ -43,3 +43,11 @@ def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
         if values
     ]
     return [["", *names], *rows]
+
+
+def as_cell(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell

@@ -64,7 +64,7 @@ def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train)
     assert all(trial(row).summary["step"] < 5 and row["reason"] for row in table[12:])
     page = Path("sweep/report.html").read_text()
     assert all(f'href="./{row["run"]}/report.html"' in page for row in table)
-    assert page.count("data:image/png") == 4
+    assert page.count("data:image/png") == 5
 
     means = {
         i: float(table[i]["val/loss"]) + float(table[i + 1]["val/loss"]) for i in range(0, 12, 2)

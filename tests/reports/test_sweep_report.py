@@ -66,7 +66,7 @@ CASES = {
     "Next try trainer.clip_norm=0.01,0.001": {
         "score": lambda clip_norm, **rest: bowl(**rest) + (clip_norm or 4)
     },
-    "within the noise": {"score": lambda seed, **rest: bowl(**rest) + 2 * seed},
+    "within the noise": {"score": lambda seed, **rest: bowl(**rest) * (1 + 2 * seed)},
     "only one seed": {"optimizer.lr": RATES},
     "largest stable rate is 0.01 without clipping; 0.1 or more with clipping at 1.0": {
         "score": breaks
@@ -88,7 +88,7 @@ def test_a_finding_appears_when_it_is_true(words):
 
 def test_a_clear_sweep_has_none_of_them():
     (only,) = findings(made())
-    assert "is 1.0000, more than two standard errors" in only
+    assert "is 1.0000, more than the noise between seeds" in only
 
 
 def test_no_clipping_is_no_edge():
@@ -130,11 +130,14 @@ def test_a_setting_with_a_diverged_seed_is_never_best():
 @pytest.mark.parametrize(
     ("grid", "pictures"),
     [
-        ({"seed": SEEDS}, "training_curves"),
-        ({"model.activation": ["relu", "gelu"]}, "clipped_updates metric training_curves"),
+        ({"seed": SEEDS}, "training_curves validation_curves"),
+        (
+            {"model.activation": ["relu", "gelu"]},
+            "clipped_updates metric training_curves validation_curves",
+        ),
         (
             {"model.width": [8, 16], "optimizer.lr": RATES, "trainer.clip_norm": CLIPS},
-            "clipped_updates heat_map metric metric_2 training_curves",
+            "clipped_updates heat_map metric metric_2 training_curves validation_curves",
         ),
     ],
 )

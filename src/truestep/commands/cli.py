@@ -5,7 +5,6 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,9 @@ from typing import Any
 from truestep.console import routing_log, say
 from truestep.environment import DEVICE_NAME, is_main_rank, quieten_torch
 from truestep.errors import AnotherRankFailed, UsageError
+
+USE_A_MODEL = ("evaluate", "predict", "export")
+FORMATS = ["table", "markdown", "latex", "csv", "json"]
 
 
 def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
@@ -27,8 +29,14 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
                 return train(argv[1:], exiting=exiting)
             arguments = _arguments(argv or ["--help"])
             name = arguments.pop("command").replace("-", "_")
+            if name == "rerun":
+                arguments["exiting"] = exiting
             command = getattr(import_module(f"truestep.commands.{name}"), name)
-            with _as_in_saved_run(arguments.get("run")):
+            if name not in USE_A_MODEL:
+                return command(**arguments) or 0
+            from truestep.sweep.hydra_job import as_in_saved_run
+
+            with as_in_saved_run(arguments["run"]):
                 return command(**arguments) or 0
     except UsageError as mistake:
         say(f"Error: {mistake}", sys.stderr)
@@ -46,27 +54,14 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
 def _arguments(argv: list[str]) -> dict[str, Any]:
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
+    words = next((key for key in ("words", "folders", "overrides") if key in arguments), None)
+    if words and unknown and not any(word.startswith("-") for word in unknown):  # after a flag
+        return vars(arguments) | {words: [*vars(arguments)[words], *unknown]}
     if unknown and unknown[0].startswith("-") and "overrides" in arguments:
         from truestep.config.mistakes import unknown_flag
 
         raise unknown_flag(argv[argv.index(unknown[0]) :])
     return vars(parser.parse_args(argv))
-
-
-def _as_in_saved_run(run: Path | None) -> AbstractContextManager[None]:
-    """Own code that asked `HydraConfig` in training will ask again when it is rebuilt."""
-    if run is None:
-        return nullcontext()
-    from truestep.storage.run_folder import RunFolder
-
-    try:
-        folder = RunFolder.open(run)
-        config, hydra = folder.config(), folder.record().get("hydra", {})
-    except UsageError:  # a checkpoint alone is enough for these commands
-        return nullcontext()
-    from truestep.sweep.hydra_job import as_in_job
-
-    return as_in_job(config, hydra, folder.path)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     predict = add("predict", "predict for raw rows, images, arrays or a prompt")
     export = add("export", "write a model file that runs without truestep")
     report = add("report", "write the report of a run or a sweep, at any time")
+    ls = add("ls", "list runs with their status, score and the keys in which they differ")
+    compare = add("compare", "compare settings over their seeds, as a table or a page")
+    rerun = add("rerun", "make a new run from a run's saved config and code, and compare the bits")
 
     for command in (doctor, lr_find):
         command.add_argument("overrides", nargs="*", help="the same as for train")
@@ -91,6 +89,10 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, predict, export):
         command.add_argument("run", metavar="RUN", type=Path, help="a run folder or a checkpoint")
         command.add_argument("--checkpoint", choices=["best", "last"], help="default: best")
+    for command in (evaluate, predict, export, rerun):
+        default = "saved" if command is rerun else "current"
+        about = f"the run's copy of your code, or the checkout (default: {default})"
+        command.add_argument("--code", choices=["saved", "current"], default=default, help=about)
     for command in (evaluate, predict):
         command.add_argument("--device", type=_device, default="auto", help="default: auto")
 
@@ -111,6 +113,18 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="for hf, a folder")
 
     report.add_argument("folder", metavar="RUN_OR_SWEEP", type=Path)
+
+    where = "a folder (default: outputs), and filters"
+    ls.add_argument("words", nargs="*", metavar="FOLDER | KEY=VALUE", help=where)
+    ls.add_argument("--json", action="store_true", help="print a list of objects")
+
+    compare.add_argument("folders", nargs="+", metavar="RUN_OR_FOLDER", type=Path)
+    compare.add_argument("--metric", help="such as test/accuracy (default: trainer.monitor)")
+    compare.add_argument("--format", choices=FORMATS, help="default: table, or as --out ends")
+    compare.add_argument("--out", metavar="FILE", type=Path, help="for .html, a page with curves")
+
+    rerun.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    rerun.add_argument("overrides", nargs="*", help="the same as for resume=, and hydra.run.dir")
     return parser
 
 

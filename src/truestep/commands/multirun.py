@@ -1,15 +1,17 @@
 """`--multirun`: checking every trial, handing the sweep to Hydra, and giving the answer."""
 
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from truestep.commands.report import report_sweep
-from truestep.config.compose import Composer, typed_overrides
+from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs, expand_grid
 from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
@@ -20,9 +22,13 @@ from truestep.formatting import counted, nearby
 from truestep.keys import key_of, quoted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest
+from truestep.snapshot.code_copy import CONFIGS, CodeCopy, copies_in
+from truestep.snapshot.discovery import dotted_names
+from truestep.snapshot.importing import running
 from truestep.storage.lock import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.sweep_code import choose_code
 from truestep.sweep.trial import blaming
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
@@ -39,6 +45,11 @@ def multirun(
     ]
     master = composer.compose(overrides, RunMode.MULTIRUN)
     _refuse_misplaced_settings(master, overrides, folder)
+    asked = _asked_code(master, overrides)
+    copies = copies_in(folder)
+    if asked == "saved" and copies and (copies[-1] / CONFIGS).is_dir():
+        composer.prefer(copies[-1] / CONFIGS)
+        master = composer.compose(overrides, RunMode.MULTIRUN)
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
         overrides.append(f"hydra.launcher._target_={OWN_LAUNCHERS}.InTurn")
@@ -64,18 +75,14 @@ def multirun(
                 "A range leaves out its end, and a glob must match an option."
             )
         jobs = [_checked_trial(sweep, composer, master, *trial) for trial in enumerate(grid)]
-        from truestep.sweep.screening import refuse_shared_folders, screen  # they need torch
-
-        if (
-            OmegaConf.is_interpolation(master.hydra.sweep, "subdir")
-            or master.hydra.sweep.subdir != "."
-        ):
-            refuse_shared_folders(jobs)
-        screen(jobs, _ranks_per_trial(master), run_here=is_basic)
         sweep.total = len({job.folder for job in jobs})
+    sweep.use_code(code := _code_of_trials(sweep, asked, master, jobs))
     with sweep.cleanup as stack:
+        stack.enter_context(running(code))
+        _screen(sweep, master, jobs, run_here=is_basic)
         if is_main_rank():
             stack.enter_context(FolderLock(folder)).sign()
+            code.write(code.folder or folder)
         sweep.plan(jobs)
         if is_main_rank():
             size = counted(sweep.total, "trial") if sweep.total else "a sweep"
@@ -86,6 +93,37 @@ def multirun(
             except HydraException as error:
                 raise UsageError(str(error)) from error
         return _conclude(sweep, command, jobs)
+
+
+def _asked_code(master: DictConfig, overrides: list[str]) -> str | None:
+    if any(key_of(override) == "code" and "," in override for override in overrides):
+        raise UsageError("code= can't be swept: a sweep runs one copy of the code.")
+    return master.get("code")
+
+
+def _code_of_trials(
+    sweep: Sweep, asked: str | None, master: DictConfig, jobs: list[Job]
+) -> CodeCopy:
+    written: Any = OmegaConf.to_container(master)
+    values = [written["hydra"]["callbacks"], *(job.config.plain() for job in jobs)]
+    if not jobs:  # a sweeper that chooses as it goes
+        typed = [re.split(r"[^\w.]+", o.partition("=")[2]) for o in typed_overrides(master)]
+        values += [list(unresolved(master).values()), typed]
+    hydras = {repr(job.hydra["runtime"]["choices"]): job.hydra for job in jobs}
+    return choose_code(
+        sweep.folder, asked, dotted_names(values), [written["hydra"], *hydras.values()]
+    )
+
+
+def _screen(sweep: Sweep, master: DictConfig, jobs: list[Job], *, run_here: bool) -> None:
+    if not jobs:
+        return
+    from truestep.sweep import screening  # it needs torch
+
+    if OmegaConf.is_interpolation(master.hydra.sweep, "subdir") or master.hydra.sweep.subdir != ".":
+        screening.refuse_shared_folders(jobs)
+    screening.refuse_changed_data(sweep.folder, jobs)
+    screening.screen(jobs, _ranks_per_trial(master), run_here=run_here)
 
 
 def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder: Path) -> None:

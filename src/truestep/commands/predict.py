@@ -28,11 +28,12 @@ def predict(
     layer: str | None,
     checkpoint: str | None,
     device: str,
+    code: str,
     **sampling: Any,
 ) -> None:
     out = output_file(out, source)
     suffix = out.suffix.lower()
-    with open_saved_run(run, checkpoint, device) as (trained, _, _):
+    with open_saved_run(run, checkpoint, device, code) as (trained, _, _):
         if trained.spec.kind == "text" and suffix != ".npy" and not layer:
             outputs.write_continuation(out, trained, _prompt(source, trained), **sampling)
             say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")

@@ -9,6 +9,7 @@ from truestep.formatting import metrics_rows, nearby
 from truestep.reports.findings import findings
 from truestep.reports.ranking import Ranking, write_sweep_table
 from truestep.storage.run_folder import RunFolder
+from truestep.storage.runs import Trial
 from truestep.storage.sweep_folder import SweepFolder
 
 MOST_ROWS = 20
@@ -18,8 +19,14 @@ def report(folder: Path) -> None:
     folder = expanded(folder)
     sweep = SweepFolder(folder)
     if not RunFolder(folder).config_file.exists() and folder.is_dir():
-        if not sweep.trials():
+        if not (trials := sweep.trials()):
             raise UsageError(f"{folder} holds neither a run (config.yaml) nor a sweep's trials.")
+        readable = [trial for trial in trials if trial.record] or trials
+        if not (sweep.plan_file.exists() or all(map(_is_of_a_sweep, readable))):
+            raise UsageError(
+                f"{nearby(folder)} is no sweep, so its runs make no grid. "
+                "`truestep compare` compares them, and `truestep ls` lists them."
+            )
         report_sweep(sweep)
         return
     from truestep.reports.run_page import write_run_page
@@ -33,6 +40,12 @@ def report(folder: Path) -> None:
     if rows:
         say(table_text(header, rows))
     say(f"Report: {nearby(run.report_file)}")
+
+
+def _is_of_a_sweep(trial: Trial) -> bool:
+    """For a sweep that has lost its sweep.json."""
+    command = (trial.record.get("starts") or [{}])[0].get("command", "")
+    return not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(command.split())
 
 
 def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:

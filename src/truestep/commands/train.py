@@ -59,7 +59,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
 
-            folder = _agreed_folder(composer, composed, "sweep", overrides)
+            folder = agreed_folder(composer, composed, "sweep", overrides)
             return multirun(composer, overrides, folder, command, stop)
 
         job = _single_job(composer, composed, overrides, command)
@@ -82,7 +82,7 @@ def _single_job(
     if is_launched():  # a mistake must not wait for the other ranks
         config, _ = composer.settled(composed, _folder(composer, composed, "run"))
         config.check_launch(world_size())
-    folder = _agreed_folder(composer, composed, "run", overrides)
+    folder = agreed_folder(composer, composed, "run", overrides)
     job = make_job(composer, composed, folder, overrides=overrides, command=command)
     job.config.check_launch(world_size())
     _refuse_unused_sweep_settings(composed, overrides)
@@ -154,7 +154,7 @@ def _folder(composer: Composer, composed: DictConfig, kind: str) -> Path:
     return folder
 
 
-def _agreed_folder(
+def agreed_folder(
     composer: Composer, composed: DictConfig, kind: str, overrides: list[str]
 ) -> Path:
     """The ranks' clocks give different names, and a restart needs the old one."""
@@ -190,28 +190,35 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
                 f"{override.input_line} can't be applied: a resumed run goes on in its own folder. "
                 "Copy the folder first to keep both."
             )
-    record, saved = run.record(), run.config()
+    job = job_from_saved_run(
+        composer, run, run.path, overrides, asked_to_resume=True, command=command
+    )
+    from truestep.config.resume import refuse_idle_epochs
+
+    refuse_idle_epochs(job.config, run.config())
+    return job
+
+
+def job_from_saved_run(
+    composer: Composer, run: RunFolder, folder: Path, overrides: list[str], **fields: Any
+) -> Job:
+    """The run's config with these overrides, as a job in `folder`."""
+    record = run.record()
     first_start = (record.get("starts") or [{}])[0]
     if first_start.get("command") == "truestep.fit":
         raise UsageError(
-            f"truestep.fit began {run.path}. Call it again with that folder to resume."
+            f"truestep.fit began {run.path}, on objects that its config can't rebuild. "
+            "Call it again; with that folder, it resumes."
         )
     quieten_torch(profiling="debug=profile" in [*overrides, *record.get("overrides", [])])
-    from truestep.config.resume import refuse_idle_epochs, resumed_config
+    from truestep.config.resume import resumed_config
 
-    job = make_job(
-        composer,
-        resumed_config(composer, saved, record, overrides),
-        run.path,
-        overrides=overrides,
-        asked_to_resume=True,
-        directory=Path(first_start.get("directory", ".")).absolute(),
-        command=command,
-    )
+    composed = resumed_config(composer, run.config(), record, overrides)
+    directory = Path(first_start.get("directory", ".")).absolute()
+    job = make_job(composer, composed, folder, overrides=overrides, directory=directory, **fields)
     # A time in a saved value is plain text by now, and still makes no other experiment.
     retyped = {key_of(o) for o in overrides if o not in record.get("overrides", [])}
     kept = {k: v for k, v in record.get("incidental", {}).items() if k not in retyped}
     job.incidental = kept | job.incidental
-    refuse_idle_epochs(job.config, saved)
     job.config.check_launch(world_size())
     return job

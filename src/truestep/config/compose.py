@@ -22,7 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from truestep.config.hydra_internals import Hydra, start_hydra
+from truestep.config.hydra_internals import start_hydra
 from truestep.config.interpolation import Clock, differing_arguments, moved, place
 from truestep.config.mistakes import (
     CONF,
@@ -34,7 +34,7 @@ from truestep.config.mistakes import (
     without_missing,
 )
 from truestep.config.registry import GROUPS
-from truestep.environment import quieten_torch
+from truestep.environment import importing_for_good, quieten_torch
 from truestep.errors import UsageError, did_you_mean
 from truestep.keys import flatten, key_of, quoted
 
@@ -45,11 +45,17 @@ log = logging.getLogger(__name__)
 
 
 class Composer:
-    def __init__(self, hydra: Hydra, config_name: str, flags: list[str]) -> None:
-        self.hydra = hydra
+    def __init__(self, main: Path, more: list[Path], config_name: str, flags: list[str]) -> None:
+        self._main, self._more = main, more
+        self.hydra = start_hydra(main, more)
         self.config_name = config_name
         self.flags = flags  # with which a command finds the same options again
         self.set_clock(Clock())
+
+    def prefer(self, folder: Path) -> None:
+        """Take options from this folder before any other of the user's."""
+        GlobalHydra.instance().clear()
+        self.hydra = start_hydra(self._main, [folder, *self._more])
 
     def set_clock(self, clock: Clock) -> None:
         self.clock = clock
@@ -101,7 +107,8 @@ class Composer:
         plain = self.plain(composed)
         refuse_unknown_keys(plain)
         quieten_torch(profiling=flatten(plain).get("debug.name") == "profile")
-        from truestep.config.schema import parse_config  # the first import of torch
+        with importing_for_good("torch" not in sys.modules):
+            from truestep.config.schema import parse_config
 
         config = parse_config(plain)
         choices = composed.hydra.runtime.choices
@@ -219,7 +226,7 @@ def composing(
     sys.path.append(here)  # as beside a Hydra script, for callbacks and pkg:// search paths
     try:
         with keeping_root_logger():
-            yield Composer(start_hydra(main, more), config_name or "config", flags)
+            yield Composer(main, more, config_name or "config", flags)
     finally:
         sys.path.remove(here)
         GlobalHydra.instance().clear()

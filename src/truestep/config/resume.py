@@ -23,6 +23,7 @@ def resumed_config(
     first_overrides, incidental = record.get("overrides", []), record.get("incidental", {})
     for_hydra = [override for override in overrides if key_of(override).startswith("hydra")]
     node = OmegaConf.create(escaped(parse_config(saved).plain()))
+    node.code = None  # only the command can ask for a folder's code
     for key, interpolation in incidental.items():
         OmegaConf.update(node, key, interpolation, merge=False)
     parsed = composer.parse([o for o in overrides if not key_of(o).startswith(("hydra", "resume"))])

@@ -15,6 +15,7 @@ from truestep.engine.ranks import DistributedConfig
 from truestep.environment import DEVICE_NAME
 from truestep.errors import UsageError, did_you_mean, missing_extra
 from truestep.keys import flatten, show
+from truestep.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, usual_mode
 from truestep.models.model_config import ModelConfig
 from truestep.observers.debug_config import DebugConfig
 from truestep.observers.loggers import LoggerConfig
@@ -37,8 +38,6 @@ from truestep.options import (
 )
 from truestep.tasks.task_config import TaskConfig
 
-LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
-HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
 MOST_THREADS = 1024  # OpenMP ends the process if it can't start as many as it is asked for
 
 Device = Annotated[str, Field(pattern=DEVICE_NAME, description="auto, cpu, cuda, cuda:N or mps")]
@@ -76,11 +75,8 @@ class TrainerConfig(Section):
             raise UsageError(f"trainer.monitor must be a validation metric, such as val/{name}.")
         if self.monitor_mode != "auto":
             return self.monitor_mode
-        words = set(self.monitor.removeprefix("val/").lower().split("_"))
-        if words & LOWER_IS_BETTER:
-            return "min"
-        if words & HIGHER_IS_BETTER:
-            return "max"
+        if mode := usual_mode(self.monitor):
+            return mode
         known = [f"val/{name}" for name in sorted(LOWER_IS_BETTER | HIGHER_IS_BETTER)]
         hint = did_you_mean(self.monitor, known)
         raise UsageError(
@@ -99,6 +95,7 @@ class Config(Section):
     seed: Seed = 0
     device: Free[Device] = "auto"
     resume: Location | None = None
+    code: Free[Literal["saved", "current"] | None] = None
     init_from: Location | None = None
     init_partial: bool = False
     report: Free[bool] = True

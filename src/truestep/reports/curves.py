@@ -1,6 +1,6 @@
 """Pictures of metrics.jsonl."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,11 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.reports.page import COLOURS, HALF_WIDTH, HEIGHT, short
+from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, HEIGHT, short
+from truestep.storage.runs import Trial
 
 MOST_POINTS = 500
+ABOUT_VALIDATION = "A thin line is a run, and a thick one the mean over a setting's runs."
 
 
 @dataclass
@@ -119,4 +121,23 @@ def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, float |
             axes.plot([start, end], [limit, limit], "--", color=COLOURS[4], label=label)
     log_scale_if_wide(axes)
     axes.legend()
+    return figure
+
+
+def validation_figure(settings: Mapping[str, Sequence[Trial]], metric: str) -> Figure | None:
+    figure, axes = new_axes(f"{metric} during training", metric)
+    figure.set_size_inches(FULL_WIDTH, 4.2)
+    for colour, (name, runs) in zip(COLOURS, settings.items(), strict=False):
+        own = [curve for run in runs if (curve := read_curves(run.folder.metrics()).get(metric))]
+        for curve in own:
+            draw(axes, curve, color=colour, linewidth=0.7, alpha=0.35, marker="")
+        if own:
+            steps = min((curve.points[0] for curve in own), key=lambda steps: steps[-1])
+            mean = np.mean([np.interp(steps, *curve.points) for curve in own], axis=0)
+            marker = "o" if len(steps) <= 20 else ""
+            axes.plot(steps, mean, color=colour, marker=marker, markersize=3, label=short(name, 70))
+    if not axes.lines:
+        return None
+    log_scale_if_wide(axes)
+    figure.legend(loc="outside lower center", ncols=2, fontsize=8)
     return figure

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from truestep.formatting import number
 from truestep.keys import show
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.reports.significance import Verdict
+from truestep.reports.versions import held_out_data_differ
 
 SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
 
@@ -14,7 +15,8 @@ SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share"
 def findings(ranking: Ranking) -> list[str]:
     if not ranking.has_monitor:
         return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
-    sentences = list(largest_stable_rate(ranking))
+    apart = [f"{sentence} They count as other settings." for sentence in ranking.versions.values()]
+    sentences = [*apart, *largest_stable_rate(ranking)]
     if ranking.best is None:
         return ["No setting has finished without diverging, so none is best.", *sentences]
     about_best = (lead_and_noise, on_the_edge, clipping_dominates, suitable_clip, still_improving)
@@ -24,19 +26,10 @@ def findings(ranking: Ranking) -> list[str]:
 def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
     if len(ranking.ranked) < 2:
         return
-    second = ranking.ranked[1]
-    lead = f"The lead over the runner-up ({second.label}) is {number(abs(best.mean - second.mean))}"
-    if min(len(best.finished), len(second.finished)) < 2:
-        yield f"{lead}, but with only one seed its noise is unknown. Add seed=0,1,2."
-        return
-    error = math.sqrt(sum(setting.spread**2 / len(setting.finished) for setting in (best, second)))
-    if abs(best.mean - second.mean) <= 2 * error:
-        yield (
-            f"{lead}, within the noise between seeds (two standard errors: {number(2 * error)}). "
-            "Either may be better."
-        )
+    if held_out_data_differ([trial for setting in ranking.ranked for trial in setting.finished]):
+        yield "The settings' validation data differ, so their scores are not of the same thing."
     else:
-        yield f"{lead}, more than two standard errors between seeds ({number(2 * error)})."
+        yield str(Verdict.of({s.label: s.signed_scores(ranking.sign) for s in ranking.ranked}))
 
 
 def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:

@@ -56,16 +56,17 @@ class Picture:
 
 
 class Gallery:
-    """Pictures for a page. Each is embedded, and lies beside the page too."""
+    """Pictures for a page. Each is embedded, and lies in the folder too, if there is one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self.pictures: list[Picture] = []
 
     def add(self, name: str, figure: Figure, caption: str) -> None:
         figure.savefig(png := io.BytesIO(), format="png")
-        with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
-            file.write(png.getvalue())
+        if self._folder is not None:
+            with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
+                file.write(png.getvalue())
         data = base64.b64encode(png.getvalue()).decode()
         wide = figure.get_figwidth() > 1.3 * HALF_WIDTH
         self.pictures.append(Picture(name, caption, data, wide))
@@ -73,7 +74,7 @@ class Gallery:
 
 
 @contextmanager
-def drawing(folder: Path) -> Iterator[Gallery]:
+def drawing(folder: Path | None) -> Iterator[Gallery]:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it announces its font cache
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # missing glyphs, overflow in a diverged run's axes

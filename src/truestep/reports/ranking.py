@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from truestep.formatting import number
+from truestep.formatting import as_cell, number
 from truestep.keys import show
+from truestep.reports.versions import mark_versions
 from truestep.storage.files import write_text
-from truestep.storage.sweep_folder import SweepFolder, Trial
+from truestep.storage.runs import REPLICATE_KEYS, Trial
+from truestep.storage.sweep_folder import SweepFolder
 
 RATE, CLIP = "optimizer.lr", "trainer.clip_norm"
 
 
 @dataclass
 class Setting:
-    values: dict[str, Any]  # of the swept keys, without the seed
+    values: dict[str, Any]  # of the swept keys, without the seed and the split
     trials: list[Trial]
     monitor: str
 
@@ -32,6 +34,13 @@ class Setting:
     @property
     def scores(self) -> list[float]:
         return [trial.best[self.monitor] for trial in self.finished]
+
+    def signed_scores(self, sign: int) -> dict[Any, float]:
+        return {trial.replicate: sign * trial.best[self.monitor] for trial in self.finished}
+
+    def test_mean(self, key: str) -> float:
+        scores = [trial.test[key] for trial in self.finished if trial.test.get(key) is not None]
+        return statistics.fmean(scores) if scores else math.nan
 
     @property
     def diverged(self) -> int:
@@ -91,7 +100,9 @@ class Ranking:
         self.folder = folder
         self.trials = folder.trials()
         self.columns = folder.swept_keys(self.trials)
-        self.keys = [key for key in self.columns if key != "seed"]
+        self.versions = mark_versions(self.trials)  # a sentence for the code, and for the data
+        self.columns += self.versions
+        self.keys = [key for key in self.columns if key not in REPLICATE_KEYS]
         monitors: set[tuple[str, str]] = {
             (trial.summary["monitor"], trial.summary["monitor_mode"])
             for trial in self.trials
@@ -138,6 +149,16 @@ class Ranking:
             )
         return rows
 
+    @property
+    def test_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for trial in self.trials for key in trial.test))
+
+    def rows_with_test(self) -> list[list[str]]:
+        """The test metrics' means stand before the note. They never decide the rank."""
+        means = [[number(s.test_mean(key)) for key in self.test_keys] for s in self.settings]
+        pairs = zip(self.rows(), [self.test_keys, *means], strict=True)
+        return [[*row[:-1], *test, row[-1]] for row, test in pairs]
+
     def rerun_command(self) -> str | None:
         if self.best is None:
             return None
@@ -150,18 +171,12 @@ def write_sweep_table(ranking: Ranking) -> None:
     keys = dict.fromkeys(key for trial in ranking.trials for key in trial.best)
     metrics = [key for key in keys if key != "step"]
     rows: list[list[Any]] = [["run", *ranking.columns, "status", "reason", *metrics, "best_step"]]
+    rows[0] += (test_keys := ranking.test_keys)
     for trial in ranking.trials:
         values = [trial.value(key) for key in ranking.columns]
         values = [v if is_number(v) else show(v) for v in values]
         outcome = [trial.status, trial.summary.get("reason")]
         rows.append([trial.name, *values, *outcome, *map(trial.best.get, [*metrics, "step"])])
-    csv.writer(text := io.StringIO()).writerows([map(_as_text, row) for row in rows])
+        rows[-1] += map(trial.test.get, test_keys)
+    csv.writer(text := io.StringIO()).writerows([map(as_cell, row) for row in rows])
     write_text(ranking.folder.table_file, text.getvalue())
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(cell, str):
-        return cell
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula else cell

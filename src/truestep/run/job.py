@@ -12,6 +12,7 @@ from truestep.keys import quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
+    from truestep.snapshot.code_copy import CodeCopy
 
 EXIT_STATUS = {"finished": 0, "diverged": 3, "interrupted": 75, "failed": 1}
 KEPT_HYDRA_KEYS = ("job", "callbacks", "verbose", "job_logging", "sweep", "overrides", "runtime")
@@ -33,6 +34,8 @@ class Job:
     callbacks: Any = None  # Hydra's, where a sweep in this process has made them already
     # Arguments that follow the folder or the clock, each as an interpolation for a resume.
     incidental: dict[str, Any] = field(default_factory=dict)
+    code: "CodeCopy | None" = None  # to import the user's modules from, in place of the checkout
+    objects: dict[str, Any] = field(default_factory=dict)  # what `fit` was given, by role
 
     def __post_init__(self) -> None:
         self.shown = nearby(self.folder)  # now, since a resumed run works where it began

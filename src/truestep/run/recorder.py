@@ -18,13 +18,15 @@ from truestep.engine.ranks import Ranks
 from truestep.environment import is_main_rank, own_rank
 from truestep.errors import UsageError
 from truestep.observers.loggers import GuardedLogger
+from truestep.run.given_objects import describe_all
 from truestep.run.job import Job
+from truestep.run.run_code import RunCode
 from truestep.run.start import Start, plan_start
 from truestep.signals import StopRequest
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.files import made_if_used
 from truestep.storage.lock import FolderLock
-from truestep.storage.provenance import describe_start
+from truestep.storage.provenance import describe_start, imported_packages
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
 from truestep.storage.writer import RunWriter
 
@@ -42,6 +44,8 @@ class Recorder(Observer):
         self._lock = FolderLock(job.folder)
         self._start: Start | None = None  # set while the folder is this job's to write
         self._trainer: Trainer | None = None  # set once the run has begun
+        self._code: RunCode | None = None  # on the main rank
+        self._objects = describe_all(job.objects)  # before anything is done to them
 
     @contextmanager
     def claiming(self, ranks: Ranks) -> Iterator[Start]:
@@ -60,6 +64,10 @@ class Recorder(Observer):
                 yield start
             finally:
                 self._start = None
+
+    def read_code(self, *, goes_on: bool) -> None:
+        if is_main_rank():
+            self._code = RunCode(self._job, goes_on=goes_on)
 
     def begin(
         self,
@@ -92,7 +100,7 @@ class Recorder(Observer):
             "config": config.plain(),
             **data.spec.to_checkpoint(),
             "task_settings": task_settings,
-            "total_steps": trainer.total_steps,
+            "steps_per_epoch": trainer.loader.stream.batches_per_epoch,
             "data": data.fingerprint,
             "machine": self.machine,
             "from_python": job.from_python,
@@ -119,17 +127,32 @@ class Recorder(Observer):
         record["data"] = {
             "sizes": {name: len(examples) for name, examples in data.splits.items()},
             "fingerprint": data.fingerprint,
+            "reading_version": data.spec.reading_version,
             "task": data.spec.task,
             "labels": data.spec.labels,
             "target": data.spec.encoding.get("target"),
             "columns": data.column_notes,
         }
         record["parameters"] = sum(p.numel() for p in trainer.model.bare.parameters())
+        record["starts"][-1]["code"] = self._code and self._code.keep()
+        if self._objects:
+            earlier = record.get("objects", []) if start.source else []
+            record["objects"] = [*earlier[:1], self._objects]
         self._writer.begin(self._job.config.plain(), record, self._summary("running"))
         self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
         self.files.go_back_to(start.source, step if start.source else None, trainer.best.step)
         if data.rows and not (start.source and self.folder.split_file.exists()):
             self._writer.write_split(data.rows)
+
+    def _complete_record(self) -> None:
+        """With what was imported since the start, and what training made of `fit`'s objects."""
+        record = self.folder.record()
+        if self._code and record.get("starts"):
+            self._code.keep()
+            record["starts"][-1]["packages"] = imported_packages()
+            if self._objects:
+                record["objects"] = [record["objects"][0], describe_all(self._job.objects)]
+            self._writer.write_record(record)
 
     def _record(self, start: Start, step: int) -> dict[str, Any]:
         """run.json, with this start added."""
@@ -203,6 +226,8 @@ class Recorder(Observer):
     ) -> dict[str, Any]:
         """Collective. Returns the main rank's summary."""
         assert self._trainer is not None
+        if is_main_rank():
+            self._complete_record()
         summary = self._summary(status, reason) | {"test": test or {}}
         if is_main_rank():
             if self._job.config.report and status != "interrupted":  # which is in a hurry
@@ -243,6 +268,7 @@ class Recorder(Observer):
         summary = self._summary("failed", reason)
         if self._trainer is not None:
             self._writer.write_summary(summary)
+            self._complete_record()
         elif not start.summary:
             self._writer.begin(self._job.config.plain(), self._record(start, 0), summary)
         elif start.summary.get("status") not in ("finished", "diverged"):

@@ -20,6 +20,7 @@ from truestep.observers.progress import progress_display
 from truestep.observers.samples import Samples
 from truestep.observers.snapshots import snapshots_for
 from truestep.run import components, messages
+from truestep.run.data_changes import changed_data
 from truestep.run.final_test import test_best_checkpoint
 from truestep.run.job import Job
 from truestep.run.recorder import Recorder
@@ -33,10 +34,13 @@ def run_job(
     """Returns the run's summary, on every rank. A failure is recorded, and raised."""
     config = job.config
     with open_session(job, users_observers) as (ranks, start, recorder, cleanup):
+        resuming = start.checkpoint is not None
+        recorder.read_code(goes_on=resuming or start.is_over)
         if start.is_over:
+            if job.sweep is None:  # which has looked once for all its trials
+                start.refuse_changed_data(changed_data(config, job.folder))
             messages.print_already_over(job, start.summary)
             return start.summary | {"skipped": True}
-        resuming = start.checkpoint is not None
 
         data = components.load_data(config, start.stored_spec, cached=job.sweep is not None)
         start.check_data(data.fingerprint, ranks)

@@ -1,11 +1,12 @@
 """A run's model and task, rebuilt from a checkpoint alone: its folder or data may be gone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from truestep import randomness
 from truestep.config.schema import Config, parse_config
@@ -18,8 +19,16 @@ from truestep.hooks import modules_of_task
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import largest_evaluation_pass
 from truestep.run.final_test import load_scored_state
+from truestep.run.run_code import warn_of_changes
+from truestep.run.start import naming_changed_model
+from truestep.snapshot.code_copy import latest_copy, saved_code
+from truestep.snapshot.importing import running
 from truestep.storage.checkpoint_files import find_checkpoint, moment_of, read_run_checkpoint
 from truestep.user_code import working_in
+
+# Takes the config and whether `fit` made it. It adds what the config can't rebuild, and returns
+# the model to fill, if there is one.
+Given = Callable[[Config, bool], nn.Module | None]
 
 
 class SavedRun(NamedTuple):
@@ -29,27 +38,41 @@ class SavedRun(NamedTuple):
 
 
 @contextmanager
-def open_saved_run(run: Path, which: str | None, device_name: str) -> Iterator[SavedRun]:
-    checkpoint = read_run_checkpoint(find_checkpoint(run, which))
-    if checkpoint["from_python"]:
+def open_saved_run(
+    run: Path,
+    which: str | None,
+    device_name: str,
+    code: str = "current",
+    given: Given | None = None,
+) -> Iterator[SavedRun]:
+    """`given` has the objects of a run that `fit` made."""
+    file = find_checkpoint(run, which)
+    checkpoint = read_run_checkpoint(file)
+    copy = saved_code(file.parent.parent) if code == "saved" else latest_copy(file.parent.parent)
+    if checkpoint["from_python"] and given is None:
         raise UsageError(
             f"{run} was trained by truestep.fit, on objects that its config can't rebuild. "
-            "Load the checkpoint's model_state_dict into your model instead."
+            "In Python, truestep.load(folder, model=…) fills your model with its weights."
         )
     config, spec = parse_config(checkpoint["config"]), DataSpec.from_checkpoint(checkpoint)
     device = choose_device(device_name)
+    way_back = "--code saved runs the copy"
+    if checkpoint["from_python"]:
+        way_back = "give a model like the one that was trained"
     with (
         working_in(Path(checkpoint["code_directory"] or ".")),
+        running(copy if code == "saved" else None),
         global_switches(device, config.trainer.deterministic),
         randomness.forked(device, config.seed),
     ):
         torch.set_num_threads(min(checkpoint["machine"]["threads"], usable_cores()))
-        model = config.model.build(spec)
+        if copy and not checkpoint["from_python"]:
+            warn_of_changes(copy, runs_saved=code == "saved", way_back=way_back)
+        model = given(config, checkpoint["from_python"]) if given else None
+        model = config.model.build(spec) if model is None else model
         task = config.task.build(spec, checkpoint["task_settings"])
-        try:
+        with naming_changed_model(way_back):
             load_scored_state(checkpoint, model, task)
-        except RuntimeError as error:
-            raise UsageError(f"The model's code has changed since this run. {error}") from None
         for module in (model, *modules_of_task(task)):
             module.to(device)
         model.eval()

@@ -1,5 +1,7 @@
 """Deciding what a job does with its folder: begin, resume, or leave it as it is. Only reads."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,15 @@ from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError, listed
 from truestep.keys import quoted
 from truestep.options import OnResume
+from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.run_folder import RunFolder
+
+
+def differing_sources(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """Of two fingerprints of the data."""
+    return [key for key in {**first, **second} if first.get(key) != second.get(key)]
 
 
 @dataclass
@@ -38,17 +46,22 @@ class Start:
         if any(other != fingerprint for other in ranks.gather(fingerprint)):
             raise UsageError("The ranks have read different data. Give every node the same files.")
         earlier = self.checkpoint["data"] if self.checkpoint else fingerprint
-        if changed := [k for k in earlier | fingerprint if earlier.get(k) != fingerprint.get(k)]:
+        self.refuse_changed_data(differing_sources(earlier, fingerprint))
+
+    def refuse_changed_data(self, changed: list[str]) -> None:
+        if changed:
             raise UsageError(
                 f"The data has changed since this run began ({listed(changed)}). Put the original "
-                f"back, or start a new run from these weights with init_from={self.run}."
+                "back, choose another folder, or start a new run from these weights with "
+                f"init_from={self.run}."
             )
 
     def restore(self, trainer: Trainer) -> None:
         """Load the checkpoint, if there is one. A change that no update would use is refused."""
         if self.checkpoint is None:
             return
-        trainer.state.load_state_dict(self.checkpoint)
+        with naming_changed_model("code=saved runs the code that it was trained with"):
+            trainer.state.load_state_dict(self.checkpoint)
         step, total = trainer.history.step, trainer.total_steps
         applied = [change for change in self.changes if change.alters_experiment]
         if applied and step >= total:
@@ -68,6 +81,20 @@ class Start:
                 f"A run can't resume with {listed(refused)}: that is another experiment. "
                 f"To start one from this run's weights, use init_from={self.run}."
             )
+
+
+@contextmanager
+def naming_changed_model(way_back: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "loading state_dict" not in str(error):
+            raise
+        misfits = str(error).partition("\n")[2]
+        raise UsageError(
+            f"The model's code has changed since this run, and its weights don't fit; {way_back}."
+            f"\n{misfits}"
+        ) from None
 
 
 def plan_start(job: Job, files: CheckpointFiles) -> Start:
@@ -95,4 +122,7 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
         # config.yaml may have been edited, or be ahead of the checkpoint.
         start.changes = changes_between(start.checkpoint["config"], job.config, job.incidental)
         start.refuse_another_experiment()
+    if job.from_python and (start.is_over or start.checkpoint):
+        known = start.record.get("objects", [])
+        refuse_other_objects(describe_all(job.objects), known, job.shown, is_over=start.is_over)
     return start

@@ -88,8 +88,11 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def moment_of(checkpoint: dict[str, Any]) -> tuple[int, int]:
-    """Its step, and the run's length. A task older than that key had no use for the length."""
-    return checkpoint["step"], checkpoint.get("total_steps") or max(1, checkpoint["step"])
+    """Its step, and the run's length as it was then. Older ones had no task that asks for that."""
+    step, settings = checkpoint["step"], checkpoint["config"]["trainer"]
+    if "steps_per_epoch" not in checkpoint:
+        return step, max(1, step)
+    return step, settings["max_steps"] or settings["epochs"] * checkpoint["steps_per_epoch"]
 
 
 class CheckpointFiles:

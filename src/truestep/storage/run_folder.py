@@ -1,7 +1,11 @@
 """The names in a run folder, and reading one. Needs no torch."""
 
 import json
+import pickle
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ from truestep.storage.files import read_json
 from truestep.storage.lock import is_locked
 
 FORMAT_VERSION = 1
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def check_format(content: dict[str, Any], source: Path) -> None:
@@ -65,9 +70,12 @@ class RunFolder:
         self.record()
         return self.config_file.is_file()
 
+    def has_trained(self) -> bool:
+        return bool(self.summary().get("step")) or any(self.checkpoints.glob("*.pt"))
+
     def config(self) -> dict[str, Any]:
         try:
-            config = yaml.safe_load(self.config_file.read_bytes())
+            config = _read_yaml(self.config_file.read_bytes())
         except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"{self.config_file} can't be read: {error}") from error
         if not isinstance(config, dict) or "trainer" not in config:
@@ -100,6 +108,20 @@ class RunFolder:
         """What an observer kept of single steps, in order."""
         found = {int(path.stem): read_json(path) for path in self.details.glob(f"{kind}/*.json")}
         return {step: found[step] for step in sorted(found) if found[step]}
+
+
+def _read_yaml(content: bytes) -> Any:
+    """Most sections are alike in all of a study's runs, and parsing takes most of a listing."""
+    with suppress(yaml.YAMLError, TypeError, ValueError):  # such as an alias across sections
+        sections = re.split(rb"(?m)^(?=\w+:)", content)
+        return {key: value for one in sections if one for key, value in pickle.loads(_section(one))}
+    return yaml.safe_load(content)
+
+
+@lru_cache(maxsize=4096)
+def _section(text: bytes) -> bytes:
+    """Pickled, so that each reader gets values of its own."""
+    return pickle.dumps(list(dict(yaml.load(text, LOADER)).items()))
 
 
 def complete_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes]]:

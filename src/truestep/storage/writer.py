@@ -21,10 +21,13 @@ class RunWriter:
         self, config: dict[str, Any], record: dict[str, Any], summary: dict[str, Any]
     ) -> None:
         self.write_summary(summary)
-        files.write_json(self.folder.record_file, {"format_version": FORMAT_VERSION, **record})
+        self.write_record(record)
         # Last, because this file makes the folder a run.
         config_text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         files.write_text(self.folder.config_file, config_text)
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        files.write_json(self.folder.record_file, {"format_version": FORMAT_VERSION, **record})
 
     def drop_after(self, step: int) -> None:
         """Forget the lines, details and pictures of steps that will be done again."""

@@ -21,6 +21,7 @@ from truestep.keys import flatten, key_of, show
 from truestep.options import OnResume
 from truestep.run.job import Job
 from truestep.signals import StopRequest
+from truestep.snapshot.code_copy import CodeCopy
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.sweep.hydra_job import make_job, objective
@@ -50,6 +51,7 @@ class Sweep:
         self.statuses: dict[Path, str] = {}
         self.cleanup = ExitStack()  # for what a launcher keeps between batches
         self.callbacks: Any = None  # Hydra's, for the trials that run in this process
+        self.code: CodeCopy | None = None  # which all trials run
         self._composer, self._command = composer, command
         self._names = {name.rpartition("-")[2]: name for name in self.folder.plan()["trials"]}
         self._jobs: dict[tuple[Any, ...], Job] = {}
@@ -109,6 +111,7 @@ class Sweep:
             sweep=self.folder.path,
             label=" ".join(f"{key}={value}" for key, value in values.items()),
             command=self._command,
+            code=self.code,
         )
 
     def _name(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
@@ -129,6 +132,11 @@ class Sweep:
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
         return self._names.setdefault(digest, f"{readable}-{digest}")
+
+    def use_code(self, code: CodeCopy) -> None:
+        self.code = code
+        for job in self._jobs.values():
+            job.code = code
 
     def plan(self, jobs: Sequence[Job]) -> None:
         trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}

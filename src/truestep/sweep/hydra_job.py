@@ -6,8 +6,9 @@ A single run, a resumed one and a trial under any launcher all come through here
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from truestep.config.compose import Composer, keeping_root_logger
 from truestep.config.hydra_internals import Callbacks
 from truestep.config.interpolation import escaped, relative_to
-from truestep.environment import is_main_rank
+from truestep.environment import importing_for_good, is_main_rank
 from truestep.errors import UsageError
 from truestep.keys import flatten
 from truestep.run.job import Job
 from truestep.signals import StopRequest
+from truestep.snapshot.code_copy import saved_code
+from truestep.snapshot.importing import running
 from truestep.storage.files import made_if_used
+from truestep.storage.run_folder import RunFolder
 from truestep.user_code import importable_from
 
 
@@ -36,6 +40,10 @@ def make_job(composer: Composer, composed: DictConfig, folder: Path, **fields: A
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
         raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
+    asks_for_saved = config.code == "saved" and "code" not in fields
+    if asks_for_saved and RunFolder(folder).has_trained():  # a new run has only one code
+        fields["code"] = saved_code(folder)
+    config.code = None  # it is said for one start, and never saved
     hydra["job"]["chdir"] = bool(composed.hydra.job.chdir)
     flat = flatten(config.plain())
     templates = {key: relative_to(folder, flat[key]) for key in incidental}
@@ -44,7 +52,14 @@ def make_job(composer: Composer, composed: DictConfig, folder: Path, **fields: A
 
 def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
     """Returns the run's summary. A failure is raised, after the callbacks have seen it."""
-    from truestep.run.runner import run_job  # which a mistyped key need not wait for
+    # Only now, so that a mistyped key need not wait for it.
+    with importing_for_good(is_first := "truestep.run.runner" not in sys.modules):
+        import torch
+
+        from truestep.run.runner import run_job
+
+        if is_first:
+            torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
 
     outcomes: list[Any] = []
 
@@ -58,7 +73,8 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
         return objective(job, outcomes[0])
 
     config = _hydra_config(job.config.plain(), job.hydra, job.folder)
-    with made_if_used(job.folder), keeping_root_logger():  # Hydra makes it, even for a refusal
+    # Hydra makes the folder, even for a refusal.
+    with made_if_used(job.folder), keeping_root_logger(), running(job.code):
         callbacks = job.callbacks or _callbacks(config, job.directory)
         names = {"config": config, "config_name": config.hydra.job.config_name}
         if job.sweep is None:
@@ -93,6 +109,15 @@ def as_in_job(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) 
             yield
     finally:
         HydraConfig.instance().cfg = None
+
+
+def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
+    """Own code that asked `HydraConfig` in training will ask again when it is rebuilt."""
+    try:
+        folder = RunFolder.open(run)
+        return as_in_job(folder.config(), folder.record().get("hydra", {}), folder.path)
+    except UsageError:  # a checkpoint alone is enough to rebuild it
+        return nullcontext()
 
 
 @contextmanager

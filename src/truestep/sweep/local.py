@@ -15,7 +15,7 @@ from concurrent.futures import (
     wait,
 )
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing import resource_tracker
 from typing import Any
@@ -26,12 +26,16 @@ from truestep.environment import usable_cores
 from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded
+from truestep.snapshot.code_copy import CodeCopy
+from truestep.snapshot.importing import running as running_copy
 from truestep.sweep.trial import record_lost, run_trial
 
 _workers_stop = StopRequest()
+_workers_code = ExitStack()
 
 
-def _start_worker(gpu: str | None) -> None:
+def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
+    _workers_code.enter_context(running_copy(code))  # for good, so that modules are imported once
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     multiprocessing.set_start_method(None, force=True)  # loader workers start as in a single run
@@ -64,7 +68,7 @@ class Worker:
         resource_tracker.ensure_running()  # starting it would unblock the signals
         if self._pool is None:
             context = multiprocessing.get_context("spawn")  # a forked process can't use CUDA
-            self._pool = ProcessPoolExecutor(1, context, _start_worker, (self._gpu,))
+            self._pool = ProcessPoolExecutor(1, context, _start_worker, (self._gpu, job.code))
         with children_shielded():
             return self._pool.submit(_work, job)
 

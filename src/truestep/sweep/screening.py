@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config.changes import changes_between
+from truestep.config.schema import Config, parse_config
 from truestep.errors import UsageError, listed
 from truestep.options import OnResume
 from truestep.run import components
+from truestep.run.data_changes import changed_data
 from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder
+from truestep.storage.sweep_folder import SweepFolder
+from truestep.sweep.hydra_job import as_in_job
 from truestep.sweep.trial import blaming
 from truestep.user_code import importable_from
 
@@ -45,6 +49,30 @@ def refuse_shared_folders(jobs: Sequence[Job]) -> None:
                 f"hydra.sweep.subdir gives {job.shown} to two configs ({listed(different)}). "
                 "Leave it out, or name folders by their values: ${hydra.job.override_dirname}."
             )
+
+
+def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
+    """New trials are ranked beside the earlier ones, so one of those is asked for each source."""
+    unasked = {_data_of(job.config): job for job in jobs}
+    for trial in folder.trials():
+        if not (unasked and trial.config and trial.folder.has_trained()):
+            continue
+        if job := unasked.pop(_data_of(parse_config(trial.folder.config())), None):
+            with (
+                as_in_job(job.config.plain(), job.hydra, trial.folder.path),
+                importable_from(job.directory),
+            ):
+                changed = changed_data(job.config, trial.folder.path)
+            if changed:
+                raise UsageError(
+                    f"The data has changed since this sweep began ({listed(changed)}), so new "
+                    "trials can't be ranked beside the old. Put the original back, or choose "
+                    "another hydra.sweep.dir."
+                )
+
+
+def _data_of(config: Config) -> str:
+    return repr(config.data.model_dump(exclude={"num_workers"}))
 
 
 def _check_modules_exist(job: Job) -> None:

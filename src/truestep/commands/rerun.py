@@ -1,0 +1,115 @@
+"""The `rerun` command: a new run from a saved config and code, and whether it is the same."""
+
+import logging
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from truestep.commands.train import agreed_folder, job_from_saved_run
+from truestep.config.compose import composing
+from truestep.console import say
+from truestep.environment import is_main_rank
+from truestep.errors import UsageError, listed
+from truestep.formatting import nearby
+from truestep.keys import key_of
+from truestep.run.job import EXIT_STATUS, Job
+from truestep.signals import catching_signals
+from truestep.snapshot.code_copy import CodeCopy, copies_in, read_copy
+from truestep.storage.run_folder import RunFolder
+from truestep.sweep.hydra_job import run_hydra_job
+
+log = logging.getLogger(__name__)
+
+
+def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
+    original = RunFolder.open(run)
+    command = f"truestep rerun {shlex.join([str(run), *overrides])}"
+    with catching_signals(exiting=exiting) as stop, composing() as composer:
+        typed = composer.tidy(overrides)
+        if "resume" in map(key_of, typed):
+            raise UsageError("rerun starts from the beginning. To go on, use train resume=RUN.")
+        code = "current" if "code=current" in typed else code
+        for_hydra = [override for override in typed if key_of(override).startswith("hydra")]
+        folder = agreed_folder(composer, composer.compose(for_hydra), "run", typed)
+        if RunFolder(folder).config_file.exists():
+            raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
+        job = job_from_saved_run(
+            composer,
+            original,
+            folder,
+            [*_as_it_ran(original), *typed],
+            code=_first_code(original) if code == "saved" else None,
+            command=command,
+        )
+        job.config.resume = None
+        job.overrides = [*original.record().get("overrides", []), *typed]
+        status = run_hydra_job(job, stop)["status"]
+    if is_main_rank() and status != "interrupted":
+        say(_verdict(original, job))
+    return EXIT_STATUS[status]
+
+
+def _as_it_ran(run: RunFolder) -> list[str]:
+    """The threads decide on rounding, and a trial of a sweep may have had fewer."""
+    threads = _machine(run).get("threads")
+    return ["trainer.max_minutes=null", *([f"trainer.threads={threads}"] if threads else [])]
+
+
+def _machine(run: RunFolder) -> dict[str, Any]:
+    return (run.record().get("starts") or [{}])[0].get("machine") or {}
+
+
+def _first_code(run: RunFolder) -> CodeCopy | None:
+    if copies := copies_in(run.path):
+        return read_copy(copies[0])
+    log.warning(f"{nearby(run.path)} has no copy of its code, so the current code is used.")
+    return None
+
+
+def _verdict(original: RunFolder, job: Job) -> str:
+    from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
+    from truestep.tensors import are_equal, tensors_in
+
+    new, name = RunFolder(job.folder), nearby(original.path)
+    if (status := original.current_summary()["status"]) not in ("finished", "diverged"):
+        return f"{name} is {status}, so it has no end to compare with."
+    lines = [[_without_time(line) for line in run.metrics()] for run in (original, new)]
+    files = [CheckpointFiles(run).last for run in (original, new)]
+    if all(file.exists() for file in files):
+        weights = [list(tensors_in(read_run_checkpoint(f)["model_state_dict"])) for f in files]
+        is_same = len(weights[0]) == len(weights[1]) and all(map(are_equal, *weights))
+    else:
+        is_same = status == "diverged" and lines[0] == lines[1]
+    if is_same:
+        return f"It ended on the same bits as {name}."
+    steps = [ours["step"] for ours, theirs in zip(*lines, strict=False) if ours != theirs]
+    since = f" Their metrics differ from step {steps[0]:,} on." if steps else ""
+    causes = list(_likely_causes(original, new, job))
+    why = listed(causes) if causes else "unknown; `truestep doctor` looks for unseeded randomness"
+    return f"It ended on other bits than {name}.{since} What differs: {why}."
+
+
+def _without_time(line: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in line.items() if not key.startswith("time/")}
+
+
+def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
+    from truestep.config.changes import changes_between
+    from truestep.snapshot.code_copy import meanings_in
+
+    changes = changes_between(original.config(), job.config, job.incidental)
+    yield from (str(change) for change in changes if change.alters_experiment)
+    then, now = original.record(), new.record()
+    for start in then.get("starts", [])[1:]:
+        keys = [change["key"] for change in start["changes"]]
+        if keys or start.get("machine") != _machine(original):
+            change = listed(keys) or "another layout"
+            yield f"it was resumed at step {start['step']:,} with {change}"
+    if then.get("data", {}).get("fingerprint") != now["data"]["fingerprint"]:
+        yield "the data"
+    first, last = (then.get("starts") or [{}])[0], now["starts"][-1]
+    pairs = [(meanings_in(original.path), meanings_in(new.path))]
+    pairs += [(first.get(part) or {}, last[part]) for part in ("machine", "versions", "packages")]
+    differing = [key for old, ours in pairs for key in old if ours.get(key, old[key]) != old[key]]
+    yield from dict.fromkeys(differing)

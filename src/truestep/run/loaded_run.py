@@ -1,0 +1,152 @@
+"""What `truestep.load` returns."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep import user_code
+from truestep.config.schema import Config
+from truestep.contracts import Examples
+from truestep.data.dataset_examples import DatasetExamples
+from truestep.data.examples import CastExamples
+from truestep.data.paths import existing_path
+from truestep.engine.evaluation import Evaluator
+from truestep.engine.hardware import global_switches
+from truestep.engine.ranks import Ranks
+from truestep.engine.replica import Replica
+from truestep.environment import expanded
+from truestep.errors import UsageError
+from truestep.hooks import modules_of_task
+from truestep.inference import exporters, in_memory
+from truestep.inference.inputs import labelled_examples, unlabelled_examples
+from truestep.inference.outputs import outputs_of
+from truestep.inference.pretrained import export_pretrained
+from truestep.inference.trained_model import TrainedModel
+from truestep.modules import restore_modes
+from truestep.randomness import CPU
+from truestep.run.components import evaluation_loader, new_model
+from truestep.run.given_objects import describe
+from truestep.storage.files import output_file
+
+
+class LoadedRun:
+    """A run's best model, with its preprocessing. It works on the device where `model` is."""
+
+    def __init__(
+        self,
+        trained: TrainedModel,
+        config: Config,
+        collate: Any,
+        lacking: list[str],
+        from_fit: bool,
+    ) -> None:
+        self.model: nn.Module = trained.model
+        self.config: dict[str, Any] = config.plain()
+        self._trained, self._config, self._collate = trained, config, collate
+        self._lacking, self._from_fit = lacking, from_fit  # of the objects that `fit` was given
+
+    def predict(self, inputs: Any) -> Any:
+        """A tensor gives the raw outputs. A table, or the path of one, gives a table."""
+        spec = self._trained.spec
+        if not spec.loss_usage:  # else the task only wraps a loss, and has no say in the call
+            self._require("task")
+        with self._in_use() as trained:
+            if isinstance(inputs, str | PathLike):
+                examples, _ = unlabelled_examples(existing_path(str(inputs), "inputs"), spec)
+                if spec.kind != "table":
+                    return outputs_of(trained, trained.batches(examples), None)
+            elif in_memory.is_table(inputs, spec):
+                examples = in_memory.table_examples(inputs, spec)
+            else:
+                return in_memory.predict_tensors(trained, inputs)
+            return in_memory.predict_table(trained, examples, inputs)
+
+    def evaluate(self, dataset: Any) -> dict[str, float]:
+        """Of a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
+        self._require("task", "collate")
+        with self._in_use() as trained:
+            model = Replica(self.model, Ranks(trained.device))
+            examples = self._labelled(dataset)
+            loader = evaluation_loader(
+                self._config, trained.spec, trained.task, examples, model.ranks
+            )
+            with closing(loader):
+                evaluator = Evaluator("test", model, trained.task, loader)
+                return evaluator.score(trained.step, trained.total_steps).metrics
+
+    def export(self, path: str | PathLike[str], format: str = "pt2") -> None:
+        """As `truestep export` does."""
+        if format not in (formats := [*exporters.WRITERS, "hf"]):
+            raise UsageError(f"format={format!r} is none of {', '.join(formats)}.")
+        if not self._trained.spec.loss_usage:
+            self._require("task")
+        with self._in_use() as trained:
+            if trained.device != CPU:
+                trained = replace(trained, model=copy.deepcopy(self.model).cpu(), device=CPU)
+            if format == "hf":
+                export_pretrained(trained, expanded(Path(path)), self._untrained)
+            else:
+                exporters.export_model(trained, format, output_file(Path(path), ""))
+
+    def _untrained(self) -> nn.Module:
+        if not self._from_fit:
+            return new_model(self._config, self._trained.spec, Ranks())
+        model = copy.deepcopy(self.model).cpu()
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.detach().zero_()
+        return model
+
+    def _require(self, *roles: str) -> None:
+        for role in (role for role in roles if role in self._lacking):
+            raise UsageError(
+                f"This run's {role} was an object that can't be rebuilt from its name. "
+                f"Give it as truestep.load(…, {role}=…)."
+            )
+
+    @contextmanager
+    def _in_use(self) -> Iterator[TrainedModel]:
+        modes = {module: module.training for module in self.model.modules()}
+        device = next((weight.device for weight in self.model.parameters()), CPU)
+        for module in modules_of_task(self._trained.task):
+            module.to(device)
+        try:
+            with global_switches(device, self._config.trainer.deterministic):
+                yield replace(self._trained, model=self.model.eval(), device=device)
+        finally:
+            restore_modes(self.model, modes)
+
+    def _labelled(self, dataset: Any) -> Examples:
+        spec, ignore_index = self._trained.spec, self._config.task.data_request().ignore_index
+        if isinstance(dataset, str | PathLike):
+            return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
+        if spec.kind == "table" and in_memory.is_table(dataset, spec):
+            return in_memory.table_examples(dataset, spec, ignore_index)
+        is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
+            raise UsageError(
+                f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
+                "examples in it, a table, or the path of a labelled file."
+            )
+        reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
+        reader.inputs_as, reader.reading_version = (
+            spec.encoding.get("inputs_as"),
+            spec.reading_version,
+        )
+        reader.learn_structure()
+        return CastExamples(reader, spec.casts)
+
+
+def rebuilt(known: list[Mapping[str, Any]], role: str) -> Callable[..., Any] | None:
+    """An object that `fit` was given, if its name alone makes one that is just like it."""
+    with suppress(Exception):
+        found = user_code.locate(known[0][role]["name"], role)
+        made = found() if isinstance(found, type) else found
+        return made if describe(made) == known[0][role] else None
+    return None

@@ -1,0 +1,101 @@
+"""The code of one start of a run: how it differs from the last start's, and keeping a copy."""
+
+import logging
+import sys
+from pathlib import Path
+
+from truestep.errors import listed
+from truestep.run.given_objects import modules_behind
+from truestep.run.job import Job
+from truestep.snapshot.code_copy import CodeCopy, latest_copy, next_copy_in, remove_copies
+from truestep.snapshot.config_files import config_files
+from truestep.snapshot.differences import changed_in_truestep, changed_modules
+from truestep.snapshot.discovery import MOST_BYTES, collect, dotted_names
+from truestep.snapshot.meaning import meaning_of
+from truestep.snapshot.own_source import own_edits
+
+log = logging.getLogger(__name__)
+
+
+def code_of(job: Job) -> CodeCopy:
+    """As it is now. The job's directory must be importable."""
+    names = dotted_names([job.config.plain(), job.hydra.get("callbacks")])
+    imported = ["__main__", *modules_behind(job.objects)] if job.from_python else []
+    return collect(names, imported).extended(config_files(job.hydra))
+
+
+def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None:
+    if changed := [] if runs_saved else changed_modules(saved):
+        log.warning(
+            f"The code has changed since this run: {listed(changed)}. "
+            f"The current code is used; {way_back}."
+        )
+    if edited := changed_in_truestep(saved):
+        log.warning(
+            f"truestep's own source has been edited since this run: {listed(edited)}. "
+            "It runs as it is now; truestep.diff in the run's code folder has the edits of then."
+        )
+
+
+class RunCode:
+    """Made before the user's modules are imported."""
+
+    def __init__(self, job: Job, *, goes_on: bool) -> None:
+        self._job, self._before = job, set(sys.modules)
+        self._copy = job.code or code_of(job)
+        self._saved = latest_copy(job.folder) if goes_on else None
+        self._folder: Path | None = None
+        self._has_changed = False
+        if self._saved is not None:
+            # A sweep's copy is imported as its user decided for the whole sweep.
+            changed = _between(self._saved, job.code) if job.code else changed_modules(self._saved)
+            self._has_changed = bool(changed or changed_in_truestep(self._saved))
+            if changed and job.code:
+                log.warning(f"This trial goes on with other code: {listed(changed)}.")
+        if reference := self._saved or job.code:
+            way_back = f"the copy is in {reference.folder}"
+            if not job.from_python:
+                way_back = "code=saved runs the copy"
+            warn_of_changes(reference, runs_saved=job.code is not None, way_back=way_back)
+
+    def keep(self) -> str:
+        """Write the copy, or add the modules that were imported since. Returns its folder."""
+        imported = collect((), sorted(sys.modules.keys() - self._before))
+        self._before = set(sys.modules)
+        unforeseen = sorted(imported.files.keys() - self._copy.files.keys())
+        if unforeseen and self._job.code:
+            log.warning(
+                f"The saved code lacks {listed(unforeseen)}, so that came from the checkout. "
+                "Name it in an import statement, and it is copied."
+            )
+        is_first = self._folder is None
+        self._copy = self._copy.extended(imported)
+        if self._folder is None:
+            self._folder = self._choose_folder()
+        if is_first or unforeseen:
+            self._copy.write(self._folder)
+        if is_first and self._copy.left_out:
+            log.warning(
+                f"The copy of the code is limited to {MOST_BYTES // 2**20} MiB, "
+                f"and lacks {listed(self._copy.left_out, 4)}."
+            )
+        return self._folder.name
+
+    def _choose_folder(self) -> Path:
+        if self._saved is None:  # what is there made no checkpoint
+            remove_copies(self._job.folder)
+        elif self._saved.folder and not self._has_changed:
+            self._copy = self._saved.extended(self._copy)
+            return self._saved.folder
+        self._copy = CodeCopy(self._copy.files, own_edits(), self._copy.left_out)
+        return next_copy_in(self._job.folder)
+
+
+def _between(first: CodeCopy, second: CodeCopy) -> list[str]:
+    shared = [name for name in sorted(first.files) if name in second.files and name.endswith(".py")]
+    return [
+        name
+        for name in shared
+        if meaning_of(name, first.files[name].content)
+        != meaning_of(name, second.files[name].content)
+    ]

@@ -1,0 +1,110 @@
+"""Finding runs, and reading what tables show of them. Needs no torch."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import UsageError
+from truestep.formatting import nearby
+from truestep.keys import flatten, key_of, quoted, show
+from truestep.storage.run_folder import RunFolder
+
+REPLICATE_KEYS = ("seed", "data.split_seed")  # runs that differ only in these are one setting
+
+
+@dataclass
+class Trial:
+    name: str  # its folder, relative to the sweep's or as its user would type it
+    folder: RunFolder
+    overrides: list[str]
+    summary: dict[str, Any]
+    config: dict[str, Any]  # by dotted key; empty if the trial hasn't started
+    record: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The step and the scores of its best checkpoint; empty if there is none."""
+        return self.summary.get("best") or {}
+
+    @property
+    def test(self) -> dict[str, Any]:
+        return self.summary.get("test") or {}
+
+    @property
+    def replicate(self) -> tuple[Any, ...]:
+        """What tells it from the other runs of its setting."""
+        return tuple(self.value(key) for key in REPLICATE_KEYS)
+
+    @property
+    def fingerprint(self) -> dict[str, str] | None:
+        return self.record.get("data", {}).get("fingerprint")
+
+    def value(self, key: str) -> Any:
+        """Of a key as on the command line. For a group, that is the option's name."""
+        if key in self.config and self.config[key] != {}:
+            return self.config[key]
+        typed = [override for override in self.overrides if key_of(override) == key]
+        return (
+            parsed_value(typed[-1].partition("=")[2]) if typed else self.config.get(f"{key}.name")
+        )
+
+    def setting(self, key: str) -> str:
+        """The value, or the interpolation by which it only follows another key or the folder."""
+        typed = {key_of(override): _unescaped(override) for override in self.overrides}.get(key, "")
+        follows = "${" in typed and "${oc.env:" not in typed
+        return typed.partition("=")[2] if follows else show(self.value(key))
+
+    def rerun_overrides(self) -> list[str]:
+        """For a single run, which has no number in a sweep."""
+        overrides = []
+        for override in self.overrides:
+            if re.search(r"\$\{hydra:job\.(num|id)\}", _unescaped(override)):
+                value = self.value(key_of(override))
+                text = quoted(value) if isinstance(value, str) else show(value)
+                override = f"{override.partition('=')[0]}={text}"
+            overrides.append(override)
+        return [o for o in overrides if not key_of(o).startswith("hydra") and key_of(o) != "code"]
+
+
+def _unescaped(override: str) -> str:
+    return override.replace("\\", "")  # Hydra's sweeper writes ${seed} as $\{seed\}
+
+
+def parsed_value(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"null": None, "true": True, "false": False}.get(text.lower(), text.strip("'\""))
+
+
+def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None) -> Trial:
+    """A folder that is damaged counts as failed."""
+    try:
+        record, summary = folder.record(), folder.current_summary()
+        config = flatten(folder.config()) if folder.config_file.is_file() else {}
+    except UsageError as problem:
+        record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}
+    return Trial(name, folder, overrides or record.get("overrides", []), summary, config, record)
+
+
+def runs_under(top: Path) -> Iterator[Trial]:
+    """At any depth, or `top` itself. Other programs write a config.yaml too."""
+    if not top.is_dir():
+        raise UsageError(f"{top} is not a folder." if top.exists() else f"{top} does not exist.")
+    seen = set()
+    for path, folders, names in os.walk(top, followlinks=True):
+        is_run = "config.yaml" in names and not {"summary.json", "run.json"}.isdisjoint(names)
+        is_new = (real := os.path.realpath(path)) not in seen
+        seen.add(real)
+        visible = [name for name in sorted(folders) if not name.startswith(".")]
+        folders[:] = visible if is_new and not is_run else []
+        if is_run and is_new:
+            yield read_trial(str(nearby(Path(path))), RunFolder(Path(path)))

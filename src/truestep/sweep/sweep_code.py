@@ -1,0 +1,57 @@
+"""The one copy of the code that a sweep's trials run, and what happens if the checkout differs."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import UsageError, listed
+from truestep.formatting import nearby
+from truestep.snapshot.code_copy import CodeCopy, latest_copy, next_copy_in
+from truestep.snapshot.config_files import config_files
+from truestep.snapshot.differences import changed_configs, changed_in_truestep, changed_modules
+from truestep.snapshot.discovery import collect
+from truestep.storage.run_folder import RunFolder
+from truestep.storage.sweep_folder import SweepFolder
+from truestep.user_code import importable_from
+
+log = logging.getLogger(__name__)
+
+
+def has_results(folder: SweepFolder) -> bool:
+    return any(RunFolder(folder.path / name).has_trained() for name in folder.plan()["trials"])
+
+
+def choose_code(
+    folder: SweepFolder,
+    asked: str | None,
+    names: Iterable[str],
+    hydras: Sequence[Mapping[str, Any]],
+) -> CodeCopy:
+    """`names` and Hydra's nodes lead to the code of the trials that are about to run."""
+    with importable_from(Path.cwd()):
+        current = collect(names)
+        for hydra in hydras:
+            current = current.extended(config_files(hydra))
+        saved = latest_copy(folder.path)
+        changed = changed_modules(saved) + changed_configs(saved, current) if saved else []
+    if saved is None:
+        if asked == "saved" and has_results(folder):
+            raise UsageError(f"code=saved, but {nearby(folder.path)} has no copy of its code.")
+        return replace(current, folder=next_copy_in(folder.path))
+    edited = changed_in_truestep(saved)
+    if asked == "saved" and edited:
+        raise UsageError(
+            f"code=saved can't undo the edits to truestep's own source ({listed(edited)}). "
+            f"Put back what {saved.folder} records, or accept them with code=current."
+        )
+    if asked == "saved" or not (changed or edited):
+        return saved.extended(current)
+    if asked is None and has_results(folder):
+        raise UsageError(
+            f"The code has changed since this sweep began: {listed(changed + edited)}. Add\n"
+            "  code=saved    to run the new trials with the sweep's copy, or\n"
+            "  code=current  to run them with today's code, as settings of their own."
+        )
+    return replace(current, folder=next_copy_in(folder.path))
