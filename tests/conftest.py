@@ -1,11 +1,14 @@
+import gc
 import itertools
 import os
 import signal
+import sys
 
 import pytest
 import torch
 
 from support import Run, die
+from support import checkout as user_files
 from truestep.commands.cli import main
 from truestep.engine.loop import Trainer
 
@@ -18,6 +21,9 @@ os.environ.update(
 )
 os.environ.pop("OMP_NUM_THREADS", None)
 torch.set_num_threads(1)  # as tiny models get, so that references round alike
+
+
+gc.set_threshold(50_000, 20, 20)  # spares thousands of walks through torch and transformers
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +96,12 @@ def at_step(monkeypatch):
         planned[step] = die if number == signal.SIGKILL else lambda: signal.raise_signal(number)
 
     return plan
+
+
+@pytest.fixture
+def checkout(monkeypatch):
+    """A user's model and configs in the working directory."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which goes by whole seconds
+    user_files.write(user_files.FILES)
+    yield
+    user_files.forget()

@@ -24,6 +24,7 @@ from support import (
     start,
     wait_for,
 )
+from support.checkout import FILES, MINE, edit, write
 
 SLOW = (
     *own("model", "Eventful", dropout=0.2, pause=0.03),
@@ -116,6 +117,26 @@ def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(clus
     )
     assert run.summary["world_size"] == 2
     assert_same_run(run, Run(Path("unbroken")))
+
+
+def test_trials_end_on_the_code_as_submitted_through_an_edit_and_a_requeue(
+    cluster, checkout, train
+):
+    pause = "\nimport os, time\nif 'SLURM_JOB_ID' in os.environ:\n"
+    pause += "    Net.__call__ = lambda self, x: time.sleep(0.02) or self.forward(x)\n"
+    write({"nets.py": FILES["nets.py"] + pause})
+    common = (*MINE, "trainer.max_steps=120", "device=cpu", "trainer.threads=1", "report=false")
+    alone = [train(*common, f"seed={seed}") for seed in (0, 1)]
+    process, array = submit(*common, "seed=0,1", "hydra.launcher.array_parallelism=1")
+    edit("nets.py", "nn.Tanh()", "nn.ReLU()")
+    first = the_trial()
+    shutil.rmtree("parts")
+    slurm("scancel", "--signal=USR2", f"{array}_0")
+    assert finish(process).status == 0
+    assert "Resuming at" in (first.path / "rank0.log").read_text()
+    for folder, expected in zip(sorted(Path("sweep").glob("seed-*")), alone, strict=True):
+        assert_same_run(Run(folder), expected)
+        assert not Run(folder).summary["warnings"]
 
 
 @pytest.mark.skipif(

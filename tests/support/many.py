@@ -1,5 +1,6 @@
 """Runs several truestep commands on the ranks of one torchrun, whose start takes seconds."""
 
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from truestep.commands.cli import main
 
 if __name__ == "__main__":
+    gc.freeze()
     plan, statuses = Path(sys.argv[1]), []
     for command in json.loads(plan.read_text()):
         statuses.append(main(["train", "report=false", *command], exiting=False))

@@ -1,5 +1,6 @@
 """Trains several research steps on the ranks of one torchrun, whose start takes seconds."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from support import steps
 from truestep.errors import AnotherRankFailed, UsageError
 
 if __name__ == "__main__":
+    gc.freeze()
     for arguments in json.loads(Path(sys.argv[1]).read_text()):
         try:
             steps.fit(*arguments)

@@ -1,5 +1,6 @@
 """Trains several of the twin table's cases on the ranks of one torchrun."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -7,5 +8,6 @@ from pathlib import Path
 from support import research, twin  # noqa: F401
 
 if __name__ == "__main__":
+    gc.freeze()
     for name, folder, settings in json.loads(Path(sys.argv[1]).read_text()):
         twin.fit(name, folder, settings)

@@ -1,0 +1,222 @@
+"""A run keeps its code, says when that has changed, and can go back to it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import truestep
+from support import ROOT, TINY, Run, assert_same_run, contents, environment, largest_difference
+from support.checkout import FILES, MINE, edit, forget, write
+from support.tables import write_clean
+from truestep.snapshot import discovery
+
+pytestmark = pytest.mark.usefixtures("checkout")
+
+
+def copied(run, name="code"):
+    files = (path for path in (run.path / name).rglob("*") if path.is_file())
+    return {str(path.relative_to(run.path / name)) for path in files} - {"truestep.diff"}
+
+
+def test_the_copy_has_what_was_used_and_nothing_else(train, monkeypatch):
+    monkeypatch.setenv("SECRET", "hidden-token")
+    run = train(*MINE)
+    used = {name for name in FILES if name.endswith((".py", ".yaml")) and "unused" not in name}
+    assert copied(run) == used | {"code.json"}
+    assert all((run.path / "code" / name).read_text() == FILES[name] for name in used)
+    assert not any(b"hidden-token" in content for content, _ in contents(run.path).values())
+    packages = json.loads((run.path / "run.json").read_text())["starts"][0]["packages"]
+    assert (packages["torch"], packages["yaml"]) == (torch.__version__, yaml.__version__)
+
+
+@pytest.mark.parametrize(
+    ("lines", "found"),
+    [
+        ("import importlib; importlib.import_module('parts.' + 'unused')", "parts/unused.py"),
+        ("import sys; sys.path.append('lib'); import far; sys.path.pop()", "far.py"),
+        ("exec('import unused')", "unused.py"),
+        ("import lib.far", "lib/far.py"),
+    ],
+)
+def test_other_ways_to_import_are_followed(train, cli, lines, found):
+    write({"nets.py": FILES["nets.py"] + lines, "lib/far.py": ""})
+    assert found in copied(run := train(*MINE))
+    for name in ("lib", "parts"):
+        shutil.rmtree(name)
+    Path("unused.py").unlink()
+    forget()
+    sys.modules.pop("lib", None)
+    assert "same bits" in cli("rerun", run.path)
+
+
+def test_past_the_size_limit_the_rest_is_named(train, monkeypatch):
+    monkeypatch.setattr(discovery, "MOST_BYTES", len(FILES["nets.py"]) + 10)
+    run = train(*MINE)
+    assert "nets.py" in copied(run) and "parts/scaling.py" in run.summary["warnings"][0]
+
+
+def test_a_resume_names_the_change_and_code_saved_undoes_it(train, resume, at_step):
+    whole = train(*MINE)
+    at_step(5)
+    stopped = train(*MINE, expect=75)
+    other = Run(Path(shutil.copytree(stopped.path, "other")).absolute())
+    edit()
+    back = resume(stopped, "code=saved")
+    assert_same_run(back, whole)
+    assert not back.summary["warnings"] and not (back.path / "code-2").exists()
+
+    assert "has changed since this run: parts/constants.py." in resume(other).summary["warnings"][0]
+    assert largest_difference(other.weights, whole.weights) > 1e-3
+    assert (other.path / "code/parts/constants.py").read_text() == "FACTOR = 1.0\n"
+    assert (other.path / "code-2/parts/constants.py").read_text() == "FACTOR = 0.25\n"
+
+
+def test_comments_and_layout_are_no_change(train, resume):
+    run = train(*MINE)
+    edit("nets.py", '"""A model."""', '"""Another\nwording."""\n# and a comment\n\n')
+    edit("parts/constants.py", "1.0", "(\n  1.00)")
+    assert not resume(run, "trainer.epochs=3").summary["warnings"]
+    assert not (run.path / "code-2").exists()
+
+
+def test_a_folder_cannot_ask_for_its_own_code(train, resume):
+    run = train(*MINE, "code=saved")
+    config = yaml.safe_load((run.path / "config.yaml").read_text())
+    assert config["code"] is None
+    (run.path / "config.yaml").write_text(yaml.safe_dump(config | {"code": "saved"}))
+    (run.path / "code/parts/constants.py").write_text("raise SystemExit('it ran')")
+    assert resume(run, "trainer.epochs=3").summary["step"] == 18
+
+
+def test_the_other_commands_name_the_change_and_take_the_copy(train, cli):
+    run = train(*MINE)
+    Path("points.csv").write_text("x,y\n0.5,-1.2\n")
+    commands = [
+        ("evaluate", run.path),
+        ("predict", run.path, "points.csv", "--out=out.npy"),
+        ("export", run.path, "--format=torchscript", "--out=out.pt"),
+    ]
+    before = [cli(*command) for command in commands], Path("out.npy").read_bytes()
+    assert "Warning" not in "".join(before[0])
+    edit()
+    outputs = [cli(*command) for command in commands]
+    assert all("parts/constants.py" in output for output in outputs)
+    assert f"but the run logged {run.summary['best']['val/loss']:.4f}" in outputs[0]
+    assert Path("out.npy").read_bytes() != before[1]
+    assert ([cli(*one, "--code=saved") for one in commands], Path("out.npy").read_bytes()) == before
+
+
+def test_weights_that_no_longer_fit_are_put_down_to_the_code(train, resume, cli):
+    run = train(*MINE)
+    edit("nets.py", "nn.Tanh(),", "nn.Tanh(), nn.Tanh(),")
+    longer = resume(run, "trainer.epochs=3", expect=2).output
+    for output in (longer, cli("evaluate", run.path, expect=2)):
+        assert "since this run: nets.py" in output and "saved runs" in output
+
+
+def test_a_run_without_a_copy_goes_on_but_has_no_saved_code(train, resume, cli):
+    shutil.rmtree((run := train(*MINE)).path / "code")
+    assert "has no copy" in resume(run, "code=saved", "trainer.epochs=3", expect=2).output
+    output = cli("rerun", run.path)
+    assert "the current code is used" in output and "same bits" in output
+    assert not resume(run, "trainer.epochs=3").summary["warnings"]
+
+
+def test_rerun_says_whether_the_bits_are_the_same_and_why_not(train, cli):
+    run = train(*MINE)
+    edit()
+    assert "ended on the same bits" in cli("rerun", run.path, "hydra.run.dir=again")
+    assert (Path("again/code/parts/constants.py")).read_text() == FILES["parts/constants.py"]
+    assert "What differs: parts/constants.py." in cli("rerun", run.path, "--code=current")
+    assert "from step 6 on. What differs: seed: 0 → 1." in cli("rerun", run.path, "seed=1")
+    assert "holds a run" in cli("rerun", run.path, "hydra.run.dir=again", expect=2)
+
+
+def test_a_finished_run_whose_data_has_changed_is_refused(train, resume):
+    table = write_clean(Path("birds.csv"))
+    overrides = ("data=csv", f"data.path={table}", "data.target=species", *TINY[1:])
+    run = train(*overrides)
+    assert "already finished" in train(*overrides, folder=run.path).output
+    table.write_text("\n".join(table.read_text().splitlines()[:-1]))
+    before = contents(run.path)
+    assert "data has changed" in train(*overrides, folder=run.path, expect=2).output
+    table.unlink()
+    assert "already finished" in resume(run).output and contents(run.path) == before
+
+
+def fit(model, seed=0, task=None):
+    x = torch.randn(20, 2, generator=torch.Generator().manual_seed(seed))
+    settings = {"report": False, "device": "cpu"}
+    data = TensorDataset(x, x.sum(1, keepdim=True))
+    return truestep.fit(model, data, task=task, epochs=1, folder="run", settings=settings)
+
+
+def chain(middle=None, width=4):
+    return nn.Sequential(nn.LazyLinear(width), middle or nn.Dropout(0.1), nn.Linear(width, 1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"model": chain(width=5)}, "another model"),
+        ({"model": chain(nn.Tanh())}, "another model"),
+        ({"model": chain(nn.Dropout(0.2))}, "another model"),
+        ({"model": chain(), "seed": 1}, "data has changed"),
+        ({"model": chain(), "task": nn.HuberLoss(delta=2.0)}, "another task"),
+    ],
+)
+def test_fit_refuses_a_folder_that_holds_something_else(arguments, words):
+    first = fit(model := chain(), task=nn.HuberLoss())
+    assert fit(model, task=nn.HuberLoss()) == fit(chain(), task=nn.HuberLoss()) == first
+    last_layer = arguments["model"][2].weight.clone()
+    with pytest.raises(truestep.UsageError, match=words):
+        fit(**{"task": nn.HuberLoss()} | arguments)
+    assert arguments["model"][2].weight.equal(last_layer)
+
+
+def test_fit_keeps_the_code_and_refuses_an_edited_model_its_old_result(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert "parts/constants.py" in copied(Run(fit(__import__("nets").Net(2, 1)).folder))
+    edit("nets.py", "return scaled(", "return -scaled(")
+    with pytest.raises(truestep.UsageError, match="its code has changed"):
+        fit(__import__("nets").Net(2, 1))
+
+
+def test_an_edit_to_truestep_is_kept_as_a_patch_and_a_newer_truestep_is_no_change():
+    def git(*words):
+        identity = ("-c", "user.name=A", "-c", "user.email=a@example.org")
+        subprocess.run(["git", *identity, *words], cwd="own", check=True, capture_output=True)
+
+    def in_own(code):
+        paths = environment(PYTHONPATH=str(Path("own/src").absolute()))
+        imports = "from pathlib import Path; from truestep.snapshot import code_copy, differences"
+        command = [sys.executable, "-B", "-c", f"{imports}; {code}"]
+        return subprocess.check_output(command, env=paths, text=True).strip()
+
+    def changed():
+        return in_own("print(differences.changed_in_truestep(code_copy.read_copy(Path('kept'))))")
+
+    shutil.copytree(ROOT / "src", "own/src", ignore=shutil.ignore_patterns("__pycache__"))
+    for words in (["init"], ["add", "."], ["commit", "-m", "First"]):
+        git(*words)
+    loop = "own/src/truestep/engine/loop.py"
+    edit(loop, "self.optimizer.step()", "self.optimizer.step(None)")
+    write({"own/src/truestep/extra.py": "A = 1\n"})
+    edited = Path(loop).read_text()
+    in_own("code_copy.CodeCopy({}).write(Path('kept'))")
+    git("stash", "--include-untracked")
+    assert changed() == "['src/truestep/engine/loop.py', 'src/truestep/extra.py']"
+    git("apply", str(Path("kept/truestep.diff").absolute()))
+    assert Path(loop).read_text() == edited
+    edit("own/src/truestep/engine/ema.py", "step > 1", "step > 2")
+    for words in (["add", "."], ["commit", "-m", "Newer"]):
+        git(*words)
+    assert changed() == "[]"

@@ -1,0 +1,106 @@
+"""A sweep's trials run one copy of the code, on one version of the data."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import TINY, Run, assert_same_run, contents
+from support.checkout import FILES, MINE, edit, write
+from support.tables import write_clean
+
+pytestmark = pytest.mark.usefixtures("checkout")
+
+
+@pytest.fixture
+def sweep(cli):
+    def run(*overrides, expect=0):
+        fixed = ("hydra.sweep.dir=study", "report=false", "device=cpu")
+        return cli("train", "-m", *fixed, *overrides, expect=expect)
+
+    return run
+
+
+def rows():
+    with Path("study/sweep.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def trial(number):
+    return Run(Path("study", rows()[number]["run"]))
+
+
+def test_trials_run_the_copy_although_the_checkout_changes_under_them(sweep, train):
+    alone = train(*MINE, "seed=1")
+    spoil = "\nPath('parts/constants.py').write_text('FACTOR = 0.0')\n"
+    write({"nets.py": FILES["nets.py"] + spoil})
+    sweep(*MINE, "seed=0,1")
+    assert Path("parts/constants.py").read_text() == "FACTOR = 0.0"
+    assert_same_run(trial(1), alone)
+    assert (trial(1).path / "code/parts/constants.py").read_text() == FILES["parts/constants.py"]
+
+
+@pytest.mark.parametrize(
+    "change", [(), ("conf/experiment/sizes.yaml", "16", "8")], ids=["module", "config"]
+)
+def test_a_sweep_is_not_extended_with_changed_code_until_code_says_which(sweep, train, change):
+    alone = train(*MINE, "seed=2")
+    sweep(*MINE, "seed=0,1")
+    edit(*change)
+    before = contents("study")
+    refusal = sweep(*MINE, "seed=0,1,2", expect=2)
+    assert (change or ["parts/constants.py"])[0] in refusal and "code=saved" in refusal
+    assert contents("study") == before
+
+    assert sweep(*MINE, "seed=0,1,2", "code=saved").count("finished earlier") == 2
+    assert_same_run(trial(2), alone)
+    assert "code" not in rows()[0]
+
+    assert "They count as other settings" in sweep(*MINE, "seed=3", "code=current")
+    assert [row["code"] for row in rows()] == ["A", "A", "A", "B"]
+    sweep(*MINE, "seed=4")
+
+
+def test_comments_and_a_mended_failure_need_no_word(sweep):
+    edit(new="1 / 0")
+    sweep(*MINE, "seed=0,1", expect=1)
+    edit(old="1 / 0", new="1.0")
+    sweep(*MINE, "seed=0,1")
+    edit(new="1.0  # one")
+    edit("conf/experiment/short.yaml", "trainer:", "hydra: {verbose: false}\ntrainer:")
+    sweep(*MINE, "seed=0,1,2")
+    assert [row["status"] for row in rows()] == ["finished"] * 3 and "code" not in rows()[0]
+
+
+def test_a_sweep_without_a_copy_can_be_extended(sweep):
+    sweep(*MINE, "seed=0")
+    for folder in list(Path("study").rglob("code")):
+        shutil.rmtree(folder)
+    assert "has no copy" in sweep(*MINE, "seed=0,1", "code=saved", expect=2)
+    assert "finished earlier" in sweep(*MINE, "seed=0,1")
+
+
+def test_a_sweep_is_not_extended_on_changed_data(sweep):
+    table = write_clean(Path("birds.csv"))
+    data = ("data=csv", f"data.path={table}", "data.target=species", *TINY[1:])
+    sweep(*data, "seed=0,1")
+    table.write_text("\n".join(table.read_text().splitlines()[:-1]))
+    assert "data has changed since this sweep began" in sweep(*data, "seed=2", expect=2)
+    assert len(rows()) == 2
+
+
+def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli):
+    output = sweep(*TINY, "data.split_seed=0,1", "optimizer.lr=1e-3,1e-2")
+    assert "data.split_seed" not in output.partition("rank")[2].splitlines()[0]
+    assert "paired t-test" in output
+    assert float(rows()[3]["test/accuracy"]) == trial(3).summary["test"]["test/accuracy"]
+    cli("report", "study")
+    page = Path("study/report.html").read_text()
+    assert page.count("<th>test/accuracy</th>") == 2 and 'alt="validation curves"' in page
+
+
+def test_report_does_not_take_unrelated_runs_for_a_grid(train, cli):
+    for name in "ab":
+        train(*TINY, folder=Path("all", name))
+    assert "`truestep compare` compares them" in cli("report", "all", expect=2)
