@@ -1,15 +1,16 @@
-"""A GAN: each update trains the discriminator, and then the generator. From this folder:
+"""A GAN that draws a given class. Each update trains both of its halves. From this folder:
 
 truestep train experiment=gan data.path=FOLDER_OF_FASHION_MNIST
 """
 
 import torch
 from torch import nn
-from torch.nn.functional import softplus
+from torch.nn.functional import one_hot, softplus
 
 import truestep
 
 MEAN, STD = 0.286, 0.353  # by which data=idx standardises Fashion-MNIST
+CLASSES = 10
 
 
 class GAN(nn.Module):
@@ -17,7 +18,7 @@ class GAN(nn.Module):
         super().__init__()
         self.latent = latent
         self.generator = nn.Sequential(
-            nn.Linear(latent, 2 * width * 7 * 7, bias=False),
+            nn.Linear(latent + CLASSES, 2 * width * 7 * 7, bias=False),
             nn.Unflatten(1, (2 * width, 7, 7)),
             nn.BatchNorm2d(2 * width),
             nn.ReLU(),
@@ -33,12 +34,15 @@ class GAN(nn.Module):
             nn.Conv2d(width, 2 * width, 4, stride=2, padding=1),
             nn.LeakyReLU(0.2),
             nn.Flatten(),
-            nn.Linear(2 * width * 7 * 7, 1),
+            nn.Linear(2 * width * 7 * 7, CLASSES),
         )
 
-    def generate(self, count):
-        device = next(self.parameters()).device
-        return self.generator(torch.randn(count, self.latent, device=device))
+    def generate(self, labels):
+        noise = torch.randn(len(labels), self.latent, device=labels.device)
+        return self.generator(torch.cat([noise, 4.0 * one_hot(labels, CLASSES)], dim=1))
+
+    def judge(self, images, labels):
+        return self.discriminator(images).gather(1, labels[:, None])
 
 
 class Adversarial(truestep.Task):
@@ -46,11 +50,11 @@ class Adversarial(truestep.Task):
         return {"discriminator": ["discriminator"], "generator": ["generator"]}
 
     def forward(self, model, batch):
-        fakes = (model.generate(len(batch)) - MEAN) / STD
+        fakes = (model.generate(batch.targets) - MEAN) / STD
         if batch.phase == "generator":
-            return {"fake": model.discriminator(fakes)}
-        real = model.discriminator(batch.inputs)
-        return {"real": real, "fake": model.discriminator(fakes.detach())}
+            return {"fake": model.judge(fakes, batch.targets)}
+        real = model.judge(batch.inputs, batch.targets)
+        return {"real": real, "fake": model.judge(fakes.detach(), batch.targets)}
 
     def loss(self, logits, batch):
         if batch.phase == "generator":
@@ -58,4 +62,5 @@ class Adversarial(truestep.Task):
         return softplus(-logits["real"]).sum() + softplus(logits["fake"]).sum()
 
     def samples(self, model):
-        return {"generated": model.generate(64)}
+        labels = torch.arange(40, device=next(model.parameters()).device) // 4
+        return {"four of each class": model.generate(labels)}

@@ -47,7 +47,7 @@ def fashion(tmp_path):
     [
         ("vae", "val/reconstruction", "Samples: from the prior"),
         ("diffusion", "val/loss", "Samples: four of each class"),
-        ("gan", "train/discriminator", "Samples: generated"),
+        ("gan", "train/discriminator", "Samples: four of each class"),
         ("simclr", "train/loss", "neighbour_accuracy"),
     ],
 )

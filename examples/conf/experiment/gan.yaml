@@ -12,7 +12,7 @@ data:
 model:
   _target_: gan.GAN
   width: 32
-  latent: 64
+  latent: 32
 task:
   _target_: gan.Adversarial
 optimizer:
@@ -22,4 +22,5 @@ trainer:
   max_steps: 2500
   batch_size: 64
   clip_norm: null
+  ema_decay: 0.99
   monitor: null # neither loss says how good the pictures are
