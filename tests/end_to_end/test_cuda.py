@@ -56,7 +56,15 @@ def test_resume_gives_the_same_bits(train, resume, at_step, precision):
     assert_same_run(resume(train(*common, expect=75)), train(*common))
 
 
-@pytest.mark.parametrize("name", twin.CASES)
+# These keep tensors on the CPU, as their plain loops do, or have no deterministic kernel.
+FOR_THE_CPU = (
+    *("CTCLoss", "speech_recognition", "soft_labels_in_the_built_in", "table_cached"),
+    *("time_series_quantiles", "teacher_kept_out", "distillation_from_a_teacher"),
+    "function_that_ignores_label_zero",
+)
+
+
+@pytest.mark.parametrize("name", [name for name in twin.CASES if not name.startswith(FOR_THE_CPU)])
 def test_own_code_ends_as_in_a_textbook_loop(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the textbook loop
     exact = {"device": "cuda", "trainer.deterministic": True}

@@ -57,7 +57,7 @@ def move(batch, device):
     def one(value):
         return value.to(device) if hasattr(value, "to") else value
 
-    return batch if device == "cpu" else tree_map(one, batch)
+    return batch if device == "cpu" else tree_map(one, batch, lambda part: hasattr(part, "to"))
 
 
 def textbook(name, device="cpu"):
@@ -118,7 +118,7 @@ def assert_twins(run, name, device="cpu"):
     weights, losses, scores = textbook(name, device)
     assert run.summary["status"] == "finished", run.summary["reason"]
     ours = {key: value for key, value in run.weights.items() if torch.is_tensor(value)}
-    assert largest_difference(ours, weights) < TOLERANCE
+    assert (difference := largest_difference(ours, weights)) < TOLERANCE, difference
     assert run.logged("train/loss") == pytest.approx(losses, rel=TOLERANCE, abs=TOLERANCE)
     logged = {key: run.summary["last"][key] for key in scores}
     assert logged == pytest.approx(scores, rel=TOLERANCE, abs=TOLERANCE)

@@ -1,5 +1,6 @@
 """Finding out what a user's loss takes, what its mean is over, and which metrics suit it."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.contracts import IGNORE_INDEX, Batch
@@ -189,6 +190,11 @@ def _may_be_labels(targets: Tensor) -> bool:
 
 
 def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tensor) -> bool:
+    # On the CPU: a GPU answers a value outside a loss's domain by ending all further work.
+    if isinstance(task.function, nn.Module) and not targets.is_cpu:
+        function, task = copy.deepcopy(task.function).cpu(), copy.copy(task)
+        task.function = function
+    targets = targets.cpu()
     exact = targets.reshape(predictions.shape).to(predictions.dtype)
     spread = exact.std().nan_to_num() / 2
     losses = []
