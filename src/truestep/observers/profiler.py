@@ -108,7 +108,9 @@ class Profiler(Observer):
         self._folder.mkdir(parents=True, exist_ok=True)
         trace = self._folder / "trace.json"
         self._profile.export_chrome_trace(str(trace))
-        self._seconds["backward"] = self._seconds["passes"] - self._seconds["forward"]
+        self._seconds["backward"] = self._seconds["passes"] - sum(
+            self._seconds[one] for one in ("data", "forward")
+        )
         total, updates = sum(self._seconds[phase] for phase in MENDS), self._last - self._first
         shares = {phase: self._seconds[phase] / total for phase in MENDS}
         slowest = max(shares, key=shares.__getitem__)
