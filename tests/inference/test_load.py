@@ -85,3 +85,10 @@ def test_a_collate_function_and_a_task_are_found_by_their_names():
     items = [torch.randint(1, 7, (n,)) for n in range(3, 12)]
     result = fit(parts.Tagger(), items, task=parts.PerToken(), collate=parts.pad)
     assert truestep.load(result.folder, parts.Tagger()).evaluate(items) == result.test
+
+
+def test_compare_tells_the_models_of_fit_apart(cli):
+    for width in (2, 3):
+        fit(nn.Sequential(nn.Linear(3, width), nn.Linear(width, 1)))
+    settings = json.loads(cli("compare", "outputs", "--format=json"))["settings"]
+    assert {one["name"] for one in settings} == {"model variant=A", "model variant=B"}

@@ -53,7 +53,8 @@ def test_a_sweep_is_not_extended_with_changed_code_until_code_says_which(sweep, 
     assert (change or ["parts/constants.py"])[0] in refusal and "code=saved" in refusal
     assert contents("study") == before
 
-    assert sweep(*MINE, "seed=0,1,2", "code=saved").count("finished earlier") == 2
+    output = sweep(*MINE, "seed=0,1,2", "code=saved")
+    assert output.count("finished earlier") == 2 and "truestep rerun study/seed-" in output
     assert_same_run(trial(2), alone)
     assert "code" not in rows()[0]
 
@@ -87,7 +88,23 @@ def test_a_sweep_is_not_extended_on_changed_data(sweep):
     sweep(*data, "seed=0,1")
     table.write_text("\n".join(table.read_text().splitlines()[:-1]))
     assert "data has changed since this sweep began" in sweep(*data, "seed=2", expect=2)
+    assert "data has changed" in sweep(*data, "data.split_seed=1,2", expect=2)
     assert len(rows()) == 2
+
+
+def test_a_copy_reads_its_packages_data_and_leaves_out_its_neighbours(sweep):
+    lines = "import importlib.resources; importlib.import_module('torch.nn')\n"
+    lines += "importlib.resources.files('parts').joinpath('words.txt').read_text()\n"
+    write({"nets.py": FILES["nets.py"] + lines, "parts/words.txt": ""})
+    sweep(*MINE, "seed=0")
+    assert not Path("study/code/unused.py").exists()
+
+
+def test_every_trial_keeps_a_module_that_no_import_statement_names(sweep):
+    write({"nets.py": FILES["nets.py"] + "exec('import unused')"})
+    sweep(*MINE, "seed=0,1")
+    assert (trial(1).path / "code/unused.py").exists()
+    assert "lacks unused.py" in trial(1).summary["warnings"][0]
 
 
 def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli):

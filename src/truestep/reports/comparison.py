@@ -13,7 +13,7 @@ from truestep.keys import show
 from truestep.metric_names import usual_mode
 from truestep.reports.config_differences import setting_keys, shown_key
 from truestep.reports.significance import Verdict, interval
-from truestep.reports.versions import held_out_data_differ, mark_versions
+from truestep.reports.versions import held_out_data_differ, mark_objects, mark_versions
 from truestep.storage.runs import Trial
 
 
@@ -91,6 +91,7 @@ class Comparison:
         keys = setting_keys(self.runs)
         sentences = mark_versions(self.runs, lambda name: not name.endswith(".yaml"))
         self.notes += sentences.values()
+        keys += mark_objects(self.runs)
         for key in sentences:  # a version is part of a name only where the config doesn't tell
             names = {(self._name(run, keys), run.config[key]) for run in self.runs}
             keys += [key] * (len(names) > len({name for name, _ in names}))

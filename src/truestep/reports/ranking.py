@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from truestep.formatting import as_cell, number
-from truestep.keys import show
+from truestep.formatting import as_cell, nearby, number
+from truestep.keys import key_of, show
 from truestep.reports.versions import mark_versions
 from truestep.storage.files import write_text
 from truestep.storage.runs import REPLICATE_KEYS, Trial
@@ -162,9 +162,16 @@ class Ranking:
     def rerun_command(self) -> str | None:
         if self.best is None:
             return None
+        if any(map(_chooses_code, self.trials)):
+            # The checkout may hold other code than the best trial ran.
+            return shlex.join(["truestep", "rerun", str(nearby(self.best.finished[0].folder.path))])
         plan = self.folder.plan()
         overrides = self.best.finished[0].rerun_overrides()
         return f"{plan['program']} {shlex.join([*plan['flags'], *overrides])}"
+
+
+def _chooses_code(trial: Trial) -> bool:
+    return "code" in map(key_of, trial.overrides)
 
 
 def write_sweep_table(ranking: Ranking) -> None:

@@ -46,7 +46,10 @@ def data_versions(runs: Sequence[Trial]) -> Versions:
     parts = []
     for run in runs:
         asked = [(k, v) for k, v in run.config.items() if k.startswith("data.") and v is not None]
-        asked = [pair for pair in asked if pair[0] != "data.num_workers"]
+        free = ["data.num_workers"]
+        if "data.path" in (run.fingerprint or {}):  # files are the same for any split
+            free.append("data.split_seed")
+        asked = [pair for pair in asked if pair[0] not in free]
         reading = run.record.get("data", {}).get("reading_version", 1)
         source = repr([sorted(asked), reading if run.config.get("data.name") == "custom" else None])
         parts.append({source: repr(run.fingerprint)} if run.fingerprint else {})
@@ -65,6 +68,19 @@ def mark_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) 
         for run, letter in zip(runs, versions.letters if key in sentences else (), strict=False):
             run.config[key] = letter
     return sentences
+
+
+def mark_objects(runs: Sequence[Trial]) -> list[str]:
+    """No config tells the models and tasks of `fit` apart. Returns the keys that now do."""
+    keys = []
+    for role in ("model", "task"):
+        described = [(run.record.get("objects") or [{}])[0].get(role) for run in runs]
+        versions = _versions([{one["name"]: one["structure"]} if one else {} for one in described])
+        if versions.differing:
+            keys.append(f"{role} variant")
+            for run, letter in zip(runs, versions.letters, strict=True):
+                run.config[keys[-1]] = letter
+    return keys
 
 
 def held_out_data_differ(runs: Sequence[Trial]) -> bool:

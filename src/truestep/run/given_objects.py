@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from textwrap import dedent
 from typing import Any
 
@@ -50,16 +51,23 @@ def _settings(thing: Any, depth: int = 0) -> Any:
         return "lazy" if nn.parameter.is_lazy(thing) else list(thing.shape)
     if isinstance(thing, list | tuple) and depth < DEEPEST:
         return [_settings(item, depth + 1) for item in thing[:100]]
+    if isinstance(thing, Mapping) and depth < DEEPEST:
+        return [(str(key), _settings(item, depth + 1)) for key, item in islice(thing.items(), 100)]
     if isinstance(thing, partial):
         return _settings([thing.func, thing.args, list(thing.keywords.items())], depth - 1)
+    if inspect.isfunction(thing) and not depth:
+        held = inspect.getclosurevars(thing).nonlocals.items()
+        return name_of(thing), {key: value for key, value in held if isinstance(value, float | str)}
     if depth or inspect.isroutine(thing):
         return name_of(thing)
     named = {key: value for key, value in getattr(thing, "__dict__", {}).items() if key[0] != "_"}
     if isinstance(thing, nn.Module):
+        # Other tensors are mostly what the last pass left there.
+        named = {k: v for k, v in named.items() if not isinstance(v, Tensor | None)}
         named |= dict(thing.named_parameters(recurse=False)) | dict(
             thing.named_buffers(recurse=False)
         )
-        del named["training"]
+        named.pop("training", None)
     return type(thing).__name__, {key: _settings(value, 1) for key, value in sorted(named.items())}
 
 

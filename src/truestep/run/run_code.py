@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import lru_cache
 from pathlib import Path
 
 from truestep.errors import listed
@@ -37,11 +38,18 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
         )
 
 
+@lru_cache(maxsize=1)
+def _before_first_trial(_sweep: Path) -> frozenset[str]:
+    """A later trial in this process uses what the first has imported."""
+    return frozenset(sys.modules)
+
+
 class RunCode:
     """Made before the user's modules are imported."""
 
     def __init__(self, job: Job, *, goes_on: bool) -> None:
-        self._job, self._before = job, set(sys.modules)
+        self._job = job
+        self._before = _before_first_trial(job.sweep) if job.sweep else frozenset(sys.modules)
         self._copy = job.code or code_of(job)
         self._saved = latest_copy(job.folder) if goes_on else None
         self._folder: Path | None = None
@@ -61,7 +69,6 @@ class RunCode:
     def keep(self) -> str:
         """Write the copy, or add the modules that were imported since. Returns its folder."""
         imported = collect((), sorted(sys.modules.keys() - self._before))
-        self._before = set(sys.modules)
         unforeseen = sorted(imported.files.keys() - self._copy.files.keys())
         if unforeseen and self._job.code:
             log.warning(

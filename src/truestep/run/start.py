@@ -110,9 +110,10 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
         return Start(run)  # it never trained, so there is nothing to protect
     different = [change for change in start.changes if change.rule != OnResume.FREE]
     if different and not job.asked_to_resume:
+        mend = f"Choose another hydra.run.dir, or continue that run with resume={run}."
         raise UsageError(
             f"{job.folder} holds a run with another config ({listed(different)}). "
-            f"Choose another hydra.run.dir, or continue that run with resume={run}."
+            f"{'Choose another folder.' if job.from_python else mend}"
         )
     start.refuse_another_experiment()
     if status in ("finished", "diverged") and not any(c.alters_experiment for c in start.changes):

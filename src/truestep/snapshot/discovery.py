@@ -19,7 +19,8 @@ MOST_BYTES = 5 * 2**20
 OURS = ("truestep", "hydra_plugins")
 STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
 DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
-IMPORTS_BY_NAME = {"import_module", "__import__", "iter_modules", "walk_packages"}
+IMPORTS_BY_NAME = {"import_module", "__import__", "get_object", "get_class", "get_method"}
+COMPUTED_IMPORT = "<a name that is computed>"
 
 
 class Module(NamedTuple):
@@ -133,7 +134,7 @@ def _imported_by(module: Module, content: bytes) -> Iterator[Module]:
         if not found and "sys.path" in words and not _is_importable(name):
             found = _near(folder, name)
         yield from found
-    if not IMPORTS_BY_NAME.isdisjoint(words):  # any of its neighbours may be meant
+    if COMPUTED_IMPORT in words:  # any of its neighbours may be meant
         for path in sorted([*folder.glob("*.py"), *folder.glob("*/*.py")]):
             parts = [package, *path.relative_to(folder).with_suffix("").parts]
             is_near = len(parts) == 2 or (path.parent / "__init__.py").exists() or parts[1] in words
@@ -175,10 +176,18 @@ def _scan(content: bytes, package: str) -> tuple[list[str], set[str]]:
             with suppress(ImportError):  # beyond the top of its package
                 base = resolve_name("." * node.level + (node.module or ""), package)
                 names += [f"{base}.{alias.name}" for alias in node.names]
-        elif isinstance(node, ast.Name):
-            words.add(node.id)
+        elif isinstance(node, ast.Call) and _called(node) in IMPORTS_BY_NAME:
+            first = node.args[0] if node.args else None
+            if isinstance(first, ast.Constant) and not str(first.value).startswith("."):
+                names.append(str(first.value))
+            else:
+                words.add(COMPUTED_IMPORT)
         elif isinstance(node, ast.Attribute):
-            words |= {node.attr, f"{getattr(node.value, 'id', '')}.{node.attr}"}
+            words.add(f"{getattr(node.value, 'id', '')}.{node.attr}")
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.add(node.value.partition(".")[0])
     return list(dict.fromkeys(names)), words
+
+
+def _called(call: ast.Call) -> str | None:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)

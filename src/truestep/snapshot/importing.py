@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder, SourceLoader
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +21,9 @@ class CopyLoader(SourceLoader):
 
     def get_filename(self, fullname: str) -> str:
         return self._path
+
+    def get_resource_reader(self, name: str) -> Any:
+        return SourceFileLoader(name, self.file.origin).get_resource_reader(name)
 
     def get_data(self, path: str) -> bytes:
         return self.file.content if path == self._path else Path(path).read_bytes()

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import IO, Any
 
@@ -112,9 +113,16 @@ def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | No
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON in which a number that is not finite is null."""
     try:
-        return json.dumps(value, allow_nan=False, indent=indent)
+        return json.dumps(value, allow_nan=False, indent=indent, default=_as_text)
     except ValueError:
-        return json.dumps(_finite(value), allow_nan=False, indent=indent)
+        return json.dumps(_finite(value), allow_nan=False, indent=indent, default=_as_text)
+
+
+def _as_text(value: Any) -> str:
+    """YAML has dates, and JSON doesn't."""
+    if not isinstance(value, date):
+        raise TypeError(f"A {type(value).__name__} can't be written as JSON.")
+    return value.isoformat()
 
 
 def _finite(value: Any) -> Any:

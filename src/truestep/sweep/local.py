@@ -1,5 +1,6 @@
 """Running a sweep's trials side by side on this machine."""
 
+import atexit
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -35,6 +36,7 @@ _workers_code = ExitStack()
 
 
 def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
+    atexit.register(_workers_code.close)
     _workers_code.enter_context(running_copy(code))  # for good, so that modules are imported once
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu

@@ -72,7 +72,9 @@ def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
 
 
 def _data_of(config: Config) -> str:
-    return repr(config.data.model_dump(exclude={"num_workers"}))
+    """Files are the same for any split, while generated data follows the split's seed."""
+    free = {"num_workers", "split_seed"} if config.data.paths() else {"num_workers"}
+    return repr(config.data.model_dump(exclude=free))
 
 
 def _check_modules_exist(job: Job) -> None:
