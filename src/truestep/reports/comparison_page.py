@@ -12,7 +12,6 @@ from truestep.reports.config_differences import shown_key
 from truestep.reports.page import COLOURS, drawing, write_page
 from truestep.reports.versions import CODE
 from truestep.snapshot.code_copy import CodeCopy, latest_copy
-from truestep.snapshot.meaning import meaning_of
 from truestep.snapshot.own_source import unified_diff
 from truestep.storage.runs import Trial
 
@@ -60,11 +59,10 @@ def _code_differences(settings: list[Variant]) -> dict[str, str]:
 
 
 def _diff(first: CodeCopy, second: CodeCopy) -> str:
-    diffs = []
-    for name in sorted(first.files.keys() & second.files.keys()):
-        old, new = first.files[name].content, second.files[name].content
-        if meaning_of(name, old) != meaning_of(name, new):
-            diffs.append(unified_diff(name, old, new))
+    diffs = [
+        unified_diff(name, first.files[name].content, second.files[name].content)
+        for name in first.differing_files(second)
+    ]
     if first.own.meanings != second.own.meanings:
         for which, copy in (("first", first), ("second", second)):
             diffs.append(f"Edits to truestep in the {which}:\n{copy.own.diff or 'none'}\n")

@@ -12,7 +12,6 @@ from truestep.snapshot.code_copy import CodeCopy, latest_copy, next_copy_in, rem
 from truestep.snapshot.config_files import config_files
 from truestep.snapshot.differences import changed_in_truestep, changed_modules
 from truestep.snapshot.discovery import MOST_BYTES, collect, dotted_names
-from truestep.snapshot.meaning import meaning_of
 from truestep.snapshot.own_source import own_edits
 
 log = logging.getLogger(__name__)
@@ -99,10 +98,4 @@ class RunCode:
 
 
 def _between(first: CodeCopy, second: CodeCopy) -> list[str]:
-    shared = [name for name in sorted(first.files) if name in second.files and name.endswith(".py")]
-    return [
-        name
-        for name in shared
-        if meaning_of(name, first.files[name].content)
-        != meaning_of(name, second.files[name].content)
-    ]
+    return [name for name in first.differing_files(second) if name.endswith(".py")]

@@ -36,13 +36,21 @@ class CodeCopy:
         left_out = {*self.left_out, *other.left_out} - {*self.files, *other.files}
         return replace(self, files={**other.files, **self.files}, left_out=tuple(sorted(left_out)))
 
+    def differing_files(self, other: "CodeCopy") -> list[str]:
+        """Those that both have, and that say something else."""
+        shared = sorted(self.files.keys() & other.files.keys())
+        return [name for name in shared if self._meaning(name) != other._meaning(name)]
+
+    def _meaning(self, name: str) -> str:
+        return meaning_of(name, self.files[name].content)
+
     def write(self, folder: Path) -> None:
         """The manifest comes last, so that a copy is whole if it has one."""
         contents = {name: file.content for name, file in self.files.items()}
         if self.own.diff:
             contents[OWN_DIFF] = self.own.diff.encode()
         listed = {
-            name: {"origin": file.origin, "meaning": meaning_of(name, file.content)}
+            name: {"origin": file.origin, "meaning": self._meaning(name)}
             for name, file in sorted(self.files.items())
         }
         own = {"commit": self.own.commit, "edited": self.own.meanings}
@@ -52,6 +60,10 @@ class CodeCopy:
             if not (folder / name).is_file() or (folder / name).read_bytes() != content:
                 with files.atomic_write(folder / name, durable=name == MANIFEST) as file:
                     file.write(content)
+
+
+def module_name(name_in_copy: str) -> str:
+    return name_in_copy.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def copies_in(owner: Path) -> list[Path]:

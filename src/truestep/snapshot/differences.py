@@ -1,9 +1,8 @@
 """How the code as it is now differs from a copy."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-from truestep.snapshot.code_copy import CodeCopy, SourceFile
+from truestep.snapshot.code_copy import CodeCopy, SourceFile, module_name
 from truestep.snapshot.discovery import modules_along
 from truestep.snapshot.meaning import meaning_of
 from truestep.snapshot.own_source import own_edits, own_file
@@ -11,15 +10,20 @@ from truestep.snapshot.own_source import own_edits, own_file
 
 def changed_modules(saved: CodeCopy) -> list[str]:
     """Each as it would be imported now, since the checkout may have moved."""
-    modules = {name: file for name, file in saved.files.items() if name.endswith(".py")}
-    return _changed(modules, {name: _module_now(name, file) for name, file in modules.items()})
+    changed = []
+    for name, file in sorted(saved.files.items()):
+        if not name.endswith(".py"):
+            continue
+        if (now := _module_now(name, file)) is None:
+            changed.append(f"{name} (gone)")
+        elif now != file.content and meaning_of(name, now) != meaning_of(name, file.content):
+            changed.append(name)
+    return changed
 
 
 def changed_configs(saved: CodeCopy, current: CodeCopy) -> list[str]:
     """Of those that are used again."""
-    used = saved.files.keys() & current.files.keys()
-    configs = {name: saved.files[name] for name in used if not name.endswith(".py")}
-    return _changed(configs, {name: current.files[name].content for name in configs})
+    return [name for name in saved.differing_files(current) if not name.endswith(".py")]
 
 
 def changed_in_truestep(saved: CodeCopy) -> list[str]:
@@ -31,20 +35,8 @@ def changed_in_truestep(saved: CodeCopy) -> list[str]:
     return [name for name in differing if name.endswith(".py")]
 
 
-def _changed(saved: Mapping[str, SourceFile], now: Mapping[str, bytes | None]) -> list[str]:
-    changed = []
-    for name, file in sorted(saved.items()):
-        if (content := now[name]) is None:
-            changed.append(f"{name} (gone)")
-        elif content != file.content and meaning_of(name, content) != meaning_of(
-            name, file.content
-        ):
-            changed.append(name)
-    return changed
-
-
 def _module_now(name: str, file: SourceFile) -> bytes | None:
-    dotted = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    dotted = module_name(name)
     found = [module.path for module in modules_along(dotted) if module.name == dotted]
     paths = [path for path in [*found, Path(file.origin)] if path.is_file()]
     return paths[0].read_bytes() if paths else None

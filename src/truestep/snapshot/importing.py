@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from truestep.snapshot.code_copy import CodeCopy, SourceFile
+from truestep.snapshot.code_copy import CodeCopy, SourceFile, module_name
 
 
 class CopyLoader(SourceLoader):
@@ -33,7 +33,7 @@ class CopyFinder(MetaPathFinder):
     def __init__(self, copy: CodeCopy) -> None:
         self._folder = copy.folder or Path()
         self.modules = {
-            name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): (name, file)
+            module_name(name): (name, file)
             for name, file in copy.files.items()
             if name.endswith(".py")
         }
