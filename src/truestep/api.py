@@ -12,24 +12,21 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from truestep.config.registry import GROUPS
-from truestep.config.schema import Config, parse_config
+from truestep.config.schema import parse_config
 from truestep.contracts import Observer, Task
 from truestep.data.user_dataset import CustomDataConfig
 from truestep.environment import expanded, is_launched, world_size
 from truestep.errors import UsageError
-from truestep.options import CustomOption
 from truestep.run.final_test import load_scored_state
-from truestep.run.given_objects import name_of
+from truestep.run.given_objects import give, name_of
 from truestep.run.job import Job
-from truestep.run.loaded_run import LoadedRun, rebuilt
+from truestep.run.loaded_run import GivenObjects, LoadedRun
 from truestep.run.process_group import agree_on
 from truestep.run.runner import run_job
 from truestep.run.saved_run import open_saved_run
 from truestep.signals import catching_signals
-from truestep.storage.checkpoint_files import find_checkpoint, read_run_checkpoint
-from truestep.storage.files import read_json
+from truestep.storage.checkpoint_files import read_run_checkpoint
 from truestep.storage.run_folder import RunFolder
-from truestep.user_code import locate
 
 _calls = count()
 
@@ -79,10 +76,10 @@ def fit(
     if config.code == "saved":
         raise UsageError("fit runs the objects that it is given, so it can't take saved code.")
     config.code = None
-    _give(config, "data", {"train": train, "val": val, "test": test})
-    _give(config, "model", model)
+    give(config, "data", {"train": train, "val": val, "test": test})
+    give(config, "model", model)
     if task is not None:
-        _give(config, "task", task)
+        give(config, "task", task)
     cast(CustomDataConfig, config.data).give_collate(collate)
 
     run = RunFolder(expanded(folder or _new_folder()))
@@ -111,35 +108,12 @@ def load(
     """
     from truestep.sweep.hydra_job import as_in_saved_run  # `fit` does without Hydra
 
-    path, objects, lacking = expanded(folder), {"task": task, "collate": collate}, []
-
-    def give(config: Config, from_fit: bool) -> nn.Module | None:
-        if from_fit and model is None:
-            raise UsageError(f"truestep.fit made {path}. Give the module to fill as model=….")
-        known = read_json(find_checkpoint(path).parents[1] / "run.json").get("objects") or [{}]
-        has = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
-        for role in (role for role in objects if from_fit and has[role] and objects[role] is None):
-            objects[role] = rebuilt(known, role)
-            lacking.extend([role] * (objects[role] is None))
-        if objects["task"] is not None or "task" in lacking:
-            _give(config, "task", objects["task"] or Task())
-        if collate is None and (name := getattr(config.data, "collate", None)):
-            objects["collate"] = locate(name, "data.collate")
-        return model
-
+    path = expanded(folder)
+    given = GivenObjects(path, model, task, collate)
     weights = () if model is None else model.parameters()
-    device = next((weight.device for weight in weights), "cpu")
-    with as_in_saved_run(path), open_saved_run(path, None, str(device), given=give) as saved:
-        from_fit = saved.checkpoint["from_python"]
-        return LoadedRun(saved.trained, saved.config, objects["collate"], lacking, from_fit)
-
-
-def _give(config: Config, group: str, made: Any) -> None:
-    option = getattr(config, group)
-    if not isinstance(option, CustomOption) or option.model_extra:
-        key = f"{group}.{next(iter(option.model_extra))}" if option.model_extra else group
-        raise UsageError(f"settings: {key} has no meaning here, since the {group} is an argument.")
-    option.give(made)
+    device = str(next((weight.device for weight in weights), "cpu"))
+    with as_in_saved_run(path), open_saved_run(path, None, device, given=given.complete) as saved:
+        return LoadedRun(saved.trained, saved.config, given, saved.checkpoint["from_python"])
 
 
 def _new_folder() -> str:

@@ -1,5 +1,6 @@
 """The `ls` command. Nothing here imports torch."""
 
+import sys
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -25,6 +26,8 @@ def ls(words: list[str], json: bool) -> None:
     folders = [word for word in words if "=" not in word or Path(word).is_dir()]
     default = "outputs" if Path("outputs").is_dir() else "."
     runs = [run for folder in folders or [default] for run in runs_under(expanded(folder))]
+    for run in (run for run in runs if not run.config):  # which no filter would show
+        say(" ".join(f"Warning: {run.summary.get('reason')}".split()), sys.stderr)
     chosen = _filtered(runs, [word for word in words if word not in folders])
     chosen.sort(key=_began)
     keys = sorted(differing_keys([run for run in chosen if run.config]), key=_prominence)
@@ -73,7 +76,7 @@ def _equal(first: Any, second: Any) -> bool:
 
 def _began(run: Trial) -> float:
     with suppress(LookupError, TypeError, ValueError):
-        return datetime.fromisoformat(run.record["starts"][0]["time"]).timestamp()
+        return datetime.fromisoformat(run.first_start["time"]).timestamp()
     return run.folder.config_file.stat().st_mtime
 
 
@@ -87,6 +90,7 @@ def _entry(run: Trial, keys: list[str]) -> dict[str, Any]:
     return {
         "folder": run.name,
         "status": run.status,
+        "reason": run.summary.get("reason"),
         "step": run.summary.get("step"),
         "monitor": monitor,
         "score": score,

@@ -22,13 +22,13 @@ from truestep.formatting import counted, nearby
 from truestep.keys import key_of, quoted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest
-from truestep.snapshot.code_copy import CONFIGS, CodeCopy, copies_in
+from truestep.snapshot.code_copy import CodeCopy, saved_options
 from truestep.snapshot.discovery import dotted_names
 from truestep.snapshot.importing import running
 from truestep.storage.lock import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
-from truestep.sweep.sweep_code import choose_code
+from truestep.sweep.sweep_code import choose_code, mark_unused_files
 from truestep.sweep.trial import blaming
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
@@ -46,9 +46,8 @@ def multirun(
     master = composer.compose(overrides, RunMode.MULTIRUN)
     _refuse_misplaced_settings(master, overrides, folder)
     asked = _asked_code(master, overrides)
-    copies = copies_in(folder)
-    if asked == "saved" and copies and (copies[-1] / CONFIGS).is_dir():
-        composer.prefer(copies[-1] / CONFIGS)
+    if asked == "saved":
+        composer.prefer(saved_options(folder))
         master = composer.compose(overrides, RunMode.MULTIRUN)
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
@@ -77,6 +76,7 @@ def multirun(
         jobs = [_checked_trial(sweep, composer, master, *trial) for trial in enumerate(grid)]
         sweep.total = len({job.folder for job in jobs})
     sweep.use_code(code := _code_of_trials(sweep, asked, master, jobs))
+    mark_unused_files(jobs)
     with sweep.cleanup as stack:
         stack.enter_context(running(code))
         _screen(sweep, master, jobs, run_here=is_basic)

@@ -44,7 +44,7 @@ def report(folder: Path) -> None:
 
 def _is_of_a_sweep(trial: Trial) -> bool:
     """For a sweep that has lost its sweep.json."""
-    command = (trial.record.get("starts") or [{}])[0].get("command", "")
+    command = trial.first_start.get("command", "")
     return not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(command.split())
 
 

@@ -16,7 +16,8 @@ from truestep.keys import key_of
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import catching_signals
 from truestep.snapshot.code_copy import CodeCopy, copies_in, read_copy
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.run_folder import RunFolder, first_start
+from truestep.storage.runs import read_trial
 from truestep.sweep.hydra_job import run_hydra_job
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def _as_it_ran(run: RunFolder) -> list[str]:
 
 
 def _machine(run: RunFolder) -> dict[str, Any]:
-    return (run.record().get("starts") or [{}])[0].get("machine") or {}
+    return first_start(run.record()).get("machine") or {}
 
 
 def _first_code(run: RunFolder) -> CodeCopy | None:
@@ -96,7 +97,7 @@ def _without_time(line: dict[str, Any]) -> dict[str, Any]:
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
     from truestep.config.changes import changes_between
-    from truestep.snapshot.code_copy import meanings_in
+    from truestep.reports.versions import code_versions
 
     changes = changes_between(original.config(), job.config, job.incidental)
     yield from (str(change) for change in changes if change.alters_experiment)
@@ -108,8 +109,8 @@ def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[st
             yield f"it was resumed at step {start['step']:,} with {change}"
     if then.get("data", {}).get("fingerprint") != now["data"]["fingerprint"]:
         yield "the data"
-    first, last = (then.get("starts") or [{}])[0], now["starts"][-1]
-    pairs = [(meanings_in(original.path), meanings_in(new.path))]
-    pairs += [(first.get(part) or {}, last[part]) for part in ("machine", "versions", "packages")]
+    first, last = first_start(then), now["starts"][-1]
+    yield from code_versions([read_trial("", run) for run in (original, new)]).differing
+    pairs = [(first.get(part) or {}, last[part]) for part in ("machine", "versions", "packages")]
     differing = [key for old, ours in pairs for key in old if ours.get(key, old[key]) != old[key]]
     yield from dict.fromkeys(differing)

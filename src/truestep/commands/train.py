@@ -24,7 +24,9 @@ from truestep.errors import UsageError
 from truestep.keys import key_of
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import catching_signals
-from truestep.storage.run_folder import RunFolder
+from truestep.snapshot.code_copy import saved_options
+from truestep.snapshot.discovery import checkout_of
+from truestep.storage.run_folder import RunFolder, first_start
 from truestep.sweep.hydra_job import make_job, rehearsing, run_hydra_job
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
             job = _resumed_job(composer, run, overrides, command)
             return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
 
+        _prefer_saved_options(composer, overrides)
         composed = _composed(composer, overrides, flags.multirun)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
@@ -87,6 +90,13 @@ def _single_job(
     job.config.check_launch(world_size())
     _refuse_unused_sweep_settings(composed, overrides)
     return job
+
+
+def _prefer_saved_options(composer: Composer, overrides: list[str]) -> None:
+    """Before anything is composed, since the user's own files may be gone."""
+    folders = composer.parse([o for o in overrides if key_of(o) == "hydra.sweep.dir"])
+    if folders and "code=saved" in overrides:
+        composer.prefer(saved_options(expanded(str(folders[-1].value()))))
 
 
 def _composed(composer: Composer, overrides: list[str], multirun: bool) -> DictConfig:
@@ -204,8 +214,7 @@ def job_from_saved_run(
 ) -> Job:
     """The run's config with these overrides, as a job in `folder`."""
     record = run.record()
-    first_start = (record.get("starts") or [{}])[0]
-    if first_start.get("command") == "truestep.fit":
+    if first_start(record).get("command") == "truestep.fit":
         raise UsageError(
             f"truestep.fit began {run.path}, on objects that its config can't rebuild. "
             "Call it again; with that folder, it resumes."
@@ -214,7 +223,8 @@ def job_from_saved_run(
     from truestep.config.resume import resumed_config
 
     composed = resumed_config(composer, run.config(), record, overrides)
-    directory = Path(first_start.get("directory", ".")).absolute()
+    began = Path(first_start(record).get("directory", ".")).absolute()
+    directory = checkout_of(run.path, began, run.config())
     job = make_job(composer, composed, folder, overrides=overrides, directory=directory, **fields)
     # A time in a saved value is plain text by now, and still makes no other experiment.
     retyped = {key_of(o) for o in overrides if o not in record.get("overrides", [])}

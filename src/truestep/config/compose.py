@@ -52,8 +52,10 @@ class Composer:
         self.flags = flags  # with which a command finds the same options again
         self.set_clock(Clock())
 
-    def prefer(self, folder: Path) -> None:
+    def prefer(self, folder: Path | None) -> None:
         """Take options from this folder before any other of the user's."""
+        if folder is None:
+            return
         GlobalHydra.instance().clear()
         self.hydra = start_hydra(self._main, [folder, *self._more])
 

@@ -11,7 +11,7 @@ from truestep.errors import UsageError, did_you_mean, listed
 from truestep.formatting import counted
 from truestep.keys import show
 from truestep.metric_names import usual_mode
-from truestep.reports.config_differences import setting_keys, shown_key
+from truestep.reports.config_differences import comparable, setting_keys, shown_key
 from truestep.reports.significance import Verdict, interval
 from truestep.reports.versions import held_out_data_differ, mark_objects, mark_versions
 from truestep.storage.runs import Trial
@@ -96,6 +96,10 @@ class Comparison:
             names = {(self._name(run, keys), run.config[key]) for run in self.runs}
             keys += [key] * (len(names) > len({name for name, _ in names}))
         self.keys = keys
+        for key in keys:  # 1 and 1.0 get one spelling
+            spellings: dict[str, Any] = {}
+            for config in (run.config for run in self.runs if key in run.config):
+                config[key] = spellings.setdefault(comparable(config[key]), config[key])
         settings: dict[str, Variant] = {}
         repeated = 0
         for run in sorted(self.runs, key=_started, reverse=True):
@@ -153,4 +157,4 @@ class Comparison:
 
 
 def _started(run: Trial) -> tuple[str, str]:
-    return (run.record.get("starts") or [{}])[0].get("time", ""), run.name
+    return run.first_start.get("time", ""), run.name

@@ -13,6 +13,7 @@ from truestep.reports.comparison import Comparison, Variant
 from truestep.storage.files import strict_json
 
 LEGEND = "Means over the runs, ± half of a 95% interval."
+LAST_LATIN = 0x17F
 LATEX_NAMES = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
 LATEX_NAMES |= {"<": "textless", ">": "textgreater", "|": "textbar"}
 
@@ -96,6 +97,8 @@ def _as_latex(comparison: Comparison) -> str:
     opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
     table = [opening, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
     notes = [_latex_text(" ".join(note.split())) for note in comparison.notes]
+    if any(ord(character) > LAST_LATIN for character in "".join(table)):
+        notes.append("A name here is beyond pdfLaTeX. Use LuaLaTeX or XeLaTeX, with a font for it.")
     return "\n".join([*(f"% {note}" for note in [*notes, _latex_text(LEGEND)]), *table])
 
 

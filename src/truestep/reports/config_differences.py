@@ -1,5 +1,6 @@
 """The keys in which runs' configs differ."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def differing_keys(runs: Sequence[Trial]) -> list[str]:
         for group in {key.partition(".")[0] for key in run.config}:
             by_option.setdefault((group, run.config.get(f"{group}.name")), []).append(run)
         for key, value in run.config.items():
-            values.setdefault(key, set()).add(_comparable(value))
+            values.setdefault(key, set()).add(comparable(value))
     incidental = {key for run in runs for key in run.record.get("incidental", {})}
     differing = []
     for key in (key for key in values if key not in incidental):
@@ -46,7 +47,11 @@ def differing_keys(runs: Sequence[Trial]) -> list[str]:
     return differing
 
 
-def _comparable(value: Any) -> str:
+def comparable(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(comparable, value))}]"
+    if isinstance(value, str) and re.fullmatch(r"\d+[eE]-?\d+", value):  # as PyYAML reads 1e-3
+        return repr(float(value))
     return repr(float(value)) if type(value) is int and abs(value) < 2**53 else show(value)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from truestep.formatting import as_cell, nearby, number
 from truestep.keys import key_of, show
+from truestep.reports.config_differences import comparable
 from truestep.reports.versions import mark_versions
 from truestep.storage.files import write_text
 from truestep.storage.runs import REPLICATE_KEYS, Trial
@@ -115,7 +116,9 @@ class Ranking:
         by_values: dict[str, Setting] = {}
         for trial in self.trials:
             values = {key: trial.value(key) for key in self.keys}
-            setting = by_values.setdefault(show(values), Setting(values, [], self.monitor))
+            setting = by_values.setdefault(
+                comparable(list(values.values())), Setting(values, [], self.monitor)
+            )
             setting.trials.append(trial)
         self.settings, self.ranked = list(by_values.values()), list[Setting]()
         if self.has_monitor:

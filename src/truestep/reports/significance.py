@@ -110,7 +110,9 @@ class Verdict:
             name, lead = next(iter(self.open_questions.items()))
             opening = f"{opening}, which is clear. That over {name} is {number(lead.size)}"
         if math.isnan(lead.p):
-            return f"{opening}, but with only one seed its noise is unknown. Add seed=0,1,2."
+            return (
+                f"{opening}, but with only one seed its noise is unknown. Run more seeds of each."
+            )
         advice = f"Even {MOST_SEEDS} seeds would hardly tell them apart."
         if more := self.more_seeds(lead):
             advice = f"If it is real, about {counted(more, 'more seed')} of each would show it."

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from truestep.errors import listed
-from truestep.snapshot.code_copy import meanings_in
+from truestep.keys import show
+from truestep.snapshot.code_copy import manifests_in
 from truestep.storage.runs import Trial
 
 CODE, DATA = "code", "data version"
@@ -37,21 +40,59 @@ def _letter(number: int) -> str:
 
 
 def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> Versions:
-    meanings = [meanings_in(run.folder.path) for run in runs]
-    return _versions([{name: one[name] for name in filter(is_code, one)} for one in meanings])
+    copies = [manifests_in(run.folder.path) for run in runs]
+    own = [manifest.get("truestep", {}) for manifests in copies for manifest in manifests]
+    # An edit to truestep is the same one after it was committed.
+    edits: dict[Any, dict[str, str]] = {}
+    for about in own:
+        modules = {name: m for name, m in about.get("edited", {}).items() if name.endswith(".py")}
+        edits.setdefault(about.get("digest"), {}).update(modules)
+    edited = {name for about in own for name in about.get("edited", {})}
+    parts = []
+    for run, manifests in zip(runs, copies, strict=True):
+        # With `fit`, the script is where the seed is chosen.
+        kind = "without_seeds" if "objects" in run.record else "meaning"
+        found: dict[str, dict[str, None]] = {}
+        for manifest in manifests:
+            about, files = manifest.get("truestep", {}), manifest.get("files", {})
+            ours = edits[about.get("digest")] | about.get("edited", {})
+            meanings = {name: ours.get(name, "") for name in edited if _is_used(name, run)}
+            meanings |= {
+                name: file.get(kind, "") for name, file in files.items() if file.get("used")
+            }
+            for name in filter(is_code, meanings):
+                found.setdefault(name, {})[meanings[name]] = None
+        parts.append({name: " ".join(meanings) for name, meanings in found.items()})
+    return _versions(parts)
+
+
+def _is_used(own_file: str, run: Trial) -> bool:
+    """Of truestep's own files, a run uses all but the options that it doesn't choose."""
+    choices = run.record.get("hydra", {}).get("runtime", {}).get("choices", {})
+    chosen = tuple(f"/{group}/{option}.yaml" for group, option in choices.items())
+    return own_file.endswith((".py", "conf/config.yaml", "conf/data_keys.yaml", *chosen))
+
+
+def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
+    """The data that a flat config asks for, with its paths as they were typed in `directory`."""
+    free = {"data.num_workers"}
+    if config.get("data.name") not in ("spiral", "custom"):  # files are the same for any split
+        free.add("data.split_seed")
+    asked = {
+        key: show(value).removeprefix(f"{directory}/")
+        for key, value in config.items()
+        if key.startswith("data.") and value is not None and key not in free
+    }
+    return repr(sorted(asked.items()))
 
 
 def data_versions(runs: Sequence[Trial]) -> Versions:
     """Of runs that ask for the same data."""
     parts = []
     for run in runs:
-        asked = [(k, v) for k, v in run.config.items() if k.startswith("data.") and v is not None]
-        free = ["data.num_workers"]
-        if "data.path" in (run.fingerprint or {}):  # files are the same for any split
-            free.append("data.split_seed")
-        asked = [pair for pair in asked if pair[0] not in free]
-        reading = run.record.get("data", {}).get("reading_version", 1)
-        source = repr([sorted(asked), reading if run.config.get("data.name") == "custom" else None])
+        source = asked_data(run.config, run.first_start.get("directory", ""))
+        if run.config.get("data.name") == "custom":  # its fingerprint follows the reading
+            source += str(run.record.get("data", {}).get("reading_version", 1))
         parts.append({source: repr(run.fingerprint)} if run.fingerprint else {})
     return _versions(parts)
 
@@ -86,12 +127,14 @@ def mark_objects(runs: Sequence[Trial]) -> list[str]:
 def held_out_data_differ(runs: Sequence[Trial]) -> bool:
     """Then their validation scores are of different things."""
     by_split: dict[object, set[str]] = {}
-    for run in (run for run in runs if run.fingerprint):
+    for run in (run for run in runs if run.fingerprint or run.value("data") == "spiral"):
         by_split.setdefault(run.value("data.split_seed"), set()).add(_held_out(run))
     return any(len(sources) > 1 for sources in by_split.values())
 
 
 def _held_out(run: Trial) -> str:
+    if run.value("data") == "spiral":  # more points are more of the same
+        return repr([run.config.get(f"data.{key}") for key in ("arms", "turns", "noise")])
     fingerprint = run.fingerprint or {}
     digests = fingerprint.get("the dataset", "").rpartition("] ")[2].split()  # one for each split
     source = digests[1:] or fingerprint.get("data.val_path") or fingerprint

@@ -1,6 +1,7 @@
 """What `truestep.load` returns."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import nn
 
 from truestep import user_code
 from truestep.config.schema import Config
-from truestep.contracts import Examples
+from truestep.contracts import Examples, Task
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import CastExamples
 from truestep.data.paths import existing_path
@@ -30,10 +31,15 @@ from truestep.inference.outputs import outputs_of
 from truestep.inference.pretrained import export_pretrained
 from truestep.inference.trained_model import TrainedModel
 from truestep.modules import restore_modes
+from truestep.options import CustomOption
 from truestep.randomness import CPU
 from truestep.run.components import evaluation_loader, new_model
-from truestep.run.given_objects import describe
+from truestep.run.given_objects import describe, differs, give
+from truestep.storage.checkpoint_files import find_checkpoint, folder_of
 from truestep.storage.files import output_file
+from truestep.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class LoadedRun:
@@ -43,14 +49,13 @@ class LoadedRun:
         self,
         trained: TrainedModel,
         config: Config,
-        collate: Any,
-        lacking: list[str],
+        given: "GivenObjects",
         from_fit: bool,
     ) -> None:
         self.model: nn.Module = trained.model
         self.config: dict[str, Any] = config.plain()
-        self._trained, self._config, self._collate = trained, config, collate
-        self._lacking, self._from_fit = lacking, from_fit  # of the objects that `fit` was given
+        self._trained, self._config, self._collate = trained, config, given.collate
+        self._lacking, self._from_fit = given.lacking, from_fit
 
     def predict(self, inputs: Any) -> Any:
         """A tensor gives the raw outputs. A table, or the path of one, gives a table."""
@@ -143,10 +148,43 @@ class LoadedRun:
         return CastExamples(reader, spec.casts)
 
 
-def rebuilt(known: list[Mapping[str, Any]], role: str) -> Callable[..., Any] | None:
+class GivenObjects:
+    """What the caller of `load` gave, completed with what can be rebuilt from its name."""
+
+    def __init__(self, run: Path, model: nn.Module | None, task: Any, collate: Any) -> None:
+        self.model, self.task, self.collate = model, task, collate
+        self.lacking: list[str] = []
+        self._run = run
+
+    def complete(self, config: Config, from_fit: bool) -> nn.Module | None:
+        """Returns the model to fill."""
+        if from_fit:
+            self._complete_from_fit(config)
+        if self.task is not None or "task" in self.lacking:
+            give(config, "task", self.task or Task())
+        if self.collate is None and (name := getattr(config.data, "collate", None)):
+            self.collate = user_code.locate(name, "data.collate")
+        return self.model
+
+    def _complete_from_fit(self, config: Config) -> None:
+        if self.model is None:
+            raise UsageError(f"truestep.fit made {self._run}. Give the module to fill as model=….")
+        folder = folder_of(find_checkpoint(self._run))
+        known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
+        for aspect, what in (("structure", "layers or settings"), ("code", "code")):
+            if differs(aspect, describe(self.model), "model", known):
+                log.warning(f"This model has other {what} than the one that was trained.")
+        had = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
+        for role in (role for role in had if had[role] and getattr(self, role) is None):
+            setattr(self, role, _rebuilt(known[0].get(role, {}), role))
+            if getattr(self, role) is None:
+                self.lacking.append(role)
+
+
+def _rebuilt(described: Mapping[str, str], role: str) -> Callable[..., Any] | None:
     """An object that `fit` was given, if its name alone makes one that is just like it."""
     with suppress(Exception):
-        found = user_code.locate(known[0][role]["name"], role)
+        found = user_code.locate(described["name"], role)
         made = found() if isinstance(found, type) else found
-        return made if describe(made) == known[0][role] else None
+        return made if describe(made) == described else None
     return None

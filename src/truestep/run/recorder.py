@@ -20,9 +20,11 @@ from truestep.errors import UsageError
 from truestep.observers.loggers import GuardedLogger
 from truestep.run.given_objects import describe_all
 from truestep.run.job import Job
-from truestep.run.run_code import RunCode
+from truestep.run.run_code import RunCode, code_of
 from truestep.run.start import Start, plan_start
 from truestep.signals import StopRequest
+from truestep.snapshot.differences import refuse_changed_paths
+from truestep.snapshot.importing import ignoring_edits
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.files import made_if_used
 from truestep.storage.lock import FolderLock
@@ -65,9 +67,13 @@ class Recorder(Observer):
             finally:
                 self._start = None
 
-    def read_code(self, *, goes_on: bool) -> None:
+    def read_code(self, cleanup: ExitStack, *, goes_on: bool) -> None:
+        if (copy := self._job.code) is None:
+            cleanup.enter_context(ignoring_edits(copy := code_of(self._job)))
+        elif not (self._start is None and self._job.sweep):  # a trial that is over runs nothing
+            refuse_changed_paths(copy)
         if is_main_rank():
-            self._code = RunCode(self._job, goes_on=goes_on)
+            self._code = RunCode(self._job, copy, goes_on=goes_on)
 
     def begin(
         self,

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import time
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -37,6 +39,13 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
         )
 
 
+def about_unforeseen(names: list[str]) -> str:
+    return (
+        f"The saved code lacks {listed(names)}, so that came from the checkout. "
+        "Name it in an import statement, and it is copied."
+    )
+
+
 @lru_cache(maxsize=1)
 def _before_first_trial(_sweep: Path) -> frozenset[str]:
     """A later trial in this process uses what the first has imported."""
@@ -46,10 +55,9 @@ def _before_first_trial(_sweep: Path) -> frozenset[str]:
 class RunCode:
     """Made before the user's modules are imported."""
 
-    def __init__(self, job: Job, *, goes_on: bool) -> None:
-        self._job = job
+    def __init__(self, job: Job, copy: CodeCopy, *, goes_on: bool) -> None:
+        self._job, self._copy, self._began = job, copy, time.time()
         self._before = _before_first_trial(job.sweep) if job.sweep else frozenset(sys.modules)
-        self._copy = job.code or code_of(job)
         self._saved = latest_copy(job.folder) if goes_on else None
         self._folder: Path | None = None
         self._has_changed = False
@@ -68,11 +76,15 @@ class RunCode:
     def keep(self) -> str:
         """Write the copy, or add the modules that were imported since. Returns its folder."""
         imported = collect((), sorted(sys.modules.keys() - self._before))
-        unforeseen = sorted(imported.files.keys() - self._copy.files.keys())
+        origins = {file.origin for file in self._copy.files.values()}
+        new = {name: file for name, file in imported.files.items() if file.origin not in origins}
+        imported = replace(imported, files=new)
+        unforeseen = sorted(new.keys() - self._copy.files.keys())
         if unforeseen and self._job.code:
+            log.warning(about_unforeseen(unforeseen))
+        if edited := [n for n in unforeseen if Path(new[n].origin).stat().st_mtime > self._began]:
             log.warning(
-                f"The saved code lacks {listed(unforeseen)}, so that came from the checkout. "
-                "Name it in an import statement, and it is copied."
+                f"{listed(edited)} was edited during the run. Its copy may not be what ran."
             )
         is_first = self._folder is None
         self._copy = self._copy.extended(imported)
@@ -93,7 +105,7 @@ class RunCode:
         elif self._saved.folder and not self._has_changed:
             self._copy = self._saved.extended(self._copy)
             return self._saved.folder
-        self._copy = CodeCopy(self._copy.files, own_edits(), self._copy.left_out)
+        self._copy = replace(self._copy, own=own_edits(), folder=None)
         return next_copy_in(self._job.folder)
 
 

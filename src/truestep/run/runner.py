@@ -35,7 +35,7 @@ def run_job(
     config = job.config
     with open_session(job, users_observers) as (ranks, start, recorder, cleanup):
         resuming = start.checkpoint is not None
-        recorder.read_code(goes_on=resuming or start.is_over)
+        recorder.read_code(cleanup, goes_on=resuming or start.is_over)
         if start.is_over:
             if job.sweep is None:  # which has looked once for all its trials
                 start.refuse_changed_data(changed_data(config, job.folder))

@@ -21,9 +21,16 @@ from truestep.run.components import largest_evaluation_pass
 from truestep.run.final_test import load_scored_state
 from truestep.run.run_code import warn_of_changes
 from truestep.run.start import naming_changed_model
-from truestep.snapshot.code_copy import latest_copy, saved_code
+from truestep.snapshot.code_copy import CodeCopy, copy_behind, saved_code
+from truestep.snapshot.differences import refuse_changed_paths
+from truestep.snapshot.discovery import checkout_of
 from truestep.snapshot.importing import running
-from truestep.storage.checkpoint_files import find_checkpoint, moment_of, read_run_checkpoint
+from truestep.storage.checkpoint_files import (
+    find_checkpoint,
+    folder_of,
+    moment_of,
+    read_run_checkpoint,
+)
 from truestep.user_code import working_in
 
 # Takes the config and whether `fit` made it. It adds what the config can't rebuild, and returns
@@ -48,7 +55,11 @@ def open_saved_run(
     """`given` has the objects of a run that `fit` made."""
     file = find_checkpoint(run, which)
     checkpoint = read_run_checkpoint(file)
-    copy = saved_code(file.parent.parent) if code == "saved" else latest_copy(file.parent.parent)
+    folder = folder_of(file)
+    if code == "saved":
+        copy: CodeCopy | None = saved_code(folder or file, checkpoint["step"])
+    else:
+        copy = copy_behind(folder, checkpoint["step"]) if folder else None
     if checkpoint["from_python"] and given is None:
         raise UsageError(
             f"{run} was trained by truestep.fit, on objects that its config can't rebuild. "
@@ -57,10 +68,11 @@ def open_saved_run(
     config, spec = parse_config(checkpoint["config"]), DataSpec.from_checkpoint(checkpoint)
     device = choose_device(device_name)
     way_back = "--code saved runs the copy"
-    if checkpoint["from_python"]:
-        way_back = "give a model like the one that was trained"
+    if given:
+        way_back = f"the copy is in {copy.folder}" if copy else "go back to the code of then"
+    began = Path(checkpoint["code_directory"] or ".")
     with (
-        working_in(Path(checkpoint["code_directory"] or ".")),
+        working_in(checkout_of(file, began, checkpoint["config"])),
         running(copy if code == "saved" else None),
         global_switches(device, config.trainer.deterministic),
         randomness.forked(device, config.seed),
@@ -68,10 +80,17 @@ def open_saved_run(
         torch.set_num_threads(min(checkpoint["machine"]["threads"], usable_cores()))
         if copy and not checkpoint["from_python"]:
             warn_of_changes(copy, runs_saved=code == "saved", way_back=way_back)
+        if copy and code == "saved":
+            refuse_changed_paths(copy)
         model = given(config, checkpoint["from_python"]) if given else None
-        model = config.model.build(spec) if model is None else model
+        if model is None:
+            model, naming = config.model.build(spec), naming_changed_model(way_back)
+        else:
+            naming = naming_changed_model(
+                "give one like it", "This is not the model that was trained"
+            )
         task = config.task.build(spec, checkpoint["task_settings"])
-        with naming_changed_model(way_back):
+        with naming:
             load_scored_state(checkpoint, model, task)
         for module in (model, *modules_of_task(task)):
             module.to(device)

@@ -84,17 +84,16 @@ class Start:
 
 
 @contextmanager
-def naming_changed_model(way_back: str) -> Iterator[None]:
+def naming_changed_model(
+    way_back: str, cause: str = "The model's code has changed since this run"
+) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if "loading state_dict" not in str(error):
             raise
         misfits = str(error).partition("\n")[2]
-        raise UsageError(
-            f"The model's code has changed since this run, and its weights don't fit; {way_back}."
-            f"\n{misfits}"
-        ) from None
+        raise UsageError(f"{cause}, and its weights don't fit; {way_back}.\n{misfits}") from None
 
 
 def plan_start(job: Job, files: CheckpointFiles) -> Start:
@@ -108,7 +107,8 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
     start.changes = changes_between(folder.config(), job.config, job.incidental)
     if status == "failed" and not start.summary.get("step") and not files.last.exists():
         return Start(run)  # it never trained, so there is nothing to protect
-    different = [change for change in start.changes if change.rule != OnResume.FREE]
+    harmless = OnResume.MOVED if job.sweep else OnResume.FREE  # a sweep has compared the data
+    different = [change for change in start.changes if change.rule > harmless]
     if different and not job.asked_to_resume:
         mend = f"Choose another hydra.run.dir, or continue that run with resume={run}."
         raise UsageError(

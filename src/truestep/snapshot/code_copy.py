@@ -3,20 +3,22 @@
 The first copy is `code/`. If a later start went on with other code, that is `code-2/`, and so on.
 """
 
+import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from truestep.errors import UsageError
 from truestep.snapshot.meaning import meaning_of
 from truestep.snapshot.own_source import OwnEdits, own_edits
 from truestep.storage import files
-from truestep.storage.run_folder import FORMAT_VERSION, read_versioned
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, read_versioned
 
 MANIFEST, OWN_DIFF = "code.json", "truestep.diff"
 CONFIGS = "conf"  # the folder in a copy that holds config files, from wherever they came
+BY_PATH = "by-path"  # and that for files which are loaded by their path, and not imported
 
 
 class SourceFile(NamedTuple):
@@ -30,6 +32,7 @@ class CodeCopy:
     own: OwnEdits = field(default_factory=own_edits)
     left_out: tuple[str, ...] = ()  # for their size
     folder: Path | None = None  # where it is kept
+    unused: frozenset[str] = frozenset()  # in a trial's copy: files that only other trials need
 
     def extended(self, other: "CodeCopy") -> "CodeCopy":
         """With those files of the other that it lacks."""
@@ -50,10 +53,15 @@ class CodeCopy:
         if self.own.diff:
             contents[OWN_DIFF] = self.own.diff.encode()
         listed = {
-            name: {"origin": file.origin, "meaning": self._meaning(name)}
+            name: {
+                "origin": file.origin,
+                "meaning": self._meaning(name),
+                "without_seeds": meaning_of(name, file.content, with_seeds=False),
+                "used": name not in self.unused,
+            }
             for name, file in sorted(self.files.items())
         }
-        own = {"commit": self.own.commit, "edited": self.own.meanings}
+        own = {"commit": self.own.commit, "edited": self.own.meanings, "digest": self.own.digest}
         manifest = {"files": listed, "left_out": self.left_out, "truestep": own}
         text = files.strict_json({"format_version": FORMAT_VERSION, **manifest}, indent=2)
         for name, content in (contents | {MANIFEST: f"{text}\n".encode()}).items():
@@ -99,9 +107,11 @@ def read_copy(folder: Path) -> CodeCopy:
             for name, entry in manifest["files"].items()
         }
         diff = (folder / OWN_DIFF).read_text("utf-8") if (folder / OWN_DIFF).exists() else ""
-        own = OwnEdits(manifest["truestep"]["commit"], diff, manifest["truestep"]["edited"])
-        return CodeCopy(sources, own, tuple(manifest["left_out"]), folder)
-    except (OSError, KeyError, TypeError, ValueError) as error:
+        about = manifest["truestep"]
+        own = OwnEdits(about["commit"], diff, about["edited"], about.get("digest"))
+        unused = {name for name, entry in manifest["files"].items() if not entry.get("used", True)}
+        return CodeCopy(sources, own, tuple(manifest["left_out"]), folder, frozenset(unused))
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"The copy of the code in {folder} is damaged ({error!r}). "
             "Remove that folder to go on with the current code."
@@ -113,9 +123,17 @@ def latest_copy(owner: Path) -> CodeCopy | None:
     return read_copy(folders[-1]) if folders else None
 
 
-def saved_code(folder: Path) -> CodeCopy:
+def copy_behind(run: Path, step: float) -> CodeCopy | None:
+    """The one that made the checkpoint of this step."""
+    starts = RunFolder(run).record().get("starts", [])
+    names = [start.get("code") for start in starts if start["step"] < step]
+    found = [folder for folder in copies_in(run) if names and folder.name == names[-1]]
+    return read_copy(found[0]) if found else latest_copy(run)
+
+
+def saved_code(folder: Path, step: float = math.inf) -> CodeCopy:
     """For when it was asked for."""
-    if (copy := latest_copy(folder)) is None:
+    if (copy := copy_behind(folder, step)) is None:
         raise UsageError(
             f"{folder} has no copy of its code, so there is no saved code to run. "
             "Its run.json names the git commit, if there was one."
@@ -123,13 +141,11 @@ def saved_code(folder: Path) -> CodeCopy:
     return copy
 
 
-def meanings_in(owner: Path) -> dict[str, str]:
-    """Per file, what all copies of a run say, from their manifests alone."""
-    found: dict[str, list[str]] = {}
-    for folder in copies_in(owner):
-        manifest = files.read_json(folder / MANIFEST)
-        meanings = {name: entry["meaning"] for name, entry in manifest.get("files", {}).items()}
-        meanings["truestep's own source"] = repr(manifest.get("truestep", {}).get("edited"))
-        for name, meaning in meanings.items():
-            found.setdefault(name, []).append(meaning)
-    return {name: " ".join(dict.fromkeys(meanings)) for name, meanings in found.items()}
+def saved_options(owner: Path) -> Path | None:
+    """The folder with the config files of the latest copy."""
+    folders = [copy / CONFIGS for copy in copies_in(owner)[-1:]]
+    return next(filter(Path.is_dir, folders), None)
+
+
+def manifests_in(owner: Path) -> list[dict[str, Any]]:
+    return [files.read_json(folder / MANIFEST) for folder in copies_in(owner)]

@@ -1,6 +1,7 @@
 """Finding the user's modules that a config leads to, by reading them. None is imported."""
 
 import ast
+import os
 import re
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from truestep.snapshot.code_copy import CodeCopy, SourceFile
+from truestep.snapshot.code_copy import BY_PATH, CodeCopy, SourceFile
 from truestep.snapshot.meaning import parsed
 
 MOST_BYTES = 5 * 2**20
@@ -20,7 +21,8 @@ OURS = ("truestep", "hydra_plugins")
 STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
 DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 IMPORTS_BY_NAME = {"import_module", "__import__", "get_object", "get_class", "get_method"}
-COMPUTED_IMPORT = "<a name that is computed>"
+LOADS_BY_PATH = {"spec_from_file_location", "SourceFileLoader", "load_source", "run_path", "exec"}
+COMPUTED_IMPORT, LOADING_BY_PATH = "<a name that is computed>", "<a file is loaded by its path>"
 
 
 class Module(NamedTuple):
@@ -32,7 +34,14 @@ class Module(NamedTuple):
         return self.path.name == "__init__.py"
 
     @property
+    def package(self) -> str:
+        return self.name if self.is_package else self.name.rpartition(".")[0]
+
+    @property
     def name_in_copy(self) -> str:
+        if self.name == BY_PATH:
+            is_near = self.path.is_relative_to(Path.cwd())
+            return f"{BY_PATH}/{self.path.relative_to(Path.cwd() if is_near else self.path.anchor)}"
         if self.name == "__main__":
             return self.path.name
         return self.name.replace(".", "/") + ("/__init__.py" if self.is_package else ".py")
@@ -40,7 +49,7 @@ class Module(NamedTuple):
 
 def dotted_names(value: Any) -> Iterator[str]:
     """Text in a config that may name code: a `_target_`, a collate function, any argument."""
-    if isinstance(value, str) and DOTTED_NAME.fullmatch(value):
+    if isinstance(value, str) and (DOTTED_NAME.fullmatch(value) or value.endswith(".py")):
         yield value
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -52,7 +61,8 @@ def collect(names: Iterable[str], imported: Iterable[str] = ()) -> CodeCopy:
 
     `imported` names modules that are in `sys.modules`.
     """
-    waiting = deque(module for name in dict.fromkeys(names) for module in modules_along(name))
+    names = list(dict.fromkeys(names))
+    waiting = deque(module for name in names for module in modules_along(name))
     waiting += filter(None, map(_imported, imported))
     sources: dict[str, SourceFile] = {}
     left_out: list[str] = []
@@ -68,6 +78,7 @@ def collect(names: Iterable[str], imported: Iterable[str] = ()) -> CodeCopy:
         sources[name] = SourceFile(str(module.path), content := module.path.read_bytes())
         room -= len(content)
         waiting += _imported_by(module, content)
+        waiting += _loaded_by(module, content, names)
     return CodeCopy(sources, left_out=tuple(left_out))
 
 
@@ -125,9 +136,37 @@ def _is_users(path: Path) -> bool:
     return not (is_installed or path.is_relative_to(STANDARD_LIBRARY))
 
 
+def checkout_of(run: Path, began: Path, config: Mapping[str, Any]) -> Path:
+    """Where a run's current code is: where it began, unless it was copied here with that code."""
+    here, run = Path.cwd(), run.resolve()
+    if run.is_relative_to(began) or not run.is_relative_to(here):
+        return began
+    own = [name for name in dotted_names(config) if any(modules_along(name, [began]))]
+    return here if own and all(any(modules_along(name, [here])) for name in own) else began
+
+
+def _loaded_by(module: Module, content: bytes, in_config: list[str]) -> Iterator[Module]:
+    """The files that a module which loads by path may mean, by its own words and the config's."""
+    _, words = _scan(content, module.package)
+    if LOADING_BY_PATH not in words:
+        return
+    texts = [text for text in sorted({*words, *in_config}) if re.fullmatch(r"[^\0\n]{1,255}", text)]
+    bases = list(dict.fromkeys([Path.cwd(), module.path.parent]))
+    # Path.is_dir raises for a name that is too long.
+    inner = [b / t.strip("/") for b in bases for t in texts if os.path.isdir(b / t.strip("/"))]  # noqa: PTH112
+    inner = [folder for folder in inner if folder not in bases and ".." not in folder.parts]
+    for folder in dict.fromkeys([*bases, *inner]):
+        named = [folder / text for text in texts if text.endswith(".py")]
+        if not {".py", "*.py"}.isdisjoint(words):  # a name that is computed
+            named += sorted(folder.glob("*.py")) if folder in inner or not inner else []
+        for path in (Path(os.path.normpath(path)) for path in named):
+            is_visible = not path.name.startswith(".") and _is_users(path)
+            if is_visible and path != module.path and os.path.isfile(path):  # noqa: PTH113
+                yield Module(BY_PATH, path)
+
+
 def _imported_by(module: Module, content: bytes) -> Iterator[Module]:
-    package = module.name if module.is_package else module.name.rpartition(".")[0]
-    names, words = _scan(content, package)
+    names, words = _scan(content, package := module.package)
     folder = module.path.parent
     for name in names:
         found = list(modules_along(name))
@@ -182,10 +221,12 @@ def _scan(content: bytes, package: str) -> tuple[list[str], set[str]]:
                 names.append(str(first.value))
             else:
                 words.add(COMPUTED_IMPORT)
+        elif isinstance(node, ast.Call) and _called(node) in LOADS_BY_PATH:
+            words.add(LOADING_BY_PATH)
         elif isinstance(node, ast.Attribute):
             words.add(f"{getattr(node.value, 'id', '')}.{node.attr}")
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            words.add(node.value.partition(".")[0])
+            words |= {node.value, node.value.partition(".")[0]}
     return list(dict.fromkeys(names)), words
 
 

@@ -54,6 +54,36 @@ class CopyFinder(MetaPathFinder):
         return None
 
 
+class EditFinder(CopyFinder):
+    """It steps in only for a module whose file has been edited since."""
+
+    def __init__(self, copy: CodeCopy) -> None:
+        super().__init__(copy)
+        self.served: list[str] = []
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        _, file = self.modules.get(fullname, (None, None))
+        if file is None or _read(file.origin) == file.content:
+            return None
+        self.served.append(fullname)
+        return super().find_spec(fullname, path, target)
+
+
+@contextmanager
+def ignoring_edits(copy: CodeCopy) -> Iterator[None]:
+    """A module that a run imports late is what it was when the run began."""
+    sys.meta_path.insert(0, finder := EditFinder(copy))
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        for package, _, name in (served.rpartition(".") for served in finder.served):
+            sys.modules.pop(f"{package}.{name}".lstrip("."), None)
+            getattr(sys.modules.get(package), "__dict__", {}).pop(name, None)
+
+
 @contextmanager
 def running(copy: CodeCopy | None) -> Iterator[None]:
     """A module that is imported already stays, if it is the same: it may register things once."""

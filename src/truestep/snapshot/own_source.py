@@ -19,6 +19,7 @@ class OwnEdits:
     commit: str | None = None
     diff: str = ""
     meanings: dict[str, str] = field(default_factory=dict)  # of the files that say something else
+    digest: str | None = None  # of all its modules, by which an edit is known once it is committed
 
 
 def unified_diff(name: str, old: bytes, new: bytes) -> str:
@@ -38,6 +39,7 @@ def own_edits() -> OwnEdits:
     is_checkout = PACKAGE.parent.name == "src" and git("ls-files", "__init__.py", folder=PACKAGE)
     originals = _in_git(PACKAGE.parents[1]) if is_checkout else _in_wheel()
     edited = {name: own_file(name) for name in sorted(originals)}
+    modules = sorted(PACKAGE.rglob("[!.]*.py"))
     return OwnEdits(
         commit=(git("rev-parse", "HEAD", folder=PACKAGE) or "").strip() if is_checkout else None,
         diff="".join(unified_diff(name, originals[name], now) for name, now in edited.items()),
@@ -46,6 +48,7 @@ def own_edits() -> OwnEdits:
             for name, now in edited.items()
             if meaning_of(name, now) != meaning_of(name, originals[name])
         },
+        digest=hashlib.sha256(b"".join(map(Path.read_bytes, modules))).hexdigest()[:12],
     )
 
 

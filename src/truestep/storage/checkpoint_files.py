@@ -82,6 +82,11 @@ def find_checkpoint(run: Path, which: str | None = None) -> Path:
     return found[0]
 
 
+def folder_of(checkpoint: Path) -> Path | None:
+    """The run that it lies in, unless it was taken out of that."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
+
+
 def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights that evaluation used: the EMA, if there is one."""
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]

@@ -3,7 +3,7 @@
 import json
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -33,6 +33,11 @@ def read_versioned(path: Path) -> dict[str, Any]:
     content = read_json(path)
     check_format(content, path)
     return content
+
+
+def first_start(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run.json; empty if that is lost."""
+    return (record.get("starts") or [{}])[0]
 
 
 class RunFolder:
@@ -74,11 +79,17 @@ class RunFolder:
         return bool(self.summary().get("step")) or any(self.checkpoints.glob("*.pt"))
 
     def config(self) -> dict[str, Any]:
+        if "trainer" not in (config := self.settings()):
+            raise UsageError(f"{self.config_file} is not the config of a truestep run.")
+        return config
+
+    def settings(self) -> dict[str, Any]:
+        """Whatever config.yaml says, which is enough to list or compare the run."""
         try:
             config = _read_yaml(self.config_file.read_bytes())
         except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"{self.config_file} can't be read: {error}") from error
-        if not isinstance(config, dict) or "trainer" not in config:
+        if not (isinstance(config, dict) and config):
             raise UsageError(f"{self.config_file} is not the config of a truestep run.")
         return config
 
@@ -88,6 +99,8 @@ class RunFolder:
     def current_summary(self) -> dict[str, Any]:
         """The summary, corrected for a run that died without a word or hasn't begun."""
         summary = self.summary()
+        if not summary.get("status") and self.summary_file.exists():
+            return {"step": 0, "status": "failed", "reason": f"{self.summary_file} is damaged."}
         if summary.get("status", "running") == "running" and not is_locked(self.path):
             began = bool(summary) or self.config_file.exists()
             reason = "It was killed before it could say so." if began else "It has not started."

@@ -11,7 +11,7 @@ from typing import Any
 from truestep.errors import UsageError
 from truestep.formatting import nearby
 from truestep.keys import flatten, key_of, quoted, show
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.run_folder import RunFolder, first_start
 
 REPLICATE_KEYS = ("seed", "data.split_seed")  # runs that differ only in these are one setting
 
@@ -44,6 +44,10 @@ class Trial:
         return tuple(self.value(key) for key in REPLICATE_KEYS)
 
     @property
+    def first_start(self) -> dict[str, Any]:
+        return first_start(self.record)
+
+    @property
     def fingerprint(self) -> dict[str, str] | None:
         return self.record.get("data", {}).get("fingerprint")
 
@@ -59,6 +63,9 @@ class Trial:
     def setting(self, key: str) -> str:
         """The value, or the interpolation by which it only follows another key or the folder."""
         typed = {key_of(override): _unescaped(override) for override in self.overrides}.get(key, "")
+        if re.fullmatch(r"data\.\w*path", key) and typed and "${" not in typed:
+            # As typed, since the config has it as seen from where the checkout was.
+            return os.path.abspath(str(parsed_value(typed.partition("=")[2])))  # noqa: PTH100
         follows = "${" in typed and "${oc.env:" not in typed
         return typed.partition("=")[2] if follows else show(self.value(key))
 
@@ -89,7 +96,7 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
     """A folder that is damaged counts as failed."""
     try:
         record, summary = folder.record(), folder.current_summary()
-        config = flatten(folder.config()) if folder.config_file.is_file() else {}
+        config = flatten(folder.settings()) if folder.config_file.is_file() else {}
     except UsageError as problem:
         record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}
     return Trial(name, folder, overrides or record.get("overrides", []), summary, config, record)

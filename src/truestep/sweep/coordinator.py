@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,13 +24,17 @@ from truestep.options import OnResume
 from truestep.run.job import Job
 from truestep.signals import StopRequest
 from truestep.snapshot.code_copy import CodeCopy
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.files import read_json
+from truestep.storage.run_folder import RunFolder, first_start
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.sweep.hydra_job import make_job, objective
+from truestep.sweep.sweep_code import with_unforeseen
 from truestep.sweep.trial import run_trial
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
+
+log = logging.getLogger(__name__)
 
 LONGEST_NAME = 120
 Runner = Callable[[Sequence[Job], StopRequest], Iterator[tuple[Job, dict[str, Any]]]]
@@ -54,6 +60,9 @@ class Sweep:
         self.code: CodeCopy | None = None  # which all trials run
         self._composer, self._command = composer, command
         self._names = {name.rpartition("-")[2]: name for name in self.folder.plan()["trials"]}
+        records = [RunFolder(folder / name) for name in self.folder.plan()["trials"]]
+        began = {first_start(read_json(run.record_file)).get("directory", "") for run in records}
+        self._earlier_directories = sorted(began - {"", str(Path.cwd())})
         self._jobs: dict[tuple[Any, ...], Job] = {}
         self._started, self._trained = time.monotonic(), 0
 
@@ -128,6 +137,11 @@ class Sweep:
                 identity[key] = value
         if name := self._names.get(_digest(identity)):  # older sweeps counted all keys by value
             return name
+        movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
+        for directory in self._earlier_directories:  # the checkout has moved, with its data
+            then = {key: _as_seen_from(directory, identity[key]) for key in movable}
+            if name := self._names.get(_digest(identity | then | expressions)):
+                return name
         digest = _digest(identity | expressions)
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
@@ -136,7 +150,18 @@ class Sweep:
     def use_code(self, code: CodeCopy) -> None:
         self.code = code
         for job in self._jobs.values():
-            job.code = code
+            job.code = replace(code, unused=job.code.unused) if job.code else code
+
+    def _take_in_unforeseen(self, job: Job) -> None:
+        """So that the trials which are yet to start run the same version of such a module."""
+        from truestep.run.run_code import about_unforeseen
+
+        if self.code is None or (code := with_unforeseen(self.code, job.folder)) is self.code:
+            return
+        if is_main_rank():
+            log.warning(about_unforeseen(sorted(code.files.keys() - self.code.files.keys())))
+            code.write(code.folder or self.folder.path)
+        self.use_code(code)
 
     def plan(self, jobs: Sequence[Job]) -> None:
         trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
@@ -156,6 +181,7 @@ class Sweep:
             status += " earlier"
         else:
             self._trained += 1
+            self._take_in_unforeseen(job)
         if is_main_rank():
             say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary)}")
         return objective(job, summary)
@@ -167,6 +193,11 @@ class Sweep:
         left = (time.monotonic() - self._started) / max(1, self._trained) * (self.total - done)
         minutes, seconds = divmod(round(left), 60)
         return f"[{done:>{len(str(self.total))}}/{self.total}, {minutes}:{seconds:02} left]"
+
+
+def _as_seen_from(directory: str, path: Any) -> Any:
+    is_here = isinstance(path, str) and Path(path).is_relative_to(Path.cwd())
+    return str(directory / Path(path).relative_to(Path.cwd())) if is_here else path
 
 
 def _digest(identity: dict[str, Any]) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 from truestep.config.changes import changes_between
 from truestep.config.schema import Config, parse_config
 from truestep.errors import UsageError, listed
+from truestep.keys import flatten
 from truestep.options import OnResume
+from truestep.reports.versions import asked_data
 from truestep.run import components
 from truestep.run.data_changes import changed_data
 from truestep.run.job import Job
@@ -53,11 +55,14 @@ def refuse_shared_folders(jobs: Sequence[Job]) -> None:
 
 def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
     """New trials are ranked beside the earlier ones, so one of those is asked for each source."""
-    unasked = {_data_of(job.config): job for job in jobs}
+    unasked = {_data_of(job.config, job.directory): job for job in jobs}
     for trial in folder.trials():
         if not (unasked and trial.config and trial.folder.has_trained()):
             continue
-        if job := unasked.pop(_data_of(parse_config(trial.folder.config())), None):
+        began = trial.first_start.get("directory", "")
+        earlier = parse_config(trial.folder.config())
+        jobs_of_it = [unasked.pop(_data_of(earlier, place), None) for place in (began, Path.cwd())]
+        if job := next(filter(None, jobs_of_it), None):
             with (
                 as_in_job(job.config.plain(), job.hydra, trial.folder.path),
                 importable_from(job.directory),
@@ -71,10 +76,8 @@ def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
                 )
 
 
-def _data_of(config: Config) -> str:
-    """Files are the same for any split, while generated data follows the split's seed."""
-    free = {"num_workers", "split_seed"} if config.data.paths() else {"num_workers"}
-    return repr(config.data.model_dump(exclude=free))
+def _data_of(config: Config, directory: str | Path) -> str:
+    return asked_data(flatten(config.plain()), directory)
 
 
 def _check_modules_exist(job: Job) -> None:

@@ -8,10 +8,16 @@ from typing import Any
 
 from truestep.errors import UsageError, listed
 from truestep.formatting import nearby
-from truestep.snapshot.code_copy import CodeCopy, latest_copy, next_copy_in
+from truestep.run.job import Job
+from truestep.snapshot.code_copy import CodeCopy, latest_copy, manifests_in, next_copy_in
 from truestep.snapshot.config_files import config_files
-from truestep.snapshot.differences import changed_configs, changed_in_truestep, changed_modules
-from truestep.snapshot.discovery import collect
+from truestep.snapshot.differences import (
+    changed_configs,
+    changed_in_truestep,
+    changed_modules,
+    refuse_changed_paths,
+)
+from truestep.snapshot.discovery import collect, dotted_names
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.user_code import importable_from
@@ -35,6 +41,8 @@ def choose_code(
         for hydra in hydras:
             current = current.extended(config_files(hydra))
         saved = latest_copy(folder.path)
+        for name in folder.plan()["trials"] if saved else ():
+            saved = saved and with_unforeseen(saved, folder.path / name)
         changed = changed_modules(saved) + changed_configs(saved, current) if saved else []
     if saved is None:
         if asked == "saved" and has_results(folder):
@@ -47,6 +55,7 @@ def choose_code(
             f"Put back what {saved.folder} records, or accept them with code=current."
         )
     if asked == "saved" or not (changed or edited):
+        refuse_changed_paths(saved)
         return saved.extended(current)
     if asked is None and has_results(folder):
         raise UsageError(
@@ -55,3 +64,25 @@ def choose_code(
             "  code=current  to run them with today's code, as settings of their own."
         )
     return replace(current, folder=next_copy_in(folder.path))
+
+
+def with_unforeseen(code: CodeCopy, trial: Path) -> CodeCopy:
+    """With the modules that only running this trial revealed, if it ran this code."""
+    names = {name for manifest in manifests_in(trial)[-1:] for name in manifest.get("files", {})}
+    own = latest_copy(trial) if names - code.files.keys() else None
+    return code.extended(own) if own and not code.differing_files(own) else code
+
+
+def mark_unused_files(jobs: Sequence[Job]) -> None:
+    """An edit to a file that only other trials need doesn't make a trial's code another."""
+    needs: dict[str, set[str]] = {}
+    kinds = []
+    with importable_from(Path.cwd()):
+        for job in jobs:
+            names = list(dotted_names(job.config.plain()))
+            kinds.append(kind := repr([names, job.hydra["runtime"]["choices"]]))
+            if kind not in needs:
+                needs[kind] = {*collect(names).files, *config_files(job.hydra).files}
+    for job, kind in zip(jobs, kinds, strict=True):
+        unused = frozenset().union(*needs.values()) - needs[kind]
+        job.code = job.code and replace(job.code, unused=unused)
