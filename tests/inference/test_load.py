@@ -81,6 +81,14 @@ def test_what_a_name_cannot_rebuild_is_asked_for():
     )
 
 
+def test_a_model_with_other_settings_is_named(caplog):
+    folder = fit(net()).folder
+    truestep.load(folder, net())
+    assert not caplog.text
+    truestep.load(folder, nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
+    assert "other layers or settings" in caplog.text
+
+
 def test_a_collate_function_and_a_task_are_found_by_their_names():
     items = [torch.randint(1, 7, (n,)) for n in range(3, 12)]
     result = fit(parts.Tagger(), items, task=parts.PerToken(), collate=parts.pad)

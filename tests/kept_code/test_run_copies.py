@@ -17,6 +17,7 @@ from support import ROOT, TINY, Run, assert_same_run, contents, environment, lar
 from support.checkout import FILES, MINE, edit, forget, write
 from support.tables import write_clean
 from truestep.snapshot import discovery
+from truestep.snapshot.meaning import meaning_of
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -220,3 +221,84 @@ def test_an_edit_to_truestep_is_kept_as_a_patch_and_a_newer_truestep_is_no_chang
     for words in (["add", "."], ["commit", "-m", "Newer"]):
         git(*words)
     assert changed() == "[]"
+
+
+LOADS_BY_PATH = """
+import importlib.util
+spec = importlib.util.spec_from_file_location("bent", Path(__file__).parent / "plugins" / {})
+spec.loader.exec_module(importlib.util.module_from_spec(spec))
+"""
+
+
+@pytest.mark.parametrize("name", ["'bent.py'", "f'{spec_name}.py'"])
+def test_a_file_that_is_loaded_by_its_path_is_kept_and_compared(train, cli, name):
+    lines = "spec_name = 'bent'" + LOADS_BY_PATH.format(name)
+    write({"nets.py": FILES["nets.py"] + lines, "plugins/bent.py": "A = 1"})
+    run = train(*MINE)
+    assert "by-path/plugins/bent.py" in copied(run) and "by-path/unused.py" not in copied(run)
+    assert "same bits" in cli("rerun", run.path)
+    edit("plugins/bent.py", "1", "2")
+    assert "plugins/bent.py" in cli("evaluate", run.path)
+    for command in (("rerun", run.path), ("evaluate", run.path, "--code=saved")):
+        assert "plugins/bent.py has changed, and is loaded by its path" in cli(*command, expect=2)
+
+
+def test_a_module_that_is_edited_before_its_late_import_runs_as_it_was_copied(train):
+    whole = train(*MINE)
+    write({"nets.py": FILES["nets.py"] + "Path('parts/constants.py').write_text('FACTOR = 0.0')"})
+    run = train(*MINE)
+    assert_same_run(run, whole)
+    assert (run.path / "code/parts/constants.py").read_text() == FILES["parts/constants.py"]
+
+
+def test_a_copied_checkout_uses_its_own_code(train, cli, monkeypatch, tmp_path_factory):
+    train(*MINE, folder=Path("first"))
+    forget()
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("other") / "checkout"))
+    assert "Warning" not in cli("evaluate", "first")
+    edit()
+    assert "parts/constants.py" in cli("evaluate", "first")
+    assert "parts/constants.py" in cli("train", "resume=first", "trainer.epochs=3")
+
+
+def test_saved_code_is_that_which_made_the_checkpoint(train, resume, cli):
+    run = train(*MINE, "optimizer.lr=0.1")
+    before = cli("evaluate", run.path, "--json")
+    edit(new="-100.0")
+    assert resume(run, "trainer.max_steps=13").summary["best"]["step"] <= 12
+    assert cli("evaluate", run.path, "--json", "--code=saved") == before
+    assert "Warning" not in cli("evaluate", run.path, "--checkpoint=last", "--code=saved")
+
+
+def test_fit_names_other_first_weights_and_refuses_an_edited_helper(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path.cwd())
+    helper = "\nSLOPE = 2\ndef scaled(x):\n    return SLOPE * x\n"
+    write({"nets.py": FILES["nets.py"].replace("from parts.scaling import scaled", "") + helper})
+
+    def fit_from(seed):
+        torch.manual_seed(seed)
+        fit(__import__("nets").Net(2, 1))
+        return "".join(capsys.readouterr())
+
+    assert "other weights" not in fit_from(0) + fit_from(0)
+    assert "began with other weights" in fit_from(1)
+    for old, new in (("SLOPE = 2", "SLOPE = 3"), ("3\ndef scaled(x):", "2\ndef scaled(x, y=0):")):
+        edit("nets.py", old, new)
+        with pytest.raises(truestep.UsageError, match="its code has changed"):
+            fit_from(0)
+
+
+@pytest.mark.parametrize(
+    "line", ["SEED = 1", "for seed in range(1): pass", "f(seed=1)", "{'seed': 1}", "manual_seed(1)"]
+)
+def test_only_seeds_are_left_out_of_the_meaning_without_seeds(line):
+    def is_the_same(text):
+        texts = (text, text.replace("1", "2"))
+        return len({meaning_of("a.py", one, with_seeds=False) for one in texts}) == 1
+
+    assert is_the_same(line) and not is_the_same(line.lower().replace("seed", "speed"))
+
+
+def test_numbers_in_a_config_file_count_by_their_value():
+    meanings = [meaning_of("a.yaml", f"a: [{v}]") for v in ("1e-3, 1", "0.001, 1.0", "0.002, 1")]
+    assert meanings[0] == meanings[1] != meanings[2]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import TINY, Run, assert_same_run, contents
-from support.checkout import FILES, MINE, edit, write
+from support.checkout import FILES, MINE, edit, forget, write
 from support.tables import write_clean
 
 pytestmark = pytest.mark.usefixtures("checkout")
@@ -102,9 +102,40 @@ def test_a_copy_reads_its_packages_data_and_leaves_out_its_neighbours(sweep):
 
 def test_every_trial_keeps_a_module_that_no_import_statement_names(sweep):
     write({"nets.py": FILES["nets.py"] + "exec('import unused')"})
-    sweep(*MINE, "seed=0,1")
+    assert sweep(*MINE, "seed=0,1").count("lacks unused.py") == 1
     assert (trial(1).path / "code/unused.py").exists()
-    assert "lacks unused.py" in trial(1).summary["warnings"][0]
+    write({"unused.py": "A = 1"})
+    assert "unused.py" in sweep(*MINE, "seed=2", expect=2)
+
+
+def test_saved_code_needs_none_of_the_users_files(sweep):
+    sweep(*MINE, "seed=0")
+    for name in ("conf", "parts"):
+        shutil.rmtree(name)
+    forget()
+    sweep(*MINE, "seed=0,1", "code=saved")
+    assert [row["status"] for row in rows()] == ["finished"] * 2
+
+
+def test_an_edit_splits_only_the_settings_that_use_the_file(sweep):
+    both = ("model=mine,mlp", "experiment=short")
+    sweep(*both, "seed=0")
+    edit()
+    sweep(*both, "seed=1", "code=current")
+    versions = [(row["model"], row["code"]) for row in rows()]
+    assert versions == [("mine", "A"), ("mlp", "A"), ("mine", "B"), ("mlp", "A")]
+
+
+def test_a_sweep_goes_on_in_a_moved_checkout(sweep, at_step, monkeypatch, tmp_path_factory):
+    data = ("data=csv", f"data.path={write_clean(Path('b.csv'))}", "data.target=species", *TINY[1:])
+    sweep(*data, "seed=0")
+    at_step(2)
+    sweep(*data, "seed=0,1", expect=75)
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("other") / "checkout"))
+    assert sweep(*data, "seed=0,1,2").count("finished earlier") == 1
+    assert [row["status"] for row in rows()] == ["finished"] * 3 and "data.path" not in rows()[0]
+    Path("b.csv").write_text("\n".join(Path("b.csv").read_text().splitlines()[:-1]))
+    assert "data has changed" in sweep(*data, "seed=3", expect=2)
 
 
 def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli):

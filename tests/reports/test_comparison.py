@@ -21,6 +21,7 @@ from truestep.options import OnResume
 from truestep.reports.config_differences import is_free
 from truestep.reports.significance import Verdict, lead_of
 from truestep.snapshot.code_copy import CodeCopy, SourceFile
+from truestep.snapshot.own_source import OwnEdits
 
 
 def made(folder, loss, status="finished", test=0.5, data="abc", code=None, **keys):
@@ -102,6 +103,42 @@ def test_other_data_or_code_makes_another_setting_and_is_said(compared, cli):
     assert len(result["settings"]) == 3
 
 
+def test_numbers_count_by_value_and_other_generated_data_has_no_winner(compared):
+    setting("a", LOW, model__scale=1, data__name="spiral", data__noise=0.1)
+    made("runs/more", 1.1, seed=3, model__scale=1.0, data__name="spiral", data__noise=0.1)
+    setting("b", HIGH, model__scale=2, data__name="spiral", data__noise=0.1)
+    assert [one["count"] for one in compared()["settings"]] == [4, 3] and compared()["winner"]
+    setting("c", [3, 4, 5], model__scale=2, data__name="spiral", data__noise=0.5)
+    assert "validation data differ" in compared()["notes"][0] and not compared()["winner"]
+
+
+def test_an_edit_to_truestep_is_the_same_code_once_it_is_committed(compared):
+    edited = {"src/truestep/engine/loop.py": "1"}
+    own = [
+        OwnEdits("a", digest="old"),
+        OwnEdits("a", "", edited, "new"),
+        OwnEdits("b", digest="new"),
+    ]
+    own.append(OwnEdits("b", "", {"conf/experiment/unused.yaml": "1"}, "new"))
+    for seed, edits in enumerate(own):
+        made(f"runs/{seed}", seed, seed=seed)
+        CodeCopy({}, edits).write(Path(f"runs/{seed}/code"))
+    assert [one["count"] for one in compared()["settings"]] == [1, 3]
+
+
+def test_a_damaged_summary_is_named(cli):
+    made("runs/a", 1.0)
+    Path("runs/a/summary.json").write_text('{"status": "finished",}')
+    assert "summary.json is damaged" in json.loads(cli("ls", "runs", "--json"))[0]["reason"]
+
+
+def test_a_config_needs_no_particular_key(compared):
+    setting("a", LOW)
+    for file in Path("runs").rglob("config.yaml"):
+        file.write_text(f"seed: {file.parent.name}\nrate: 1e-3\n")
+    assert compared()["settings"][0]["count"] == 3
+
+
 AWKWARD = ["a_b & 50% #1 {x} $y$", "\\input{/etc/hostname} ~^ <b>|*", "[=1+1]--é"]
 
 
@@ -179,7 +216,9 @@ def test_ls_filters_by_value_and_imports_no_torch(cli):
     Path("runs/damaged/config.yaml").write_text("{")
 
     def folders(*filters):
-        return sorted(one["folder"] for one in json.loads(cli("ls", "runs", "--json", *filters)))
+        listing, warning = cli("ls", "runs", "--json", *filters).splitlines()
+        assert "damaged/config.yaml can't be read" in warning
+        return sorted(one["folder"] for one in json.loads(listing))
 
     assert len(folders()) == 7 and folders("status=failed") == ["runs/damaged"]
     assert folders("optimizer.lr=1e-3", "seed=0,2") == ["runs/a/0", "runs/a/2"]
