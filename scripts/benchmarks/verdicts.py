@@ -4,7 +4,7 @@ import numpy as np
 
 from truestep.reports.significance import Verdict
 
-COMPARISONS = 1000
+COMPARISONS = 10_000
 SEEDS = (2, 3, 5, 10)
 
 
