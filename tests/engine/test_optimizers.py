@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import TINY, assert_same_bits, largest_difference, parts
 from support.engine import trainer_for
-from truestep.optim import adam
+from truestep.optim import adam, muon
 
 
 def groups_by_name(run):
@@ -70,8 +70,14 @@ def test_an_optimizer_is_named_by_its_target_alone(train, refused):
     assert "sparse gradients" in refused("optimizer._target_=torch.optim.SparseAdam")
 
 
-def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest():
-    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+@pytest.mark.parametrize("width", [5, 12])
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest(monkeypatch, has_bf16, width):
+    monkeypatch.setattr(muon, "has_bf16", lambda _: has_bf16)
+    if not has_bf16:  # PyTorch's own, without its cast
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    layers = nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 1)
+    model = nn.Sequential(*layers)
     reference, x, y = copy.deepcopy(model), torch.randn(8, 3), torch.randn(8, 1)
     rest = [p for p in reference.parameters() if p is not reference[2].weight]
     optimizers = [

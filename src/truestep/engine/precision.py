@@ -29,13 +29,19 @@ class PrecisionConfig(Option):
 
 def fastest_format(device: torch.device) -> str:
     """Of those that the device computes natively."""
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    if capability >= (8, 0) or (device.type == "cpu" and _cpu_has_bf16()):
+    if has_bf16(device):
         return "bf16"
-    if capability >= (7, 0):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):
         return "fp16"
     log.info(f"precision=amp: no 16-bit format is faster on this {device.type}, so fp32 is used.")
     return "fp32"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Elsewhere it is emulated, and many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and _cpu_has_bf16()
 
 
 def _cpu_has_bf16() -> bool:

@@ -1,12 +1,14 @@
 """Muon on the hidden matrices and AdamW on the rest, as one optimizer."""
 
 import logging
+import math
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.engine.precision import has_bf16
 from truestep.engine.replica import Replica
 from truestep.optim.optimizer_config import Betas, OptimizerConfig
 from truestep.options import Applied, Fraction, NonNegative, Positive
@@ -71,4 +73,33 @@ class MuonWithAdamW(Optimizer):
             optimizer.param_groups = [
                 optimizer.defaults | group for group in self.param_groups if group["muon"] == wanted
             ]
-            optimizer.step()
+            if wanted and not has_bf16(self.param_groups[0]["params"][0].device):
+                _step_in_fp32(optimizer)
+            else:
+                optimizer.step()
+
+
+@torch.no_grad()
+def _step_in_fp32(muon: Optimizer) -> None:
+    """What `torch.optim.Muon.step` does, with its state. That one always works in bf16."""
+    for group in muon.param_groups:
+        lr, momentum = group["lr"], group["momentum"]
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            state = muon.state[weight]
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(weight.grad)
+            average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+            update = _orthogonalised(weight.grad.lerp(average, momentum).float(), group)
+            weight.mul_(1 - lr * group["weight_decay"])
+            weight.add_(update, alpha=-lr * math.sqrt(max(1, weight.size(0) / weight.size(1))))
+
+
+def _orthogonalised(matrix: Tensor, group: dict[str, Any]) -> Tensor:
+    """By Newton-Schulz iteration, on the side with the smaller Gram matrix."""
+    is_tall = matrix.size(0) > matrix.size(1)
+    a, b, c = group["ns_coefficients"]
+    x = (matrix.T if is_tall else matrix) / matrix.norm().clamp(min=group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if is_tall else x
