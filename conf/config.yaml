@@ -32,7 +32,7 @@ trainer:
   micro_batch_size: null # most examples per forward pass on one rank; auto halves on out-of-memory
   virtual_ranks: null # fixed parts of a batch: dropout and BatchNorm then ignore the real ranks
   eval_batch_size: auto # over all ranks; auto is up to four times batch_size
-  clip_norm: 1.0 # limit on the gradient's global L2 norm; null is off
+  clip_norm: 1.0 # limit on the gradient's global L2 norm; auto follows recent norms; null is off
   log_every: 10 # updates between lines of metrics.jsonl
   eval_every: null # updates between evaluations; null is once per epoch
   sample_every: null # updates between calls of a task's samples(); null is four times in a run

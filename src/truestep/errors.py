@@ -16,6 +16,10 @@ class Interrupted(Exception):
     """The run was asked to stop, and can be resumed."""
 
 
+class Paused(Interrupted):
+    """A trial has come as far as its sweeper asked."""
+
+
 class AnotherRankFailed(Exception):
     """This rank ends because of another, which shows the error."""
 

@@ -12,9 +12,8 @@ from hydra_plugins.hydra_submitit_launcher import submitit_launcher
 from omegaconf import open_dict
 
 
-def _launch(launcher: Any, batch: Sequence[Sequence[str]], first: int, run: Any) -> list[JobReturn]:
-    configs = _configs(launcher, batch, first)
-    return _results(batch, launcher.task_function.launch(configs, run))
+def _launch(launcher: Any, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+    return _results(batch, launcher.task_function.launch(_configs(launcher, batch, first)))
 
 
 def _configs(launcher: Any, batch: Sequence[Sequence[str]], first: int) -> list[Any]:
@@ -44,8 +43,7 @@ class InTurn(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
-        configs = _configs(self, job_overrides, initial_job_idx)
-        return _results(job_overrides, [self.task_function(config) for config in configs])
+        return _launch(self, job_overrides, initial_job_idx)
 
 
 class Parallel(Launcher):
@@ -56,22 +54,27 @@ class Parallel(Launcher):
         from truestep.sweep.local import WorkerPool
 
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
-        self._workers = WorkerPool(self._count)
-        task_function.cleanup.callback(self._workers.close)
+        workers = WorkerPool(self._count)
+        task_function.cleanup.callback(workers.close)
+        task_function.runner = workers.run
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
-        return _launch(self, job_overrides, initial_job_idx, self._workers.run)
+        return _launch(self, job_overrides, initial_job_idx)
 
 
 class Slurm(submitit_launcher.SlurmLauncher):
     """Hydra's submitit launcher with its settings. That one's way of waiting never ends on a
     cluster without accounting, and its tasks don't save before they are requeued."""
 
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        from truestep.sweep.slurm import run_array
+
+        super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        task_function.runner = partial(run_array, self.params)
+
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
-        from truestep.sweep.slurm import run_array
-
-        return _launch(self, job_overrides, initial_job_idx, partial(run_array, self.params))
+        return _launch(self, job_overrides, initial_job_idx)

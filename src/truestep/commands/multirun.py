@@ -2,21 +2,23 @@
 
 import re
 import shlex
-from contextlib import suppress
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from truestep.commands.report import report_sweep
 from truestep.config.compose import Composer, typed_overrides, unresolved
-from truestep.config.hydra_internals import cache_trial_configs, expand_grid
+from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
 from truestep.console import say
-from truestep.environment import is_main_rank, world_size
+from truestep.environment import importing_for_good, is_main_rank, world_size
 from truestep.errors import UsageError
 from truestep.formatting import counted, nearby
 from truestep.keys import key_of, quoted
@@ -28,10 +30,11 @@ from truestep.snapshot.importing import running
 from truestep.storage.lock import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.grid import checked_jobs, grid_of, run_grid
 from truestep.sweep.sweep_code import choose_code, mark_unused_files
-from truestep.sweep.trial import blaming
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
+OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 
 
 def multirun(
@@ -62,19 +65,9 @@ def multirun(
     composer.flags += [o for o in overrides if key_of(o).startswith(("hydra.search", "hydra.job."))]
     cache_trial_configs(composer.hydra, master)
 
-    jobs = []
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
-        with composer.explaining(overrides):
-            grid = expand_grid(list(by_key.values()))
-        if not grid:
-            sweeps = [override for override in by_key.values() if override.is_sweep_override()]
-            empty = next(o for o in sweeps if not list(o.sweep_string_iterator()))
-            raise UsageError(
-                f"{empty.input_line} gives no values, so there is no trial. "
-                "A range leaves out its end, and a glob must match an option."
-            )
-        jobs = [_checked_trial(sweep, composer, master, *trial) for trial in enumerate(grid)]
-        sweep.total = len({job.folder for job in jobs})
+        overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
+    jobs, size = _prepare_sweeper(sweep, composer, master, list(by_key.values()))
     sweep.use_code(code := _code_of_trials(sweep, asked, master, jobs))
     mark_unused_files(jobs)
     with sweep.cleanup as stack:
@@ -83,16 +76,51 @@ def multirun(
         if is_main_rank():
             stack.enter_context(FolderLock(folder)).sign()
             code.write(code.folder or folder)
-        sweep.plan(jobs)
-        if is_main_rank():
-            size = counted(sweep.total, "trial") if sweep.total else "a sweep"
             say(f"truestep: {size} in {nearby(folder)}")
-        with suppress(SweepStopped):
-            try:
-                composer.hydra.multirun(composer.config_name, sweep, overrides)
-            except HydraException as error:
-                raise UsageError(str(error)) from error
-        return _conclude(sweep, command, jobs)
+        try:
+            composer.hydra.multirun(composer.config_name, sweep, overrides)
+        except SweepStopped:
+            return _conclude(sweep, command, jobs, is_cut_short=True)
+        except HydraException as error:
+            raise UsageError(str(error)) from error
+        return _conclude(sweep, command, jobs, is_cut_short=False)
+
+
+def _prepare_sweeper(
+    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
+) -> tuple[list[Job], str]:
+    """Returns the jobs that can be checked ahead, and the sweep's size in words."""
+    node = master.hydra.sweeper
+    if node._target_.endswith(".BasicSweeper"):
+        jobs = checked_jobs(sweep, master, grid_of(composer, overrides))
+        if node.max_batch_size is not None and node.max_batch_size < 1:
+            raise UsageError("hydra.sweeper.max_batch_size must be above 0, or null.")
+        sweep.conduct = partial(run_grid, sweep, jobs, node.max_batch_size)
+        return jobs, counted(len({job.folder for job in jobs}), "trial")
+    if not node._target_.startswith(OWN_SWEEPERS):
+        return [], "a sweep"
+    with importing_for_good("torch" not in sys.modules):
+        from truestep.config.sweeper_settings import (
+            HalvingSettings,
+            SearchSettings,
+            sweeper_settings,
+        )
+        from truestep.sweep.halving import refuse_unranked, run_halving
+
+    if node._target_.endswith(".Halving"):
+        settings = sweeper_settings(HalvingSettings, node)
+        refuse_unranked(
+            jobs := checked_jobs(sweep, master, grid_of(composer, overrides)), "halving"
+        )
+        sweep.conduct = partial(run_halving, sweep, jobs, settings)
+        return jobs, f"halving a grid of {counted(len({job.folder for job in jobs}), 'trial')}"
+    from truestep.sweep.search import Search
+
+    settings = sweeper_settings(SearchSettings, node)
+    search = Search(sweep, composer, master, overrides, settings)
+    refuse_unranked(jobs := search.sample_jobs(), "search")
+    sweep.conduct = search.run
+    return jobs, f"a search with {counted(settings.trials, 'trial')}"
 
 
 def _asked_code(master: DictConfig, overrides: list[str]) -> str | None:
@@ -116,9 +144,9 @@ def _code_of_trials(
 
 
 def _screen(sweep: Sweep, master: DictConfig, jobs: list[Job], *, run_here: bool) -> None:
-    if not jobs:
-        return
     from truestep.sweep import screening  # it needs torch
+
+    sweep.cleanup.callback(screening.forget_checks)
 
     if OmegaConf.is_interpolation(master.hydra.sweep, "subdir") or master.hydra.sweep.subdir != ".":
         screening.refuse_shared_folders(jobs)
@@ -144,26 +172,14 @@ def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder:
         require_sbatch()
 
 
-def _checked_trial(
-    sweep: Sweep, composer: Composer, master: DictConfig, index: int, trial: list[str]
-) -> Job:
-    if sweep.stop and world_size() == 1:
-        raise KeyboardInterrupt
-    with blaming(" ".join(override for override in trial if key_of(override) in sweep.swept)):
-        with composer.explaining(trial):
-            composed = composer.hydra.config_loader.load_sweep_config(master, trial)
-        composed.hydra.job.id = composed.hydra.job.num = index
-        return sweep.job_from(composed)
-
-
 def _ranks_per_trial(master: DictConfig) -> int:
     launcher = master.hydra.launcher
     return world_size() * launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
 
 
-def _conclude(sweep: Sweep, command: str, jobs: list[Job]) -> int:
+def _conclude(sweep: Sweep, command: str, jobs: list[Job], *, is_cut_short: bool) -> int:
     statuses = set(sweep.statuses.values())
-    is_incomplete = "interrupted" in statuses or len(sweep.statuses) < (sweep.total or 1)
+    is_incomplete = is_cut_short or "interrupted" in statuses or not sweep.is_whole
     if is_main_rank() and not sweep.stop:  # which is in a hurry
         report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
     if is_main_rank() and is_incomplete:

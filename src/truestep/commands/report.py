@@ -1,5 +1,6 @@
 """The `report` command, and the end of a sweep. Nothing here imports torch."""
 
+import shlex
 from pathlib import Path
 
 from truestep.console import say, table_text
@@ -58,11 +59,11 @@ def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:
         say(f"- {sentence}")
     if command := ranking.rerun_command():
         say(f"To run the best setting again:\n  {command}")
+    if with_page and ranking.best:
+        leader = shlex.quote(str(nearby(ranking.best.finished[0].folder.path)))
+        say(f"To draw the page of its first trial:\n  truestep report {leader}")
     if with_page:
-        from truestep.reports.run_page import write_run_page
         from truestep.reports.sweep_page import write_sweep_page
 
-        if ranking.best and (leader := ranking.best.finished[0]).config:
-            write_run_page(leader.folder)  # the other trials keep their brief pages
         write_sweep_page(ranking, sentences)
     say(f"Report: {nearby(folder.report_file if with_page else folder.table_file)}")

@@ -134,9 +134,11 @@ class Composer:
 
     def plain(self, composed: DictConfig) -> dict[str, Any]:
         HydraConfig.instance().set_config(composed)  # for ${hydra:...}
-        own = _without_hydra(composed)
-        with self.explaining([]), env_override(composed.hydra.job.env_set):
-            plain: Any = OmegaConf.to_container(own, resolve=True)
+        plain: Any = _as_written(composed)
+        if "${" in str(plain):
+            own = OmegaConf.masked_copy(composed, list(plain))
+            with self.explaining([]), env_override(composed.hydra.job.env_set):
+                plain = OmegaConf.to_container(own, resolve=True)
         return without_missing(plain)
 
     @contextmanager
@@ -188,12 +190,15 @@ class Composer:
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:
     """The config as written, by dotted key, without Hydra's own node."""
-    written: Any = OmegaConf.to_container(_without_hydra(composed))
-    return flatten(written)
+    return flatten(_as_written(composed))
 
 
-def _without_hydra(composed: DictConfig) -> DictConfig:
-    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+def _as_written(composed: DictConfig) -> dict[str, Any]:
+    items = composed.items_ex(resolve=False, keys=[key for key in composed if key != "hydra"])
+    return {
+        str(key): OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+        for key, value in items
+    }
 
 
 def typed_overrides(composed: DictConfig) -> list[str]:

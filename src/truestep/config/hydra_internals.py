@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 __all__ = [
     "Callbacks",
@@ -47,15 +49,36 @@ def expand_grid(overrides: list[Override]) -> list[list[str]]:
 
 
 def cache_trial_configs(hydra: Hydra, master: DictConfig) -> None:
-    """Our check, Hydra's sweeper and the launcher would each spend 0.1 s composing every trial."""
+    """Composing takes a tenth of a second. Trials that choose the same options share that work,
+    and then get their values as Hydra sets them."""
     loader: Any = hydra.config_loader
-    compose = loader.load_sweep_config
+    compose, parser = loader.load_sweep_config, OverridesParser.create()
+    parse = cache(parser.parse_override)
 
     @cache
     def packed(overrides: tuple[str, ...]) -> bytes:
         return pickle.dumps(compose(master, list(overrides)))
 
     def load_sweep_config(master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        return pickle.loads(packed(tuple(sweep_overrides)))
+        parsed = list(map(parse, sweep_overrides))
+        values = [override for override in parsed if _sets_a_value(override)]
+        others = [override for override in parsed if override not in values]
+        if any(isinstance(one.value(), dict) or one.is_delete() for one in others):
+            return compose(master, sweep_overrides)  # their order among the values matters
+        composed = pickle.loads(packed(tuple(one.input_line for one in others)))
+        loader._apply_overrides_to_config(values, composed)
+        own = [override for override in parsed if not override.is_hydra_override()]
+        composed.hydra.overrides.task = [override.input_line for override in own]
+        naming: Any = OmegaConf.to_container(composed.hydra.job.config.override_dirname)
+        composed.hydra.job.override_dirname = get_overrides_dirname(own, **naming)
+        return composed
 
     loader.load_sweep_config = load_sweep_config
+
+
+def _sets_a_value(override: Override) -> bool:
+    """For certain, and doesn't choose an option."""
+    key = override.key_or_group
+    if override.is_hydra_override() or override.package or "/" in key:
+        return False
+    return "." in key or key in ("seed", "report", "device")

@@ -51,7 +51,7 @@ class TrainerConfig(Section):
     micro_batch_size: Free[Count | Auto | None] = None
     virtual_ranks: Count | None = None
     eval_batch_size: Free[Count | Auto] = "auto"
-    clip_norm: Applied[Positive | None] = 1.0
+    clip_norm: Applied[Positive | Auto | None] = 1.0
     log_every: Free[Count] = 10
     eval_every: Applied[Count | None] = None
     sample_every: Free[Count | None] = None
@@ -183,7 +183,7 @@ def parse_config(plain: Mapping[str, Any]) -> Config:
             problems.append(str(problem))
     if problems:
         raise UsageError("\n".join(problems))
-    config = _validated(Config, values, "", plain)
+    config = validated(Config, values, "", plain)
     config.check()
     return config
 
@@ -196,17 +196,17 @@ def _parse_section(key: str, plain: Mapping[str, Any]) -> Section:
         raise UsageError(f"{key} is a group of keys, not a value. Set one of them: {key}.KEY=…")
     values = dict(section or {})
     if key in SECTIONS:
-        return _validated(SECTIONS[key], values, f"{key}.", plain)
+        return validated(SECTIONS[key], values, f"{key}.", plain)
     options = list(GROUPS[key])
     name = values.setdefault("name", "custom" if "_target_" in values else options[0])
     if "_target_" in values and name not in options:  # the constructor's own `name`
         values |= {NAME_ARGUMENT: name, "name": "custom"}
     if values["name"] not in options:
         raise unknown_option(key, str(name), options)
-    return _validated(option_class(key, values["name"]), values, f"{key}.", plain)
+    return validated(option_class(key, values["name"]), values, f"{key}.", plain)
 
 
-def _validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: Any) -> Any:
+def validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: Any) -> Any:
     try:
         return kind.model_validate(values)
     except ValidationError as error:

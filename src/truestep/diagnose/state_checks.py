@@ -20,6 +20,7 @@ from truestep.errors import listed
 from truestep.hooks import hooks_of
 
 FAR_ON = 10**6  # for a counter, so that a warm-up or a switch that depends on it shows
+RESUME_DIFFERS = "No checkpoint holds that, so a resumed run will differ."
 USE_GLOBAL_GENERATORS = (
     "Draw from the global generators of torch, NumPy or Python, which truestep seeds and saves."
 )
@@ -38,8 +39,7 @@ def data_is_repeatable(probe: Probe) -> Iterator[Finding]:
             yield Finding(
                 "fault",
                 listed(names) or f"the {split} dataset",
-                f"An example comes out differently each time, through {cause}. "
-                "No checkpoint holds that, so a resumed run will differ.",
+                f"An example comes out differently each time, through {cause}. {RESUME_DIFFERS}",
                 USE_GLOBAL_GENERATORS,
             )
             break
@@ -120,18 +120,17 @@ def _telling_steps(total: int) -> list[int]:
 def _unsaved(
     counters: list[str], changed: list[str], saved: dict[str, Any], is_unseeded: bool
 ) -> Finding:
-    consequence = "No checkpoint holds that, so a resumed run will differ."
     if is_unseeded:
         evidence = "Equal passes differ, through an unseeded generator or state outside the two."
         place = "the model or the task"
-        return Finding("fault", place, f"{evidence} {consequence}", USE_GLOBAL_GENERATORS)
+        return Finding("fault", place, f"{evidence} {RESUME_DIFFERS}", USE_GLOBAL_GENERATORS)
     held = {f"{owner}.{key}" for owner, state in saved.items() for key in state}
     names = counters or [name for name in changed if name not in held]
     mend = (
         "Make it a buffer, or save it in the task's state_dict and load_state_dict. "
         "For random numbers, use the global generators."
     )
-    evidence = f"It changes in training, and the loss depends on it. {consequence}"
+    evidence = f"It changes in training, and the loss depends on it. {RESUME_DIFFERS}"
     return Finding("fault", listed(names, 4) or "the model or the task", evidence, mend)
 
 

@@ -18,7 +18,7 @@ from truestep.contracts import Stateful
 from truestep.engine.history import History
 from truestep.engine.left_out import fill_in, leave_out
 from truestep.engine.ranks import Ranks
-from truestep.errors import Diverged, Interrupted, UsageError
+from truestep.errors import Diverged, Interrupted, Paused, UsageError
 from truestep.signals import StopRequest
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.tensors import tensors_in
@@ -138,10 +138,15 @@ class Checkpointer:
     stop: StopRequest = field(default_factory=StopRequest)
     rebuildable: dict[str, str] = field(default_factory=dict)  # digests of frozen weights
     after_save: Callable[[], None] = lambda: None
+    pause_step: float = math.inf
 
     def __post_init__(self) -> None:
         self._deadline = _after(self.max_minutes)
         self._next_save = _after(self.every_minutes)
+
+    def pause_if_due(self, step: int) -> None:
+        if step >= self.pause_step:
+            raise Paused
 
     def is_due(self, step: int, total_steps: int) -> bool:
         """Whether to save now. Raises Interrupted, on all ranks at once, if one wants to stop."""

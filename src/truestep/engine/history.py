@@ -21,6 +21,7 @@ class Outcome:
     norm: float  # of the gradient, before clipping
     terms: dict[str, float]
     clipped: bool = False
+    limit: float | None = None  # of that norm
 
 
 @dataclass
@@ -47,9 +48,11 @@ class History(_FieldsAsState):
     term_sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # and their updates
     lr: float = 0.0  # of the last update
     norm: float = 0.0
+    limit: float | None = None
     latest: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.logs_limit = False  # a fixed one stands in the config
         self.earlier_seconds = 0.0  # of training, before the clock last started
         self._clock_started: float | None = None
 
@@ -78,7 +81,7 @@ class History(_FieldsAsState):
         for name, value in outcome.terms.items():
             total, updates = self.term_sums.get(name, (0.0, 0))
             self.term_sums[name] = total + value, updates + 1
-        self.lr, self.norm = lr, outcome.norm
+        self.lr, self.norm, self.limit = lr, outcome.norm, outcome.limit
 
     def close_step(
         self, epoch: int, scores: dict[str, float], with_training: bool
@@ -99,6 +102,8 @@ class History(_FieldsAsState):
             "grad_norm": self.norm_sum / self.unlogged_updates,
             "clip_fraction": self.clipped_updates / self.unlogged_updates,
         }
+        if self.logs_limit and self.limit is not None:
+            means["clip_norm"] = self.limit
         self.unlogged_updates = self.clipped_updates = 0
         self.loss_sum = self.norm_sum = 0.0
         self.term_sums = {}

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from truestep.contracts import Batch, Observer, Task
 from truestep.engine.after_update import AfterUpdate
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
+from truestep.engine.clipping import ClipNorm, clipping_at
 from truestep.engine.closure import ClosureUse, step_with_closure
 from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Average, Evaluator
@@ -39,7 +40,7 @@ class Trainer:
     schedule: Schedule
     loader: Loader
     total_steps: int
-    clip_norm: float | None = None
+    clip_norm: ClipNorm = None
     precision: Precision = field(default_factory=Precision)
     ema: Ema | None = None
     schedule_free: ScheduleFree | None = None
@@ -53,7 +54,9 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.history = History()
+        self.history.logs_limit = self.clip_norm == "auto"
         self.hooks = hooks_of(self.task)
+        self.clipping = clipping_at(self.clip_norm)
         hook, seed = self.hooks.after_update, self.loader.stream.seed
         self.after_update = AfterUpdate(hook, self.model, seed) if hook else None
         self.phases = Phases(self.task, self.model.bare)
@@ -72,6 +75,7 @@ class Trainer:
             history=self.history,
             best=self.best,
             guard=self.guard,
+            clipping=self.clipping,
             generators=Generators(self.model.ranks, seed, self.history),
             ema=self.ema,
             iterate=self.schedule_free and self.schedule_free.iterate,
@@ -92,6 +96,7 @@ class Trainer:
                 if self.history.step_is_open:  # the run was stopped during this step's evaluation
                     self.close_step(checkpointer, observers)
                 while self.history.step < self.total_steps and not self.best.out_of_patience:
+                    checkpointer.pause_if_due(self.history.step)
                     self.update(observers)
                     self.close_step(checkpointer, observers)
                     if checkpointer.is_due(self.history.step, self.total_steps):
@@ -125,6 +130,7 @@ class Trainer:
             outcome = self.compute_gradient(phase)
             self.optimizer.step()
         self.phases.remember(phase, outcome)
+        self.clipping.remember(phase.name, outcome.norm)
         return outcome
 
     def compute_gradient(self, phase: Phase) -> Outcome:
@@ -146,7 +152,8 @@ class Trainer:
             self.rewind.restore()
         self.precision.accept_scale()
         self.model.refuse_unfrozen()
-        outcome.clipped = self.model.clip(outcome.norm, self.clip_norm)
+        outcome.limit = self.clipping.limit(phase.name, outcome.norm)
+        outcome.clipped = self.model.clip(outcome.norm, outcome.limit)
         return outcome
 
     def backward(self, phase: Phase) -> tuple[Tensor, Terms]:

@@ -35,7 +35,7 @@ class Phases:
         self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._known: dict[tuple[str, ...], Phase] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self.norms: dict[Tensor, float] = {}  # per weight, of the last phase that stepped it
+        self.outcomes: dict[Tensor, Outcome] = {}  # per weight, of the last phase that stepped it
 
     def at(self, step: int) -> list[Phase]:
         if self._of_step is None:
@@ -71,7 +71,7 @@ class Phases:
 
     def remember(self, phase: Phase, outcome: Outcome) -> None:
         for weight in phase.weights:
-            self._gradients[weight], self.norms[weight] = weight.grad, outcome.norm
+            self._gradients[weight], self.outcomes[weight] = weight.grad, outcome
 
     def conclude(self, phases: list[Phase], outcomes: list[Outcome]) -> Outcome:
         """The whole update's outcome. The model gets all its gradients back, for observers."""
@@ -92,5 +92,6 @@ class Phases:
             loss=sum(outcome.loss for outcome in outcomes),
             norm=max(outcome.norm for outcome in outcomes),
             terms={name: outcome.loss for name, outcome in own.items()} | terms,
+            limit=max(outcomes, key=lambda outcome: outcome.norm).limit,
             clipped=any(outcome.clipped for outcome in outcomes),
         )

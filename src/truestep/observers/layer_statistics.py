@@ -30,8 +30,8 @@ class LayersConfig(DebugConfig):
 
 def unclipping_factor(trainer: Trainer, weight: Tensor) -> float:
     """What restores this weight's gradient of the last update to its size before clipping."""
-    norm = trainer.phases.norms.get(weight, trainer.history.norm)
-    return max(1.0, norm / (trainer.clip_norm or math.inf))
+    last = trainer.phases.outcomes.get(weight, trainer.history)
+    return max(1.0, last.norm / (last.limit or math.inf))
 
 
 @dataclass

@@ -110,15 +110,18 @@ def rate_figure(curves: Mapping[str, Curve]) -> Figure:
     return figure
 
 
-def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, float | None]]) -> Figure:
+def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, Any]]) -> Figure:
     """`limits` holds each clip limit with the step from which it applied."""
     figure, axes = new_axes("Gradient norm before clipping", "global L2 norm")
     draw(axes, curves["grad_norm"], label="norm")
     ends = [step for step, _ in limits[1:]] + [curves["grad_norm"].points[0][-1]]
     for (start, limit), end in zip(limits, ends, strict=True):
-        if limit is not None:
+        if isinstance(limit, int | float):
             label = f"clip limit {limit:g}"
             axes.plot([start, end], [limit, limit], "--", color=COLOURS[4], label=label)
+    if "clip_norm" in curves:
+        style = {"color": COLOURS[4], "linestyle": "--", "marker": ""}
+        draw(axes, curves["clip_norm"], label="clip limit (auto)", **style)
     log_scale_if_wide(axes)
     axes.legend()
     return figure

@@ -3,11 +3,14 @@
 import math
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
+from truestep.formatting import counted, number
 from truestep.keys import show
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
 from truestep.reports.significance import Verdict
 from truestep.reports.versions import held_out_data_differ
+from truestep.storage.runs import Trial
 
 SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
 
@@ -16,7 +19,9 @@ def findings(ranking: Ranking) -> list[str]:
     if not ranking.has_monitor:
         return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
     apart = [f"{sentence} They count as other settings." for sentence in ranking.versions.values()]
-    sentences = [*apart, *largest_stable_rate(ranking)]
+    # The rates of a grid can be compared only if all have run to their end.
+    about_all = [what_was_saved] if ranking.is_cut_short else [largest_stable_rate, lr_sensitivity]
+    sentences = [*apart, *(sentence for find in about_all for sentence in find(ranking))]
     if ranking.best is None:
         return ["No setting has finished without diverging, so none is best.", *sentences]
     about_best = (lead_and_noise, on_the_edge, clipping_dominates, suitable_clip, still_improving)
@@ -36,6 +41,7 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
     for key, value in best.values.items():
         tried = ranking.values_of(key)
         numbers = [v for v in tried if is_number(v)]
+        tried = [v for v in tried if v != "auto"]
         is_on_edge = is_number(value) and value in (tried[0], tried[-1])
         if len(numbers) < 2 or not is_on_edge or key.endswith("seed"):
             continue
@@ -43,7 +49,9 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
             side, neighbour = "lowest", numbers[1]
         else:
             side, neighbour = "highest", numbers[-2]
-        if further := _continued(value, neighbour, key):
+        if ranking.is_search:
+            yield f"The best {key}, {show(value)}, is the {side} tried. Try a wider range."
+        elif further := _continued(value, neighbour, key):
             yield (
                 f"The best {key}, {show(value)}, is on the edge of the grid: "
                 f"the {side} value tried. Next try {key}={','.join(map(show, further))}."
@@ -65,22 +73,75 @@ def _continued(edge: float, neighbour: float, key: str) -> list[float]:
 def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
     if RATE not in ranking.keys:
         return
-    by_limit: dict[float | None, list[Setting]] = {}
-    for setting in ranking.through_best(RATE, CLIP):
-        if setting.finished or setting.diverged:
-            limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
-            by_limit.setdefault(limits[0] if limits else None, []).append(setting)
+    by_limit = _by_clip_limit(ranking)
     breaks = {limit: _first_broken_rate(settings) for limit, settings in by_limit.items()}
     if all(map(math.isinf, breaks.values())):
         return
     parts = []
-    for limit in sorted(by_limit, key=lambda limit: -(limit or math.inf)):
+    for limit in by_limit:
         stable = [s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks[limit]]
         rate = show(max(stable)) if stable else "none of those tried"
-        clipping = "without clipping" if limit is None else f"with clipping at {show(limit)}"
         or_more = " or more" if math.isinf(breaks[limit]) else ""
-        parts.append(f"{rate}{or_more} {clipping}")
+        parts.append(f"{rate}{or_more} {_clipping(limit)}")
     yield f"The largest stable rate is {'; '.join(parts)}."
+
+
+def _by_clip_limit(ranking: Ranking) -> dict[Any, list[Setting]]:
+    """The settings that have ended, from the loosest limit to the tightest, and then auto."""
+    found: dict[Any, list[Setting]] = {}
+    for setting in ranking.through_best(RATE, CLIP):
+        if setting.finished or setting.diverged:
+            limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
+            found.setdefault(limits[0] if limits else None, []).append(setting)
+    order = sorted(found, key=lambda limit: 0 if limit == "auto" else -(limit or math.inf))
+    return {limit: found[limit] for limit in order}
+
+
+def _clipping(limit: Any) -> str:
+    return "without clipping" if limit is None else f"with clipping at {show(limit)}"
+
+
+def lr_sensitivity(ranking: Ranking) -> Iterator[str]:
+    """Of Wortsman et al. (arXiv 2309.14322). A run that diverges is as bad as an untrained one."""
+    if RATE not in ranking.keys:
+        return
+    parts = []
+    for limit, settings in _by_clip_limit(ranking).items():
+        losses = [statistics.fmean(map(_loss_at_most_the_first, s.trials)) for s in settings]
+        has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
+        if has_all_rates and not any(map(math.isnan, losses)):
+            parts.append(f"{number(statistics.fmean(losses) - min(losses))} {_clipping(limit)}")
+    if parts:
+        yield (
+            f"The LR sensitivity is {'; '.join(parts)}. That is how far val/loss is above its "
+            "best, on average over the rates: the lower, the less the rate matters."
+        )
+
+
+def _loss_at_most_the_first(trial: Trial) -> float:
+    """NaN if that is unknown."""
+    logged = (line.get("train/loss") for line in trial.folder.metrics())
+    first = trial.summary.get("first_loss") or next(filter(None, logged), None)  # of a release
+    loss = first if trial.status == "diverged" else trial.best.get("val/loss")
+    if first is None or loss is None or trial.status not in ("finished", "diverged"):
+        return math.nan
+    return min(first, loss)
+
+
+def what_was_saved(ranking: Ranking) -> Iterator[str]:
+    spent = sum(trial.summary["step"] for trial in ranking.trials)
+    seeds, whole = ranking.early_stopping.get("seeds", 1), 0
+    for setting in ranking.settings:
+        length = max(trial.summary.get("total_steps") or 0 for trial in setting.trials)
+        whole += length * max(seeds, len(setting.trials))
+    stopped = sum(bool(setting.stopped) for setting in ranking.settings)
+    yield (
+        f"Of {counted(len(ranking.settings), 'setting')}, {stopped:,} were stopped early. "
+        f"The sweep took {spent:,} updates, {spent / max(1, whole):.0%} of the {whole:,} that "
+        f"all settings would take on all seeds: it saved {whole - spent:,}."
+    )
+    more = "" if ranking.is_search else " The same command without the sweeper completes the grid."
+    yield f"Only settings that ran to their end on all seeds are ranked.{more}"
 
 
 def _first_broken_rate(settings: list[Setting]) -> float:
@@ -93,7 +154,7 @@ def _first_broken_rate(settings: list[Setting]) -> float:
 
 
 def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
-    if best.clipped_share > 0.5:
+    if best.clipped_share > 0.5 and best.finished[0].value(CLIP) != "auto":
         yield (
             f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). "
             "There it is no guard against spikes: "
@@ -106,6 +167,8 @@ def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
     if len(norms) < 2 or not (high := statistics.quantiles(norms, n=10, method="inclusive")[-1]):
         return
     limit = best.finished[0].value(CLIP)
+    if limit == "auto":
+        return
     if limit is None or not high / 2 <= limit <= high * 3:
         yield (
             f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: "

@@ -26,6 +26,7 @@ class Setting:
     values: dict[str, Any]  # of the swept keys, without the seed and the split
     trials: list[Trial]
     monitor: str
+    seeds_needed: int = 1  # more where a sweeper gave only its finalists all seeds
 
     @cached_property
     def finished(self) -> list[Trial]:
@@ -48,8 +49,18 @@ class Setting:
         return sum(trial.status == "diverged" for trial in self.trials)
 
     @property
+    def stopped(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status == "stopped"]
+
+    @property
+    def progress(self) -> float:
+        """The share of its updates that its furthest trial has done."""
+        summaries = [trial.summary for trial in self.trials if trial.summary.get("total_steps")]
+        return max((one["step"] / one["total_steps"] for one in summaries), default=0.0)
+
+    @property
     def is_ranked(self) -> bool:
-        return bool(self.finished) and not self.diverged
+        return len(self.finished) >= self.seeds_needed and not self.diverged
 
     @property
     def mean(self) -> float:
@@ -67,7 +78,11 @@ class Setting:
 
     @property
     def note(self) -> str:
+        if self.stopped and len(self.trials) == 1:
+            return f"stopped at step {self.stopped[0].summary['step']:,}"
         others = Counter(trial.status for trial in self.trials if trial.status != "finished")
+        if not others and not self.is_ranked and self.finished:
+            return "got no more seeds"
         return ", ".join(f"{count} {status}" for status, count in others.items())
 
     def logged(self, key: str) -> list[list[tuple[int, float]]]:
@@ -121,13 +136,28 @@ class Ranking:
             )
             setting.trials.append(trial)
         self.settings, self.ranked = list(by_values.values()), list[Setting]()
+        self.early_stopping: dict[str, Any] = folder.plan().get("early_stopping") or {}
+        most_seeds = max((len(s.finished) for s in self.settings if not s.diverged), default=1)
+        for setting in self.settings:  # a single seed may have been lucky
+            setting.seeds_needed = max(1, min(most_seeds, self.early_stopping.get("seeds", 1)))
         if self.has_monitor:
             self.settings.sort(key=self._place)
             self.ranked = [setting for setting in self.settings if setting.is_ranked]
         self.best = self.ranked[0] if self.ranked else None
 
-    def _place(self, setting: Setting) -> tuple[bool, float]:
-        return not setting.is_ranked, self.sign * setting.mean if setting.finished else math.inf
+    def _place(self, setting: Setting) -> tuple[bool, float, float]:
+        mean = self.sign * setting.mean if setting.finished else math.inf
+        return not setting.is_ranked, mean, -setting.progress if setting.stopped else 0.0
+
+    @property
+    def is_search(self) -> bool:
+        return self.early_stopping.get("sweeper") == "search"
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it lacks results that the whole grid would have, since trials were stopped."""
+        has_few = any(0 < len(s.finished) < s.seeds_needed for s in self.settings)
+        return self.is_search or has_few or any(setting.stopped for setting in self.settings)
 
     def values_of(self, key: str) -> list[Any]:
         """Distinct values, numbers rising and null last, since a null limit is the largest."""

@@ -16,10 +16,7 @@ MOST_EARLIER_SAMPLES = 5
 TARGET_UNITS = ("val/rmse", "val/mae")
 
 
-def write_run_page(
-    folder: RunFolder, summary: Mapping[str, Any] | None = None, *, brief: bool = False
-) -> None:
-    """A brief page has only the loss curve: in a sweep, pictures would outlast the training."""
+def write_run_page(folder: RunFolder, summary: Mapping[str, Any] | None = None) -> None:
     summary = summary or folder.current_summary()
     config, record = folder.config(), folder.record()
     starts, data = record.get("starts", []), record.get("data", {})
@@ -29,19 +26,13 @@ def write_run_page(
     logged = curves.read_curves(folder.metrics())
     best_step = (summary.get("best") or {}).get("step")
     with drawing(folder.path) as gallery:
-        if not brief:
-            _add_regions(gallery, folder, final, data)
+        _add_regions(gallery, folder, final, data)
         if logged.keys() & {"train/loss", "val/loss"}:
             caption = "The training loss is the mean over the updates between two log lines."
-            figure = curves.loss_figure(logged, best_step)
-            if brief:  # fixed margins, since fitting them takes longer than drawing
-                figure.set_layout_engine("none")
-                figure.subplots_adjust(left=0.14, bottom=0.14, right=0.97, top=0.91)
-            gallery.add("loss", figure, caption)
-        if not brief:
-            _add_curves(gallery, logged, best_step, _clip_limits(config, changes))
-            _add_predictions(gallery, final, data)
-            _add_instruments(gallery, folder.step_details("layers"), profile)
+            gallery.add("loss", curves.loss_figure(logged, best_step), caption)
+        _add_curves(gallery, logged, best_step, _clip_limits(config, changes))
+        _add_predictions(gallery, final, data)
+        _add_instruments(gallery, folder.step_details("layers"), profile)
     write_page(
         folder.report_file,
         "run.html",
@@ -50,7 +41,6 @@ def write_run_page(
         record=record,
         scores=metrics_rows(summary),
         pictures=gallery.pictures,
-        brief=brief,
         final=final,
         samples=_samples(folder, final),
         profile=profile,
@@ -98,7 +88,7 @@ def _add_curves(
     gallery: Gallery,
     logged: dict[str, curves.Curve],
     best_step: int | None,
-    limits: list[tuple[int, float | None]],
+    limits: list[tuple[int, Any]],
 ) -> None:
     terms = [key.removeprefix("train/") for key in logged if key.startswith("train/")]
     for index, name in enumerate([name for name in terms if name != "loss"], start=1):

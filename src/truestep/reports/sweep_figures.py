@@ -9,7 +9,7 @@ from matplotlib import colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from truestep.formatting import number
+from truestep.formatting import counted, number
 from truestep.keys import show
 from truestep.reports import curves
 from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, short
@@ -94,12 +94,20 @@ def _heat_map(
             text = f"diverged\n{setting.diverged} of {len(setting.trials)}"
             axes.text(column, row, text, color=DIVERGED_TEXT, **style)
         elif math.isnan(value := grid[row, column]):
-            axes.text(column, row, "no result", color="#666666", **style)
+            axes.text(column, row, _why_unranked(setting), color="#666666", **style)
         else:
             is_dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.55
             text = f"{spell(value)}\nbest" if setting is ranking.best else spell(value)
             axes.text(column, row, text, color="white" if is_dark else "black", **style)
     return figure
+
+
+def _why_unranked(setting: Setting) -> str:
+    if setting.stopped:
+        return f"stopped\nat {setting.progress:.0%}"
+    if setting.finished:
+        return f"{number(setting.mean)}\n{counted(len(setting.finished), 'seed')} only"
+    return "no result"
 
 
 def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:

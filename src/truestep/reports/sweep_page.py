@@ -1,19 +1,27 @@
 """A sweep's report.html."""
 
+import re
 from urllib.parse import quote
 
 from truestep.formatting import number
 from truestep.keys import show
-from truestep.reports import curves, sweep_figures
+from truestep.reports import curves, stopping_figures, sweep_figures
 from truestep.reports.page import Gallery, drawing, write_page
-from truestep.reports.ranking import CLIP, Ranking
+from truestep.reports.ranking import Ranking
 from truestep.storage.runs import Trial
+
+PICTURES = r"heat_map|clipped_updates|(metric|against)(_\d+)?|stops|budget|validation_curves"
 
 
 def write_sweep_page(ranking: Ranking, findings: list[str]) -> None:
+    for path in ranking.folder.path.glob("*.png"):  # an earlier page may have had other ones
+        if re.fullmatch(PICTURES, path.stem):
+            path.unlink()
     with drawing(ranking.folder.path) as gallery:
         has_results = any(setting.finished or setting.diverged for setting in ranking.settings)
-        if has_results and ranking.has_monitor:
+        if ranking.is_cut_short and ranking.has_monitor:
+            _add_pictures_of_stops(gallery, ranking)
+        elif has_results and ranking.has_monitor:
             _add_pictures(gallery, ranking)
     test_keys = ranking.test_keys
     write_page(
@@ -48,7 +56,7 @@ def _add_pictures(gallery: Gallery, ranking: Ranking) -> None:
     if across and down:
         caption = f"A setting with a diverged seed is marked, and can't be best.{rest}"
         gallery.add("heat_map", sweep_figures.score_map(ranking, across, down), caption)
-    if across and any(trial.value(CLIP) is not None for trial in ranking.trials):
+    if across and any(setting.clipped_share >= 0.005 for setting in ranking.ranked):
         caption = f"Where most updates are clipped, the limit acts as a smaller rate.{rest}"
         gallery.add("clipped_updates", sweep_figures.clipped_map(ranking, across, down), caption)
     if across:
@@ -57,8 +65,28 @@ def _add_pictures(gallery: Gallery, ranking: Ranking) -> None:
     for index, key in enumerate((key for key in fixed if len(ranking.values_of(key)) > 1), start=2):
         caption = "The other keys are as in the leading setting."
         gallery.add(f"metric_{index}", sweep_figures.score_lines(ranking, key, None), caption)
+    _add_validation_curves(gallery, ranking)
+    caption = "One seed of each setting; the leading ones are in colour."
+    gallery.add("training_curves", sweep_figures.training_curves(ranking), caption)
+
+
+def _add_validation_curves(gallery: Gallery, ranking: Ranking) -> None:
     leading = {s.label: s.finished for s in ranking.ranked[: sweep_figures.MOST_CURVES]}
     if figure := curves.validation_figure(leading, ranking.monitor):
         gallery.add("validation_curves", figure, f"The leading settings. {curves.ABOUT_VALIDATION}")
-    caption = "One seed of each setting; the leading ones are in colour."
-    gallery.add("training_curves", sweep_figures.training_curves(ranking), caption)
+
+
+def _add_pictures_of_stops(gallery: Gallery, ranking: Ranking) -> None:
+    keys = [key for key in ranking.keys if len(ranking.values_of(key)) > 1]
+    if ranking.is_search:
+        caption = "A stopped trial stands at its score so far, which says little about its end."
+        for index, key in enumerate(keys, start=1):
+            gallery.add(f"against_{index}", stopping_figures.trials_against(ranking, key), caption)
+        caption = "Trials on the first seed, in the order in which they were proposed."
+        gallery.add("budget", stopping_figures.budget_figure(ranking), caption)
+    elif len(keys) == 2:
+        figure = sweep_figures.score_map(ranking, *sweep_figures.main_keys(ranking))
+        gallery.add("heat_map", figure, "Only settings that ran on all seeds are in colour.")
+    caption = "The first seed of each setting. Only scores at the same point decide who goes on."
+    gallery.add("stops", stopping_figures.stops_figure(ranking), caption)
+    _add_validation_curves(gallery, ranking)

@@ -50,6 +50,7 @@ FEWEST_COMPARED = 4
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
+check_cache: dict[str, list[str]] = {}  # the warnings of a sweep's trials, by what was checked
 
 
 def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from truestep.config.schema import Config
     from truestep.snapshot.code_copy import CodeCopy
 
-EXIT_STATUS = {"finished": 0, "diverged": 3, "interrupted": 75, "failed": 1}
+EXIT_STATUS = {"finished": 0, "stopped": 0, "diverged": 3, "interrupted": 75, "failed": 1}
 KEPT_HYDRA_KEYS = ("job", "callbacks", "verbose", "job_logging", "sweep", "overrides", "runtime")
 
 
@@ -35,6 +35,9 @@ class Job:
     # Arguments that follow the folder or the clock, each as an interpolation for a resume.
     incidental: dict[str, Any] = field(default_factory=dict)
     code: "CodeCopy | None" = None  # to import the user's modules from, in place of the checkout
+    git: dict[str, Any] | None = None  # the checkout's state when a sweep copied its code
+    pause_at: float | None = None  # the share of its updates after which a trial stops for now
+    beside: int = 1  # the most trials that its sweep starts together
     objects: dict[str, Any] = field(default_factory=dict)  # what `fit` was given, by role
 
     def __post_init__(self) -> None:

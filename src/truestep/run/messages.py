@@ -132,8 +132,8 @@ def print_end(job: Job, summary: Mapping[str, Any]) -> None:
             f"  {job.resume_command()}"
         )
         return
-    if status == "diverged":
-        log.info(f"Diverged. {summary['reason']}")
+    if status in ("diverged", "stopped"):
+        log.info(f"{status.capitalize()}. {summary['reason']}")
     else:
         took = f"Finished {counted(step, 'update')} in {summary['train_seconds']:.1f} s."
         log.info(f"{took} {summary['reason'] or ''}".rstrip())

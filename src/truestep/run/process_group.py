@@ -1,5 +1,6 @@
 """Joining the other ranks for one job, and making sure that all leave when one fails."""
 
+import json
 import os
 import secrets
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from itertools import count
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +25,7 @@ from truestep.errors import UsageError
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 POLL_SECONDS = 0.02
-_job_numbers = count()
+_job_numbers, _value_numbers = count(), count()
 
 
 @cache
@@ -56,6 +58,16 @@ def _attempts_store() -> dist.Store:
             store.set(f"answer/{store.get(f'greeting/{other}').decode()}", token)
         time.sleep(POLL_SECONDS)
     return dist.PrefixStore(token, store)
+
+
+def as_on_main_rank(value: Any) -> Any:
+    """For plain values, between jobs. Another node may see a shared folder a little later."""
+    if world_size() == 1:
+        return value
+    store, key = _attempts_store(), f"value/{next(_value_numbers)}"
+    if own_rank() == 0:
+        store.set(key, json.dumps(value))
+    return json.loads(store.get(key))
 
 
 class SingleProcess:

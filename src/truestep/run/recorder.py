@@ -28,7 +28,7 @@ from truestep.snapshot.importing import ignoring_edits
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.files import made_if_used
 from truestep.storage.lock import FolderLock
-from truestep.storage.provenance import describe_start, imported_packages
+from truestep.storage.provenance import describe_start, git_state, imported_packages
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
 from truestep.storage.writer import RunWriter
 
@@ -164,7 +164,9 @@ class Recorder(Observer):
         """run.json, with this start added."""
         job = self._job
         changes = [{"key": c.key, "old": c.old, "new": c.new} for c in start.changes]
-        this_start = describe_start(job.command, job.directory)
+        this_start = describe_start(
+            job.command, job.directory, job.git if job.sweep else git_state()
+        )
         this_start |= {"step": step, "changes": changes, "machine": self.machine}
         record = {"id": secrets.token_hex(6), "overrides": job.overrides, "starts": []}
         record |= start.record
@@ -220,6 +222,7 @@ class Recorder(Observer):
             "last": dict(history.latest),
             "best": {} if best.step is None else {"step": best.step, **best.scores},
             "test": {},
+            "first_loss": trainer.guard.first_loss if trainer else None,
             "device": self.machine.get("device"),
             "precision": self.machine.get("precision"),
             "world_size": self.machine.get("ranks"),
@@ -236,7 +239,8 @@ class Recorder(Observer):
             self._complete_record()
         summary = self._summary(status, reason) | {"test": test or {}}
         if is_main_rank():
-            if self._job.config.report and status != "interrupted":  # which is in a hurry
+            # An interrupted run is in a hurry, and a trial's pictures would outlast its training.
+            if self._job.config.report and status != "interrupted" and self._job.sweep is None:
                 self._write_report(summary)
             self._writer.write_summary(summary)  # last: a finished run is never written again
         summary = self._trainer.model.ranks.from_main(summary)
@@ -247,7 +251,7 @@ class Recorder(Observer):
         from truestep.reports.run_page import write_run_page  # matplotlib takes a while
 
         try:
-            write_run_page(self.folder, summary, brief=self._job.sweep is not None)
+            write_run_page(self.folder, summary)
         except Exception as error:
             log.warning(f"The report could not be written, but the run is whole: {error!r}")
 

@@ -15,7 +15,7 @@ from truestep.diagnose.probe import Probe
 from truestep.diagnose.replay import explain
 from truestep.engine.hardware import choose_threads
 from truestep.engine.loop import Trainer
-from truestep.errors import Diverged, Interrupted
+from truestep.errors import Diverged, Interrupted, Paused
 from truestep.observers.progress import progress_display
 from truestep.observers.samples import Samples
 from truestep.observers.snapshots import snapshots_for
@@ -23,6 +23,7 @@ from truestep.run import components, messages
 from truestep.run.data_changes import changed_data
 from truestep.run.final_test import test_best_checkpoint
 from truestep.run.job import Job
+from truestep.run.pausing import end_paused, step_to_pause_at
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
 from truestep.signals import StopRequest
@@ -54,7 +55,7 @@ def run_job(
         probe = components.prepare(config, data, model, task, ranks, cleanup, resuming=resuming)
         data = probe.data  # cast to the model's type, if need be
         guesses = describe_guesses(probe)
-        warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
+        warnings = _checked(job, probe)
         torch.set_num_threads(_threads(job, probe, start.earlier_threads(ranks)))
         typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
 
@@ -64,9 +65,11 @@ def run_job(
             config, data, replica, task, optimizer, cleanup, stop, typical_loss
         )
         start.restore(trainer)
+        pause_step = step_to_pause_at(job, trainer, warnings)
 
         # Nothing can refuse the start any more, so the folder is written from here on.
         checkpointer = recorder.begin(trainer, data, task_settings, start, stop, constructed)
+        checkpointer.pause_step = pause_step
         messages.print_start(job, trainer, data, start, recorder.machine, guesses, warnings)
         start.checkpoint = None  # as large as the model and the optimizer together
         observers = recorder.attach(_observers(job, trainer, data, recorder, cleanup))
@@ -74,6 +77,8 @@ def run_job(
         try:
             trainer.run(checkpointer, observers)
             test = test_best_checkpoint(config, trainer, data, checkpointer, recorder)
+        except Paused:
+            summary = end_paused(trainer, recorder)
         except Interrupted as interruption:
             summary = recorder.end("interrupted", str(interruption))
         except Diverged as divergence:
@@ -86,6 +91,17 @@ def run_job(
             summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
         messages.print_end(job, summary)
         return summary
+
+
+def _checked(job: Job, probe: Probe) -> list[str]:
+    """The checks take no optimizer, so trials that differ only there share their warnings."""
+    config = job.config
+    unseen: Any = {"optimizer": True, "scheduler": True, "trainer": {"clip_norm"}}
+    key = repr(config.model_dump(exclude=unseen))
+    known = components.check_cache if job.sweep else {}
+    if key not in known:
+        known[key] = preflight(probe, config.trainer.monitor, config.trainer.checks)
+    return known[key]
 
 
 def _threads(job: Job, probe: Probe, earlier: int | None) -> int:

@@ -12,12 +12,14 @@ from typing import Any
 LIBRARIES = ("truestep", "torch", "numpy", "hydra-core", "omegaconf", "pyarrow")
 
 
-def describe_start(command: str, directory: Path) -> dict[str, Any]:
+def describe_start(
+    command: str, directory: Path, checkout: dict[str, Any] | None
+) -> dict[str, Any]:
     return {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "command": command,
         "directory": str(directory),
-        "git": _git_state(),
+        "git": checkout,
         "versions": {"python": platform.python_version()} | {n: _version(n) for n in LIBRARIES},
         "packages": imported_packages(),
     }
@@ -41,7 +43,7 @@ def _version(name: str) -> str:
         return "unknown"
 
 
-def _git_state() -> dict[str, Any] | None:
+def git_state() -> dict[str, Any] | None:
     """The working directory's commit and changed files; None outside a repository."""
     commit = git("rev-parse", "HEAD")
     if commit is None:

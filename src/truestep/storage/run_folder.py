@@ -40,6 +40,10 @@ def first_start(record: Mapping[str, Any]) -> dict[str, Any]:
     return (record.get("starts") or [{}])[0]
 
 
+def pause_step(share: float, total_steps: int) -> int:
+    return max(1, round(share * total_steps))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

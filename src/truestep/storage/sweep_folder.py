@@ -24,10 +24,13 @@ class SweepFolder:
     def add_to_plan(
         self, trials: Mapping[str, list[str]], swept: Iterable[str], **notes: Any
     ) -> None:
-        plan = {**self.plan(), **notes, "format_version": FORMAT_VERSION}
+        plan = {**(before := self.plan()), **notes, "format_version": FORMAT_VERSION}
         plan["swept"] = list(dict.fromkeys([*plan["swept"], *swept]))
-        plan["trials"] = plan["trials"] | dict(trials)
-        write_json(self.plan_file, plan)
+        # A grid that is completed gets its own order, whichever trials ran first.
+        completes = before.get("early_stopping") and not plan.get("early_stopping")
+        plan["trials"] = {**(trials if completes else {}), **plan["trials"], **trials}
+        if plan != before:
+            write_json(self.plan_file, plan)
 
     def trials(self) -> list[Trial]:
         """The planned ones, and any other run in the folder. Damage to one spares the rest."""

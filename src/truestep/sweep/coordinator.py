@@ -1,15 +1,11 @@
 """A sweep's trials: each is known by its config, and run unless it is over."""
 
-import hashlib
-import json
 import logging
-import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omegaconf import DictConfig, read_write
 
@@ -18,25 +14,21 @@ from truestep.config.interpolation import escaped
 from truestep.console import say
 from truestep.environment import is_main_rank, program, world_size
 from truestep.errors import UsageError
-from truestep.formatting import nearby, number
 from truestep.keys import flatten, key_of, show
-from truestep.options import OnResume
 from truestep.run.job import Job
 from truestep.signals import StopRequest
 from truestep.snapshot.code_copy import CodeCopy
-from truestep.storage.files import read_json
-from truestep.storage.run_folder import RunFolder, first_start
+from truestep.storage.provenance import git_state
+from truestep.storage.run_folder import RunFolder, pause_step
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.sweep.hydra_job import make_job, objective
 from truestep.sweep.sweep_code import with_unforeseen
 from truestep.sweep.trial import run_trial
-
-if TYPE_CHECKING:
-    from truestep.config.schema import Config
+from truestep.sweep.trial_lines import TrialLines
+from truestep.sweep.trial_names import TrialNames
 
 log = logging.getLogger(__name__)
 
-LONGEST_NAME = 120
 Runner = Callable[[Sequence[Job], StopRequest], Iterator[tuple[Job, dict[str, Any]]]]
 
 
@@ -45,7 +37,7 @@ class SweepStopped(BaseException):
 
 
 class Sweep:
-    """Hydra's task function for a sweep. truestep's own launchers use its other methods."""
+    """Hydra's task function for a sweep. truestep's own plugins use its other methods."""
 
     def __init__(
         self, composer: Composer, folder: Path, swept: list[str], command: str, stop: StopRequest
@@ -53,41 +45,80 @@ class Sweep:
         self.folder = SweepFolder(folder)
         self.swept = swept
         self.stop = stop
-        self.total: int | None = None  # unknown under a sweeper that chooses as it goes
         self.statuses: dict[Path, str] = {}
         self.cleanup = ExitStack()  # for what a launcher keeps between batches
         self.callbacks: Any = None  # Hydra's, for the trials that run in this process
         self.code: CodeCopy | None = None  # which all trials run
+        self.runner: Runner = self.in_turn  # a launcher puts its own here
+        self.conduct: Callable[[], None] = lambda: None  # what truestep's sweepers do
+        self.early_stopping: dict[str, Any] | None = None  # what the report must know of it
+        self.lines = TrialLines()
         self._composer, self._command = composer, command
-        self._names = {name.rpartition("-")[2]: name for name in self.folder.plan()["trials"]}
-        records = [RunFolder(folder / name) for name in self.folder.plan()["trials"]]
-        began = {first_start(read_json(run.record_file)).get("directory", "") for run in records}
-        self._earlier_directories = sorted(began - {"", str(Path.cwd())})
+        self._names = TrialNames(self.folder)
         self._jobs: dict[tuple[Any, ...], Job] = {}
-        self._started, self._trained = time.monotonic(), 0
+        self._asked_for: set[Path] = set()
+        self._git = git_state()
+        self._largest_batch = 1
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every trial that was to run has an outcome. One that SLURM cancels has none."""
+        return bool(self.statuses) and self._asked_for <= self.statuses.keys()
 
     def __call__(self, composed: DictConfig) -> float:
-        job = self.job_from(composed)
-        job.callbacks = self.callbacks
-        self.plan([job])
-        self.leave_if_stopped()
-        return self.record_result(job, run_trial(job, self.stop))
+        return self.launch([composed])[0]
 
-    def launch(self, configs: Sequence[DictConfig], run: Runner) -> list[float]:
-        """Trials that run in other processes: `run` yields each with its summary as it ends."""
+    def launch(self, configs: Sequence[DictConfig]) -> list[float]:
+        """For another sweeper than truestep's: each monitored metric, or the worst value."""
         jobs = [self.job_from(composed) for composed in configs]
+        summaries = self.run(jobs)
+        return [objective(job, summaries[job.folder]) for job in jobs]
+
+    def run(self, jobs: Sequence[Job], pause_at: float | None = None) -> dict[Path, dict[str, Any]]:
+        """To their end, or to this share of their updates. Returns their summaries by folder."""
+        from truestep.run.process_group import as_on_main_rank
+
         self.plan(jobs)
-        scores, to_run = {}, []
-        for job in {job.folder: job for job in jobs}.values():
-            summary = RunFolder(job.folder).summary()
-            if summary.get("status") in ("finished", "diverged"):
-                scores[job.folder] = self.record_result(job, summary | {"skipped": True})
+        distinct = list({job.folder: job for job in jobs}.values())
+        self._asked_for |= {job.folder for job in distinct}
+        # So that a trial has the same cores, and with them the same bits, whichever are left to do.
+        self._largest_batch = max(self._largest_batch, len(distinct))
+        summaries, to_run = {}, []
+        earlier = as_on_main_rank([RunFolder(job.folder).summary() for job in distinct])
+        # As under Hydra's own launcher, callbacks hear of each trial of a grid.
+        revisits = self.callbacks and self.callbacks.callbacks and not self.early_stopping
+        for job, summary in zip(distinct, earlier, strict=True):
+            if _has_come_so_far(summary, pause_at) and not revisits:
+                summaries[job.folder] = self._noted(job, summary | {"skipped": True})
             else:
+                job.pause_at, job.beside = pause_at, self._largest_batch
                 to_run.append(job)
-        for job, summary in run(to_run, self.stop):
-            scores[job.folder] = self.record_result(job, summary)
-        self.leave_if_stopped()
-        return [scores[job.folder] for job in jobs]
+        for job, summary in self.runner(to_run, self.stop):
+            summaries[job.folder] = self._noted(job, summary)
+        self._leave_if_stopped()
+        return summaries
+
+    def in_turn(
+        self, jobs: Sequence[Job], stop: StopRequest
+    ) -> Iterator[tuple[Job, dict[str, Any]]]:
+        for job in jobs:
+            self._leave_if_stopped()
+            job.callbacks = self.callbacks
+            yield job, run_trial(job, stop)
+
+    def announce(self, total: int, text: str | None = None) -> None:
+        """Begin a round of trials."""
+        self.lines = TrialLines(total)
+        if text and is_main_rank():
+            say(text)
+
+    def checked_job(self, master: DictConfig, number: int, overrides: list[str]) -> Job:
+        if self.stop and world_size() == 1:
+            raise KeyboardInterrupt
+        with self._composer.explaining(overrides):
+            composed = self._composer.hydra.config_loader.load_sweep_config(master, overrides)
+        composed.hydra.job.id = composed.hydra.job.num = number
+        return self.job_from(composed)
 
     def job_from(self, composed: DictConfig) -> Job:
         """It is made when the trial is checked, and asked for again by the launcher."""
@@ -107,7 +138,7 @@ class Sweep:
         with self._composer.explaining([]):
             name = str(composed.hydra.sweep.subdir)
         if name == ".":
-            name = self._name(config, values, expressions)
+            name = self._names.of(config, values, expressions)
         if Path(name).is_absolute() or not Path(name).parts:
             raise UsageError(f"hydra.sweep.subdir gives {name!r}, which is no folder in the sweep.")
         with read_write(composed.hydra):
@@ -116,36 +147,14 @@ class Sweep:
             self._composer,
             composed,
             self.folder.path / name,
+            known=None if "${" in str(written) else config,
             overrides=overrides,
             sweep=self.folder.path,
             label=" ".join(f"{key}={value}" for key, value in values.items()),
             command=self._command,
             code=self.code,
+            git=self._git,
         )
-
-    def _name(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
-        """Its swept values for people, and a digest of its config by which it is found again.
-
-        Keys that follow the folder or the clock count by their `expressions`.
-        """
-        # Without defaults, so that a key that a later release adds renames no trial.
-        flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
-        identity = {}
-        for key, value in flat.items():
-            is_swept = key in values or key.partition(".")[0] in values
-            if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
-                identity[key] = value
-        if name := self._names.get(_digest(identity)):  # older sweeps counted all keys by value
-            return name
-        movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
-        for directory in self._earlier_directories:  # the checkout has moved, with its data
-            then = {key: _as_seen_from(directory, identity[key]) for key in movable}
-            if name := self._names.get(_digest(identity | then | expressions)):
-                return name
-        digest = _digest(identity | expressions)
-        words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
-        readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
-        return self._names.setdefault(digest, f"{readable}-{digest}")
 
     def use_code(self, code: CodeCopy) -> None:
         self.code = code
@@ -164,50 +173,24 @@ class Sweep:
         self.use_code(code)
 
     def plan(self, jobs: Sequence[Job]) -> None:
-        trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
-        if is_main_rank() and not trials.items() <= self.folder.plan()["trials"].items():
-            self.folder.add_to_plan(
-                trials, self.swept, program=program(), flags=self._composer.flags
-            )
+        if is_main_rank():
+            trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
+            about = {"program": program(), "flags": self._composer.flags}
+            self.folder.add_to_plan(trials, self.swept, **about, early_stopping=self.early_stopping)
 
-    def leave_if_stopped(self) -> None:
+    def _leave_if_stopped(self) -> None:
         if self.stop.agreed or (self.stop and world_size() == 1):
             raise SweepStopped
 
-    def record_result(self, job: Job, summary: dict[str, Any]) -> float:
-        """Show a trial's line. Returns its monitored metric, or the worst value if it has none."""
-        status = self.statuses[job.folder] = summary["status"]
-        if summary.get("skipped"):
-            status += " earlier"
-        else:
-            self._trained += 1
+    def _noted(self, job: Job, summary: dict[str, Any]) -> dict[str, Any]:
+        self.statuses[job.folder] = summary["status"]
+        self.lines.show(job, summary)
+        if not summary.get("skipped"):
             self._take_in_unforeseen(job)
-        if is_main_rank():
-            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary)}")
-        return objective(job, summary)
-
-    def _progress(self) -> str:
-        done = len(self.statuses)
-        if self.total is None:
-            return f"[{done}]"
-        left = (time.monotonic() - self._started) / max(1, self._trained) * (self.total - done)
-        minutes, seconds = divmod(round(left), 60)
-        return f"[{done:>{len(str(self.total))}}/{self.total}, {minutes}:{seconds:02} left]"
+        return summary
 
 
-def _as_seen_from(directory: str, path: Any) -> Any:
-    is_here = isinstance(path, str) and Path(path).is_relative_to(Path.cwd())
-    return str(directory / Path(path).relative_to(Path.cwd())) if is_here else path
-
-
-def _digest(identity: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def _outcome(job: Job, summary: dict[str, Any]) -> str:
-    if summary["status"] == "finished" and (monitor := job.config.trainer.monitor):
-        return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
-    if summary["status"] == "failed":
-        log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))
-        return f"{str(summary['reason']).splitlines()[0][:200]}  (see {log})"
-    return f"at step {summary.get('step', 0):,}"
+def _has_come_so_far(summary: dict[str, Any], pause_at: float | None) -> bool:
+    if summary.get("status") == "stopped" and pause_at is not None:
+        return summary["step"] >= pause_step(pause_at, summary["total_steps"])
+    return summary.get("status") in ("finished", "diverged")

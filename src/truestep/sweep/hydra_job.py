@@ -3,14 +3,17 @@
 A single run, a resumed one and a trial under any launcher all come through here.
 """
 
+import copy
 import logging
 import math
 import os
+import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra import version
 from hydra.conf import HydraConf
@@ -22,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from truestep.config.compose import Composer, keeping_root_logger
 from truestep.config.hydra_internals import Callbacks
-from truestep.config.interpolation import escaped, relative_to
+from truestep.config.interpolation import escaped, place, relative_to
 from truestep.environment import importing_for_good, is_main_rank
 from truestep.errors import UsageError
 from truestep.keys import flatten
@@ -34,9 +37,27 @@ from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder
 from truestep.user_code import importable_from
 
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
 
-def make_job(composer: Composer, composed: DictConfig, folder: Path, **fields: Any) -> Job:
-    config, incidental = composer.settled(composed, folder)
+OF_ONE_TRIAL = {
+    "job": ("id", "num", "override_dirname"),
+    "overrides": ("task",),
+    "runtime": ("output_dir",),
+    "sweep": ("subdir",),
+}
+
+
+def make_job(
+    composer: Composer,
+    composed: DictConfig,
+    folder: Path,
+    known: "Config | None" = None,
+    **fields: Any,
+) -> Job:
+    """`known` is its config, where that is the same in any folder."""
+    place(composed, folder)
+    config, incidental = (known, []) if known else composer.settled(composed, folder)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
         raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
@@ -138,16 +159,35 @@ def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Pa
     if not OmegaConf.has_resolver("hydra"):  # in a launcher's worker, which composes nothing
         version.setbase("1.3")
         utils.setup_globals()
-    node = OmegaConf.structured(HydraConf)
-    with open_dict(node):  # as Hydra composes it
-        del node.defaults
-        node.merge_with(hydra)
+    shared, own = _split_off_trial(hydra)
+    config = pickle.loads(_packed_hydra_node(pickle.dumps(shared)))
+    with open_dict(node := config.hydra):
+        node.merge_with(own)
     node.run.dir = node.runtime.output_dir = escaped(str(folder))
     if not is_main_rank():  # or the ranks would overwrite each other's files
         node.output_subdir = None
-    config = OmegaConf.create({**escaped(dict(plain)), "hydra": node})
+    config.update(escaped(dict(plain)))
     utils.JobRuntime().set("name", config.hydra.job.get("name", "truestep"))
     return config
+
+
+def _split_off_trial(hydra: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a sweep's trials have in common, and the rest."""
+    shared, own = copy.deepcopy(dict(hydra)), {}
+    for section, keys in OF_ONE_TRIAL.items():
+        values = shared.get(section, {})
+        own[section] = {key: values.pop(key) for key in keys if key in values}
+    return shared, own
+
+
+@lru_cache(maxsize=8)
+def _packed_hydra_node(settings: bytes) -> bytes:
+    """Making one takes several times as long as unpickling it."""
+    node = OmegaConf.structured(HydraConf)
+    with open_dict(node):  # as Hydra composes it
+        del node.defaults
+        node.merge_with(pickle.loads(settings))
+    return pickle.dumps(OmegaConf.create({"hydra": node}))
 
 
 def _callbacks(config: DictConfig, directory: Path) -> Callbacks:

@@ -104,12 +104,14 @@ class WorkerPool:
 
     def run(self, jobs: Sequence[Job], stop: StopRequest) -> Iterator[tuple[Job, dict[str, Any]]]:
         """Each job with its summary, as they end. After a signal, no more are started."""
-        if not self._workers and jobs:
+        if not jobs:
+            return
+        if not self._workers:
             gpus = visible_gpus() if any(job.config.device != "cpu" for job in jobs) else []
             count = (len(gpus) or usable_cores()) if self._count == "auto" else self._count
             self._workers = [Worker(gpus[i % len(gpus)] if gpus else None) for i in range(count)]
         waiting, idle = deque(jobs), deque(self._workers[: len(jobs)])
-        cores = max(1, usable_cores() // max(1, len(idle)))
+        cores = max(1, usable_cores() // min(len(self._workers), jobs[0].beside))
         running: dict[Future[dict[str, Any]], tuple[Worker, Job]] = {}
         while running or (waiting and not stop):
             while waiting and idle and not stop:

@@ -1,0 +1,174 @@
+"""Successive halving: settings run part of their schedule, and only the better ones go on.
+
+Every decision follows from what the trials' folders hold, so a sweep that is started again makes
+the same ones.
+"""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from truestep.config.sweeper_settings import HalvingSettings
+from truestep.environment import is_main_rank
+from truestep.errors import UsageError
+from truestep.formatting import counted, nearby
+from truestep.keys import key_of
+from truestep.run.job import Job
+from truestep.run.pausing import NOT_PAUSED
+from truestep.run.process_group import as_on_main_rank
+from truestep.storage.run_folder import RunFolder, pause_step
+from truestep.storage.runs import REPLICATE_KEYS
+from truestep.sweep.coordinator import Sweep, SweepStopped
+
+log = logging.getLogger(__name__)
+
+# The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
+Standing = list[float]
+END = 1.0
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A setting. Its first trial runs in every round, and the others only if it is a finalist."""
+
+    jobs: list[Job]
+    standings: dict[float, Standing] = field(default_factory=dict)  # by share of the run
+    results: list[Standing] = field(default_factory=list)  # of the trials that have finished
+    is_broken: bool = False  # one of its trials diverged or failed
+
+
+class Halving:
+    def __init__(self, sweep: Sweep, settings: HalvingSettings) -> None:
+        self.candidates: list[Candidate] = []
+        self._sweep, self._settings = sweep, settings
+        self._has_warned = False
+
+    def race(self, entrants: Sequence[Candidate]) -> None:
+        """One goes on if it is among the better of all that have come as far, earlier ones too."""
+        self.candidates += entrants
+        for share in [*self._settings.pauses, END]:
+            self._advance(entrants, share)
+            rivals = self._ranked_at(share)
+            kept = rivals[: self._places(len(rivals))]
+            entrants = [entrant for entrant in entrants if entrant in kept]
+
+    def _places(self, rivals: int) -> int:
+        fewest = min(self._settings.finalists, math.ceil(len(self.candidates) / 2))
+        return max(fewest, math.ceil(self._settings.keep * rivals - 1e-9))
+
+    def _ranked_at(self, share: float) -> list[Candidate]:
+        there = [candidate for candidate in self.candidates if share in candidate.standings]
+        return sorted(there, key=lambda candidate: candidate.standings[share])
+
+    def _advance(self, entrants: Sequence[Candidate], share: float) -> None:
+        goal = "their end" if share == END else f"{share * 100:g}% of their updates"
+        jobs = [entrant.jobs[0] for entrant in entrants]
+        standings = self._run(jobs, share, f"{counted(len(jobs), 'setting')} to {goal}:")
+        for entrant, standing in zip(entrants, standings, strict=True):
+            if standing is None:
+                entrant.is_broken = True
+            else:
+                entrant.standings[share] = standing
+                entrant.results += [standing] * (share == END)
+
+    def decide(self) -> None:
+        """Spend the other seeds. If no finalist stays stable, the next best get their turn."""
+        while True:
+            finalists = [one for one in self._ranked_at(END) if not one.is_broken]
+            if self._run_other_seeds(finalists[: self._settings.finalists]):
+                return
+            left = [one for one in self._by_progress() if not one.is_broken]
+            if not left:
+                return
+            self._advance([c for c in left[: self._settings.finalists] if not c.results], END)
+
+    def _by_progress(self) -> list[Candidate]:
+        shares = [END, *reversed(self._settings.pauses)]
+        return list(dict.fromkeys(one for share in shares for one in self._ranked_at(share)))
+
+    def _run_other_seeds(self, finalists: list[Candidate]) -> bool:
+        """A second seed for all, and the rest for the better ones. Returns whether one is left."""
+        for until in (2, None):
+            due = [(one, job) for one in finalists for job in one.jobs[len(one.results) : until]]
+            text = f"{counted(len(finalists), 'finalist')} on more seeds:"
+            standings = self._run([job for _, job in due], END, text)
+            for (finalist, _), standing in zip(due, standings, strict=True):
+                if standing is None:
+                    finalist.is_broken = True
+                else:
+                    finalist.results.append(standing)
+            stable = sorted((one for one in finalists if not one.is_broken), key=_mean_result)
+            finalists = stable[: max(2, math.ceil(self._settings.keep * len(stable)))]
+        return bool(finalists)
+
+    def _run(self, jobs: list[Job], share: float, text: str) -> list[Standing | None]:
+        if not jobs:
+            return []
+        self._sweep.announce(len(jobs), text)
+        summaries = self._sweep.run(jobs, None if share == END else share)
+        if any(
+            summaries.get(job.folder, {}).get("status", "interrupted") == "interrupted"
+            for job in jobs
+        ):
+            raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
+        unpaused = [job for job in jobs if NOT_PAUSED in summaries[job.folder].get("warnings", ())]
+        if unpaused and is_main_rank() and not self._has_warned:
+            self._has_warned = True
+            cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
+            log.warning(f"{unpaused[0].label}: {NOT_PAUSED} See {cause} for the cause.")
+        return as_on_main_rank([standing_of(job, summaries[job.folder], share) for job in jobs])
+
+
+def _mean_result(candidate: Candidate) -> Standing:
+    return list(map(statistics.fmean, zip(*candidate.results, strict=True)))
+
+
+def standing_of(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
+    """As it was after this share of its updates, however far it has come since. None if broken."""
+    is_broken = summary["status"] in ("diverged", "failed")
+    if not summary.get("total_steps") or (is_broken and share == END):
+        return None
+    folder, monitor = RunFolder(job.folder), str(job.config.trainer.monitor)
+    step = pause_step(share, summary["total_steps"])
+    at_pause = folder.step_details("pauses").get(step) if share < END else None
+    if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
+        return None
+    logged = [line for line in folder.metrics() if monitor in line]
+    so_far = [line for line in logged if line["step"] <= step] + ([at_pause] if at_pause else [])
+    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
+    # One that ran through, as in an earlier grid, may have no score that early.
+    scored = [line for line in so_far or logged[:1] if line.get(monitor) is not None]
+    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
+    return min(standings, default=None)
+
+
+def refuse_unranked(jobs: Sequence[Job], sweeper: str) -> None:
+    monitors = {
+        (job.config.trainer.monitor, job.config.trainer.chosen_monitor_mode()) for job in jobs
+    }
+    if len(monitors) > 1 or monitors.pop()[0] is None:
+        raise UsageError(
+            f"hydra/sweeper={sweeper} stops trials by their score, "
+            "so all need the same trainer.monitor, and not null."
+        )
+
+
+def candidates_in(jobs: Sequence[Job]) -> list[Candidate]:
+    """Trials that differ only in their seed or split are one."""
+    found: dict[tuple[str, ...], Candidate] = {}
+    for job in {job.folder: job for job in jobs}.values():
+        setting = tuple(one for one in job.overrides if key_of(one) not in REPLICATE_KEYS)
+        found.setdefault(setting, Candidate([])).jobs.append(job)
+    return list(found.values())
+
+
+def run_halving(sweep: Sweep, jobs: list[Job], settings: HalvingSettings) -> None:
+    candidates = candidates_in(jobs)
+    seeds = min(len(candidate.jobs) for candidate in candidates)
+    sweep.early_stopping = {"sweeper": "halving", "seeds": seeds}
+    halving = Halving(sweep, settings)
+    halving.race(candidates)
+    halving.decide()

@@ -1,0 +1,138 @@
+"""An adaptive search: Optuna proposes settings, and halving stops the poor ones early.
+
+The study lives in memory. A sweep that is started again asks and tells the same once more, from
+what its trials' folders hold.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import optuna
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig
+
+from truestep.config.compose import Composer
+from truestep.config.sweeper_settings import SearchSettings
+from truestep.console import say
+from truestep.environment import is_main_rank
+from truestep.errors import UsageError
+from truestep.keys import key_of
+from truestep.run.job import Job
+from truestep.storage.runs import REPLICATE_KEYS
+from truestep.sweep.coordinator import Sweep
+from truestep.sweep.grid import checked_jobs, grid_of
+from truestep.sweep.halving import END, Candidate, Halving
+from truestep.sweep.search_space import dimension_of
+
+log = logging.getLogger(__name__)
+
+OLDEST_OPTUNA = 4
+
+
+class Search:
+    def __init__(
+        self,
+        sweep: Sweep,
+        composer: Composer,
+        master: DictConfig,
+        overrides: list[Override],
+        settings: SearchSettings,
+    ) -> None:
+        if int(optuna.__version__.partition(".")[0]) < OLDEST_OPTUNA:
+            raise UsageError(
+                f"hydra/sweeper=search needs Optuna {OLDEST_OPTUNA} or later, not "
+                f"{optuna.__version__}, which Hydra's own plugin installs. Upgrade it."
+            )
+        self._sweep, self._master, self._settings = sweep, master, settings
+        searched = [one for one in overrides if _is_searched(one)]
+        if not searched:
+            raise UsageError(
+                "hydra/sweeper=search has nothing to search over. Give it a space, such as "
+                "'optimizer.lr=tag(log,interval(1e-4,1e-1))'."
+            )
+        self._space = list(map(dimension_of, searched))
+        self._order = [override.get_key_element() for override in overrides]
+        self._seeds = grid_of(composer, [one for one in overrides if not _is_searched(one)])
+        self._known: dict[Path, Candidate] = {}
+
+    def sample_jobs(self) -> list[Job]:
+        """Each choice and each end of an interval once, to be checked before anything runs."""
+        usual = {dimension.key: dimension.samples()[0] for dimension in self._space}
+        points = [usual | {one.key: value} for one in self._space for value in one.samples()]
+        trials = dict.fromkeys(tuple(self._trials_at(point)[0]) for point in points)
+        return checked_jobs(self._sweep, self._master, list(map(list, trials)))
+
+    def _trials_at(self, point: dict[str, str]) -> list[list[str]]:
+        chosen = [f"{key}={value}" for key, value in point.items()]
+        return [
+            sorted([*fixed, *chosen], key=lambda one: self._order.index(one.partition("=")[0]))
+            for fixed in self._seeds
+        ]
+
+    def run(self) -> None:
+        settings = self._settings
+        self._sweep.early_stopping = {"sweeper": "search", "seeds": len(self._seeds)}
+        halving = Halving(self._sweep, settings)
+        with _quiet_optuna():
+            # Settings are asked for in batches, and the liar keeps those of one batch apart.
+            sampler = optuna.samplers.TPESampler(
+                seed=settings.seed, multivariate=True, constant_liar=True
+            )
+            study = optuna.create_study(sampler=sampler)
+        for first in range(0, settings.trials, settings.batch):
+            last = min(first + settings.batch, settings.trials)
+            if is_main_rank():
+                say(f"Proposals {first + 1} to {last} of {settings.trials}")
+            with _quiet_optuna():
+                asked = [study.ask() for _ in range(first, last)]
+                candidates = [self._candidate(trial) for trial in asked]
+            new = [one for one in candidates if one and one not in halving.candidates]
+            halving.race(list(dict.fromkeys(new)))
+            with _quiet_optuna():
+                for trial, candidate in zip(asked, candidates, strict=True):
+                    _tell(study, trial, candidate)
+        halving.decide()
+
+    def _candidate(self, trial: optuna.Trial) -> Candidate | None:
+        """None for values that are each allowed, but not together."""
+        point = {dimension.key: dimension.suggest(trial) for dimension in self._space}
+        trials = enumerate(self._trials_at(point), start=trial.number * len(self._seeds))
+        try:
+            jobs = [self._sweep.checked_job(self._master, *numbered) for numbered in trials]
+        except UsageError as mistake:
+            if is_main_rank():
+                label = " ".join(f"{key}={value}" for key, value in point.items())
+                log.warning(f"{label} is left out: {mistake}")
+            return None
+        return self._known.setdefault(jobs[0].folder, Candidate(jobs))
+
+
+def _is_searched(override: Override) -> bool:
+    """Seeds and splits are averaged over. To search them would only find a lucky one."""
+    return override.is_sweep_override() and key_of(override.key_or_group) not in REPLICATE_KEYS
+
+
+def _tell(study: optuna.Study, trial: optuna.Trial, candidate: Candidate | None) -> None:
+    """The sampler ranks pruned trials by how far they came. One without a score is the worst."""
+    standings = candidate.standings if candidate and not candidate.is_broken else {}
+    if END in standings:
+        study.tell(trial, standings[END][0])
+        return
+    for round_number, standing in enumerate(standings.values()):
+        trial.report(standing[0], round_number)
+    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+
+
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
