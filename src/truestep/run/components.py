@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,7 +51,7 @@ FEWEST_COMPARED = 4
 EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
-check_cache: dict[str, list[str]] = {}  # the warnings of a sweep's trials, by what was checked
+check_cache: dict[str, Any] = {}  # what a sweep's trials found out, by the config that they checked
 
 
 def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:

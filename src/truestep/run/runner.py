@@ -55,8 +55,8 @@ def run_job(
         probe = components.prepare(config, data, model, task, ranks, cleanup, resuming=resuming)
         data = probe.data  # cast to the model's type, if need be
         guesses = describe_guesses(probe)
-        warnings = _checked(job, probe)
-        torch.set_num_threads(_threads(job, probe, start.earlier_threads(ranks)))
+        warnings, work = _examined(job, probe)
+        torch.set_num_threads(_threads(job, work, start.earlier_threads(ranks)))
         typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
 
         replica = components.replicate(config, probe, ranks, cleanup)
@@ -93,20 +93,21 @@ def run_job(
         return summary
 
 
-def _checked(job: Job, probe: Probe) -> list[str]:
-    """The checks take no optimizer, so trials that differ only there share their warnings."""
+def _examined(job: Job, probe: Probe) -> tuple[list[str], int | None]:
+    """The checks' warnings, and the work of a pass. Neither depends on the optimizer."""
     config = job.config
     unseen: Any = {"optimizer": True, "scheduler": True, "trainer": {"clip_norm"}}
     key = repr(config.model_dump(exclude=unseen))
     known = components.check_cache if job.sweep else {}
     if key not in known:
-        known[key] = preflight(probe, config.trainer.monitor, config.trainer.checks)
+        warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
+        known[key] = warnings, probe.work() if config.trainer.threads == "auto" else None
     return known[key]
 
 
-def _threads(job: Job, probe: Probe, earlier: int | None) -> int:
+def _threads(job: Job, work: int | None, earlier: int | None) -> int:
     threads = job.config.trainer.threads
-    return choose_threads(probe.work(), job.cores, earlier) if threads == "auto" else threads
+    return choose_threads(work, job.cores, earlier) if threads == "auto" else threads
 
 
 def _observers(

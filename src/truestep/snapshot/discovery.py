@@ -8,7 +8,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +120,11 @@ def _imported(name: str) -> Module | None:
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] in OURS:
         return None
+    return _module_in(name, file)
+
+
+@cache  # each trial of a sweep asks about every module
+def _module_in(name: str, file: str) -> Module | None:
     is_named = all(part.isidentifier() for part in name.split("."))
     is_visible = Path(file).is_absolute() or name == "__main__"
     is_visible &= not Path(file).name.startswith(".")

@@ -82,6 +82,10 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
         if is_first:
             torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
 
+    if _needs_no_hydra(job):
+        with made_if_used(job.folder):
+            return run_job(job, stop)
+
     outcomes: list[Any] = []
 
     def task_function(_config: DictConfig) -> float:
@@ -107,6 +111,16 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
     if isinstance(outcomes[0], Exception):
         raise outcomes.pop()
     return outcomes[0]
+
+
+def _needs_no_hydra(job: Job) -> bool:
+    """Whether nothing in this trial could notice Hydra's job, which copies the config thrice."""
+    hydra = job.hydra
+    if job.sweep is None or job.config.custom_options():
+        return False
+    settings = [hydra[key] for key in ("callbacks", "verbose", "output_subdir")]
+    logging_config = {key: value for key, value in hydra["job_logging"].items() if key != "version"}
+    return not any([*settings, *logging_config.values(), job.chdir, hydra["job"]["env_set"]])
 
 
 def objective(job: Job, summary: Mapping[str, Any]) -> float:
