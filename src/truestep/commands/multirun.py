@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from truestep.commands.report import report_sweep
+from truestep.commands.waiting_report import waiting_report
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
@@ -77,13 +77,18 @@ def multirun(
             stack.enter_context(FolderLock(folder)).sign()
             code.write(code.folder or folder)
             say(f"truestep: {size} in {nearby(folder)}")
+        with_page = all(job.config.report for job in jobs)
+        report = stack.enter_context(waiting_report(sweep.folder, with_page=with_page))
+        is_cut_short = False
         try:
             composer.hydra.multirun(composer.config_name, sweep, overrides)
         except SweepStopped:
-            return _conclude(sweep, command, jobs, is_cut_short=True)
+            is_cut_short = True
         except HydraException as error:
             raise UsageError(str(error)) from error
-        return _conclude(sweep, command, jobs, is_cut_short=False)
+        if is_main_rank() and not stop:  # which is in a hurry
+            report()
+        return _conclude(sweep, command, is_cut_short=is_cut_short)
 
 
 def _prepare_sweeper(
@@ -151,7 +156,10 @@ def _screen(sweep: Sweep, master: DictConfig, jobs: list[Job], *, run_here: bool
     if OmegaConf.is_interpolation(master.hydra.sweep, "subdir") or master.hydra.sweep.subdir != ".":
         screening.refuse_shared_folders(jobs)
     screening.refuse_changed_data(sweep.folder, jobs)
-    screening.screen(jobs, _ranks_per_trial(master), run_here=run_here)
+    stops_early = master.hydra.sweeper._target_.startswith(OWN_SWEEPERS)
+    screening.screen(
+        jobs, _ranks_per_trial(master), run_here=run_here, needs_validation=stops_early
+    )
 
 
 def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder: Path) -> None:
@@ -177,11 +185,9 @@ def _ranks_per_trial(master: DictConfig) -> int:
     return world_size() * launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
 
 
-def _conclude(sweep: Sweep, command: str, jobs: list[Job], *, is_cut_short: bool) -> int:
+def _conclude(sweep: Sweep, command: str, *, is_cut_short: bool) -> int:
     statuses = set(sweep.statuses.values())
     is_incomplete = is_cut_short or "interrupted" in statuses or not sweep.is_whole
-    if is_main_rank() and not sweep.stop:  # which is in a hurry
-        report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
     if is_main_rank() and is_incomplete:
         if "hydra.sweep.dir=" not in command:
             folder = quoted(str(nearby(sweep.folder.path)))

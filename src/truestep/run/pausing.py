@@ -14,6 +14,9 @@ from truestep.storage.run_folder import pause_step
 
 log = logging.getLogger(__name__)
 
+NO_VALIDATION = (
+    "This sweeper stops trials by their validation score. Set data.val_fraction above 0."
+)
 NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
 
 
@@ -21,7 +24,7 @@ def step_to_pause_at(job: Job, trainer: Trainer, warnings: list[str]) -> float:
     if job.pause_at is None:
         return math.inf
     if trainer.validation is None:
-        raise UsageError("This sweeper stops trials by their validation score, but there is none.")
+        raise UsageError(NO_VALIDATION)
     if trainer.model.ranks.any(any(RESUME_DIFFERS in warning for warning in warnings))[0]:
         log.warning(NOT_PAUSED)
         return math.inf

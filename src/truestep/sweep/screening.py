@@ -14,6 +14,7 @@ from truestep.reports.versions import asked_data
 from truestep.run import components
 from truestep.run.data_changes import changed_data
 from truestep.run.job import Job
+from truestep.run.pausing import NO_VALIDATION
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.sweep.hydra_job import as_in_job
@@ -21,7 +22,7 @@ from truestep.sweep.trial import blaming
 from truestep.user_code import importable_from
 
 
-def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool) -> None:
+def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation: bool) -> None:
     for job in jobs:
         with blaming(job.label):
             job.config.check_launch(ranks)
@@ -31,6 +32,8 @@ def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool) -> None:
     for job in sorted(readable, key=lambda job: repr(job.config.data)):  # so each is read once
         with blaming(job.label):
             data = components.load_data(job.config, cached=True)
+            if needs_validation and "val" not in data.splits:
+                raise UsageError(NO_VALIDATION)
             job.config.task.settings(data)
             components.training_plan(job.config, data)
     if not run_here:

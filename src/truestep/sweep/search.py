@@ -5,6 +5,7 @@ what its trials' folders hold.
 """
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from truestep.storage.runs import REPLICATE_KEYS
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.grid import checked_jobs, grid_of
 from truestep.sweep.halving import END, Candidate, Halving
-from truestep.sweep.search_space import dimension_of
+from truestep.sweep.search_space import Interval, dimension_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,14 @@ class Search:
         usual = {dimension.key: dimension.samples()[0] for dimension in self._space}
         points = [usual | {one.key: value} for one in self._space for value in one.samples()]
         trials = dict.fromkeys(tuple(self._trials_at(point)[0]) for point in points)
-        return checked_jobs(self._sweep, self._master, list(map(list, trials)))
+        try:
+            return checked_jobs(self._sweep, self._master, list(map(list, trials)))
+        except UsageError as mistake:
+            for one in (one for one in self._space if isinstance(one, Interval)):
+                if re.search(rf"{re.escape(key_of(one.key))}=.*whole number", str(mistake)):
+                    whole = f"int(interval({one.start:g},{one.end:g}))"
+                    raise UsageError(f"{mistake}\nFor whole numbers, write {whole}.") from None
+            raise
 
     def _trials_at(self, point: dict[str, str]) -> list[list[str]]:
         chosen = [f"{key}={value}" for key, value in point.items()]

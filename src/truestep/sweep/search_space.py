@@ -33,7 +33,7 @@ class Choices:
 
 @dataclass
 class Interval:
-    """As Hydra means it: without its end, unless it is of whole numbers."""
+    """As Hydra means it: without its end."""
 
     key: str
     start: float
@@ -42,12 +42,12 @@ class Interval:
 
     def suggest(self, trial: "Trial") -> str:
         if isinstance(self.start, int) and isinstance(self.end, int):
-            return str(trial.suggest_int(self.key, self.start, self.end, log=self.is_log))
+            return str(trial.suggest_int(self.key, self.start, self.end - 1, log=self.is_log))
         return self._rounded(trial.suggest_float(self.key, self.start, self.end, log=self.is_log))
 
     def samples(self) -> list[str]:
         if isinstance(self.start, int):
-            return [str(self.start), str(self.end)]
+            return [str(self.start), str(self.end - 1)]
         margin = 0.0 if self.is_log else (self.end - self.start) / 1000
         return [self._rounded(self.start + margin), self._rounded(self.end - margin)]
 
