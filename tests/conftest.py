@@ -105,3 +105,12 @@ def checkout(monkeypatch):
     user_files.write(user_files.FILES)
     yield
     user_files.forget()
+
+
+@pytest.fixture
+def sweep(cli):
+    def run(*overrides, folder="sweep", expect=0):
+        fixed = ("report=false", "device=cpu", f"hydra.sweep.dir={folder}")
+        return cli("train", "--multirun", *fixed, *overrides, expect=expect)
+
+    return run

@@ -129,6 +129,8 @@ def test_hydras_private_names_stand_in_one_file():
         ("hydra.show_info", "info config_name overrides"),
         ("hydra.shell_completion", "config_name overrides"),
         ("loader.load_sweep_config", "master_config sweep_overrides"),
+        ("loader._apply_overrides_to_config", "overrides cfg"),
+        ("utils.get_overrides_dirname", "overrides exclude_keys item_sep kv_sep"),
         ("sweeper.split_arguments", "overrides max_batch_size"),
         ("utils.create_config_search_path", "search_path_dir"),
         ("utils.get_args_parser", ""),

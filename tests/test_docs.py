@@ -38,7 +38,7 @@ def test_the_configuration_page_has_every_key_and_no_other():
                 for key in option_class(group, name)(name=name).model_dump(by_alias=True)
                 if key != "name"
             }
-    groups = {*GROUPS, "experiment", "hydra/launcher"}
+    groups = {*GROUPS, "experiment", "hydra/launcher", "hydra/sweeper"}
     assert {name for row in ROWS for name in names_in(row[0])} - groups == keys
     for key, default, *_ in ROWS:
         if key.strip("`") in defaults and key.strip("`").partition(".")[0] not in GROUPS:

@@ -1,4 +1,3 @@
-import csv
 import gc
 import os
 import shutil
@@ -7,6 +6,9 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from hydra.core.plugins import Plugins
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from support import (
     TINY,
@@ -20,30 +22,14 @@ from support import (
     start,
     wait_for,
 )
+from support.sweeps import OtherSweeper, rows, trial
 from support.tables import write_clean
+from truestep.config.compose import composing
+from truestep.config.hydra_internals import cache_trial_configs
 from truestep.data.tables import load
 from truestep.sweep import coordinator
 
 QUIET = ("report=false", "device=cpu")
-
-
-@pytest.fixture
-def sweep(cli):
-    def run(*overrides, folder="sweep", expect=0):
-        return cli(
-            "train", "--multirun", *QUIET, f"hydra.sweep.dir={folder}", *overrides, expect=expect
-        )
-
-    return run
-
-
-def rows(folder="sweep"):
-    with Path(folder, "sweep.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def trial(row, folder="sweep"):
-    return Run(Path(folder, row["run"]))
 
 
 def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train):
@@ -63,8 +49,11 @@ def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train)
     assert [row["status"] for row in table] == ["finished"] * 12 + ["diverged"] * 4
     assert all(trial(row).summary["step"] < 5 and row["reason"] for row in table[12:])
     page = Path("sweep/report.html").read_text()
-    assert all(f'href="./{row["run"]}/report.html"' in page for row in table)
-    assert page.count("data:image/png") == 5
+    assert all(f'href="./{row["run"]}/rank0.log"' in page for row in table)
+    assert page.count("data:image/png") == 5 and not list(Path("sweep").glob("*/*.png"))
+    cli(*output.split("first trial:\n")[1].splitlines()[0].split()[1:])
+    cli("report", "sweep")
+    assert Path("sweep/report.html").read_text().count('/report.html"') == 1
 
     means = {
         i: float(table[i]["val/loss"]) + float(table[i + 1]["val/loss"]) for i in range(0, 12, 2)
@@ -139,11 +128,29 @@ def test_a_half_lost_sweep_is_still_reported(sweep, cli):
     assert "optimizer.lr=0.0001" in cli("report", "sweep") and len(rows()) == 3
 
 
-def test_the_task_function_returns_the_monitored_metric(sweep, monkeypatch):
-    returned, call = [], coordinator.Sweep.__call__
-    monkeypatch.setattr(coordinator.Sweep, "__call__", lambda *a: returned.append(call(*a)))
-    sweep(*TINY, "trainer.monitor=val/accuracy", "optimizer.lr=0.1,1e20")
-    assert returned == [float(rows()[0]["val/accuracy"]), float("-inf")]
+def test_another_sweeper_gets_the_monitored_metric(sweep, monkeypatch):
+    name = "hydra_plugins.other.OtherSweeper"
+    monkeypatch.setitem(Plugins.instance().class_name_to_class, name, OtherSweeper)
+    sweep(*TINY, "trainer.monitor=val/accuracy", f"hydra.sweeper._target_={name}")
+    assert OtherSweeper.returned == [float(rows()[0]["val/accuracy"]), float("-inf")]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimizer.lr=0.1 optimizer=sgd seed=1 +a.b=[1,2] ++model.width=${seed} ~trainer.epochs",
+        "trainer.epochs=2 trainer={epochs:3} experiment=lr_clip_sweep report=false",
+    ],
+)
+def test_a_trial_is_composed_as_hydra_would(overrides):
+    with composing() as composer:
+        master = composer.compose(["hydra.job.config.override_dirname.kv_sep=_"], RunMode.MULTIRUN)
+        loader = composer.hydra.config_loader
+        expected = loader.load_sweep_config(master, overrides.split())
+        cache_trial_configs(composer.hydra, master)
+        loader.load_sweep_config(master, overrides.replace("1", "2").split())
+        composed = loader.load_sweep_config(master, overrides.split())
+    assert OmegaConf.to_yaml(composed) == OmegaConf.to_yaml(expected)
 
 
 def test_data_is_parsed_once(sweep, monkeypatch):

@@ -158,16 +158,18 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
             "report=true",
         ),
         "diverged": (*TINY, "optimizer.lr=1e20", "distributed=fsdp"),
+        "clipped": (*TINY, "trainer.clip_norm=auto", "distributed=fsdp"),
         "single": ("distributed=single",),
         "auto": ("trainer.micro_batch_size=auto",),
     }
-    runs = launch(2, commands, [0, 0, 0, 0, 0, 0, 3, 2, 2])
+    runs = launch(2, commands, [0, 0, 0, 0, 0, 0, 3, 0, 2, 2])
     assert runs["five"].summary["last"]["val/accuracy"] == 0.2
     model = parts.plain(5, 3, batch_norm=True).eval()
     model.load_state_dict(runs["norm"].weights)
     loss = functional.cross_entropy(model(arrays["x_val"]), arrays["y_val"]).item()
     assert runs["norm"].summary["last"]["val/loss"] == pytest.approx(loss)
     assert runs["early"].summary["step"] == 12 and runs["diverged"].summary["status"] == "diverged"
+    assert_close(runs["clipped"], train(*TINY, "trainer.clip_norm=auto"))
     assert_close(runs["padded"], train(*sequences))
     assert Path("pictures/decision_regions.png").exists() and not Path("single").exists()
 

@@ -25,6 +25,7 @@ from support import (
     wait_for,
 )
 from support.checkout import FILES, MINE, edit, write
+from support.sweeps import table
 
 SLOW = (
     *own("model", "Eventful", dropout=0.2, pause=0.03),
@@ -93,6 +94,13 @@ def test_a_sweep_with_a_trial_that_fails(cluster, train):
     assert "Traceback" in Path("sweep", rows[2]["run"], "rank0.log").read_text()
     assert [state_of(f"{array}_{n}") for n in (0, 2)] == ["COMPLETED", "FAILED"]
     assert_same_run(Run(Path("sweep", rows[1]["run"])), train(*common, "+model.at=0", "seed=1"))
+
+
+def test_halving_submits_an_array_for_each_round(cluster, sweep):
+    grid = (*TINY, "hydra/sweeper=halving", "hydra.sweeper.pauses=[0.5]", "optimizer.lr=0,0.01")
+    assert sweep(*grid, "hydra/launcher=slurm").count("Submitted") == 2
+    sweep(*grid, folder="here")
+    assert table() == table("here") and "stopped" in table()
 
 
 def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(cluster):

@@ -1,6 +1,5 @@
 """A sweep's trials run one copy of the code, on one version of the data."""
 
-import csv
 import shutil
 from pathlib import Path
 
@@ -8,27 +7,14 @@ import pytest
 
 from support import TINY, Run, assert_same_run, contents
 from support.checkout import FILES, MINE, edit, forget, write
+from support.sweeps import rows
 from support.tables import write_clean
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
 
-@pytest.fixture
-def sweep(cli):
-    def run(*overrides, expect=0):
-        fixed = ("hydra.sweep.dir=study", "report=false", "device=cpu")
-        return cli("train", "-m", *fixed, *overrides, expect=expect)
-
-    return run
-
-
-def rows():
-    with Path("study/sweep.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
 def trial(number):
-    return Run(Path("study", rows()[number]["run"]))
+    return Run(Path("sweep", rows()[number]["run"]))
 
 
 def test_trials_run_the_copy_although_the_checkout_changes_under_them(sweep, train):
@@ -48,13 +34,13 @@ def test_a_sweep_is_not_extended_with_changed_code_until_code_says_which(sweep, 
     alone = train(*MINE, "seed=2")
     sweep(*MINE, "seed=0,1")
     edit(*change)
-    before = contents("study")
+    before = contents("sweep")
     refusal = sweep(*MINE, "seed=0,1,2", expect=2)
     assert (change or ["parts/constants.py"])[0] in refusal and "code=saved" in refusal
-    assert contents("study") == before
+    assert contents("sweep") == before
 
     output = sweep(*MINE, "seed=0,1,2", "code=saved")
-    assert output.count("finished earlier") == 2 and "truestep rerun study/seed-" in output
+    assert output.count("finished earlier") == 2 and "truestep rerun sweep/seed-" in output
     assert_same_run(trial(2), alone)
     assert "code" not in rows()[0]
 
@@ -76,7 +62,7 @@ def test_comments_and_a_mended_failure_need_no_word(sweep):
 
 def test_a_sweep_without_a_copy_can_be_extended(sweep):
     sweep(*MINE, "seed=0")
-    for folder in list(Path("study").rglob("code")):
+    for folder in list(Path("sweep").rglob("code")):
         shutil.rmtree(folder)
     assert "has no copy" in sweep(*MINE, "seed=0,1", "code=saved", expect=2)
     assert "finished earlier" in sweep(*MINE, "seed=0,1")
@@ -97,7 +83,7 @@ def test_a_copy_reads_its_packages_data_and_leaves_out_its_neighbours(sweep):
     lines += "importlib.resources.files('parts').joinpath('words.txt').read_text()\n"
     write({"nets.py": FILES["nets.py"] + lines, "parts/words.txt": ""})
     sweep(*MINE, "seed=0")
-    assert not Path("study/code/unused.py").exists()
+    assert not Path("sweep/code/unused.py").exists()
 
 
 def test_every_trial_keeps_a_module_that_no_import_statement_names(sweep):
@@ -143,8 +129,8 @@ def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli)
     assert "data.split_seed" not in output.partition("rank")[2].splitlines()[0]
     assert "paired t-test" in output
     assert float(rows()[3]["test/accuracy"]) == trial(3).summary["test"]["test/accuracy"]
-    cli("report", "study")
-    page = Path("study/report.html").read_text()
+    cli("report", "sweep")
+    page = Path("sweep/report.html").read_text()
     assert page.count("<th>test/accuracy</th>") == 2 and 'alt="validation curves"' in page
 
 

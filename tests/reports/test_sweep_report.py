@@ -87,8 +87,27 @@ def test_a_finding_appears_when_it_is_true(words):
 
 
 def test_a_clear_sweep_has_none_of_them():
-    (only,) = findings(made())
-    assert "is 1.0000, more than the noise between seeds" in only
+    lead, sensitivity = findings(made())
+    assert "is 1.0000, more than the noise between seeds" in lead and "LR sens" in sensitivity
+
+
+def test_the_lr_sensitivity_counts_a_broken_run_as_untrained():
+    def score(lr, clip_norm):
+        return {None: [1.5, 1.0, None], 1.0: [2.0, 0.5, 7.0], "auto": [1, 1, 1]}[clip_norm][
+            RATES.index(lr)
+        ]
+
+    ranking = made(score, **{"optimizer.lr": RATES, "trainer.clip_norm": ["auto", 1.0, None]})
+    first = 2.8  # the first logged loss
+    without, at_one = (0.5 + 0 + first - 1.0) / 3, (1.5 + 0 + first - 0.5) / 3
+    expected = f"{without:.4f} without clipping; {at_one:.4f} with clipping at 1.0; 0 with"
+    assert f"The LR sensitivity is {expected} clipping at auto." in " ".join(findings(ranking))
+
+
+def test_a_map_of_clipping_that_never_acted_is_left_out(cli):
+    made(clipped=0.0)
+    cli("report", "sweep")
+    assert Path("sweep/heat_map.png").exists() and not Path("sweep/clipped_updates.png").exists()
 
 
 def test_no_clipping_is_no_edge():

@@ -1,0 +1,120 @@
+"""hydra/sweeper=halving, against the full grid."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import TINY, Killed, assert_same_run, contents, own
+from support.sweeps import rows, table, trial
+from truestep.engine.loop import Trainer
+
+HALVING = "hydra/sweeper=halving"
+RATES = "optimizer.lr=1e-5,1e-4,1e-3,1e-2,3e-2,1e-1,1e20"
+# It pauses at steps 4 and 10, and evaluates at neither.
+GRID = (*TINY, "model.dropout=0.2", "trainer.max_steps=20", RATES, "seed=0,1,2")
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    done, update = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda *given: update(*given) or done.append(1))
+    return done
+
+
+def test_survivors_are_the_grids_trials_and_the_grid_is_completed_without_redoing(sweep, updates):
+    output = sweep(*GRID, HALVING, "report=true")
+    steps = [(row["optimizer.lr"], row["status"], trial(row).summary["step"]) for row in rows()]
+    assert [step for _, status, step in steps if status == "stopped"] == [4, 4, 4]
+    survivors = {rate for rate, status, _ in steps if status == "finished"}
+    assert [row["seed"] for row in rows()] == [*"0000000", *"111", *"22"]
+    assert f"took {len(updates)} updates" in output and "of the 420" in output
+    assert "stable rate" not in output and "sensitivity" not in output
+    assert len(re.findall(r"(?m)^  \d ", output)) == 2 and "got no more seeds" in output
+    page = Path("sweep/report.html").read_text()
+    assert 'alt="stops"' in page and "At step 4 of 20" in page
+
+    before = {path: one for path, one in contents("sweep").items() if path.parent.name != "sweep"}
+    sweep(*GRID, HALVING)
+    assert before.items() <= contents("sweep").items()
+
+    assert "LR sensitivity" in sweep(*GRID)
+    assert len(updates) == sum(trial(row).summary["step"] for row in rows())
+    sweep(*GRID, folder="whole")
+    assert table() == table("whole")
+    for row in rows()[:18]:
+        assert_same_run(trial(row), trial(row, "whole"))
+    assert "stopped" not in sweep(*GRID, HALVING) and table() == table("whole")
+
+    sweep(*GRID, "seed=0", "trainer.eval_every=4", folder="early")
+    early = {r["optimizer.lr"]: trial(r, "early").logged("val/loss")[0] for r in rows("early")[:6]}
+    assert survivors == set(sorted(early, key=early.get)[:3])
+
+
+@pytest.mark.parametrize(("step", "number"), [(3, signal.SIGINT), (7, signal.SIGKILL), (15, 9)])
+def test_a_sweep_that_was_stopped_ends_on_the_same_table(sweep, at_step, step, number):
+    grid = (*GRID, HALVING, "seed=0,1", "checkpoint.every_steps=6", "hydra.sweeper.finalists=1")
+    at_step(step, number)
+    if number == signal.SIGINT:
+        assert "To go on" in sweep(*grid, expect=75)
+    else:
+        with pytest.raises(Killed):
+            sweep(*grid)
+    sweep(*grid)
+    sweep(*grid, folder="unbroken")
+    assert table() == table("unbroken")
+
+
+def test_a_score_that_is_to_rise_keeps_the_highest(sweep):
+    sweep(HALVING, "trainer.monitor=val/accuracy", "optimizer.lr=0,0.01", "trainer.epochs=10")
+    assert [row["status"] for row in rows()] == ["stopped", "finished"]
+
+
+def test_if_all_finalists_break_the_next_setting_gets_its_turn(sweep):
+    Path("nets.py").write_text(
+        "import torch\n"
+        "def net(in_features, out_features, rate, seed):\n"
+        "    assert not (rate and seed)\n"
+        "    return torch.nn.Linear(in_features, out_features)\n"
+    )
+    model = ("model._target_=nets.net", "+model.rate=${optimizer.lr}", "+model.seed=${seed}")
+    output = sweep(TINY[0], *model, HALVING, "optimizer.lr=0,0.1", "seed=0,1", expect=1)
+    assert [row["status"] for row in rows()] == ["finished", "finished", "failed", "finished"]
+    assert re.search(r"(?m)^  1 +0.0 ", output)
+
+
+def test_a_model_that_would_not_resume_exactly_is_not_paused(sweep):
+    Path("counting.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    calls = 0\n"
+        "    def forward(self, x):\n"
+        "        self.calls += self.training\n"
+        "        return super().forward(x) * min(1, self.calls / 10)\n"
+    )
+    output = sweep(TINY[0], "model._target_=counting.Net", HALVING, "optimizer.lr=0.01,0.1")
+    assert output.count("trained without a pause") == 1
+    assert [row["status"] for row in rows()] == ["finished"] * 2
+
+
+def test_nothing_is_decided_while_a_trial_is_out_of_time(sweep):
+    model = own("model", "Eventful", pause=0.01)
+    grid = (TINY[0], *model, HALVING, "optimizer.lr=0.01,0.1", "trainer.max_minutes=1e-5")
+    assert "To go on" in sweep(*grid, expect=75)
+    assert [row["status"] for row in rows()] == ["interrupted"] * 2
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("trainer.monitor=null", "same trainer.monitor"),
+        ("data.val_fraction=0", "validation score"),
+        ("hydra.sweeper.keep=2", "hydra.sweeper.keep=2 is not valid"),
+        ("hydra.sweeper.pauses=[0.5,0.2]", "must rise"),
+        ("optimizer.weight_decay=interval(0,1)", "hydra/sweeper=search"),
+    ],
+)
+def test_what_cannot_be_halved_is_refused_before_any_trial(sweep, override, words):
+    assert words in sweep(*TINY, HALVING, RATES, override, expect=2)
+    assert not Path("sweep").exists()
