@@ -153,6 +153,12 @@ def test_a_trial_is_composed_as_hydra_would(overrides):
     assert OmegaConf.to_yaml(composed) == OmegaConf.to_yaml(expected)
 
 
+def test_a_group_may_be_named_like_a_key(cli):
+    Path("conf/device").mkdir(parents=True)
+    Path("conf/device/laptop.yaml").write_text("# @package _global_\ndevice: cpu\nreport: false\n")
+    assert "[1/1" in cli("train", "-m", *TINY, "+device=laptop")
+
+
 def test_data_is_parsed_once(sweep, monkeypatch):
     reads, read = [], load.read_table
     monkeypatch.setattr(load, "read_table", lambda *a: reads.append(1) or read(*a))

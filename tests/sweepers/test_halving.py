@@ -29,7 +29,7 @@ def test_survivors_are_the_grids_trials_and_the_grid_is_completed_without_redoin
     assert [step for _, status, step in steps if status == "stopped"] == [4, 4, 4]
     survivors = {rate for rate, status, _ in steps if status == "finished"}
     assert [row["seed"] for row in rows()] == [*"0000000", *"111", *"22"]
-    assert f"took {len(updates)} updates" in output and "of the 420" in output
+    assert f"took {len(updates)} updates" in output and "of the 401" in output
     assert "stable rate" not in output and "sensitivity" not in output
     assert len(re.findall(r"(?m)^  \d ", output)) == 2 and "got no more seeds" in output
     page = Path("sweep/report.html").read_text()
@@ -64,6 +64,20 @@ def test_a_sweep_that_was_stopped_ends_on_the_same_table(sweep, at_step, step, n
     sweep(*grid)
     sweep(*grid, folder="unbroken")
     assert table() == table("unbroken")
+
+
+def test_new_settings_do_not_lose_to_the_final_scores_of_an_earlier_grid(sweep):
+    common = ("data.points=300", "trainer.max_steps=40", "trainer.eval_every=40")
+    sweep(*common, "optimizer.lr=0.001,0.002,0.003")
+    sweep(*common, HALVING, "optimizer.lr=0.001,0.002,0.003,0.01,0.02")
+    assert [row["status"] for row in rows()] == ["finished"] * 5
+
+
+def test_only_settings_with_the_seeds_that_were_asked_for_are_ranked(sweep):
+    grid = (*TINY, HALVING, "optimizer.lr=0.001,0.01,0.1")
+    sweep(*grid, "seed=0,1", "hydra.sweeper.keep=1")
+    output = sweep(*grid, "seed=2,3")
+    assert len(re.findall(r"(?m)^  \d ", output)) == 2
 
 
 def test_a_score_that_is_to_rise_keeps_the_highest(sweep):

@@ -50,8 +50,21 @@ def test_diverged_trials_steer_it_away():
 
 
 def test_a_small_space_runs_each_setting_once(sweep):
-    sweep(*SEARCH, "model.activation=relu,tanh", "hydra.sweeper.trials=12")
+    space = (*SEARCH, "model.activation=relu,tanh", "hydra.sweeper.trials=12")
+    sweep(*space, "hydra.sweep.subdir=${hydra.job.num}")
     assert sorted(row["model.activation"] for row in rows()) == ["relu", "tanh"]
+
+
+def test_two_proposals_cannot_share_a_folder(sweep):
+    space = (*SEARCH, RATE, "hydra.sweep.subdir=${oc.select:seed}")
+    assert "to two configs" in sweep(*space, expect=2)
+
+
+def test_a_best_value_at_the_end_of_its_interval_is_named(sweep):
+    output = sweep(
+        *SEARCH, "trainer.max_steps=1", "model.depth=int(interval(1,2))", "model.width=4,8"
+    )
+    assert "model.depth, 1, is near the end" in output and "model.width," not in output
 
 
 def test_values_that_do_not_go_together_are_named_and_left_out(sweep):

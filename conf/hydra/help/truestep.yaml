@@ -14,6 +14,7 @@ template: |
   == Groups ==
   $APP_CONFIG_GROUPS
   hydra/launcher: basic, parallel, slurm
+  hydra/sweeper: basic, halving, search
 
   == Keys ==
   Those of the chosen options; `data=csv --help` shows another's. The files in conf/ explain each.

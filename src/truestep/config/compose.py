@@ -181,6 +181,8 @@ class Composer:
             composed = self.hydra.compose_config(self.config_name, [], RunMode.MULTIRUN)
         plain: Any = OmegaConf.to_container(composed)
         hydra_keys = [*flatten({"hydra": plain.pop("hydra")}), "hydra/launcher", "hydra/sweeper"]
+        if key in ("hydra.sweeper.trials", "hydra.sweeper.batch", "hydra.sweeper.seed"):
+            return f"{key} belongs to hydra/sweeper=search."
         if key.startswith("hydra"):
             return f"Unknown key {key}.{did_you_mean(key, hydra_keys)}"
         if "@" in key:

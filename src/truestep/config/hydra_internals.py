@@ -61,7 +61,7 @@ def cache_trial_configs(hydra: Hydra, master: DictConfig) -> None:
 
     def load_sweep_config(master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         parsed = list(map(parse, sweep_overrides))
-        values = [override for override in parsed if _sets_a_value(override)]
+        values = [override for override in parsed if _sets_a_value(override, master)]
         others = [override for override in parsed if override not in values]
         if any(isinstance(one.value(), dict) or one.is_delete() for one in others):
             return compose(master, sweep_overrides)  # their order among the values matters
@@ -76,9 +76,10 @@ def cache_trial_configs(hydra: Hydra, master: DictConfig) -> None:
     loader.load_sweep_config = load_sweep_config
 
 
-def _sets_a_value(override: Override) -> bool:
+def _sets_a_value(override: Override, master: DictConfig) -> bool:
     """For certain, and doesn't choose an option."""
     key = override.key_or_group
     if override.is_hydra_override() or override.package or "/" in key:
         return False
-    return "." in key or key in ("seed", "report", "device")
+    may_be_a_group = override.is_add() or key in master.hydra.runtime.choices
+    return "." in key or (key in ("seed", "report", "device") and not may_be_a_group)

@@ -23,7 +23,8 @@ def findings(ranking: Ranking) -> list[str]:
     about_all = [what_was_saved] if ranking.is_cut_short else [largest_stable_rate, lr_sensitivity]
     sentences = [*apart, *(sentence for find in about_all for sentence in find(ranking))]
     if ranking.best is None:
-        return ["No setting has finished without diverging, so none is best.", *sentences]
+        how = " without diverging" * any(setting.diverged for setting in ranking.settings)
+        return [f"No setting has finished{how}, so none is best.", *sentences]
     about_best = (lead_and_noise, on_the_edge, clipping_dominates, suitable_clip, still_improving)
     return [sentence for find in about_best for sentence in find(ranking, ranking.best)] + sentences
 
@@ -38,7 +39,10 @@ def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
 
 
 def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
-    for key, value in best.values.items():
+    for key, (low, high) in ranking.early_stopping.get("edges", {}).items():
+        if is_number(value := best.values.get(key)) and not low <= value <= high:
+            yield f"The best {key}, {show(value)}, is near the end of its interval. Widen that."
+    for key, value in () if ranking.is_search else best.values.items():
         tried = ranking.values_of(key)
         numbers = [v for v in tried if is_number(v)]
         tried = [v for v in tried if v != "auto"]
@@ -49,9 +53,7 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
             side, neighbour = "lowest", numbers[1]
         else:
             side, neighbour = "highest", numbers[-2]
-        if ranking.is_search:
-            yield f"The best {key}, {show(value)}, is the {side} tried. Try a wider range."
-        elif further := _continued(value, neighbour, key):
+        if further := _continued(value, neighbour, key):
             yield (
                 f"The best {key}, {show(value)}, is on the edge of the grid: "
                 f"the {side} value tried. Next try {key}={','.join(map(show, further))}."
@@ -109,8 +111,11 @@ def lr_sensitivity(ranking: Ranking) -> Iterator[str]:
     for limit, settings in _by_clip_limit(ranking).items():
         losses = [statistics.fmean(map(_loss_at_most_the_first, s.trials)) for s in settings]
         has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
-        if has_all_rates and not any(map(math.isnan, losses)):
+        finished = [setting for setting in settings if setting.finished]
+        if has_all_rates and finished and not any(map(math.isnan, losses)):
             parts.append(f"{number(statistics.fmean(losses) - min(losses))} {_clipping(limit)}")
+            if all(setting.stalled for setting in finished):
+                parts[-1] += " (where no rate learnt much, so it says little)"
     if parts:
         yield (
             f"The LR sensitivity is {'; '.join(parts)}. That is how far val/loss is above its "
@@ -129,27 +134,31 @@ def _loss_at_most_the_first(trial: Trial) -> float:
 
 
 def what_was_saved(ranking: Ranking) -> Iterator[str]:
-    spent = sum(trial.summary["step"] for trial in ranking.trials)
-    seeds, whole = ranking.early_stopping.get("seeds", 1), 0
+    if any(trial.status in ("running", "interrupted") for trial in ranking.trials):
+        yield "The sweep isn't over, so the ranking may change."
+        return
+    spent, saved = sum(trial.summary["step"] for trial in ranking.trials), 0
     for setting in ranking.settings:
         length = max(trial.summary.get("total_steps") or 0 for trial in setting.trials)
-        whole += length * max(seeds, len(setting.trials))
+        saved += sum(length - trial.summary["step"] for trial in setting.stopped)
+        saved += length * len(ranking.seeds - {trial.replicate for trial in setting.trials})
     stopped = sum(bool(setting.stopped) for setting in ranking.settings)
-    yield (
-        f"Of {counted(len(ranking.settings), 'setting')}, {stopped:,} were stopped early. "
-        f"The sweep took {spent:,} updates, {spent / max(1, whole):.0%} of the {whole:,} that "
-        f"all settings would take on all seeds: it saved {whole - spent:,}."
-    )
+    if saved:
+        yield (
+            f"The sweeper stopped {stopped:,} of {counted(len(ranking.settings), 'setting')} "
+            f"early. The sweep took {spent:,} updates, {spent / (spent + saved):.0%} of the "
+            f"{spent + saved:,} that all settings could take on all seeds: it saved {saved:,}."
+        )
     more = "" if ranking.is_search else " The same command without the sweeper completes the grid."
     yield f"Only settings that ran to their end on all seeds are ranked.{more}"
 
 
 def _first_broken_rate(settings: list[Setting]) -> float:
     """Too high a rate may kill a network without an explosion. So a trial is also broken if it
-    learnt nothing where a lower rate did."""
-    learning = [s.values[RATE] for s in settings if s.is_ranked and not s.stalled]
-    lowest = min(learning, default=math.inf)
-    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > lowest)]
+    learnt nothing where a lower rate did best."""
+    ranked = [setting for setting in settings if setting.is_ranked]  # the best comes first
+    best = ranked[0].values[RATE] if any(not one.stalled for one in ranked) else math.inf
+    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > best)]
     return min((setting.values[RATE] for setting in broken), default=math.inf)
 
 

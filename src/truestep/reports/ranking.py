@@ -26,7 +26,7 @@ class Setting:
     values: dict[str, Any]  # of the swept keys, without the seed and the split
     trials: list[Trial]
     monitor: str
-    seeds_needed: int = 1  # more where a sweeper gave only its finalists all seeds
+    wanted: frozenset[tuple[Any, ...]] = frozenset()  # seeds and splits that only finalists get
 
     @cached_property
     def finished(self) -> list[Trial]:
@@ -59,8 +59,12 @@ class Setting:
         return max((one["step"] / one["total_steps"] for one in summaries), default=0.0)
 
     @property
+    def missing(self) -> frozenset[tuple[Any, ...]]:
+        return self.wanted - {trial.replicate for trial in self.finished}
+
+    @property
     def is_ranked(self) -> bool:
-        return len(self.finished) >= self.seeds_needed and not self.diverged
+        return bool(self.finished) and not (self.diverged or self.missing)
 
     @property
     def mean(self) -> float:
@@ -137,9 +141,11 @@ class Ranking:
             setting.trials.append(trial)
         self.settings, self.ranked = list(by_values.values()), list[Setting]()
         self.early_stopping: dict[str, Any] = folder.plan().get("early_stopping") or {}
-        most_seeds = max((len(s.finished) for s in self.settings if not s.diverged), default=1)
-        for setting in self.settings:  # a single seed may have been lucky
-            setting.seeds_needed = max(1, min(most_seeds, self.early_stopping.get("seeds", 1)))
+        self.seeds = frozenset(map(tuple, self.early_stopping.get("seeds", ())))
+        stable = [setting for setting in self.settings if not setting.diverged]
+        if any(self.seeds <= {trial.replicate for trial in one.finished} for one in stable):
+            for setting in self.settings:  # on fewer seeds it may have been lucky
+                setting.wanted = self.seeds
         if self.has_monitor:
             self.settings.sort(key=self._place)
             self.ranked = [setting for setting in self.settings if setting.is_ranked]
@@ -156,7 +162,7 @@ class Ranking:
     @property
     def is_cut_short(self) -> bool:
         """Whether it lacks results that the whole grid would have, since trials were stopped."""
-        has_few = any(0 < len(s.finished) < s.seeds_needed for s in self.settings)
+        has_few = any(s.finished and s.missing and not s.diverged for s in self.settings)
         return self.is_search or has_few or any(setting.stopped for setting in self.settings)
 
     def values_of(self, key: str) -> list[Any]:
@@ -195,8 +201,10 @@ class Ranking:
     def rerun_command(self) -> str | None:
         if self.best is None:
             return None
-        if any(map(_chooses_code, self.trials)):
-            # The checkout may hold other code than the best trial ran.
+        command = self.best.finished[0].first_start.get("command", "")
+        searches_again = self.is_search and "hydra/sweeper" not in command  # by its experiment
+        # Or the checkout may hold other code than the best trial ran.
+        if searches_again or any(map(_chooses_code, self.trials)):
             return shlex.join(["truestep", "rerun", str(nearby(self.best.finished[0].folder.path))])
         plan = self.folder.plan()
         overrides = self.best.finished[0].rerun_overrides()

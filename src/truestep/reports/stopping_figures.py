@@ -1,9 +1,11 @@
 """Pictures of a sweep whose sweeper stopped trials early."""
 
 import math
+import statistics
 from itertools import accumulate
 from typing import Any
 
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -37,17 +39,25 @@ def _fit_scale(axes: Axes, ranking: Ranking) -> None:
         curves.log_scale_if_wide(axes)
 
 
+def _ceiling(ranking: Ranking) -> float:
+    """Higher scores are drawn there, since one explosion would flatten all the rest."""
+    firsts = [s.trials[0] for s in ranking.settings[:MOST_TRIALS]]
+    worst = [max(scores.values()) for one in firsts if (scores := _scores(one, ranking.monitor))]
+    typical = statistics.median_low(worst) if worst and ranking.mode == "min" else 0
+    return 5 * typical if typical > 0 else math.inf
+
+
 def stops_figure(ranking: Ranking) -> Figure:
     figure, axes = curves.new_axes("Where each setting was stopped", ranking.monitor)
     figure.set_size_inches(FULL_WIDTH, 4.2)
-    shown = set()
+    shown, ceiling = set(), _ceiling(ranking)
     for setting in reversed(ranking.settings[:MOST_TRIALS]):
         trial = setting.trials[0]
         if trial.status in STYLES and (scores := _scores(trial, ranking.monitor)):
             label = None if trial.status in shown else trial.status
             shown.add(trial.status)
             style = {"markevery": [-1], "linewidth": 1, "label": label, **STYLES[trial.status]}
-            axes.plot(list(scores), list(scores.values()), **style)
+            axes.plot(list(scores), [min(score, ceiling) for score in scores.values()], **style)
     _fit_scale(axes, ranking)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure
@@ -57,6 +67,7 @@ def trials_against(ranking: Ranking, key: str) -> Figure:
     figure, axes = curves.new_axes(f"Trials against {key}", ranking.monitor, key)
     values = ranking.values_of(key)
     is_numeric = all(map(is_number, values))
+    ceiling = _ceiling(ranking)
     best_of = min if ranking.mode == "min" else max
     for status, style in STYLES.items():
         pairs = [
@@ -66,6 +77,7 @@ def trials_against(ranking: Ranking, key: str) -> Figure:
         heights = [
             best_of(_scores(t, ranking.monitor).values(), default=math.nan) for _, t in pairs
         ]
+        heights = [min(height, ceiling) for height in heights]
         if status == "diverged":  # which has no score, and stands at the top
             style = style | {"transform": axes.get_xaxis_transform()}
             heights = [0.97] * len(pairs)
@@ -76,6 +88,8 @@ def trials_against(ranking: Ranking, key: str) -> Figure:
     elif min(values) > 0 and max(values) >= 20 * min(values):
         curves.plain_log_scale(axes, "x")
         axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
+    elif all(isinstance(value, int) for value in values):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     _fit_scale(axes, ranking)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure
@@ -87,12 +101,13 @@ def budget_figure(ranking: Ranking) -> Figure:
         "Best score against the budget", ranking.monitor, "updates spent"
     )
     firsts = {setting.trials[0].name for setting in ranking.settings}
-    trials = [trial for trial in ranking.trials if trial.name in firsts]
-    spent = list(accumulate(trial.summary["step"] for trial in trials))
+    spent = list(accumulate(trial.summary["step"] for trial in ranking.trials))
     points = [
         (updates, trial.best[ranking.monitor])
-        for updates, trial in zip(spent, trials, strict=True)
-        if trial.status == "finished" and is_number(trial.best.get(ranking.monitor))
+        for updates, trial in zip(spent, ranking.trials, strict=True)
+        if trial.name in firsts
+        and trial.status == "finished"
+        and is_number(trial.best.get(ranking.monitor))
     ]
     if points:
         places, scores = zip(*points, strict=True)

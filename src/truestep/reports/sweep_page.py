@@ -82,11 +82,15 @@ def _add_pictures_of_stops(gallery: Gallery, ranking: Ranking) -> None:
         caption = "A stopped trial stands at its score so far, which says little about its end."
         for index, key in enumerate(keys, start=1):
             gallery.add(f"against_{index}", stopping_figures.trials_against(ranking, key), caption)
-        caption = "Trials on the first seed, in the order in which they were proposed."
-        gallery.add("budget", stopping_figures.budget_figure(ranking), caption)
+        caption = (
+            "On the first seed. A trial's updates count in the order in which it was proposed."
+        )
+        if any(setting.finished for setting in ranking.settings):
+            gallery.add("budget", stopping_figures.budget_figure(ranking), caption)
     elif len(keys) == 2:
         figure = sweep_figures.score_map(ranking, *sweep_figures.main_keys(ranking))
         gallery.add("heat_map", figure, "Only settings that ran on all seeds are in colour.")
-    caption = "The first seed of each setting. Only scores at the same point decide who goes on."
-    gallery.add("stops", stopping_figures.stops_figure(ranking), caption)
+    caption = "The first seed of each setting. Scores that exploded are drawn at the top."
+    if any(setting.finished or setting.stopped for setting in ranking.settings):
+        gallery.add("stops", stopping_figures.stops_figure(ranking), caption)
     _add_validation_curves(gallery, ranking)

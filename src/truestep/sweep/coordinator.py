@@ -51,7 +51,7 @@ class Sweep:
         self.code: CodeCopy | None = None  # which all trials run
         self.runner: Runner = self.in_turn  # a launcher puts its own here
         self.conduct: Callable[[], None] = lambda: None  # what truestep's sweepers do
-        self.early_stopping: dict[str, Any] | None = None  # what the report must know of it
+        self.early_stopping: dict[str, Any] = {}  # what the report must know of it
         self.lines = TrialLines()
         self._composer, self._command = composer, command
         self._names = TrialNames(self.folder)
@@ -59,6 +59,7 @@ class Sweep:
         self._asked_for: set[Path] = set()
         self._git = git_state()
         self._largest_batch = 1
+        self._has_users_names = False  # of the trials' folders
 
     @property
     def is_whole(self) -> bool:
@@ -78,6 +79,10 @@ class Sweep:
         """To their end, or to this share of their updates. Returns their summaries by folder."""
         from truestep.run.process_group import as_on_main_rank
 
+        if self._has_users_names:
+            from truestep.sweep.screening import refuse_shared_folders
+
+            refuse_shared_folders(jobs)
         self.plan(jobs)
         distinct = list({job.folder: job for job in jobs}.values())
         self._asked_for |= {job.folder for job in distinct}
@@ -139,6 +144,8 @@ class Sweep:
             name = str(composed.hydra.sweep.subdir)
         if name == ".":
             name = self._names.of(config, values, expressions)
+        else:
+            self._has_users_names = True
         if Path(name).is_absolute() or not Path(name).parts:
             raise UsageError(f"hydra.sweep.subdir gives {name!r}, which is no folder in the sweep.")
         with read_write(composed.hydra):

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
 Standing = list[float]
+UNKNOWN: Standing = []  # it ran past this point unscored, as in an earlier grid, and so goes on
 END = 1.0
 
 
@@ -49,11 +50,21 @@ class Halving:
     def race(self, entrants: Sequence[Candidate]) -> None:
         """One goes on if it is among the better of all that have come as far, earlier ones too."""
         self.candidates += entrants
+        self._note_seeds()
         for share in [*self._settings.pauses, END]:
             self._advance(entrants, share)
             rivals = self._ranked_at(share)
             kept = rivals[: self._places(len(rivals))]
-            entrants = [entrant for entrant in entrants if entrant in kept]
+            unscored = [one for one in entrants if not (one.is_broken or share in one.standings)]
+            entrants = [entrant for entrant in entrants if entrant in kept + unscored]
+
+    def _note_seeds(self) -> None:
+        """The report ranks the settings that have finished on all of them."""
+        each = [
+            {(j.config.seed, j.config.data.split_seed) for j in c.jobs} for c in self.candidates
+        ]
+        shared = sorted(set.intersection(*each)) if each else []
+        self._sweep.early_stopping |= {"seeds": list(map(list, shared))}
 
     def _places(self, rivals: int) -> int:
         fewest = min(self._settings.finalists, math.ceil(len(self.candidates) / 2))
@@ -70,7 +81,7 @@ class Halving:
         for entrant, standing in zip(entrants, standings, strict=True):
             if standing is None:
                 entrant.is_broken = True
-            else:
+            elif standing != UNKNOWN:
                 entrant.standings[share] = standing
                 entrant.results += [standing] * (share == END)
 
@@ -136,11 +147,13 @@ def standing_of(job: Job, summary: dict[str, Any], share: float) -> Standing | N
     at_pause = folder.step_details("pauses").get(step) if share < END else None
     if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
         return None
-    logged = [line for line in folder.metrics() if monitor in line]
-    so_far = [line for line in logged if line["step"] <= step] + ([at_pause] if at_pause else [])
+    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
+    if at_pause:
+        so_far.append(at_pause)
+    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
+        return UNKNOWN
     sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
-    # One that ran through, as in an earlier grid, may have no score that early.
-    scored = [line for line in so_far or logged[:1] if line.get(monitor) is not None]
+    scored = [line for line in so_far if line.get(monitor) is not None]
     standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
     return min(standings, default=None)
 
@@ -167,8 +180,7 @@ def candidates_in(jobs: Sequence[Job]) -> list[Candidate]:
 
 def run_halving(sweep: Sweep, jobs: list[Job], settings: HalvingSettings) -> None:
     candidates = candidates_in(jobs)
-    seeds = min(len(candidate.jobs) for candidate in candidates)
-    sweep.early_stopping = {"sweeper": "halving", "seeds": seeds}
+    sweep.early_stopping = {"sweeper": "halving"}
     halving = Halving(sweep, settings)
     halving.race(candidates)
     halving.decide()

@@ -9,7 +9,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import optuna
 from hydra.core.override_parser.types import Override
@@ -54,10 +53,12 @@ class Search:
                 "hydra/sweeper=search has nothing to search over. Give it a space, such as "
                 "'optimizer.lr=tag(log,interval(1e-4,1e-1))'."
             )
+        for one in (one for one in overrides if one.is_interval_sweep() and one not in searched):
+            raise UsageError(f"{one.input_line}: seeds are averaged over, so list them: 0,1,2.")
         self._space = list(map(dimension_of, searched))
         self._order = [override.get_key_element() for override in overrides]
         self._seeds = grid_of(composer, [one for one in overrides if not _is_searched(one)])
-        self._known: dict[Path, Candidate] = {}
+        self._known: dict[tuple[str, ...], Candidate] = {}
 
     def sample_jobs(self) -> list[Job]:
         """Each choice and each end of an interval once, to be checked before anything runs."""
@@ -82,7 +83,8 @@ class Search:
 
     def run(self) -> None:
         settings = self._settings
-        self._sweep.early_stopping = {"sweeper": "search", "seeds": len(self._seeds)}
+        edges = {key_of(one.key): one.edges() for one in self._space if isinstance(one, Interval)}
+        self._sweep.early_stopping = {"sweeper": "search", "edges": edges}
         halving = Halving(self._sweep, settings)
         with _quiet_optuna():
             # Settings are asked for in batches, and the liar keeps those of one batch apart.
@@ -115,7 +117,7 @@ class Search:
                 label = " ".join(f"{key}={value}" for key, value in point.items())
                 log.warning(f"{label} is left out: {mistake}")
             return None
-        return self._known.setdefault(jobs[0].folder, Candidate(jobs))
+        return self._known.setdefault(tuple(point.values()), Candidate(jobs))
 
 
 def _is_searched(override: Override) -> bool:

@@ -51,6 +51,14 @@ class Interval:
         margin = 0.0 if self.is_log else (self.end - self.start) / 1000
         return [self._rounded(self.start + margin), self._rounded(self.end - margin)]
 
+    def edges(self) -> list[float]:
+        """Beyond these a value is in the outer twentieth of the interval."""
+        if self.is_log:
+            margin = (self.end / self.start) ** 0.05
+            return [self.start * margin, self.end / margin]
+        margin = (self.end - self.start) / 20
+        return [self.start + margin if self.start else 0.0, self.end - margin]
+
     def _rounded(self, value: float) -> str:
         """The trial runs with the value that people read. A narrow interval needs more digits."""
         narrowness = abs(value) / (self.end - self.start)
@@ -77,4 +85,6 @@ def dimension_of(override: Override) -> Dimension:
         return Interval(key, sweep.start, sweep.end, bool(tags))
     if not (values := list(override.sweep_string_iterator())):
         raise UsageError(f"{line} gives no values. A range leaves out its end.")
+    if override.is_range_sweep():  # Hydra adds up its steps, with their rounding
+        values = [repr(float(f"{float(v):.12g}")) if "." in v else v for v in values]
     return Choices(key, values, override.is_range_sweep(), bool(tags))
