@@ -28,7 +28,7 @@ def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_
     assert rows("other")[0]["optimizer.lr"] != rows("unbroken")[0]["optimizer.lr"]
     sweep(*space)
     assert table() == table("unbroken")
-    assert [row["seed"] for row in rows()] == ["0"] * 12 + ["1"] * 3
+    assert [row["seed"] for row in rows()][:15] == ["0"] * 12 + ["1"] * 3
     assert {row["status"] for row in rows()} == {"finished", "stopped"}
     assert all(float(f"{(rate := float(row['optimizer.lr'])):.3g}") == rate for row in rows())
 
@@ -37,6 +37,22 @@ def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_
     assert_same_run(alone, trial({"run": Path(best).name}))
     page = Path("unbroken/report.html").read_text()
     assert page.count('alt="against') == 3 and 'alt="budget"' in page
+
+
+def test_a_setting_that_suits_only_the_first_seed_does_not_win(sweep):
+    Path("lucky_nets.py").write_text(
+        "import torch\n"
+        "def net(kind, seed):\n"
+        "    layer = torch.nn.Linear(2, 3).requires_grad_(False)\n"
+        "    layer.weight.zero_()\n"
+        "    error = {'lucky': 3.0 * seed, 'steady': 1.0}[kind]\n"
+        "    layer.bias.copy_(torch.tensor([error, 0, 0])).requires_grad_()\n"
+        "    return layer\n"
+    )
+    model = ("model._target_=lucky_nets.net", "+model.kind=lucky,steady", "+model.seed=${seed}")
+    settings = ("hydra/sweeper=search", "hydra.sweeper.finalists=1", "hydra.sweeper.keep=1")
+    output = sweep(*model, *settings, "seed=0,1,2", "optimizer.lr=0", "trainer.max_steps=5")
+    assert "1 challenger" in output and "model.kind=steady" in output.split("again:")[1]
 
 
 def test_diverged_trials_steer_it_away():

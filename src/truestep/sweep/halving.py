@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import Any
 
 from truestep.config.sweeper_settings import HalvingSettings
@@ -104,16 +105,33 @@ class Halving:
         """A second seed for all, and the rest for the better ones. Returns whether one is left."""
         for until in (2, None):
             due = [(one, job) for one in finalists for job in one.jobs[len(one.results) : until]]
-            text = f"{counted(len(finalists), 'finalist')} on more seeds:"
-            standings = self._run([job for _, job in due], END, text)
-            for (finalist, _), standing in zip(due, standings, strict=True):
-                if standing is None:
-                    finalist.is_broken = True
-                else:
-                    finalist.results.append(standing)
+            self._add_results(due, f"{counted(len(finalists), 'finalist')} on more seeds:")
             stable = sorted((one for one in finalists if not one.is_broken), key=_mean_result)
             finalists = stable[: max(2, math.ceil(self._settings.keep * len(stable)))]
         return bool(finalists)
+
+    def hear_challengers(self) -> None:
+        """The finalists may have suited only the first seed. A setting gets a further seed as long
+        as its mean is better than that of the best one which has them all."""
+        while True:
+            stable = sorted(
+                (c for c in self.candidates if c.results and not c.is_broken), key=_mean_result
+            )
+            ahead = takewhile(lambda one: len(one.results) < len(one.jobs), stable)
+            due = [
+                (one, one.jobs[len(one.results)]) for one in islice(ahead, self._settings.finalists)
+            ]
+            if not due:
+                return
+            self._add_results(due, f"{counted(len(due), 'challenger')} on another seed:")
+
+    def _add_results(self, due: list[tuple[Candidate, Job]], text: str) -> None:
+        standings = self._run([job for _, job in due], END, text)
+        for (candidate, _), standing in zip(due, standings, strict=True):
+            if standing is None:
+                candidate.is_broken = True
+            else:
+                candidate.results.append(standing)
 
     def _run(self, jobs: list[Job], share: float, text: str) -> list[Standing | None]:
         if not jobs:

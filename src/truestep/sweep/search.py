@@ -105,6 +105,7 @@ class Search:
                 for trial, candidate in zip(asked, candidates, strict=True):
                     _tell(study, trial, candidate)
         halving.decide()
+        halving.hear_challengers()
 
     def _candidate(self, trial: optuna.Trial) -> Candidate | None:
         """None for values that are each allowed, but not together."""
