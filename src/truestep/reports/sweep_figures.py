@@ -33,6 +33,11 @@ def _value_label(key: str, value: Any) -> str:
     return "off" if key == CLIP and value is None else short(show(value))
 
 
+def brief_label(setting: Setting) -> str:
+    pairs = [f"{_last_part(key)}={_value_label(key, v)}" for key, v in setting.values.items()]
+    return " ".join(pairs) or setting.label
+
+
 def _is_wide(means: list[float]) -> bool:
     return bool(means) and min(means) > 0 and max(means) > 10 * min(means)
 
@@ -160,8 +165,7 @@ def training_curves(ranking: Ranking) -> Figure:
             continue
         ceilings.append(curve.points[1][0] if setting.diverged else curve.points[1].max())
         if setting.is_ranked and place < MOST_CURVES:
-            pairs = [f"{_last_part(k)}={_value_label(k, v)}" for k, v in setting.values.items()]
-            label = f"{place + 1}. {short(' '.join(pairs), 44)}"
+            label = f"{place + 1}. {short(brief_label(setting), 44)}"
             curves.draw(axes, curve, color=COLOURS[place], label=label, marker="")
         else:
             colour = DIVERGED_CURVE if setting.diverged else OTHER_CURVE

@@ -71,7 +71,10 @@ def _add_pictures(gallery: Gallery, ranking: Ranking) -> None:
 
 
 def _add_validation_curves(gallery: Gallery, ranking: Ranking) -> None:
-    leading = {s.label: s.finished for s in ranking.ranked[: sweep_figures.MOST_CURVES]}
+    leading = {
+        f"{place}. {sweep_figures.brief_label(setting)}": setting.finished
+        for place, setting in enumerate(ranking.ranked[: sweep_figures.MOST_CURVES], start=1)
+    }
     if figure := curves.validation_figure(leading, ranking.monitor):
         gallery.add("validation_curves", figure, f"The leading settings. {curves.ABOUT_VALIDATION}")
 
