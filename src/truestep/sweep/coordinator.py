@@ -19,11 +19,11 @@ from truestep.run.job import Job
 from truestep.signals import StopRequest
 from truestep.snapshot.code_copy import CodeCopy
 from truestep.storage.provenance import git_state
-from truestep.storage.run_folder import RunFolder, pause_step
+from truestep.storage.run_folder import RunFolder
 from truestep.storage.sweep_folder import SweepFolder
 from truestep.sweep.hydra_job import make_job, objective
 from truestep.sweep.sweep_code import with_unforeseen
-from truestep.sweep.trial import run_trial
+from truestep.sweep.trial import has_come_so_far, run_trial
 from truestep.sweep.trial_lines import TrialLines
 from truestep.sweep.trial_names import TrialNames
 
@@ -93,7 +93,7 @@ class Sweep:
         # As under Hydra's own launcher, callbacks hear of each trial of a grid.
         revisits = self.callbacks and self.callbacks.callbacks and not self.early_stopping
         for job, summary in zip(distinct, earlier, strict=True):
-            if _has_come_so_far(summary, pause_at) and not revisits:
+            if has_come_so_far(summary, pause_at) and not revisits:
                 summaries[job.folder] = self._noted(job, summary | {"skipped": True})
             else:
                 job.pause_at, job.beside = pause_at, self._largest_batch
@@ -195,9 +195,3 @@ class Sweep:
         if not summary.get("skipped"):
             self._take_in_unforeseen(job)
         return summary
-
-
-def _has_come_so_far(summary: dict[str, Any], pause_at: float | None) -> bool:
-    if summary.get("status") == "stopped" and pause_at is not None:
-        return summary["step"] >= pause_step(pause_at, summary["total_steps"])
-    return summary.get("status") in ("finished", "diverged")

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import submitit
@@ -21,12 +22,14 @@ from truestep.errors import UsageError
 from truestep.formatting import counted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest, catching_signals
-from truestep.sweep.trial import record_lost, run_trial
+from truestep.storage.run_folder import RunFolder
+from truestep.sweep.trial import has_outcome, record_lost, run_trial
 
 # submitit takes these without the prefix that it wants on SLURM's own settings.
 GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
 GENERAL |= {"name", "stderr_to_stdout"}
-LONGEST_POLL, LONGEST_OUTAGE = 15.0, 600.0  # seconds
+LONGEST_POLL, LONGEST_OUTAGE, LONGEST_DELAY = 15.0, 600.0, 90.0  # seconds
+LEFT_A_RESULT = {("COMPLETED", "0:0"), ("FAILED", f"{EXIT_STATUS['diverged']}:0")}
 NEVER_STARTS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "JobHeld", "held")
 
 
@@ -60,14 +63,32 @@ def run_array(
             say(f"SLURM holds job {array} back, perhaps for good: {reason}.")
         for job_id in sorted(waiting.keys() - queue.keys()):
             job, handle = waiting.pop(job_id)
-            if job.folder.exists() or not cancelled:
-                output = handle.paths.stderr
-                reason = f"SLURM job {job_id} ended without a result. Its output: {output}"
-                yield job, record_lost(job, reason)
+            had_not_begun = RunFolder(job.folder).summary().get("status", "stopped") == "stopped"
+            if not (cancelled and had_not_begun):
+                yield job, _outcome(job, job_id, handle.paths.stderr)
         # Often at first, and then seldom, to spare the controller.
         wake = time.monotonic() + min(LONGEST_POLL, 1 + (time.monotonic() - started) / 50)
         while waiting and time.monotonic() < wake and bool(stop) == cancelled:
             time.sleep(0.1)
+
+
+def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
+    """Of a job that has ended. A network file system may show its summary a minute late."""
+    folder = RunFolder(job.folder)
+    if has_outcome(job, summary := folder.summary()):
+        return summary
+    # SLURM forgets a job after some minutes, and by then its files are here.
+    about = _fields("job", job_id)
+    if (about.get("JobState"), about.get("ExitCode")) not in LEFT_A_RESULT:
+        return record_lost(job, f"SLURM job {job_id} ended without a result. Its output: {output}")
+    deadline = time.monotonic() + LONGEST_DELAY
+    while time.monotonic() < deadline:
+        list(job.folder.parent.iterdir())  # which renews the client's cache of names
+        if has_outcome(job, summary := folder.summary()):
+            return summary
+        time.sleep(0.5)
+    reason = f"SLURM job {job_id} has ended well, but its summary.json can't be seen here yet."
+    return {"status": "interrupted", "reason": reason, "step": summary.get("step", 0)}
 
 
 def _submit(settings: dict[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[Any]]:
@@ -77,6 +98,8 @@ def _submit(settings: dict[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[
     settings["signal_delay_s"] = min(settings["signal_delay_s"], settings["timeout_min"] * 30)
     # A rank that dies before the ranks have met would leave the others waiting.
     settings["srun_args"] = ["--kill-on-bad-exit=1"]
+    if settings["cpus_per_task"]:  # from SLURM 22.05 to 23.11, srun doesn't inherit it
+        settings["srun_args"].append(f"--cpus-per-task={settings['cpus_per_task']}")
     settings["additional_parameters"] = {"requeue": True} | settings["additional_parameters"]
     for key, value in settings.items():
         if value is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from truestep.errors import AnotherRankFailed, UsageError, reason_for
 from truestep.run.job import Job
 from truestep.signals import StopRequest
-from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
+from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, pause_step
 from truestep.storage.writer import RunWriter
 from truestep.sweep.hydra_job import run_hydra_job
 
@@ -41,11 +41,23 @@ def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
         _freeze_the_libraries()
 
 
+def has_come_so_far(summary: dict[str, Any], pause_at: float | None) -> bool:
+    if summary.get("status") == "stopped" and pause_at is not None:
+        return summary["step"] >= pause_step(pause_at, summary["total_steps"])
+    return summary.get("status") in ("finished", "diverged")
+
+
+def has_outcome(job: Job, summary: dict[str, Any]) -> bool:
+    """Of this start. An earlier pause is none."""
+    is_cut_short = summary.get("status") in ("failed", "interrupted")
+    return is_cut_short or has_come_so_far(summary, job.pause_at)
+
+
 def record_lost(job: Job, reason: str) -> dict[str, Any]:
     """The summary of a trial whose process has ended. If it left no outcome, it has failed."""
     folder = RunFolder(job.folder)
     summary = folder.summary()
-    if summary.get("status", "running") == "running":
+    if not has_outcome(job, summary):
         empty = {"format_version": FORMAT_VERSION, "step": 0, "last": {}, "best": {}, "test": {}}
         summary = empty | summary | {"status": "failed", "reason": reason}
         RunWriter(folder).write_summary(summary)
