@@ -3,8 +3,21 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
-from support import ROOT, Run, assert_same_run, contents, finish, has_lines, own, start, wait_for
+from support import (
+    ROOT,
+    TINY,
+    Run,
+    assert_same_run,
+    contents,
+    environment,
+    finish,
+    has_lines,
+    own,
+    start,
+    wait_for,
+)
 
 
 def test_ctrl_c_reaches_the_workers_too_and_the_printed_command_resumes(train, cli, tmp_path):
@@ -67,3 +80,39 @@ def test_real_kills_at_random_moments():
         "--seed=1",
     ]
     assert "each ended on the unbroken run's bits" in subprocess.check_output(command, text=True)
+
+
+def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step):
+    command = [sys.executable, ROOT / "train.py", "trainer.epochs=9999", "hydra.run.dir=run"]
+    terminal, inside = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), inside)
+    process = subprocess.Popen(command, env=environment(TERM="xterm"), **streams)
+    wait_for(lambda: has_lines("run", 20))
+    os.close(inside)
+    os.close(terminal)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(60) == 75
+    assert Run(Path("run")).summary["reason"] == "received SIGHUP"
+
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        at_step(2, signal.SIGHUP)
+        assert train(*TINY).summary["status"] == "finished"
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
+def test_ctrl_c_is_saved_with_workers_that_are_spawned():
+    Path("spawning.py").write_text(
+        "import multiprocessing, sys\n"
+        "from truestep.commands.cli import main\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.set_start_method('spawn')\n"
+        "    sys.exit(main(['train', *sys.argv[1:]]))\n"
+    )
+    overrides = (*own("data", "Noisy"), "data.num_workers=1", "trainer.epochs=9999")
+    process = start(*overrides, "data.val_fraction=0", "hydra.run.dir=run", script="spawning.py")
+    wait_for(lambda: has_lines("run"))
+    os.killpg(process.pid, signal.SIGINT)
+    stopped = finish(process)
+    assert stopped.status == 75 and "Traceback" not in stopped.output, stopped.output

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -103,6 +105,7 @@ class Loader:
         self._data_loader: DataLoader[Any] | None = None
         self._ahead: Generator[LocalBatch, None, None] | None = None
         self._taken: LocalBatch | None = None
+        self.examples_done, self.seconds_waited = 0, 0.0  # in this process
 
     @property
     def epoch(self) -> int:
@@ -136,12 +139,17 @@ class Loader:
         if self._ahead is None:
             self._ahead = iter(self)
         if self._taken is None:
+            began = time.perf_counter()
             self._taken = next(self._ahead)
+            self.seconds_waited += time.perf_counter() - began
         return self._taken
 
     def advance(self) -> None:
         """The batch that was taken has become an update."""
-        self.stream.position += 1
+        stream = self.stream
+        earlier = stream.position % stream.batches_per_epoch * stream.batch_size  # in this epoch
+        self.examples_done += min(stream.batch_size, stream.size - earlier)
+        stream.position += 1
         self._taken = None
 
     def shrink_after(self, error: BaseException) -> bool:
@@ -162,7 +170,8 @@ class Loader:
             self._ahead.close()
         if (workers := getattr(self._data_loader, "_iterator", None)) is not None:
             # Now, not when collected: a traceback may hold them, and they are deaf to TERM.
-            workers._shutdown_workers()
+            with suppress(RuntimeError):  # a spawned one may abort as it leaves, which harms none
+                workers._shutdown_workers()
         self._ahead = self._taken = self._data_loader = None
 
     def state_dict(self) -> dict[str, Any]:

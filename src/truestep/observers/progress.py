@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -78,9 +79,12 @@ class ProgressBar(ProgressLines):
             self._draw(step)
 
     def _draw(self, step: int) -> None:
-        self._bar.update(self._task, completed=step, description=self._status(step), refresh=True)
+        with suppress(OSError):  # the terminal may close before its hang-up arrives
+            status = self._status(step)
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
 
     def on_end(self, summary: Mapping[str, Any]) -> None:
         if hasattr(self, "_bar"):
             self._draw(summary["step"])
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()

@@ -26,7 +26,7 @@ import torch
 from truestep.environment import usable_cores
 from truestep.errors import UsageError
 from truestep.run.job import Job
-from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded
+from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
 from truestep.snapshot.code_copy import CodeCopy
 from truestep.snapshot.importing import running as running_copy
 from truestep.sweep.trial import record_lost, run_trial
@@ -41,7 +41,7 @@ def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     multiprocessing.set_start_method(None, force=True)  # loader workers start as in a single run
-    for number in STOP_SIGNALS:
+    for number in heeded_signals():
         signal.signal(number, _workers_stop.handle)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_die_with_parent, daemon=True).start()
