@@ -27,6 +27,7 @@ from truestep.engine.running_state import RunningState
 from truestep.engine.schedule import Schedule
 from truestep.engine.schedule_free import ScheduleFree
 from truestep.engine.terms import LossSum, Terms
+from truestep.engine.throughput import Throughput
 from truestep.engine.virtual_ranks import VirtualRanks
 from truestep.errors import Interrupted
 from truestep.hooks import hooks_of
@@ -51,12 +52,14 @@ class Trainer:
     best: Best = field(default_factory=Best)
     guard: ExplosionGuard = field(default_factory=ExplosionGuard)
     optimizer_settings: Collection[str] = ()  # keys of its groups that no checkpoint overrules
+    tokens_per_example: int | None = None
 
     def __post_init__(self) -> None:
         self.history = History()
         self.history.logs_limit = self.clip_norm == "auto"
         self.hooks = hooks_of(self.task)
         self.clipping = clipping_at(self.clip_norm)
+        self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
         hook, seed = self.hooks.after_update, self.loader.stream.seed
         self.after_update = AfterUpdate(hook, self.model, seed) if hook else None
         self.phases = Phases(self.task, self.model.bare)
@@ -91,6 +94,7 @@ class Trainer:
         """Train to the end. Raises Interrupted after saving, and Diverged without."""
         for observer in observers:
             observer.on_start(self.history.step, self.total_steps)
+        self.throughput.restart()
         with self.history.timing():
             try:
                 if self.history.step_is_open:  # the run was stopped during this step's evaluation
@@ -189,6 +193,7 @@ class Trainer:
                 self.schedule.after_evaluation(scores[self.best.monitor])
         with_training = step % self.log_every == 0 or is_last or self.best.out_of_patience
         if record := self.history.close_step(self.loader.epoch, scores, with_training):
+            record |= self.throughput.take() if with_training else {}
             for observer in observers:
                 observer.on_record(record)
         if improved:
