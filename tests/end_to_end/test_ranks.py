@@ -140,6 +140,10 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
         *own("task", "PerToken"),
     )
     sequences += ("optimizer=sgd", "trainer.batch_size=9", "trainer.epochs=2")
+    images = np.random.default_rng(0).integers(256, size=(40, 6, 6, 3), dtype="u1")
+    np.savez("images.npz", x=images, y=np.arange(40) % 2)
+    eight_bits = ("data=npz", "data.path=images.npz", "model=cnn", "model.channels=[4,4]")
+    eight_bits += ("optimizer=adamw8bit", "trainer.max_steps=3")
     commands = {
         "five": ("data=npz", "data.path=five.npz", *own("model", "Echo"), "trainer.max_steps=1"),
         "norm": (
@@ -159,10 +163,12 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
         ),
         "diverged": (*TINY, "optimizer.lr=1e20", "distributed=fsdp"),
         "clipped": (*TINY, "trainer.clip_norm=auto", "distributed=fsdp"),
+        "8bit-zero": (*eight_bits, "distributed=zero"),
+        "8bit-ddp": (*eight_bits, "distributed=ddp"),
         "single": ("distributed=single",),
         "auto": ("trainer.micro_batch_size=auto",),
     }
-    runs = launch(2, commands, [0, 0, 0, 0, 0, 0, 3, 0, 2, 2])
+    runs = launch(2, commands, [0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 2, 2])
     assert runs["five"].summary["last"]["val/accuracy"] == 0.2
     model = parts.plain(5, 3, batch_norm=True).eval()
     model.load_state_dict(runs["norm"].weights)
@@ -170,6 +176,7 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
     assert runs["norm"].summary["last"]["val/loss"] == pytest.approx(loss)
     assert runs["early"].summary["step"] == 12 and runs["diverged"].summary["status"] == "diverged"
     assert_close(runs["clipped"], train(*TINY, "trainer.clip_norm=auto"))
+    assert_close(runs["8bit-zero"], runs["8bit-ddp"])
     assert_close(runs["padded"], train(*sequences))
     assert Path("pictures/decision_regions.png").exists() and not Path("single").exists()
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 class DistributedConfig(Option):
     name: Free[str]
     timeout_minutes: Free[Positive] = 30.0
+    sync_batch_norm: Free[bool] = True
 
     def mode(self, ranks: int) -> str:
         if self.name != "auto":

@@ -64,6 +64,15 @@ class OptimizerConfig(Option):
     def closure_use(self, model: Replica) -> ClosureUse | None:
         return None
 
+    def is_from_bitsandbytes(self) -> bool:
+        return False
+
+    def lay_out(self, model: nn.Module) -> None:
+        """bitsandbytes makes the weights that it steps contiguous. Under `zero` only one rank
+        would do that, and the others would take its bytes for channels-last."""
+        for weight in model.parameters() if self.is_from_bitsandbytes() else ():
+            weight.data = weight.data.contiguous()
+
     def build(self, model: Replica) -> Optimizer:
         if not model.trainable:
             raise UsageError("The model has no parameter to train. Check model.freeze.")
@@ -171,6 +180,10 @@ class CustomOptimizerConfig(OptimizerConfig, CustomOption):
                 "Use distributed=ddp."
             )
         return kind
+
+    def is_from_bitsandbytes(self) -> bool:
+        bases = getattr(self.locate("optimizer"), "__mro__", ())
+        return any(base.__module__.startswith("bitsandbytes.") for base in bases)
 
     def closure_use(self, model: Replica) -> ClosureUse | None:
         kind = self.locate("optimizer")

@@ -33,9 +33,9 @@ from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
 from truestep.engine.schedule_free import ScheduleFree, has_modes
 from truestep.engine.stream import BatchStream, Layout
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.hooks import hooks_of, modules_of_task
-from truestep.models.batch_norm import allow_lone_examples
+from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.freezing import freeze
 from truestep.models.recompute import checkpoint_activations
 from truestep.models.transfer import load_initial_weights
@@ -144,6 +144,7 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
                 "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
             )
     refuse_misfits(probe)
+    config.optimizer.lay_out(probe.model)
     mode = config.distributed.mode(ranks.world_size)
     if mode == "single":
         replica = Replica(probe.model, ranks, probe.kept_in_eval)
@@ -152,11 +153,11 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
 
         if mode == "fsdp":
             refuse_under_fsdp(probe)
-        model = probe.model
         # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
-        if ranks.device.type == "cuda" and not probe.has_virtual_ranks:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        replica = REPLICAS[mode](model, ranks, probe.kept_in_eval)
+        can_synchronise = ranks.device.type == "cuda" and not probe.has_virtual_ranks
+        if config.distributed.sync_batch_norm and can_synchronise:
+            _synchronise_batch_norm(probe.model, undo)
+        replica = REPLICAS[mode](probe.model, ranks, probe.kept_in_eval)
         if mode == "fsdp":
             try_after_update_on_shards(probe)
     replica.moving_weights = [replica.bare.get_parameter(name) for name in probe.moving_weights]
@@ -164,6 +165,14 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
     if config.trainer.compile:
         replica.compile(undo)
     return replica
+
+
+def _synchronise_batch_norm(model: nn.Module, undo: ExitStack) -> None:
+    if left := synchronise(model, undo):
+        log.warning(
+            f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
+            "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
+        )
 
 
 def build_trainer(
@@ -208,6 +217,7 @@ def build_trainer(
         best=Best(settings.monitor, plan.monitor_mode, settings.patience),
         guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
         optimizer_settings=config.optimizer.own_keys(),
+        tokens_per_example=data.spec.encoding.get("context"),
     )
 
 
