@@ -1,8 +1,11 @@
 """The device, the threads and torch's global switches. No choice here depends on a timing."""
 
+import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +13,9 @@ import torch
 from truestep.environment import local_world_size, usable_cores
 from truestep.errors import UsageError
 
+log = logging.getLogger(__name__)
+
+NVIDIA_DEVICE = Path("/dev/nvidia0")
 # Below this many multiply-adds per pass, waking another thread costs more than it saves.
 WORK_PER_THREAD = 4_000_000
 THREADS_BESIDE_A_GPU = 4  # they only prepare batches
@@ -19,6 +25,8 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     """On CUDA each rank of a machine takes its own GPU."""
     device = torch.device(_best_device_type(local_ranks) if name == "auto" else name)
     if device.type == "cpu":
+        if name == "auto" and NVIDIA_DEVICE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            log.warning(f"This machine has an NVIDIA GPU, but the CPU is used. {_other_build()}")
         return torch.device("cpu")
     count = torch.get_device_module(device).device_count()
     if device.index is not None and local_ranks > 1:
@@ -27,6 +35,8 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     if device.index is None and count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
         index = 0  # SLURM has bound one GPU to each task, which sees only its own
     if index < count:
+        if device.type == "cuda":
+            _refuse_without_kernels(index)
         return torch.device(device.type, index)
     found = f"PyTorch {torch.__version__} sees {count} {device.type} devices here"
     if local_ranks > 1:
@@ -34,6 +44,31 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
             f"{local_ranks} ranks need a GPU each, but {found}. Use device=cpu or fewer ranks."
         )
     raise UsageError(f"device={name}, but {found}. Use device=cpu or device=auto.")
+
+
+def _other_build() -> str:
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    return (
+        f"PyTorch {torch.__version__} {build}. https://pytorch.org/get-started has builds for "
+        "other drivers and GPUs; or choose device=cpu."
+    )
+
+
+def _refuse_without_kernels(index: int) -> None:
+    """A GPU that is older than all in the build counts as available, and fails at its first use."""
+    built_for = [
+        int(found[0])
+        for one in torch.cuda.get_arch_list()
+        if (found := re.findall(r"sm_(\d+)", one))
+    ]
+    if not built_for:
+        return
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor < min(built_for):
+        name = torch.cuda.get_device_name(index)
+        raise UsageError(
+            f"There are no kernels for the {name} (sm_{major}{minor}). {_other_build()}"
+        )
 
 
 def _best_device_type(local_ranks: int) -> str:
@@ -82,7 +117,14 @@ def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]
 
 
 def allow_tf32(allowed: bool, undo: ExitStack) -> None:
-    owners: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-    for owner in owners:
-        undo.callback(setattr, owner, "allow_tf32", owner.allow_tf32)
-        owner.allow_tf32 = allowed
+    """PyTorch has two sets of switches, and raises if they are mixed. The user's set is used."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    users: list[tuple[Any, list[Any]]] = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]  # type: ignore[attr-defined]
+    for older, newer in users:
+        try:
+            undo.callback(setattr, older, "allow_tf32", older.allow_tf32)
+            older.allow_tf32 = allowed
+        except RuntimeError:
+            for owner in newer:
+                undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "tf32" if allowed else "ieee"

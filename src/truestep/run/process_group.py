@@ -21,10 +21,14 @@ from truestep.console import say
 from truestep.engine.hardware import choose_device
 from truestep.engine.ranks import Ranks
 from truestep.environment import is_launched, local_world_size, own_rank, world_size
-from truestep.errors import UsageError
+from truestep.errors import UsageError, add_note
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 POLL_SECONDS = 0.02
+UNREACHABLE = (
+    "The nodes can't reach each other. If a node's name resolves to a loopback address, "
+    "name the network's interface in GLOO_SOCKET_IFNAME, such as eth0."
+)
 _job_numbers, _value_numbers = count(), count()
 
 
@@ -99,6 +103,15 @@ class ProcessGroup(SingleProcess):
         device = choose_device(config.device, local_rank, local_world_size())
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"Ranks can't share device={device.type}. Use device=cpu or cuda.")
+        try:
+            self._meet(device, config)
+        except RuntimeError as error:
+            if world_size() > local_world_size() and "gloo" in str(error).lower():
+                add_note(error, UNREACHABLE)
+            raise
+        return Ranks(device, self.rank, world_size())
+
+    def _meet(self, device: torch.device, config: Config) -> None:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", self._store),
@@ -106,7 +119,6 @@ class ProcessGroup(SingleProcess):
             world_size=world_size(),
             timeout=timedelta(minutes=config.distributed.timeout_minutes),
         )
-        return Ranks(device, self.rank, world_size())
 
     def first_failure(self, reason: str) -> tuple[int, str]:
         self._noticed.set()

@@ -1,0 +1,77 @@
+"""What a GPU would meet, as far as a CPU can show it."""
+
+import weakref
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from support.engine import trainer_for
+from truestep.engine import hardware
+from truestep.errors import UsageError
+from truestep.models.batch_norm import synchronise
+
+
+class NormThenRelu(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def test_only_pytorchs_own_batch_norm_is_synchronised():
+    shared, hooked = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+    hooked.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+    model = nn.Sequential(shared, NormThenRelu(3), hooked, nn.Sequential(shared)).eval()
+    x, layers, weights = torch.randn(5, 3), list(model.modules()), list(model.parameters())
+    expected = model(x)
+    with ExitStack() as undo:
+        assert synchronise(model, undo) == ["1", "2"]
+        assert type(model[0]) is nn.SyncBatchNorm and model[3][0] is model[0]
+        assert model(x).equal(expected)
+        assert list(map(id, model.parameters())) == list(map(id, weights))
+    assert list(model.modules()) == layers
+
+
+def test_tf32_is_switched_in_the_way_that_the_user_began(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with ExitStack() as undo:
+        hardware.allow_tf32(False, undo)
+        assert matmul.fp32_precision == "ieee"
+    assert matmul.fp32_precision == "tf32"
+
+
+def test_a_gpu_that_cannot_be_used_is_named(monkeypatch, caplog, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(hardware, "NVIDIA_DEVICE", tmp_path)
+    monkeypatch.setattr(hardware, "_best_device_type", lambda _: "cpu")
+    assert hardware.choose_device("auto").type == "cpu" and "has an NVIDIA GPU" in caplog.text
+
+    answers = {"device_count": 1, "get_arch_list": ["sm_75", "sm_90a", "compute_120"]}
+    answers |= {"get_device_capability": (7, 0), "get_device_name": "V100"}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(UsageError, match=r"no kernels for the V100 .* https://pytorch"):
+        hardware.choose_device("cuda")
+
+
+def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next_try():
+    held, were_freed = [], []
+
+    class Greedy(nn.Linear):
+        def forward(self, x):
+            outputs = super().forward(x)
+            if armed and len(x) > 4:
+                held.append(weakref.ref(outputs))
+                raise torch.OutOfMemoryError("out of memory")
+            were_freed.extend(reference() is None for reference in held)
+            return outputs
+
+    armed = False
+    settings = {"trainer.micro_batch_size": "auto", "trainer.batch_size": 8}
+    trainer = trainer_for(Greedy(3, 1), (torch.randn(8, 3), torch.randn(8, 1)), settings)
+    armed = True
+    trainer.update()
+    assert were_freed == [True, True]
