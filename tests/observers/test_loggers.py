@@ -15,6 +15,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support import TINY, Killed, assert_same_run, finish, own, start, steps
+from truestep.observers.wandb import is_logged_in
 
 
 @pytest.fixture(autouse=True)
@@ -49,11 +50,13 @@ def read_back(folder):
     return starts
 
 
-def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_step):
+def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_step, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "from-the-shell")
     at_step(8)
     run = resume(train(*TINY, "logger=wandb", "trainer.log_every=3", expect=75, report=True))
     first, second = read_back(run.path)
     assert first["run_id"] == second["run_id"] and first["config"]["optimizer"]["lr"] == 0.003
+    assert (first["exit"], second["exit"], first["project"]) == (75, 0, "from-the-shell")
     *history, pictures = first["history"] + second["history"]
     assert [
         {key: line[key] for key in ours} for line, ours in zip(history, run.lines, strict=True)
@@ -86,6 +89,14 @@ def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
     result = finish(start(*overrides, ranks=2, WANDB_BASE_URL="http://127.0.0.1:9"))
     assert result.status == 0 and "not logged in" in result.output and "wandb sync" in result.output
     assert len(read_back("run")) == 1
+
+
+def test_a_netrc_that_others_can_read_is_a_login(monkeypatch):
+    for name in ("WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    Path(".netrc").write_text("machine 127.0.0.1:9 login user password key")
+    Path(".netrc").chmod(0o644)
+    assert is_logged_in("http://127.0.0.1:9") and not is_logged_in("http://127.0.0.1:8")
 
 
 def test_a_server_that_does_not_answer_means_offline(train, monkeypatch):

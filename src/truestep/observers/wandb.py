@@ -18,15 +18,18 @@ from truestep.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-EXIT_CODES = {"failed": 1, "diverged": 3}  # wandb shows a run with any but 0 as failed
+EXIT_CODES = {"failed": 1, "diverged": 3, "interrupted": 75}  # wandb shows only 0 as finished
 SECONDS_TO_CONNECT = 20
+DEFAULT_PROJECT = "truestep"
 
 
 def is_logged_in(server: str) -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     try:
-        return urlparse(server).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+        # By its path, or the module would refuse a file that others can read.
+        file = os.environ.get("NETRC") or str(Path.home() / ".netrc")
+        return urlparse(server).netloc in netrc.netrc(file).hosts
     except (OSError, netrc.NetrcParseError):
         return False
 
@@ -36,6 +39,8 @@ class WandbLogger(Observer):
         self._folder = folder
         known = wandb.setup(wandb.Settings(silent=True)).settings
         mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
+        if labels["project"] == DEFAULT_PROJECT:
+            labels["project"] = known.project or DEFAULT_PROJECT  # WANDB_PROJECT
         if mode == "online" and not is_logged_in(known.base_url):
             problem = "you are not logged in (`wandb login`)"
             log.warning(f"wandb: {problem}, so this run is logged offline.")
@@ -45,7 +50,7 @@ class WandbLogger(Observer):
             timeout = SECONDS_TO_CONNECT if mode == "online" else 90
             return wandb.init(
                 id=folder.record()["id"],  # the same after every resume
-                resume="allow" if mode == "online" else None,
+                resume="allow",
                 reinit="create_new",
                 name=name,
                 config=folder.config(),
@@ -94,6 +99,8 @@ class WandbLogger(Observer):
         best = {f"best/{key}": value for key, value in summary["best"].items()}
         outcome = {key: summary[key] for key in ("status", "reason", "train_seconds")}
         self._run.summary.update(outcome | best | summary["test"])
-        if status in EXIT_CODES:
+        if status in ("failed", "diverged"):
             self._run.tags = (*(self._run.tags or ()), status)
+        if status == "interrupted":
+            self._run.mark_preempting()
         self._run.finish(EXIT_CODES.get(status, 0))
