@@ -385,3 +385,10 @@ def test_loading_never_runs_code(refused):
     assert "could run code" in refused("init_from=trap.pt") and not Path("sprung").exists()
     with pytest.raises(checkpoint_files.DamagedCheckpoint):
         checkpoint_files.read_checkpoint(Path("trap.pt"))
+
+
+@pytest.mark.parametrize(("kept", "words"), [(0, "from 1 to 18"), (1, "from 7 to 18")])
+def test_a_hole_in_the_history_is_said(train, resume, kept, words):
+    file = (run := train(*TINY)).path / "metrics.jsonl"
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:kept]))
+    assert words in resume(run, "trainer.epochs=4").summary["warnings"][0]

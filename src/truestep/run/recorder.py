@@ -146,6 +146,12 @@ class Recorder(Observer):
             record["objects"] = [*earlier[:1], self._objects]
         self._writer.begin(self._job.config.plain(), record, self._summary("running"))
         self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
+        logged_until = step - trainer.history.unlogged_updates
+        if self._writer.last_logged_step < logged_until:
+            log.warning(
+                f"metrics.jsonl was deleted or cut short: it lacks the steps from "
+                f"{self._writer.last_logged_step + 1:,} to {logged_until:,}. The weights are whole."
+            )
         self.files.go_back_to(start.source, step if start.source else None, trainer.best.step)
         if data.rows and not (start.source and self.folder.split_file.exists()):
             self._writer.write_split(data.rows)
