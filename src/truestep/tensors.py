@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -82,9 +83,20 @@ def all_finite(value: Any) -> bool:
     return all(bool(t.isfinite().all()) for t in tensors_in(value) if is_dense(t))
 
 
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):  # as on MPS
+        return torch.float32
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(widest_float(values.device))
+
+
 def precise_sum(values: Tensor) -> Tensor:
-    """A sum in the widest float that the device has."""
-    return values.sum(dtype=torch.float32 if values.is_mps else torch.float64)
+    return values.sum(dtype=widest_float(values.device))
 
 
 def main_output(outputs: Any) -> Tensor:

@@ -18,7 +18,7 @@ from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.regression import Regression
-from truestep.tensors import are_equal, map_tensors, tensors_in
+from truestep.tensors import are_equal, map_tensors, tensors_in, widened
 
 Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
 ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
@@ -36,7 +36,7 @@ def _differ(a: Any, b: Any, part: Part) -> bool:
     for first, second in zip(tensors_in(a), tensors_in(b), strict=False):
         ours, theirs = part(first), part(second)
         if ours is not None and theirs is not None and ours.numel() and ours.shape == theirs.shape:
-            ours, theirs = ours.double(), theirs.double()
+            ours, theirs = widened(ours), widened(theirs)
             if (ours - theirs).abs().max() > 1e-5 * ours.abs().max() + 1e-9:
                 return True
     return False
@@ -123,7 +123,7 @@ def _randomise_zero_weights(probe: Probe) -> None:
 
 
 def no_look_ahead(probe: Probe) -> Iterator[Finding]:
-    batch = probe.batch()
+    batch = probe.batch(2)  # all its activations are kept, twice
     tokens, task = tokens_of(batch), probe.task
     if tokens is None or tokens.shape[1] < 2:
         return

@@ -14,7 +14,7 @@ from truestep.diagnose.probe import PROBE_SIZE, Finding, Probe, Severity
 from truestep.diagnose.trace import tracing
 from truestep.errors import UsageError, reason_for
 from truestep.models.recompute import checkpoint_activations
-from truestep.tensors import graph_nodes
+from truestep.tensors import graph_nodes, widened
 
 MOST_PASSES = 32  # for an expert that few examples reach, or a layer that is often dropped
 REENTRANT = (
@@ -141,7 +141,7 @@ def refuse_unsound_recomputation(probe: Probe) -> None:
             randomness.seed_all(0, probe.device)
             for _ in probe.each_phase():
                 probe.mean_loss(probe.batch(2)).backward()
-            return [p.grad.norm().double() for p in probe.model.parameters() if p.grad is not None]
+            return [widened(p.grad.norm()) for p in probe.model.parameters() if p.grad is not None]
 
     try:
         plain = torch.stack(gradients(recomputed=False))

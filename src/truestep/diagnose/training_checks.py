@@ -20,7 +20,7 @@ from truestep.hooks import hooks_of
 from truestep.observers.layer_statistics import unclipping_factor
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
-from truestep.tensors import are_equal, tensors_in
+from truestep.tensors import are_equal, tensors_in, widened
 
 # The run as configured, built anew from its seed, at its peak rate from the first update on.
 NewTrainer = Callable[[], AbstractContextManager[Trainer]]
@@ -92,7 +92,7 @@ def _gradient_norms(trainer: Trainer, *, were_clipped: bool) -> dict[str, float]
     for name, weight in trainer.model.trainable.items():
         if weight.grad is not None:
             factor = unclipping_factor(trainer, weight) if were_clipped else 1.0
-            norms[name] = factor * float(weight.grad.abs().double().norm())
+            norms[name] = factor * float(widened(weight.grad.abs()).norm())
     return norms
 
 
@@ -198,7 +198,7 @@ def _unlike_pair(probe: Probe) -> Tensor:
 def _as_rows(part: object, ids: Tensor) -> Tensor:
     """Its first tensor with a row for each example; failing that, the examples' numbers."""
     rows = (t for t in tensors_in(part) if t.shape[:1] == ids.shape and not t.is_complex())
-    return next(rows, ids).reshape(len(ids), -1).double().nan_to_num()
+    return next(rows, ids).reshape(len(ids), -1).cpu().double().nan_to_num()
 
 
 def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Finding]:

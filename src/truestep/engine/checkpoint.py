@@ -100,6 +100,8 @@ class TrainingState:
 
 def refuse_unloadable(state: Any, owner: str, key: str = "") -> None:
     """A checkpoint is opened with weights_only=True, which takes tensors and plain values."""
+    if isinstance(state, Tensor) and type(state) not in PLAIN_TYPES:
+        state = state.detach().cpu()  # as it is saved; a device may have a class of its own
     if type(state) in PLAIN_TYPES:
         return
     if type(state) in (dict, OrderedDict, list, tuple):

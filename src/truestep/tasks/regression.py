@@ -11,7 +11,7 @@ from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import at_least_float32, main_output
+from truestep.tensors import at_least_float32, main_output, widened
 
 LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
 MOST_PLOTTED = 2000
@@ -52,7 +52,7 @@ class Regression(Task):
 
     def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         pair = torch.stack([t.flatten() for t in aligned(outputs, batch.targets)], dim=1)
-        predicted, target = (pair if pair.is_mps else pair.double()).T
+        predicted, target = widened(pair).T
         error, count = predicted - target, target.new_full((), len(target))
         sums = [count, error.square().sum(), error.abs().sum(), target.mean()]
         sums.append((target - target.mean()).square().sum())  # a large mean can't swamp this

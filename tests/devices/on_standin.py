@@ -1,0 +1,125 @@
+"""Tests on the stand-in device. test_standin.py runs this file in a process of its own."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import truestep
+from support import (
+    TINY,
+    Run,
+    assert_same_run,
+    largest_difference,
+    make_npz,
+    parts,
+    standin,
+    steps,
+)
+from support.engine import trainer_for
+from truestep.engine.hardware import choose_device
+from truestep.tensors import widest_float
+
+THERE = "device=auto"
+
+
+@pytest.fixture(autouse=True, params=["with_float64", "without_float64"])
+def _auto_is_the_standin(request, monkeypatch):
+    import truestep.commands.doctor
+    import truestep.run.saved_run  # noqa: F401
+
+    def choose(name, *ranks):
+        return choose_device(name, *ranks) if name == "cpu" else standin.DEVICE
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("truestep.") and hasattr(module, "choose_device"):
+            monkeypatch.setattr(module, "choose_device", choose)
+    standin.state.has_float64 = request.param == "with_float64"
+    widest_float.cache_clear()
+    with standin.Factories(), torch.autograd.set_multithreading_enabled(False):
+        yield
+    for name, module in list(sys.modules.items()):  # those that were imported meanwhile
+        if name.startswith("truestep.") and getattr(module, "choose_device", None) is choose:
+            module.choose_device = choose_device
+
+
+def set_up(kind):
+    short = ("trainer.max_steps=4", "trainer.batch_size=8", "optimizer=sgd", "optimizer.lr=0.01")
+    if kind == "text":
+        Path("text.txt").write_text("to be or not to be, that is the question. " * 12)
+        small = ("model=gpt", "model.depth=1", "model.width=8", "model.heads=2", "data.context=4")
+        return "data=text", "data.path=text.txt", *small, *short
+    if kind == "images":
+        images = np.random.default_rng(0).integers(256, size=(40, 6, 6), dtype="u1")
+        np.savez("images.npz", x=images, y=np.arange(40) % 2)
+        small = ("model=cnn", "model.channels=[2]", "model.width=4")
+        return "data=npz", "data.path=images.npz", *small, *short
+    return *make_npz("data.npz", regression=kind == "regression")[0], "model.width=4", *short
+
+
+@pytest.mark.parametrize("kind", ["classes", "regression", "images", "text"])
+def test_a_run_resumes_agrees_with_the_cpu_and_can_be_used(train, resume, at_step, cli, kind):
+    common = (*set_up(kind), "trainer.ema_decay=0.5", "trainer.micro_batch_size=4")
+    whole = train(*common, THERE)
+    assert whole.summary["device"] == "standin"
+    assert largest_difference(whole.weights, train(*common).weights) < 1e-5
+    at_step(2)
+    assert_same_run(resume(train(*common, THERE, expect=75)), whole)
+
+    scores = json.loads(cli("evaluate", whole.path, "--json"))
+    assert scores["val/loss"] == pytest.approx(whole.summary["best"]["val/loss"])
+    source = {"text": "to be", "images": "images.npz"}.get(kind, "x.npy")
+    np.save("x.npy", np.ones((3, 5), "f4"))
+    for device in ("auto", "cpu"):
+        cli("predict", whole.path, source, f"--out={device}.npy", f"--device={device}")
+    np.testing.assert_allclose(np.load("auto.npy"), np.load("cpu.npy"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "extra", ["debug=layers", "debug=profile", "precision=fp16", "report=true"]
+)
+def test_the_instruments_run(train, extra):
+    if extra == "precision=fp16" and not standin.state.has_float64:
+        pytest.skip("PyTorch's GradScaler avoids float64 only on a device that is named mps")
+    assert train(*TINY, "trainer.max_steps=12", THERE, extra).summary["status"] == "finished"
+
+
+def test_the_doctor_says_what_it_says_on_the_cpu(cli):
+    outputs = [cli("doctor", "data.points=120", device) for device in (THERE, "device=cpu")]
+    there, here = ([line.split()[:1] for line in output.splitlines()] for output in outputs)
+    assert there == here and there.count(["ok"]) > 10
+
+
+@pytest.mark.parametrize("name", [*steps.TWINS, "corpus_score"])
+def test_each_task_feature_agrees_with_the_cpu(name):
+    there, here = (steps.fit(name, device, {"device": device}) for device in ("auto", "cpu"))
+    assert there.summary["device"] == "standin"
+    assert largest_difference(there.weights, here.weights) < 1e-4
+
+
+def test_data_that_is_on_the_device_already_trains():
+    x = torch.randn(16, 3).to(standin.DEVICE)
+    model, settings = nn.Linear(3, 1), {"report": False}
+    result = truestep.fit(model, TensorDataset(x, x[:, :1]), epochs=1, settings=settings)
+    assert Run(result.folder).summary["device"] == "standin"
+    run = truestep.load(result.folder, model)
+    torch.testing.assert_close(run.predict(x).cpu(), model(x).cpu())
+
+
+def test_an_update_waits_for_the_host_once():
+    data = torch.randn(64, 3), torch.randint(0, 2, (64,))
+    settings = {
+        "trainer.micro_batch_size": 16,
+        "trainer.clip_norm": "auto",
+        "trainer.ema_decay": 0.5,
+    }
+    trainer = trainer_for(parts.plain(3, 2), data, settings, device=standin.DEVICE)
+    trainer.update()
+    before = standin.state.waits
+    trainer.update()
+    assert standin.state.waits - before == 1
