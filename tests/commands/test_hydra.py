@@ -29,15 +29,6 @@ TAG = "+model.tag=${now:%H-%M-%S.%f}"
 COLOUR = "+hydra.job.env_set.COLOUR=red"
 
 
-@pytest.fixture
-def sweep(cli):
-    def run(*overrides, folder="sweep", expect=0):
-        fixed = ("report=false", "device=cpu", f"hydra.sweep.dir={folder}")
-        return cli("train", "-m", *fixed, *overrides, expect=expect)
-
-    return run
-
-
 def plain_hydra(*overrides):
     fixed = ("-m", "report=false", "device=cpu", "hydra.sweep.dir=plain")
     numbered = ("hydra.sweep.subdir=${hydra.job.num}", "hydra.run.dir=unused")

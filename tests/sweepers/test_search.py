@@ -65,6 +65,12 @@ def test_diverged_trials_steer_it_away():
     assert sum(place < 0.7 for place in places[30:]) < 0.3 * 30
 
 
+def test_ctrl_c_between_two_batches_prints_how_to_go_on(sweep, monkeypatch):
+    monkeypatch.setattr(search, "_tell", lambda *_: signal.raise_signal(signal.SIGTERM))
+    space = (*SEARCH, RATE, "hydra.sweeper.trials=2", "hydra.sweeper.batch=1")
+    assert "To go on" in sweep(*space, expect=75)
+
+
 def test_a_small_space_runs_each_setting_once(sweep):
     space = (*SEARCH, "model.activation=relu,tanh", "hydra.sweeper.trials=12")
     sweep(*space, "hydra.sweep.subdir=${hydra.job.num}")

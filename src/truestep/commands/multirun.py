@@ -2,12 +2,9 @@
 
 import re
 import shlex
-import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -18,9 +15,9 @@ from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
 from truestep.console import say
-from truestep.environment import importing_for_good, is_main_rank, world_size
+from truestep.environment import is_main_rank, world_size
 from truestep.errors import UsageError
-from truestep.formatting import counted, nearby
+from truestep.formatting import nearby
 from truestep.keys import key_of, quoted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest
@@ -30,11 +27,10 @@ from truestep.snapshot.importing import running
 from truestep.storage.lock import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
-from truestep.sweep.grid import checked_jobs, grid_of, run_grid
 from truestep.sweep.sweep_code import choose_code, mark_unused_files
+from truestep.sweep.sweepers import OWN_SWEEPERS, prepare_sweeper
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
-OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 
 
 def multirun(
@@ -67,7 +63,7 @@ def multirun(
 
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
-    jobs, size = _prepare_sweeper(sweep, composer, master, list(by_key.values()))
+    jobs, size = prepare_sweeper(sweep, composer, master, list(by_key.values()))
     sweep.use_code(code := _code_of_trials(sweep, asked, master, jobs))
     mark_unused_files(jobs)
     with sweep.cleanup as stack:
@@ -82,50 +78,13 @@ def multirun(
         is_cut_short = False
         try:
             composer.hydra.multirun(composer.config_name, sweep, overrides)
-        except SweepStopped:
+        except (SweepStopped, KeyboardInterrupt):  # the latter while a search proposes
             is_cut_short = True
         except HydraException as error:
             raise UsageError(str(error)) from error
         if is_main_rank() and not stop:  # which is in a hurry
             report()
         return _conclude(sweep, command, is_cut_short=is_cut_short)
-
-
-def _prepare_sweeper(
-    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
-) -> tuple[list[Job], str]:
-    """Returns the jobs that can be checked ahead, and the sweep's size in words."""
-    node = master.hydra.sweeper
-    if node._target_.endswith(".BasicSweeper"):
-        jobs = checked_jobs(sweep, master, grid_of(composer, overrides))
-        if node.max_batch_size is not None and node.max_batch_size < 1:
-            raise UsageError("hydra.sweeper.max_batch_size must be above 0, or null.")
-        sweep.conduct = partial(run_grid, sweep, jobs, node.max_batch_size)
-        return jobs, counted(len({job.folder for job in jobs}), "trial")
-    if not node._target_.startswith(OWN_SWEEPERS):
-        return [], "a sweep"
-    with importing_for_good("torch" not in sys.modules):
-        from truestep.config.sweeper_settings import (
-            HalvingSettings,
-            SearchSettings,
-            sweeper_settings,
-        )
-        from truestep.sweep.halving import refuse_unranked, run_halving
-
-    if node._target_.endswith(".Halving"):
-        settings = sweeper_settings(HalvingSettings, node)
-        refuse_unranked(
-            jobs := checked_jobs(sweep, master, grid_of(composer, overrides)), "halving"
-        )
-        sweep.conduct = partial(run_halving, sweep, jobs, settings)
-        return jobs, f"halving a grid of {counted(len({job.folder for job in jobs}), 'trial')}"
-    from truestep.sweep.search import Search
-
-    settings = sweeper_settings(SearchSettings, node)
-    search = Search(sweep, composer, master, overrides, settings)
-    refuse_unranked(jobs := search.sample_jobs(), "search")
-    sweep.conduct = search.run
-    return jobs, f"a search with {counted(settings.trials, 'trial')}"
 
 
 def _asked_code(master: DictConfig, overrides: list[str]) -> str | None:

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 ClipNorm = float | Literal["auto"] | None
-# A low quantile, as in AutoClip (arXiv 2007.14469): a higher one rises along with an explosion.
+# A low quantile, since a higher one rises along with an explosion.
 RECENT_UPDATES, QUANTILE = 100, 0.2
 
 

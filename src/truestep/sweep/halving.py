@@ -9,27 +9,21 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
-from typing import Any
+from itertools import takewhile
 
 from truestep.config.sweeper_settings import HalvingSettings
 from truestep.environment import is_main_rank
-from truestep.errors import UsageError
 from truestep.formatting import counted, nearby
 from truestep.keys import key_of
 from truestep.run.job import Job
 from truestep.run.pausing import NOT_PAUSED
 from truestep.run.process_group import as_on_main_rank
-from truestep.storage.run_folder import RunFolder, pause_step
+from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import REPLICATE_KEYS
 from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.standing import END, UNKNOWN, Standing, standing_of
 
 log = logging.getLogger(__name__)
-
-# The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
-Standing = list[float]
-UNKNOWN: Standing = []  # it ran past this point unscored, as in an earlier grid, and so goes on
-END = 1.0
 
 
 @dataclass(eq=False)
@@ -40,6 +34,10 @@ class Candidate:
     standings: dict[float, Standing] = field(default_factory=dict)  # by share of the run
     results: list[Standing] = field(default_factory=list)  # of the trials that have finished
     is_broken: bool = False  # one of its trials diverged or failed
+
+    def seeds(self) -> set[tuple[int, int]]:
+        """Each with the seed of its split."""
+        return {(job.config.seed, job.config.data.split_seed) for job in self.jobs}
 
 
 class Halving:
@@ -61,9 +59,7 @@ class Halving:
 
     def _note_seeds(self) -> None:
         """The report ranks the settings that have finished on all of them."""
-        each = [
-            {(j.config.seed, j.config.data.split_seed) for j in c.jobs} for c in self.candidates
-        ]
+        each = [candidate.seeds() for candidate in self.candidates]
         shared = sorted(set.intersection(*each)) if each else []
         self._sweep.early_stopping |= {"seeds": list(map(list, shared))}
 
@@ -106,7 +102,7 @@ class Halving:
         for until in (2, None):
             due = [(one, job) for one in finalists for job in one.jobs[len(one.results) : until]]
             self._add_results(due, f"{counted(len(finalists), 'finalist')} on more seeds:")
-            stable = sorted((one for one in finalists if not one.is_broken), key=_mean_result)
+            stable = _by_mean_result(finalists)
             finalists = stable[: max(2, math.ceil(self._settings.keep * len(stable)))]
         return bool(finalists)
 
@@ -114,13 +110,9 @@ class Halving:
         """The finalists may have suited only the first seed. A setting gets a further seed as long
         as its mean is better than that of the best one which has them all."""
         while True:
-            stable = sorted(
-                (c for c in self.candidates if c.results and not c.is_broken), key=_mean_result
-            )
-            ahead = takewhile(lambda one: len(one.results) < len(one.jobs), stable)
-            due = [
-                (one, one.jobs[len(one.results)]) for one in islice(ahead, self._settings.finalists)
-            ]
+            ranked = _by_mean_result(self.candidates)[: self._settings.finalists]
+            ahead = takewhile(lambda one: len(one.results) < len(one.jobs), ranked)
+            due = [(one, one.jobs[len(one.results)]) for one in ahead]
             if not due:
                 return
             self._add_results(due, f"{counted(len(due), 'challenger')} on another seed:")
@@ -138,10 +130,8 @@ class Halving:
             return []
         self._sweep.announce(len(jobs), text)
         summaries = self._sweep.run(jobs, None if share == END else share)
-        if any(
-            summaries.get(job.folder, {}).get("status", "interrupted") == "interrupted"
-            for job in jobs
-        ):
+        statuses = [summary["status"] for summary in summaries.values()]
+        if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
             raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
         unpaused = [job for job in jobs if NOT_PAUSED in summaries[job.folder].get("warnings", ())]
         if unpaused and is_main_rank() and not self._has_warned:
@@ -151,40 +141,12 @@ class Halving:
         return as_on_main_rank([standing_of(job, summaries[job.folder], share) for job in jobs])
 
 
-def _mean_result(candidate: Candidate) -> Standing:
-    return list(map(statistics.fmean, zip(*candidate.results, strict=True)))
-
-
-def standing_of(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
-    """As it was after this share of its updates, however far it has come since. None if broken."""
-    is_broken = summary["status"] in ("diverged", "failed")
-    if not summary.get("total_steps") or (is_broken and share == END):
-        return None
-    folder, monitor = RunFolder(job.folder), str(job.config.trainer.monitor)
-    step = pause_step(share, summary["total_steps"])
-    at_pause = folder.step_details("pauses").get(step) if share < END else None
-    if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
-        return None
-    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
-    if at_pause:
-        so_far.append(at_pause)
-    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
-        return UNKNOWN
-    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
-    scored = [line for line in so_far if line.get(monitor) is not None]
-    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
-    return min(standings, default=None)
-
-
-def refuse_unranked(jobs: Sequence[Job], sweeper: str) -> None:
-    monitors = {
-        (job.config.trainer.monitor, job.config.trainer.chosen_monitor_mode()) for job in jobs
-    }
-    if len(monitors) > 1 or monitors.pop()[0] is None:
-        raise UsageError(
-            f"hydra/sweeper={sweeper} stops trials by their score, "
-            "so all need the same trainer.monitor, and not null."
-        )
+def _by_mean_result(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Those that have finished a trial, and broken in none."""
+    stable = [one for one in candidates if one.results and not one.is_broken]
+    return sorted(
+        stable, key=lambda one: list(map(statistics.fmean, zip(*one.results, strict=True)))
+    )
 
 
 def candidates_in(jobs: Sequence[Job]) -> list[Candidate]:

@@ -24,8 +24,9 @@ from truestep.run.job import Job
 from truestep.storage.runs import REPLICATE_KEYS
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.grid import checked_jobs, grid_of
-from truestep.sweep.halving import END, Candidate, Halving
+from truestep.sweep.halving import Candidate, Halving
 from truestep.sweep.search_space import Interval, dimension_of
+from truestep.sweep.standing import END
 
 log = logging.getLogger(__name__)
 
