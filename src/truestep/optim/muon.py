@@ -73,7 +73,11 @@ class MuonWithAdamW(Optimizer):
             optimizer.param_groups = [
                 optimizer.defaults | group for group in self.param_groups if group["muon"] == wanted
             ]
-            if wanted and not has_bf16(self.param_groups[0]["params"][0].device):
+            # Under zero, a rank's share of a group may be empty.
+            devices = {
+                weight.device for group in optimizer.param_groups for weight in group["params"]
+            }
+            if wanted and not all(map(has_bf16, devices)):
                 _step_in_fp32(optimizer)
             else:
                 optimizer.step()
