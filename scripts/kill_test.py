@@ -37,7 +37,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.numpy().tobytes()
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items() if not key.endswith("seconds")}
+        timed = {key for key in value if key.startswith("time/") or key.endswith("seconds")}
+        return {key: plain(item) for key, item in value.items() if key not in timed}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 

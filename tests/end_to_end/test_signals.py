@@ -82,11 +82,14 @@ def test_real_kills_at_random_moments():
     assert "each ended on the unbroken run's bits" in subprocess.check_output(command, text=True)
 
 
-def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step):
+def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step, request):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite may be under nohup itself
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     command = [sys.executable, ROOT / "train.py", "trainer.epochs=9999", "hydra.run.dir=run"]
     terminal, inside = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), inside)
     process = subprocess.Popen(command, env=environment(TERM="xterm"), **streams)
+    request.addfinalizer(process.kill)
     wait_for(lambda: has_lines("run", 20))
     os.close(inside)
     os.close(terminal)
@@ -94,12 +97,9 @@ def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step):
     assert process.wait(60) == 75
     assert Run(Path("run")).summary["reason"] == "received SIGHUP"
 
-    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        at_step(2, signal.SIGHUP)
-        assert train(*TINY).summary["status"] == "finished"
-    finally:
-        signal.signal(signal.SIGHUP, earlier)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    at_step(2, signal.SIGHUP)
+    assert train(*TINY).summary["status"] == "finished"
 
 
 def test_ctrl_c_is_saved_with_workers_that_are_spawned():
