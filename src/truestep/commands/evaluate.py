@@ -16,7 +16,8 @@ from truestep.engine.replica import Replica
 from truestep.errors import UsageError
 from truestep.formatting import counted, number
 from truestep.inference.inputs import labelled_examples
-from truestep.run.components import evaluation_loader, load_data
+from truestep.run.components import load_data
+from truestep.run.loaders import evaluation_loader
 from truestep.run.saved_run import open_saved_run
 from truestep.storage.files import strict_json
 from truestep.storage.run_folder import RunFolder

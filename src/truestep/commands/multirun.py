@@ -108,9 +108,10 @@ def _code_of_trials(
 
 
 def _screen(sweep: Sweep, master: DictConfig, jobs: list[Job], *, run_here: bool) -> None:
-    from truestep.sweep import screening  # it needs torch
+    from truestep.run.shared_checks import forget_checks  # these need torch
+    from truestep.sweep import screening
 
-    sweep.cleanup.callback(screening.forget_checks)
+    sweep.cleanup.callback(forget_checks)
 
     if OmegaConf.is_interpolation(master.hydra.sweep, "subdir") or master.hydra.sweep.subdir != ".":
         screening.refuse_shared_folders(jobs)

@@ -88,10 +88,11 @@ class Phases:
         for name in terms.keys() & own.keys():
             if list(own[name].terms) != [name]:
                 raise UsageError(f"A phase and a loss term are both named {name}. Rename one.")
+        steepest = max(outcomes, key=lambda outcome: outcome.norm)
         return Outcome(
             loss=sum(outcome.loss for outcome in outcomes),
-            norm=max(outcome.norm for outcome in outcomes),
+            norm=steepest.norm,
             terms={name: outcome.loss for name, outcome in own.items()} | terms,
-            limit=max(outcomes, key=lambda outcome: outcome.norm).limit,
+            limit=steepest.limit,
             clipped=any(outcome.clipped for outcome in outcomes),
         )

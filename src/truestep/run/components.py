@@ -4,7 +4,6 @@ import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from truestep import randomness
 from truestep.config.schema import Config
-from truestep.contracts import Examples, Task
+from truestep.contracts import Task
 from truestep.data.examples import with_casts
 from truestep.data.spec import Data, DataSpec
 from truestep.diagnose.calibration import calibrate
@@ -27,12 +26,10 @@ from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.history import Best, ExplosionGuard
 from truestep.engine.left_out import parameter_digests
-from truestep.engine.loader import Loader
 from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
 from truestep.engine.schedule_free import ScheduleFree, has_modes
-from truestep.engine.stream import BatchStream, Layout
 from truestep.errors import UsageError, listed
 from truestep.hooks import hooks_of, modules_of_task
 from truestep.models.batch_norm import allow_lone_examples, synchronise
@@ -42,16 +39,14 @@ from truestep.models.transfer import load_initial_weights
 from truestep.modules import restore_modes
 from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
+from truestep.run.loaders import evaluation_loader, largest_pass, new_loader, training_stream
 from truestep.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
-CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
 FEWEST_COMPARED = 4
-EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
-check_cache: dict[str, Any] = {}  # what a sweep's trials found out, by the config that they checked
 
 
 def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:
@@ -106,7 +101,7 @@ def prepare(
     for module in (model, *modules_of_task(task)):
         module.to(ranks.device)
     batch_size = config.trainer.batch_size
-    probe = Probe(model, task, data, ranks.device, _largest_pass(config, batch_size, ranks))
+    probe = Probe(model, task, data, ranks.device, largest_pass(config, batch_size, ranks))
     probe.total_steps = training_plan(config, data).total_steps
     probe.splits_batches = probe.largest_pass < batch_size
     probe.has_micro_batches = probe.largest_pass < math.ceil(batch_size / ranks.world_size)
@@ -186,8 +181,8 @@ def build_trainer(
     typical_loss: float = 0.0,
 ) -> Trainer:
     settings, plan = config.trainer, training_plan(config, data)
-    stream = _training_stream(config, data)
-    loader = _loader(config, data.spec, task, data.splits["train"], stream, model.ranks)
+    stream = training_stream(config, data)
+    loader = new_loader(config, data.spec, task, data.splits["train"], stream, model.ranks)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
     schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
@@ -237,76 +232,7 @@ def _refuse_misfit_optimizer(optimizer: Optimizer, task: Task, ema: Ema | None) 
 
 def training_plan(config: Config, data: Data) -> TrainingPlan:
     settings, lr = config.trainer, config.optimizer.lr
-    steps_per_epoch = _training_stream(config, data).batches_per_epoch
+    steps_per_epoch = training_stream(config, data).batches_per_epoch
     total_steps = settings.max_steps or settings.epochs * steps_per_epoch
     config.scheduler.check_fits(lr, total_steps)
     return TrainingPlan(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())
-
-
-def _training_stream(config: Config, data: Data) -> BatchStream:
-    size, batch_size = len(data.splits["train"]), config.trainer.batch_size
-    if config.data.drop_last and batch_size > size:
-        raise UsageError(
-            f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, "
-            f"and there are {size} training examples."
-        )
-    return BatchStream(size, batch_size, config.seed, config.data.shuffle, config.data.drop_last)
-
-
-def evaluation_loader(
-    config: Config, spec: DataSpec, task: Task, examples: Examples, ranks: Ranks
-) -> Loader:
-    """One pass, in order."""
-    size = _evaluation_batch_size(config, ranks)
-    if task.compares_examples:  # its loss depends on how many there are
-        size = config.trainer.batch_size
-    stream = BatchStream(len(examples), size, endless=False)
-    return _loader(config, spec, task, examples, stream, ranks)
-
-
-def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
-    return _largest_pass(config, _evaluation_batch_size(config, ranks), ranks)
-
-
-def _evaluation_batch_size(config: Config, ranks: Ranks) -> int:
-    settings = config.trainer
-    if settings.eval_batch_size != "auto":
-        return settings.eval_batch_size
-    size = EVALUATION_BATCHES * settings.batch_size
-    # With virtual ranks the size decides on the noise, so it mustn't follow the machine.
-    if ranks.device.type == "cpu" or settings.virtual_ranks:
-        parts = settings.virtual_ranks or ranks.world_size
-        size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
-    return size
-
-
-def _largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
-    per_rank = math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
-    limit = config.trainer.micro_batch_size
-    return min(per_rank, limit) if isinstance(limit, int) else per_rank
-
-
-def _loader(
-    config: Config,
-    spec: DataSpec,
-    task: Task,
-    examples: Examples,
-    stream: BatchStream,
-    ranks: Ranks,
-) -> Loader:
-    limit = config.trainer.micro_batch_size
-    return Loader(
-        examples,
-        stream,
-        Layout(
-            ranks.rank,
-            ranks.world_size,
-            None if limit == "auto" else limit,
-            config.trainer.virtual_ranks,
-        ),
-        ranks.device,
-        workers=config.data.num_workers,
-        may_shrink=limit == "auto",
-        collates_whole=spec.collates_whole,
-        keeps_whole=task.compares_examples,
-    )

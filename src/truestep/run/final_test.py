@@ -12,7 +12,8 @@ from truestep.engine.evaluation import Evaluator
 from truestep.engine.left_out import fill_in
 from truestep.engine.loop import Trainer
 from truestep.observers.snapshots import Snapshots
-from truestep.run.components import evaluation_loader, new_model
+from truestep.run.components import new_model
+from truestep.run.loaders import evaluation_loader
 from truestep.run.recorder import Recorder
 from truestep.storage.checkpoint_files import (
     DamagedCheckpoint,

@@ -33,8 +33,9 @@ from truestep.inference.trained_model import TrainedModel
 from truestep.modules import restore_modes
 from truestep.options import CustomOption
 from truestep.randomness import CPU
-from truestep.run.components import evaluation_loader, new_model
+from truestep.run.components import new_model
 from truestep.run.given_objects import describe, differs, give
+from truestep.run.loaders import evaluation_loader
 from truestep.storage.checkpoint_files import find_checkpoint, folder_of
 from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
@@ -171,8 +172,9 @@ class GivenObjects:
             raise UsageError(f"truestep.fit made {self._run}. Give the module to fill as model=….")
         folder = folder_of(find_checkpoint(self._run))
         known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
+        described = describe(self.model)
         for aspect, what in (("structure", "layers or settings"), ("code", "code")):
-            if differs(aspect, describe(self.model), "model", known):
+            if differs(aspect, described, "model", known):
                 log.warning(f"This model has other {what} than the one that was trained.")
         had = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
         for role in (role for role in had if had[role] and getattr(self, role) is None):

@@ -10,8 +10,7 @@ from truestep import randomness
 from truestep.contracts import Observer
 from truestep.data.spec import Data
 from truestep.diagnose.guesses import describe_guesses
-from truestep.diagnose.preflight import preflight, warn_if_loss_is_too_good
-from truestep.diagnose.probe import Probe
+from truestep.diagnose.preflight import warn_if_loss_is_too_good
 from truestep.diagnose.replay import explain
 from truestep.engine.hardware import choose_threads
 from truestep.engine.loop import Trainer
@@ -23,9 +22,11 @@ from truestep.run import components, messages
 from truestep.run.data_changes import changed_data
 from truestep.run.final_test import test_best_checkpoint
 from truestep.run.job import Job
+from truestep.run.loaders import largest_evaluation_pass
 from truestep.run.pausing import end_paused, step_to_pause_at
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
+from truestep.run.shared_checks import examined
 from truestep.signals import StopRequest
 
 
@@ -55,7 +56,7 @@ def run_job(
         probe = components.prepare(config, data, model, task, ranks, cleanup, resuming=resuming)
         data = probe.data  # cast to the model's type, if need be
         guesses = describe_guesses(probe)
-        warnings, work = _examined(job, probe)
+        warnings, work = examined(job, probe)
         torch.set_num_threads(_threads(job, work, start.earlier_threads(ranks)))
         typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
 
@@ -93,18 +94,6 @@ def run_job(
         return summary
 
 
-def _examined(job: Job, probe: Probe) -> tuple[list[str], int | None]:
-    """The checks' warnings, and the work of a pass. Neither depends on the optimizer."""
-    config = job.config
-    unseen: Any = {"optimizer": True, "scheduler": True, "trainer": {"clip_norm"}}
-    key = repr(config.model_dump(exclude=unseen))
-    known = components.check_cache if job.sweep else {}
-    if key not in known:
-        warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
-        known[key] = warnings, probe.work() if config.trainer.threads == "auto" else None
-    return known[key]
-
-
 def _threads(job: Job, work: int | None, earlier: int | None) -> int:
     threads = job.config.trainer.threads
     return choose_threads(work, job.cores, earlier) if threads == "auto" else threads
@@ -117,7 +106,7 @@ def _observers(
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_pass = components.largest_evaluation_pass(config, ranks)
+        largest_pass = largest_evaluation_pass(config, ranks)
         observers += snapshots_for(trainer, data, largest_pass, recorder.write_details)
     if (samples := trainer.hooks.samples) and (config.report or config.logger.name != "local"):
         every = config.trainer.sample_every

@@ -17,8 +17,8 @@ from truestep.environment import usable_cores
 from truestep.errors import UsageError
 from truestep.hooks import modules_of_task
 from truestep.inference.trained_model import TrainedModel
-from truestep.run.components import largest_evaluation_pass
 from truestep.run.final_test import load_scored_state
+from truestep.run.loaders import largest_evaluation_pass
 from truestep.run.run_code import warn_of_changes
 from truestep.run.start import naming_changed_model
 from truestep.snapshot.code_copy import CodeCopy, copy_behind, saved_code

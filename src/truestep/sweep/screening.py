@@ -40,11 +40,6 @@ def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation:
         components.data_cache.clear()
 
 
-def forget_checks() -> None:
-    """The next sweep in this process may have other code or data under the same names."""
-    components.check_cache.clear()
-
-
 def refuse_shared_folders(jobs: Sequence[Job]) -> None:
     """With a `hydra.sweep.subdir` of the user's, two configs may get the same folder."""
     holders: dict[Path, dict[str, Any]] = {}
