@@ -1,5 +1,6 @@
 """Nested configs as dotted keys, and values as a user would type them."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,12 @@ def show(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{show(item)}" for key, item in value.items()) + "}"
     return str(value)
+
+
+def with_exponent_read(value: Any) -> Any:
+    """PyYAML takes 1e-3 for text, and Hydra for a number. A digest such as 12e4567 stays text."""
+    is_spelled_so = isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+", value)
+    return float(value) if is_spelled_so and math.isfinite(float(value)) else value
 
 
 def quoted(text: str) -> str:

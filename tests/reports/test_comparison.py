@@ -126,6 +126,12 @@ def test_an_edit_to_truestep_is_the_same_code_once_it_is_committed(compared):
     assert [one["count"] for one in compared()["settings"]] == [1, 3]
 
 
+def test_digests_that_look_like_huge_numbers_stay_apart(compared):
+    setting("a", LOW, model__revision="12e4567")
+    setting("b", HIGH, model__revision="13e4567")
+    assert [one["count"] for one in compared()["settings"]] == [3, 3]
+
+
 def test_a_damaged_summary_is_named(cli):
     made("runs/a", 1.0)
     Path("runs/a/summary.json").write_text('{"status": "finished",}')

@@ -1,10 +1,9 @@
 """The keys in which runs' configs differ."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from truestep.keys import show
+from truestep.keys import show, with_exponent_read
 from truestep.storage.runs import REPLICATE_KEYS, Trial
 
 # These change speed or logging. The schema says the same, but needs torch; a test compares them.
@@ -50,8 +49,7 @@ def differing_keys(runs: Sequence[Trial]) -> list[str]:
 def comparable(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(comparable, value))}]"
-    if isinstance(value, str) and re.fullmatch(r"\d+[eE]-?\d+", value):  # as PyYAML reads 1e-3
-        return repr(float(value))
+    value = with_exponent_read(value)
     return repr(float(value)) if type(value) is int and abs(value) < 2**53 else show(value)
 
 

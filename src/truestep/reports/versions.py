@@ -58,7 +58,7 @@ def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) 
             ours = edits[about.get("digest")] | about.get("edited", {})
             meanings = {name: ours.get(name, "") for name in edited if _is_used(name, run)}
             meanings |= {
-                name: file.get(kind, "") for name, file in files.items() if file.get("used")
+                name: file.get(kind, "") for name, file in files.items() if file.get("used", True)
             }
             for name in filter(is_code, meanings):
                 found.setdefault(name, {})[meanings[name]] = None

@@ -10,6 +10,8 @@ from typing import Any
 
 import yaml
 
+from truestep.keys import with_exponent_read
+
 HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -64,11 +66,10 @@ def _config(content: bytes | str) -> str:
 
 
 def _by_value(value: Any) -> Any:
-    """1e-3 is 0.001, although only Hydra's YAML reads it as a number, and 1.0 is 1."""
+    """1e-3 is 0.001, and 1.0 is 1."""
     if isinstance(value, dict):
         return {key: _by_value(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_by_value(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+", value):
-        value = float(value)
+    value = with_exponent_read(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
