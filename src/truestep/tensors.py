@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from truestep.capabilities import has_streams, widest_float
 from truestep.errors import UsageError
 
 
@@ -64,7 +64,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):
-            return item.to(device, non_blocking=device.type == "cuda")
+            return item.to(device, non_blocking=has_streams(device))
         return item.to(device)
 
     return map_tensors(value, move, is_leaf=lambda item: hasattr(item, "to"))
@@ -79,16 +79,13 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor that is no more than its bytes."""
+    return type(value) is Tensor and is_dense(value) and not value.is_quantized
+
+
 def all_finite(value: Any) -> bool:
     return all(bool(t.isfinite().all()) for t in tensors_in(value) if is_dense(t))
-
-
-@cache
-def widest_float(device: torch.device) -> torch.dtype:
-    try:
-        return torch.zeros(1, dtype=torch.float64, device=device).dtype
-    except (TypeError, RuntimeError):  # as on MPS
-        return torch.float32
 
 
 def widened(values: Tensor) -> Tensor:

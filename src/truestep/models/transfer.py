@@ -13,6 +13,7 @@ from truestep.console import table_text
 from truestep.engine.left_out import matching
 from truestep.errors import UsageError
 from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
+from truestep.storage.mapped import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def load_initial_weights(
         if not partial:
             raise UsageError(f"{refusal}Add init_partial=true to load the {len(fitting)} that fit.")
         log.info(f"init_from: these keys are not loaded.\n{table}")
-    model.load_state_dict(fitting, strict=False)
+    load_weights(model, fitting, strict=False)
     log.info(f"Starting from {len(fitting)} tensors in {file}.")
     if not misfits and content.get("label_map") not in (None, labels):
         log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")

@@ -16,6 +16,7 @@ import torch
 from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.storage import files
+from truestep.storage.mapped import load_mapped
 from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
 
 log = logging.getLogger(__name__)
@@ -26,19 +27,14 @@ class DamagedCheckpoint(UsageError):
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint or state dict, on the CPU. Never unpickles code."""
+    """A checkpoint or state dict, whose tensors stay in the file. Never unpickles code."""
     if _is_another_kind_of_file(path):
         raise DamagedCheckpoint(
             f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is damaged. "
             "Name a run folder, or a .pt file with a state dict."
         )
     try:
-        # torch.load doesn't check its own checksums, so a flipped bit would pass.
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if any(member.CRC for member in archive.infolist()) and archive.testzip():
-                    raise ValueError("a checksum doesn't match")
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = _load(path)
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{path} does not exist.") from None
     except pickle.UnpicklingError as error:
@@ -53,6 +49,18 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} holds a {type(content).__name__}, not a checkpoint.")
     check_format(content, path)
     return content
+
+
+def _load(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            # torch.load doesn't check its own checksums, so a flipped bit would pass.
+            if any(member.CRC for member in members) and archive.testzip():
+                raise ValueError("a checksum doesn't match")
+        if all(member.compress_type == zipfile.ZIP_STORED for member in members):
+            return load_mapped(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _is_another_kind_of_file(path: Path) -> bool:
