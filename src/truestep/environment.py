@@ -4,12 +4,14 @@ import gc
 import os
 import shlex
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from truestep.errors import UsageError
 
+LIBRARY_FOLDERS = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 DEVICE_NAME = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 
 

@@ -22,8 +22,8 @@ from support import (
     steps,
 )
 from support.engine import trainer_for
+from truestep.capabilities import widest_float
 from truestep.engine.hardware import choose_device
-from truestep.tensors import widest_float
 
 THERE = "device=auto"
 

@@ -20,9 +20,10 @@ def write(**summary):
     Path("trial/summary.json").write_text(json.dumps({"step": 4, "total_steps": 20} | summary))
 
 
-def test_a_result_that_shows_late_is_waited_for_and_never_overwritten(job, monkeypatch):
+@pytest.mark.parametrize("stale", ["running", "interrupted", "failed"])
+def test_a_result_that_shows_late_is_waited_for_and_never_overwritten(job, monkeypatch, stale):
     monkeypatch.setattr(slurm, "_fields", lambda *_: {"JobState": "COMPLETED", "ExitCode": "0:0"})
-    write(status="running")
+    write(status=stale)
     threading.Timer(0.2, write, kwargs={"status": "finished"}).start()
     assert slurm._outcome(job, "1", Path("log"))["status"] == "finished"
 

@@ -40,6 +40,12 @@ class DeviceModule(_DummyBackendModule):
     def synchronize(self, device=None):
         pass
 
+    def get_device_properties(self, device=None):
+        return types.SimpleNamespace(total_memory=2**30)
+
+    def max_memory_allocated(self, device=None):
+        return 2**20
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 

@@ -14,6 +14,7 @@ from truestep.calling import PerExample, as_arguments
 from truestep.contracts import Batch
 from truestep.data.spec import READING_VERSION
 from truestep.errors import UsageError, add_note, listed
+from truestep.stalls import waiting_for
 from truestep.tensors import map_tensors
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -51,7 +52,8 @@ class DatasetExamples:
         for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
             randomness.seed_all(randomness.derive_seed("example", seed, row))
             try:
-                items.append(self._item(row))
+                with waiting_for(f"item {row} of the dataset"):
+                    items.append(self._item(row))
             except Exception as error:  # its traceback would not say which item
                 add_note(error, f"item {row} of the dataset")
                 raise
@@ -67,7 +69,8 @@ class DatasetExamples:
 
     def _collated(self, items: list[Any]) -> Any:
         if self.collate:
-            return self.collate(items)
+            with waiting_for("data.collate"):
+                return self.collate(items)
         try:
             return default_collate(items)
         except (RuntimeError, TypeError) as error:

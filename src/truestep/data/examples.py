@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from truestep.calling import as_arguments
+from truestep.capabilities import own_memory
 from truestep.contracts import Batch, Examples
 from truestep.data.spec import Data
-from truestep.tensors import map_tensors
+from truestep.tensors import map_tensors, to_device
 
 SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
 
@@ -35,7 +36,7 @@ class ArrayExamples:
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         rows = ids if self.rows is None else self.rows.index_select(0, ids)
         if not self.targets.is_cpu:
-            rows = rows.to(self.targets.device, non_blocking=True)
+            rows = to_device(rows, self.targets.device)
         if isinstance(self.inputs, Tensor):
             inputs = self.inputs.index_select(0, rows)
         else:
@@ -46,10 +47,8 @@ class ArrayExamples:
         return Batch(arguments, self.targets.index_select(0, rows), ids)
 
     def near(self, device: torch.device) -> "ArrayExamples":
-        if device.type != "cuda" or not isinstance(self.inputs, Tensor):
-            return self
-        room = SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
-        if self.inputs.nbytes > room:
+        room = SHARE_OF_GPU * own_memory(device)
+        if not isinstance(self.inputs, Tensor) or not room or self.inputs.nbytes > room:
             return self
         rows = slice(None) if self.rows is None else self.rows
         inputs, targets = self.inputs[rows].to(device), self.targets[rows].to(device)

@@ -14,6 +14,7 @@ from truestep.data.source import DataConfig
 from truestep.errors import UsageError
 from truestep.options import Whole
 from truestep.randomness import new_generator
+from truestep.tensors import to_device
 
 STATISTICS_SAMPLE = 4096
 COLOUR_CHANNELS = (1, 3, 4)
@@ -65,7 +66,7 @@ class Augmentation:
         if self._drawn is None or self._drawn[0] != seed:
             generator = new_generator("augmentation", seed)
             self._drawn = seed, torch.rand(split_size, 3, generator=generator)
-        chance = self._drawn[1][ids].to(images.device, non_blocking=images.is_cuda)
+        chance = to_device(self._drawn[1][ids], images.device)
         planes, pad = as_planes(images), self.crop_padding
         count, channels, height, width = planes.shape
         shifts = (chance[:, :2] * (2 * pad + 1)).long()

@@ -35,6 +35,7 @@ class DataSpec:
     casts: dict[str, str] = field(default_factory=dict)  # of float `inputs` and `targets`
     loss_usage: dict[str, Any] = field(default_factory=dict)  # how a user's loss was seen to work
     collates_whole: bool = False  # a batch is split after it is collated, not before
+    widest_output: int = 0  # of a module, for one example; it limits the passes of evaluation
     reading_version: int = READING_VERSION  # a run keeps the rules with which it began
 
     def describe_inputs(self, batch: Batch) -> None:

@@ -1,7 +1,7 @@
 """Checks that compare two forward passes, and find the module in which they first differ."""
 
-import copy
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -53,11 +53,13 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
-    with probe.sandbox(training=False):
-        batch, before = probe.batch(), copy.deepcopy(probe.model.state_dict())
+    with probe.sandbox(training=False), closing(probe.state()) as state:
+        own = probe.model.state_dict()
+        batch, before = probe.batch(), state.copy_of(own)
         with CallsOf(*DROPOUTS) as dropouts:
             passes = [_traced_calls(probe, batch, seed) for seed in range(2)]
-        after = copy.deepcopy(probe.model.state_dict())
+        after = state.copy_of(probe.model.state_dict())
+        altered = {change.name for change in state.changes()}
         with tracing(probe.model, _has_graph) as graphs:
             probe.outputs(batch)
     # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
@@ -68,7 +70,12 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
     for name, module in probe.model.named_modules():
         if getattr(module, "max_norm", None):  # an embedding that shortens the rows it looks up
             tensors.pop(f"{name}.weight", None)
-    changed = [name for name, value in tensors.items() if not are_equal(value, after[name])]
+
+    def differs(name: str, value: Tensor) -> bool:
+        is_shared = before[name] is own[name]  # a large one, of which no copy was made
+        return f"model.{name}" in altered if is_shared else not are_equal(value, after[name])
+
+    changed = [name for name, value in tensors.items() if differs(name, value)]
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         mend = "Update it only if self.training, and let eval() reach every module."
@@ -117,7 +124,7 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
 def _randomise_zero_weights(probe: Probe) -> None:
     """A layer that starts at zero would hide all that comes before it."""
     with torch.no_grad():
-        for parameter in probe.model.parameters():
+        for parameter in probe.changeable_weights():
             if not parameter.any():
                 parameter.normal_(0, 0.1)
 

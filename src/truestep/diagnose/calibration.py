@@ -1,6 +1,7 @@
 """Finding out by trial how a user's data, model and loss fit together, where they don't say."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -79,12 +80,19 @@ def _choose_arguments(probe: Probe, casts: Casts) -> None:
 
 def _train_and_validate(probe: Probe, batch: Batch) -> None:
     weights = [weight for weight in probe.model.parameters() if weight.requires_grad]
-    for _ in probe.each_phase():
-        probe.mean_loss(batch._copy()).backward(inputs=weights)
+    with ExitStack() as hooks:
+        for weight in weights:  # all gradients together would be as large as the model
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+        for _ in probe.each_phase():
+            probe.mean_loss(batch._copy()).backward(inputs=weights)
     if "val" in probe.data.splits:
         with probe.sandbox(training=False):
             probe.mean_loss(batch._copy())
             probe.task.metrics(probe.outputs(batch), batch)
+
+
+def _drop_gradient(weight: torch.Tensor) -> None:
+    weight.grad = None
 
 
 def _succeeds(probe: Probe, attempt: Callable[[Probe, Batch], object], batch: Batch) -> bool:

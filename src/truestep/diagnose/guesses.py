@@ -15,7 +15,8 @@ from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tensors import are_equal, main_output
 
 
-def describe_guesses(probe: Probe) -> list[str]:
+def describe_guesses(probe: Probe, with_checks: bool) -> list[str]:
+    """Those that take a pass of their own to find count among the checks."""
     casts = probe.data.spec.casts
     lines = [
         f"the {role}' floats are cast to {kind}, for the model" for role, kind in casts.items()
@@ -35,6 +36,8 @@ def describe_guesses(probe: Probe) -> list[str]:
     if way := probe.data.spec.encoding.get("inputs_as"):
         arguments = "one argument" if way == "one" else "several arguments"
         lines.append(f"the model gets its inputs as {arguments}, since it fails otherwise")
+    if not with_checks:
+        return lines
     if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
         lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
     with suppress(Exception):

@@ -44,23 +44,31 @@ def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
 
 
 def outputs_are_logits(probe: Probe) -> Iterator[Finding]:
-    with probe.sandbox(training=True), torch.no_grad():
+    # With a graph, as in training: without one, MPS refuses dropout in attention.
+    with probe.sandbox(training=True):
         batch = probe.batch()
         if not _goes_into_cross_entropy(probe, batch):
             return
+
+        def logits() -> torch.Tensor:
+            return main_output(probe.outputs(batch)).detach()
+
         # Small untrained outputs can look like anything. Those of large weights show the bounds.
-        for parameter in probe.model.parameters():
-            parameter.normal_(0, 4 / math.sqrt(parameter[0].numel()) if parameter.ndim > 1 else 2)
-        shape = main_output(probe.outputs(batch)).shape
-        with tracing(probe.model, lambda t: t.clone() if t.shape == shape else None) as trace:
-            outputs = main_output(probe.outputs(batch))
+        weights = [weight.detach() for weight in probe.changeable_weights()]
+        for weight in weights:
+            weight.normal_(0, 4 / math.sqrt(weight[0].numel()) if weight.ndim > 1 else 2)
+        shape = logits().shape
+        with tracing(
+            probe.model, lambda t: t.detach().clone() if t.shape == shape else None
+        ) as trace:
+            outputs = logits()
         if not outputs.min() >= 0:
             return
         draws = [outputs]
         for _ in range(16):
-            for parameter in probe.model.parameters():
-                parameter.mul_(torch.randn_like(parameter).sign())
-            draws.append(main_output(probe.outputs(batch)))
+            for weight in weights:
+                weight.mul_(torch.randn_like(weight).sign())
+            draws.append(logits())
     values = torch.stack(draws)
     if not (values.min() >= 0 and values.max() > 0):
         return

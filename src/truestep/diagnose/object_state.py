@@ -8,10 +8,9 @@ import inspect
 import itertools
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -21,10 +20,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from truestep.tensors import is_dense
+from truestep.diagnose.kept_tensors import keep
+from truestep.environment import LIBRARY_FOLDERS
+from truestep.tensors import is_dense, is_plain, tensors_in
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-LIBRARY_FOLDERS = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 DEEPEST = 5  # containers and plain objects, from the nearest module
 MOST_ITEMS = 1000  # a longer container is data, and only its length and members are kept
 
@@ -39,13 +39,33 @@ class Kept:
 
 
 class ObjectState:
+    """It must be closed, and can put things back only until then."""
+
     def __init__(self, roots: Mapping[str, object], *, generators_only: bool = False) -> None:
+        self._found: dict[Tensor, str] = {}
         self._kept: list[Kept] = []
         self._dicts: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self._seen: dict[int, object] = {}
         self._generators_only = generators_only
         for name, root in roots.items():
             self._visit(name, root, 0)
+        self._watching = ExitStack()
+        self._tensors = keep(list(self._found), self._watching)
+        for one in self._tensors:
+            self._kept.append(Kept(self._found[one.tensor], one.has_changed, one.restore))
+
+    def close(self) -> None:
+        self._watching.close()
+
+    def lost(self) -> list[str]:
+        """The tensors that have changed and can't be put back."""
+        return [self._found[one.tensor] for one in self._tensors if one.is_lost()]
+
+    def copy_of(self, state: Any) -> Any:
+        """A deep copy of a state dict, which shares the large tensors that nothing has touched."""
+        untouched = {one.data.untyped_storage() for one in self._tensors if not one.is_copied}
+        plain = filter(is_plain, tensors_in(state))
+        return copy.deepcopy(state, {id(t): t for t in plain if t.untyped_storage() in untouched})
 
     def changes(self) -> list[Kept]:
         changes = [kept for kept in self._kept if kept.has_changed()]
@@ -147,23 +167,9 @@ class ObjectState:
                     Kept(name, lambda: not _same(array, values), lambda: np.copyto(array, values))
                 )
             return
-        is_plain = is_dense(array) and not array.is_meta
-        if not (is_plain and array.is_leaf) or nn.parameter.is_lazy(array):
-            return
-        storage, saved = array.data, array.detach().clone()
-        gradient, learns = array.grad, array.requires_grad
-
-        def has_changed() -> bool:
-            is_as_before = array.grad is gradient and array.requires_grad == learns
-            return not (is_as_before and _same(array, saved))
-
-        def restore() -> None:
-            array.data = storage.resize_(saved.shape) if storage.shape != saved.shape else storage
-            if not _same(storage, saved):
-                storage.copy_(saved)
-            array.requires_grad_(learns).grad = gradient
-
-        self._kept.append(Kept(name, has_changed, restore))
+        has_values = is_dense(array) and not (array.is_meta or nn.parameter.is_lazy(array))
+        if has_values and array.is_leaf:
+            self._found[array] = name
 
 
 def _changed_entry(name: str, holder: dict[Any, Any], before: dict[Any, Any], key: Any) -> Kept:

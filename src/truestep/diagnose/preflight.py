@@ -39,16 +39,19 @@ CHEAP_CHECKS = (
     behaviour_checks.no_look_ahead,
     state_checks.data_is_repeatable,
     state_checks.no_unsaved_state,
+    inputs_reach_the_model,
+    hooks_are_used,
 )
 
 
 def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> list[str]:
     """Raises on what would make training pointless, and returns the rest as warnings."""
-    state_checks.refuse_unloadable_state(probe)
-    checks = [check(probe) for check in CHEAP_CHECKS] if with_checks else []
+    state_checks.refuse_unloadable_state(probe)  # as the first save would
+    if not with_checks:
+        return []
     warnings = []
-    for check in [*checks, inputs_reach_the_model(probe), hooks_are_used(probe)]:
-        for finding in tolerantly(check):
+    for check in CHEAP_CHECKS:
+        for finding in tolerantly(check(probe)):
             if finding.severity == "fatal":
                 raise UsageError(f"{finding}\n(trainer.checks=false skips these checks.)")
             if finding.severity == "untested":

@@ -1,9 +1,10 @@
 """What the checks look at, and what they find."""
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,16 +15,18 @@ from truestep import randomness
 from truestep.contracts import Batch, Task
 from truestep.data.examples import cast_floats
 from truestep.data.spec import Data
+from truestep.diagnose.kept_tensors import keep, too_large_to_copy
 from truestep.diagnose.object_state import ObjectState
-from truestep.diagnose.trace import tracing
 from truestep.engine.hardware import allow_tf32
 from truestep.engine.phases import SOLE_PHASE, Phase, Phases
 from truestep.engine.terms import summed
-from truestep.errors import UsageError, reason_for
+from truestep.errors import UsageError, listed, reason_for
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.modules import float_type, restore_modes, set_training
 from truestep.tasks.reduced_loss import ReducedLoss
-from truestep.tensors import precise_sum
+from truestep.tensors import is_dense
+
+log = logging.getLogger(__name__)
 
 PROBE_SIZE, TYPICAL_SIZE = 8, 32
 FIRST_UPDATES = 1000  # whose phases are looked at before training
@@ -78,6 +81,7 @@ class Probe:
     total_steps: int = 1
     moments: Sequence[Moment] = (Moment(),)  # between which the task's training passes may differ
     moment: Moment = field(default_factory=Moment)  # what batches are told
+    lost: list[str] = field(default_factory=list)  # tensors that a sandbox couldn't put back
 
     def find_phases(self) -> None:
         """Each phase of the first updates and of the last, where it first occurs."""
@@ -98,13 +102,12 @@ class Probe:
         frozen = {n: p for n, p in self.model.named_parameters() if not p.requires_grad}
         if not (frozen and self.splits_batches):
             return
-        with suppress(Exception), self.sandbox(training=True):
-            before = {name: precise_sum(weight.abs()) for name, weight in frozen.items()}
+        with suppress(Exception), self.sandbox(training=True), ExitStack() as undo:
+            kept = keep(list(frozen.values()), undo)
             for _ in self.each_phase():
                 self.summed_loss(self.batch())
-            self.moving_weights = [
-                n for n, p in frozen.items() if precise_sum(p.abs()) != before[n]
-            ]
+            pairs = zip(frozen, kept, strict=True)
+            self.moving_weights = [name for name, one in pairs if not one.has_its_value()]
 
     def each_phase(self) -> Iterator[Phase]:
         """In the sandbox: batches are of each phase in turn."""
@@ -182,19 +185,29 @@ class Probe:
         """Inside, the model is in training or in validation. Afterwards all is as it was."""
         with randomness.forked(self.device), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # training will show those that are its own
-            undo.callback(self.state().restore)
+            state = undo.enter_context(closing(self.state()))
+            undo.callback(self._restore, state)
             undo.callback(setattr, self, "moment", self.moment)
             self.moment = self.moments[0] if training else Moment()
             undo.enter_context(torch.set_grad_enabled(training))
             allow_lone_examples(self.model, undo)
-            if self.device.type == "cuda":  # its rounding would pass for a difference
-                allow_tf32(False, undo)
+            if self.device.type != "cpu":
+                allow_tf32(False, undo)  # its rounding would pass for a difference
             self.model.zero_grad()
             if training:
                 set_training(self.model, self.kept_in_eval)
             else:
                 self.model.eval()
             yield
+
+    def _restore(self, state: ObjectState) -> None:
+        state.restore()
+        if lost := [name for name in state.lost() if name not in self.lost]:
+            self.lost += lost
+            log.warning(
+                f"A trial pass has changed {listed(lost, 4)} from outside PyTorch, and no copy of "
+                "so large a tensor is kept. The run begins with it changed."
+            )
 
     def rounding(self) -> float:
         """By how much two ways to one loss may differ, relative to its size."""
@@ -203,10 +216,16 @@ class Probe:
     def state(self) -> ObjectState:
         return ObjectState({"model": self.model, "task": self.task})
 
+    def changeable_weights(self) -> list[nn.Parameter]:
+        """A check leaves the large ones alone, unless they are zero and so hide all else."""
+        weights = list(self.model.parameters())
+        large = too_large_to_copy(weight for weight in weights if is_dense(weight))
+        return [weight for weight in weights if weight not in large or not weight.count_nonzero()]
+
     def shake_weights(self, *, only_trainable: bool = False) -> None:
         """In the sandbox: an untrained model treats all examples nearly alike, which hides much."""
         with torch.no_grad():
-            for weight in self.model.parameters():
+            for weight in self.changeable_weights():
                 is_matrix = weight.ndim > 1 and weight.is_floating_point() and weight.numel()
                 if is_matrix and (weight.requires_grad or not only_trainable):
                     weight.add_(torch.randn_like(weight), alpha=weight[0].numel() ** -0.5)
@@ -217,19 +236,3 @@ class Probe:
             losses = [self.mean_loss(batch).item() for batch in self.batches(TYPICAL_SIZE)]
             return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0
         return 0.0
-
-    def work(self) -> int | None:
-        """Roughly, the multiply-adds of one forward pass; None if it isn't on the CPU."""
-        if self.device.type != "cpu":
-            return None
-        calls = []
-        with suppress(Exception), self.sandbox(training=False):
-            with tracing(self.model, Tensor.numel) as trace:
-                self.outputs(self.batch(1))
-            calls = trace.calls
-        per_example = sum(parameter.numel() for parameter in self.model.parameters())
-        for call in calls:
-            weight: Any = dict(call.module.named_parameters(recurse=False)).get("weight")
-            if weight is not None and weight.ndim > 1 and not isinstance(call.module, nn.Embedding):
-                per_example += max(0, sum(call.outputs) * weight[0].numel() - weight.numel())
-        return per_example * self.largest_pass

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -98,8 +99,10 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
         trainer.precision = Precision("fp32")
         outcome = trainer.model.measure(*trainer.backward(failure.phase))
         is_fine_in_fp32 = math.isfinite(outcome.loss) and math.isfinite(outcome.norm)
-    weights = trainer.model.trainable.values()
-    largest_weight = float(torch.stack([trainer.model.whole(w).abs().max() for w in weights]).max())
+    parts = map(trainer.model.own_part, trainer.model.trainable.values())
+    own_largest = [float(part.abs().max()) for part in parts if part.numel()]
+    by_rank = trainer.model.ranks.gather(own_largest)
+    largest_weight = float(torch.tensor(list(chain(*by_rank)), dtype=torch.float64).max())
     in_data = _bad_data(trainer.loader.take().micro_batches, locate)
     gathered = trainer.model.ranks.gather((where, in_data))
     where = next((place for place, _ in gathered if place), None)
@@ -151,13 +154,9 @@ def _largest_gradient(trainer: Trainer) -> str:
     sizes = {}
     for name, weight in trainer.model.trainable.items():
         if weight.grad is not None:
-            sizes[name] = float(_local_part(weight.grad).abs().nan_to_num(math.inf, math.inf).sum())
+            own = trainer.model.own_part(weight.grad)
+            sizes[name] = float(own.abs().nan_to_num(math.inf, math.inf).sum())
     return f"The gradient is largest in {max(reversed(sizes), key=sizes.__getitem__)}."
-
-
-def _local_part(tensor: Any) -> Tensor:
-    """This rank's part of a sharded tensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _bad_data(batches: list[Batch], locate: Locate) -> str | None:

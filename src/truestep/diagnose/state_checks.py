@@ -1,8 +1,8 @@
 """State that a resumed run would lack, because no checkpoint holds it or can load it."""
 
-import copy
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -66,15 +66,15 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
     """A resume in small: a few passes, and then the same from what a checkpoint would hold."""
     ids = probe.spread_ids(2 * min(4, probe.largest_pass))
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
-    with probe.sandbox(training=True):
-        fresh, parameters = probe.state(), dict(probe.model.named_parameters())
+    with probe.sandbox(training=True), closing(probe.state()) as fresh:
+        parameters = dict(probe.model.named_parameters())
         after_update = hooks_of(probe.task).after_update
         if after_update:  # a teacher moves only once its student has
             probe.shake_weights(only_trainable=True)
         _losses(probe, earlier, 1)
-        once = probe.state()
-        _losses(probe, earlier, 1)
-        counters = [change for change in once.changes() if _is_counter(change)]
+        with closing(probe.state()) as once:
+            _losses(probe, earlier, 1)
+            counters = [change for change in once.changes() if _is_counter(change)]
         if after_update:
             with torch.no_grad():
                 for step in _telling_steps(probe.total_steps):
@@ -85,7 +85,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
             yield Finding("fatal", listed(late), evidence, "Make it in __init__, or use nn.Lazy….")
             return
         refuse_unloadable_state(probe)
-        saved = {name: copy.deepcopy(part.state_dict()) for name, part in _stateful(probe).items()}
+        saved = {name: fresh.copy_of(part.state_dict()) for name, part in _stateful(probe).items()}
         unbroken = _losses(probe, later, 3)
 
         def resumed(counter: Kept | None = None) -> list[float]:
@@ -93,7 +93,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
             if counter is not None and counter.holder is not None:
                 counter.holder[counter.key] = FAR_ON
             for name, part in _stateful(probe).items():
-                part.load_state_dict(copy.deepcopy(saved[name]))
+                part.load_state_dict(fresh.copy_of(saved[name]))
             return _losses(probe, later, 3)
 
         try:

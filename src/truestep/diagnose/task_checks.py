@@ -1,5 +1,6 @@
 """Checks of a task's optional parts, and of what they can't be combined with."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +24,8 @@ from truestep.errors import UsageError, listed, reason_for
 from truestep.hooks import hooks_of, near_misses
 from truestep.observers.samples import encode_samples
 from truestep.tensors import map_tensors
+
+log = logging.getLogger(__name__)
 
 USE_ANOTHER = "Use distributed=zero or ddp."
 COMPARED = 16  # enough for a contrastive loss to grow little with twice as many
@@ -178,6 +181,18 @@ def refuse_under_fsdp(probe: Probe) -> None:
         raise UsageError(
             "Under distributed=fsdp all ranks must call the model equally often, "
             f"but the task's collect calls it for its own examples. {USE_ANOTHER}"
+        )
+
+
+def warn_unless_it_runs(probe: Probe) -> None:
+    try:
+        with probe.sandbox(training=False):
+            probe.outputs(probe.batch(1))
+    except Exception as error:
+        problem = reason_for(error).partition("\n")[0]
+        log.warning(
+            f"Under distributed=fsdp the model is tried on the CPU, and fails there ({problem}). "
+            "So it goes unchecked, and the guesses above are untested."
         )
 
 

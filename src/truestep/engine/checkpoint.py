@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from truestep import randomness
 from truestep.contracts import Stateful
+from truestep.engine.exchange import received
 from truestep.engine.history import History
 from truestep.engine.left_out import fill_in, leave_out
 from truestep.engine.ranks import Ranks
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # These say where a run is. Any other part may be missing from an older checkpoint.
 ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")
+# These are as large as the model, and take their tensors from a checkpoint one at a time.
+LARGE_PARTS = ("model", "optimizer", "ema", "iterate")
 PLAIN_TYPES = (Tensor, Parameter, int, float, bool, str, type(None))
 
 
@@ -58,11 +61,16 @@ class TrainingState:
     def __init__(self, **parts: Any) -> None:
         self._parts: dict[str, Any] = {n: p for n, p in parts.items() if isinstance(p, Stateful)}
         self._history: History = parts["history"]
+        self._ranks: Ranks = parts["model"].ranks
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective: every rank calls it."""
+        """Collective: every rank calls it, and the main one gets the values."""
         states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
-        self._refuse_broken_weights(states)
+        if broken := self._ranks.from_main(self._ranks.is_main and self._first_broken(states)):
+            raise Diverged(
+                f"At step {self._history.step} {broken} is not finite. "
+                "The likely cause is too high a learning rate."
+            )
         for name in ("model", "optimizer", "task"):
             refuse_unloadable(states.get(f"{name}_state_dict", {}), name)
         return {
@@ -72,22 +80,22 @@ class TrainingState:
             **states,
         }
 
-    def _refuse_broken_weights(self, states: dict[str, Any]) -> None:
+    def _first_broken(self, states: dict[str, Any]) -> str | None:
         # Buffers may hold infinities, as attention masks do.
         buffers = dict(self._parts["model"].bare.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
             for key, value in states.get(f"{name}_state_dict", {}).items():
                 if any(_is_broken(tensor, key in buffers) for tensor in tensors_in(value)):
-                    raise Diverged(
-                        f"At step {self._history.step} the {name}'s {key} is not finite. "
-                        "The likely cause is too high a learning rate."
-                    )
+                    return f"the {name}'s {key}"
+        return None
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
-        fill_in(checkpoint, self._parts["model"].state_dict)
+        """Collective, with a checkpoint that the main rank has announced."""
+        fill_in(checkpoint, self._ranks, self._parts["model"].state_dict)
         for name, part in self._parts.items():
             if f"{name}_state_dict" in checkpoint:
-                part.load_state_dict(checkpoint[f"{name}_state_dict"])
+                state = checkpoint[f"{name}_state_dict"]
+                part.load_state_dict(state if name in LARGE_PARTS else received(state, self._ranks))
             elif name in ESSENTIAL_PARTS:
                 raise UsageError(
                     f"The checkpoint has no {name}_state_dict, so the run can't resume from it. "

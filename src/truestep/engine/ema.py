@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from truestep.engine.exchange import received
 from truestep.engine.replica import Replica
 
 
@@ -45,8 +46,10 @@ class Ema:
         averages = dict(zip(map(id, self._weights), self._averages, strict=True))
         # Tied weights stand under each of their names.
         named = self._model.bare.named_parameters(remove_duplicate=False)
-        averaged = {n: self._model.whole(averages[id(p)]) for n, p in named if id(p) in averages}
-        return self._model.state_dict() | averaged
+        averaged = {n: averages[id(p)] for n, p in named if id(p) in averages}
+        return self._model.for_saving(dict(self._model.bare.state_dict()) | averaged)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._averages = [self._model.like(p, state[n]) for n, p in self._model.trainable.items()]
+        model = self._model
+        for index, (name, weight) in enumerate(model.trainable.items()):
+            self._averages[index] = model.like(weight, received(state[name], model.ranks))

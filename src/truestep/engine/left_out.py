@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truestep.engine.exchange import announced
+from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError, listed
 from truestep.tensors import is_dense
 
@@ -42,11 +44,16 @@ def leave_out(checkpoint: dict[str, Any], rebuildable: Mapping[str, str]) -> Non
             checkpoint[name] = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
 
 
-def fill_in(checkpoint: dict[str, Any], *sources: Callable[[], Mapping[str, Any]]) -> None:
-    """Complete it from the first of these state dicts that has each weight."""
+def fill_in(
+    checkpoint: dict[str, Any], ranks: Ranks, *sources: Callable[[], Mapping[str, Any]]
+) -> None:
+    """Collective: complete it from the first of these state dicts that has each weight."""
     missing = checkpoint.pop("left_out", {})
     for source in sources:
-        found = matching(source(), missing) if missing else {}
+        if not missing:
+            return
+        state = source()
+        found = announced(matching(state, missing) if ranks.is_main else {}, ranks)
         missing = {key: digest for key, digest in missing.items() if key not in found}
         for name in checkpoint.keys() & STATES:
             checkpoint[name].update(found)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from truestep import stalls
+from truestep.capabilities import has_streams
 from truestep.contracts import Batch, Examples
 from truestep.engine.stream import BatchStream, GlobalBatch, Layout, Pass
 from truestep.randomness import CPU
@@ -118,7 +120,19 @@ class Loader:
 
     def _fetched(self) -> Iterator[LocalBatch]:
         if self.examples.in_memory:
-            return map(self._slices.__getitem__, self.stream)
+            yield from map(self._slices.__getitem__, self.stream)
+            return
+        batches = self._start_loading()
+        while self._workers:
+            # A worker that is stuck knows in which item, so it gets time to say so first.
+            with stalls.waiting_for("a wait for the loader's workers", allowance=3 * stalls.GRACE):
+                local = next(batches, None)
+            if local is None:
+                return
+            yield local
+        yield from batches
+
+    def _start_loading(self) -> Iterator[LocalBatch]:
         if self._data_loader is None:
             self._data_loader = DataLoader(
                 self._slices,
@@ -127,7 +141,8 @@ class Loader:
                 collate_fn=_unchanged,
                 num_workers=self._workers,
                 persistent_workers=self._workers > 0,
-                pin_memory=self._device.type == "cuda",
+                worker_init_fn=stalls.watch_for_workers(),
+                pin_memory=has_streams(self._device),
                 generator=torch.Generator(),  # or it would draw from the training generator
             )
         # A signal to the whole process group must not kill the workers before the run has saved.
@@ -172,6 +187,9 @@ class Loader:
             # Now, not when collected: a traceback may hold them, and they are deaf to TERM.
             with suppress(RuntimeError):  # a spawned one may abort as it leaves, which harms none
                 workers._shutdown_workers()
+            for worker in workers._workers:  # one that is stuck is still there
+                worker.kill()
+                worker.join()
         self._ahead = self._taken = self._data_loader = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.engine.replica import Replica
+from truestep.engine.exchange import received, sent_to_main
+from truestep.engine.replica import Replica, on_cpu
 from truestep.tensors import map_tensors
 
 # These follow from the config, the schedule and the device, never from a checkpoint.
@@ -38,12 +39,13 @@ class NamedOptimizerState:
         self._numbers = {n: value for n, value in attributes.items() if type(value) in (int, float)}
 
     def state_dict(self) -> dict[str, Any]:
-        own = map_tensors(self._local.state_dict(), self._model.whole)
+        own, is_a_share = self._local.state_dict(), self._local is not self._optimizer
+        own = map_tensors(own, on_cpu) if is_a_share else self._model.for_saving(own)
         names = [self._names[parameter] for parameter in _parameters_of(self._local)]
         by_index = own.pop("state")
         state = {name: by_index.pop(i) for i, name in enumerate(names) if i in by_index}
-        if self._local is not self._optimizer:
-            shards = self._model.ranks.gather(state)
+        if is_a_share:
+            shards = sent_to_main(state, self._model.ranks)
             state = {name: value for shard in shards for name, value in shard.items()}
         groups = [
             {**group, "params": [self._names[parameter] for parameter in group["params"]]}
@@ -61,19 +63,24 @@ class NamedOptimizerState:
         return {"state": state, "param_groups": groups} | {k: v for k, v in further.items() if v}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = {
-            index: self._laid_out(parameter, saved["state"][self._names[parameter]])
-            for index, parameter in enumerate(_parameters_of(self._local))
-            if self._names[parameter] in saved["state"]
-        }
+        """Collective, with what the main rank has announced."""
+        own = {self._names[p]: (index, p) for index, p in enumerate(_parameters_of(self._local))}
+        state = {}
+        for name in saved["state"]:
+            values = received(saved["state"][name], self._model.ranks)
+            if name in own:
+                index, parameter = own[name]
+                state[index] = self._laid_out(parameter, values)
+        inners = saved.get("inner", {})
+        saved = received(saved | {"state": {}, "inner": {}}, self._model.ranks)
         whole = self._local.state_dict() | saved.get("own_entries", {})
-        whole["state"] = state | saved.get("shared_state", {})
+        whole["state"] = dict(sorted(state.items())) | saved.get("shared_state", {})
         # Some optimizers keep running values in their groups.
         for group, old in zip(whole["param_groups"], saved["param_groups"], strict=True):
             group |= {key: value for key, value in old.items() if key not in self._configured}
         _load_in_place(self._local, whole)
         vars(self._local).update(saved.get("counters", {}))
-        for name, inner in saved.get("inner", {}).items():
+        for name, inner in inners.items():
             self._inner[name].load_state_dict(inner)
 
     def _laid_out(self, parameter: nn.Parameter, values: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ class PrecisionConfig(Option):
     name: Applied[str]
 
     def build(self, device: torch.device) -> "Precision":
-        if self.name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        knows_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)
+        if self.name == "bf16" and not knows_bf16():
             raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
         return Precision(fastest_format(device) if self.name == "amp" else self.name, device)
 

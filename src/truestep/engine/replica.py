@@ -1,4 +1,4 @@
-"""The model as one process holds it. `distributed.py` has the forms for several processes."""
+"""The model as one process holds it. `distributed.py` and `sharding.py` share it out."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,8 @@ from truestep.engine.ranks import Ranks
 from truestep.engine.terms import Terms
 from truestep.errors import UsageError, listed
 from truestep.modules import replace_forward, set_training
+from truestep.storage.mapped import load_weights
+from truestep.tensors import map_tensors
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -140,20 +142,36 @@ class Replica:
         finally:
             set_training(self.bare, self.kept_in_eval)
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        """The full value of a weight, or of state that is shaped like one, on the CPU."""
-        tensor = tensor.detach().cpu()
-        return tensor.contiguous() if tensor.layout == torch.strided else tensor
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """What this rank holds of a weight, or of something that is shaped like one."""
+        return tensor.detach()
+
+    def norm(self, own_part: Tensor) -> float:
+        """Collective: that of the whole tensor."""
+        return float(own_part.norm())
+
+    def for_saving(self, state: Any) -> Any:
+        """Collective: whole tensors in rank 0's main memory. The others get only their shapes."""
+        return map_tensors(state, on_cpu if self.ranks.is_main else _shape_alone)
 
     def like(self, own: Tensor, value: Tensor) -> Tensor:
         """A full value, laid out like `own`. Fused optimizers rely on equal strides."""
+        if (value.device, value.stride()) == (own.device, own.stride()):
+            return value
         return torch.empty_like(own, dtype=value.dtype).copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            key: self.whole(value) if isinstance(value, Tensor) else value
-            for key, value in self.bare.state_dict().items()
-        }
+        return self.for_saving(dict(self.bare.state_dict()))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.bare.load_state_dict(state)
+        """Collective, with what the main rank has announced."""
+        load_weights(self.bare, state)
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+
+
+def _shape_alone(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

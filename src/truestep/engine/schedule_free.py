@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.engine.exchange import received
 from truestep.engine.replica import Replica
 from truestep.tensors import map_tensors
 
@@ -20,20 +21,21 @@ class ScheduleFree:
     """Stands in for the model in a checkpoint, which so holds the weights of `eval()`."""
 
     def __init__(self, model: Replica, optimizer: Any) -> None:
-        self.bare, self.iterate = model.bare, Iterate(model)
+        self.bare, self.ranks, self.iterate = model.bare, model.ranks, Iterate(model)
         self._model, self._optimizer = model, optimizer
         optimizer.train()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model holds the weights of `eval()`."""
-        kept = {name: weight.detach().clone() for name, weight in self._model.trainable.items()}
+        kept = {weight: weight.detach().clone() for weight in self._model.trainable.values()}
         self._optimizer.eval()
         try:
             yield
         finally:
             self._optimizer.train()
-            self.iterate.load_state_dict(kept)  # the way there and back rounds
+            for weight, value in kept.items():
+                weight.detach().copy_(value)  # the way there and back rounds
 
     def state_dict(self) -> dict[str, Any]:
         trainable = {weight.data_ptr() for weight in self._model.trainable.values()}
@@ -55,9 +57,9 @@ class Iterate:
         self._model = model
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: self._model.whole(weight) for name, weight in self._model.trainable.items()}
+        return self._model.for_saving(self._model.trainable)
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self._model.trainable.items():
-            weight.copy_(state[name])
+            weight.copy_(received(state[name], self._model.ranks))

@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from truestep.capabilities import ask
 from truestep.engine.loader import Loader
 
 
@@ -37,7 +38,7 @@ class Throughput:
 
 def peak_bytes(device: torch.device) -> int:
     """Of the device's own memory where it keeps count, and else of this process."""
-    if count := getattr(torch.get_device_module(device), "max_memory_allocated", None):
-        return count(device)
+    if count := ask(device, "max_memory_allocated"):
+        return count
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

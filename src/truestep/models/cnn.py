@@ -15,6 +15,8 @@ from truestep.models.model_config import ModelConfig
 from truestep.options import Count, Fraction, Whole
 
 LARGEST_FINAL_SIDE = 7
+# No device can be asked whether its kernels are right, and MPS's BatchNorm gradients are not.
+CHANNELS_LAST_DEVICES = ("cpu", "cuda")
 
 
 class CNNConfig(ModelConfig):
@@ -27,6 +29,10 @@ class CNNConfig(ModelConfig):
 
     def create(self, input_shape: list[int], outputs: int) -> nn.Module:
         return CNN(self, input_shape, outputs)
+
+    def lay_out(self, model: nn.Module, device: torch.device) -> None:
+        if device.type not in CHANNELS_LAST_DEVICES:
+            model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 class CNN(nn.Module):
@@ -78,6 +84,8 @@ class CNN(nn.Module):
         elif self.input_has_channels_last:
             x = x.permute(0, 3, 1, 2)
         x = x.float()
+        if x.device.type not in CHANNELS_LAST_DEVICES:
+            x = x.clone(memory_format=torch.contiguous_format)
         for stage in self.stages:
             x = stage(x)
         return self.head(self.pool(x))

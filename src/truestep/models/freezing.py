@@ -19,10 +19,14 @@ def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> list[s
     parameters = dict(model.named_parameters(remove_duplicate=False))
     names = [name for pattern in patterns for name in select(pattern, parameters, "model.freeze")]
     frozen = {parameters[name] for name in names}
-    for parameter in frozen:
-        undo.callback(parameter.requires_grad_, parameter.requires_grad)
-        parameter.requires_grad_(False)
+    for name in (name for name in names if parameters[name].requires_grad):
+        undo.callback(_thaw, model, name)  # by name, since sharding replaces the parameter
+        parameters[name].requires_grad_(False)
     for name, norm in model.named_modules():
         if isinstance(norm, BatchNorm) and norm.affine and frozen.issuperset(norm.parameters()):
             kept_in_eval.append(name)
     return kept_in_eval
+
+
+def _thaw(model: nn.Module, name: str) -> None:
+    dict(model.named_parameters(remove_duplicate=False))[name].requires_grad_(True)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+import torch
 from torch import nn
 
 from truestep.data.source import DataConfig
@@ -26,6 +27,9 @@ class ModelConfig(Option):
         if self.init != "default":
             initialise(model, self.init)
         return model
+
+    def lay_out(self, model: nn.Module, device: torch.device) -> None:
+        """Choose the memory format for training there. A user's own model keeps its own."""
 
     def _create_for(self, spec: DataSpec) -> nn.Module:
         if spec.input_shape is None or spec.outputs is None:

@@ -84,12 +84,12 @@ class LayerStatistics(Observer):
                 self._hooks.enter_context(hook)
 
     def _weights(self, part: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
-        """Per layer, a copy of its trainable weights, or of their gradients, as one vector."""
+        """Per layer, a copy of this rank's weights, or of their gradients, as one vector."""
         found: dict[str, list[Tensor]] = {}
         for name, weight in self._trainer.model.trainable.items():
             if (tensor := part(weight)) is not None:
-                whole = self._trainer.model.whole(tensor).flatten()
-                found.setdefault(name.rpartition(".")[0] or "model", []).append(whole)
+                own = self._trainer.model.own_part(tensor).cpu().flatten()
+                found.setdefault(name.rpartition(".")[0] or "model", []).append(own)
         return {name: torch.cat(parts) for name, parts in found.items()}
 
     def _after_layer(self, name: str, _layer: nn.Module, _inputs: Any, outputs: Any) -> None:
@@ -122,11 +122,12 @@ class LayerStatistics(Observer):
     def _conclude(self, step: int, sample: dict[str, Activations]) -> None:
         self._hooks.close()
         layers = {name: activations.summary() for name, activations in sample.items()}
+        norm = self._trainer.model.norm
         for name, gradient in self._weights(self._unclipped_gradient).items():
-            layers.setdefault(name, {})["gradient_norm"] = float(gradient.norm())
+            layers.setdefault(name, {})["gradient_norm"] = norm(gradient)
         for name, after in self._weights(lambda weight: weight).items():
-            ratio = (after - self._before[name]).norm() / self._before[name].norm()
-            layers.setdefault(name, {})["update_ratio"] = float(ratio)
+            change, size = norm(after - self._before[name]), norm(self._before[name])
+            layers.setdefault(name, {})["update_ratio"] = change / size if size else math.nan
         self._sample, self._before = None, {}
         labelled = {f"{n} ({type(self._layers[n]).__name__})": v for n, v in layers.items()}
         self._write_details(f"layers/{step}", labelled)

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 
+from truestep.capabilities import ask
 from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
 from truestep.observers.debug_config import DebugConfig, WriteDetails
@@ -79,8 +80,7 @@ class Profiler(Observer):
         self._time(trainer.model, "measure", "optimizer")
         self._time(trainer.model, "clip", "optimizer")
         self._time(trainer.optimizer, "step", "optimizer")
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        ask(self._device, "reset_peak_memory_stats")
         self._profile = torch.profiler.profile(profile_memory=True, acc_events=True)
         self._running.enter_context(self._profile)
 
@@ -130,9 +130,10 @@ class Profiler(Observer):
 
     def _top_operators(self, updates: int) -> list[list[str]]:
         """The name of each, with its milliseconds and its calls per update."""
-        field = "self_device_time_total" if self._device.type == "cuda" else "self_cpu_time_total"
         averages = self._profile.key_averages()
         events = [event for event in averages if "::" in event.key or event.key.startswith("gloo")]
+        is_timed_there = any(event.self_device_time_total for event in events)
+        field = "self_device_time_total" if is_timed_there else "self_cpu_time_total"
         events.sort(key=lambda event: -getattr(event, field))
         return [
             [e.key, f"{getattr(e, field) / 1e3 / updates:.3f}", f"{e.count / updates:g}"]
@@ -140,8 +141,8 @@ class Profiler(Observer):
         ]
 
     def _peak_memory(self, trace: Path) -> str:
-        if self._device.type == "cuda":
-            return f"Peak memory on the GPU: {torch.cuda.max_memory_allocated() / 2**20:,.1f} MiB."
+        if on_device := ask(self._device, "max_memory_allocated"):
+            return f"Peak memory on the GPU: {on_device / 2**20:,.1f} MiB."
         events = json.loads(trace.read_bytes())["traceEvents"]
         allocated = [e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]"]
         peak = max(allocated, default=0)

@@ -1,6 +1,7 @@
 """What the model answers at a few moments, for the report: decision regions, or some text."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,17 +23,31 @@ from truestep.tensors import main_output
 
 log = logging.getLogger(__name__)
 
-GRID_SIDE = 80
+GRID_SIDE, COARSEST_SIDE = 80, 16
 MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
 MOST_POINTS = 600
-SAMPLE_TOKENS, TEMPERATURE = 300, 0.8
+SAMPLE_TOKENS, FEWEST_TOKENS, TEMPERATURE = 300, 20, 0.8
+SHARE_OF_TRAINING = 0.05
+FREE_WORK = 10**10  # multiply-adds, which take well under a second
+
+
+def affordable_examples(trainer: Trainer) -> int:
+    """How many the model may be run on for pictures. It follows from sizes, so ranks agree."""
+    parameters = sum(weight.numel() for weight in trainer.model.bare.parameters())
+    free = FREE_WORK // (parameters * (trainer.tokens_per_example or 1))
+    per_rank = trainer.loader.stream.batch_size / trainer.model.ranks.world_size
+    trained = 3 * trainer.total_steps * per_rank  # backward costs twice what forward does
+    return free + int(SHARE_OF_TRAINING * trained)
 
 
 def snapshots_for(
     trainer: Trainer, data: Data, largest_pass: int, write_details: WriteDetails
 ) -> list[Observer]:
+    affordable = affordable_examples(trainer)
     if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
-        return [TextSample(trainer, data)]
+        if affordable < FEWEST_TOKENS:
+            return _too_costly("a sample of text")
+        return [TextSample(trainer, data, min(SAMPLE_TOKENS, affordable))]
     natural = getattr(trainer.task, "natural", trainer.task)  # of a user's loss
     has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
     if has_logits and data.spec.input_shape == [2]:
@@ -40,7 +55,15 @@ def snapshots_for(
         points = train.fetch(torch.linspace(0, len(train) - 1, MOST_POINTS).long().unique(), 0)
         is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
         if is_plane and points.targets.ndim == 1:
-            return [DecisionRegions(trainer, data, points, largest_pass, write_details)]
+            side = min(GRID_SIDE, math.isqrt(affordable // (len(MOMENTS) + 2)))
+            if side < COARSEST_SIDE:
+                return _too_costly("the decision regions")
+            return [DecisionRegions(trainer, data, points, side, largest_pass, write_details)]
+    return []
+
+
+def _too_costly(what: str) -> list[Observer]:
+    log.info(f"The report leaves out {what}, which would take too much of so short a run.")
     return []
 
 
@@ -74,15 +97,16 @@ class DecisionRegions(Snapshots):
         trainer: Trainer,
         data: Data,
         points: Batch,
+        side: int,
         largest_pass: int,
         write_details: WriteDetails,
     ) -> None:
         super().__init__(trainer)
-        self._write_details, self._largest_pass = write_details, largest_pass
+        self._write_details, self._largest_pass, self._side = write_details, largest_pass, side
         low, high = points.inputs.aminmax(dim=0)
         margin = 0.08 * (high - low).clamp(min=1e-6)
         corners = torch.stack([low - margin, high + margin])
-        xs, ys = (torch.linspace(first, last, GRID_SIDE) for first, last in corners.T.tolist())
+        xs, ys = (torch.linspace(first, last, side) for first, last in corners.T.tolist())
         self._grid = torch.cartesian_prod(ys, xs).flip(1).to(points.inputs.dtype)
         # The axes show a table's own units, not the standardised ones.
         columns = [f for f in data.spec.encoding.get("features", []) if "std" in f]
@@ -111,19 +135,20 @@ class DecisionRegions(Snapshots):
         return {}
 
     def _regions(self) -> dict[str, Any]:
-        logits = torch.cat([self._logits(part) for part in self._grid.split(self._largest_pass)])
-        confidence, winner = logits.softmax(1).nan_to_num().max(1)
+        parts = self._grid.split(self._largest_pass)
+        likeliest = [self._logits(part).softmax(1).nan_to_num().max(1) for part in parts]
+        confidence, winner = (torch.cat(column) for column in zip(*likeliest, strict=True))
         percent = (100 * confidence).round().long()
         return {
-            "winner": winner.view(GRID_SIDE, -1).tolist(),
-            "percent": percent.view(GRID_SIDE, -1).tolist(),
+            "winner": winner.view(self._side, -1).tolist(),
+            "percent": percent.view(self._side, -1).tolist(),
         }
 
 
 class TextSample(Snapshots):
-    def __init__(self, trainer: Trainer, data: Data) -> None:
+    def __init__(self, trainer: Trainer, data: Data, length: int) -> None:
         super().__init__(trainer)
-        self._encoding = data.spec.encoding
+        self._encoding, self._length = data.spec.encoding, length
         opening = data.splits.get("val", data.splits["train"]).fetch(torch.tensor([0]), 0)
         self._prompt = opening.inputs[0, :16].tolist()
 
@@ -131,7 +156,7 @@ class TextSample(Snapshots):
         prompt, encoding, generator = self._prompt, self._encoding, new_generator("sample")
         with _optional(), self._trainer.model.evaluating():
             tokens = continue_tokens(
-                self._logits, prompt, SAMPLE_TOKENS, encoding["context"], TEMPERATURE, generator
+                self._logits, prompt, self._length, encoding["context"], TEMPERATURE, generator
             )
             return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}
         return {}

@@ -17,11 +17,14 @@ from truestep.data.spec import Data, DataSpec
 from truestep.diagnose.calibration import calibrate
 from truestep.diagnose.gradient_checks import refuse_unsound_recomputation
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
+from truestep.diagnose.sizes import self_contained_layers
 from truestep.diagnose.task_checks import (
     refuse_misfits,
     refuse_under_fsdp,
     try_after_update_on_shards,
+    warn_unless_it_runs,
 )
+from truestep.engine.distributed import REPLICAS
 from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.history import Best, ExplosionGuard
@@ -39,6 +42,7 @@ from truestep.models.transfer import load_initial_weights
 from truestep.modules import restore_modes
 from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
+from truestep.randomness import CPU
 from truestep.run.loaders import evaluation_loader, largest_pass, new_loader, training_stream
 from truestep.signals import StopRequest
 
@@ -78,7 +82,7 @@ def new_model(config: Config, spec: DataSpec, ranks: Ranks) -> nn.Module:
 
 def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[str, str]:
     """Digests from a model of its own, so that a weight that differs each time stays in."""
-    if not config.checkpoint.trainable_only:
+    if not config.checkpoint.trainable_only or (_is_sharded(config) and not ranks.is_main):
         return {}
     return parameter_digests(new_model(config, spec, ranks))
 
@@ -95,13 +99,15 @@ def prepare(
 ) -> Probe:
     """Put the model on the device with its first weights, and find out how the parts fit.
 
-    `undo` gives a notebook's model back as it came.
+    One that is to be sharded stays on the CPU. `undo` gives a notebook's model back as it came.
     """
     undo.callback(restore_modes, model, {module: module.training for module in model.modules()})
+    device = CPU if _is_sharded(config) else ranks.device
+    config.model.lay_out(model, ranks.device)
     for module in (model, *modules_of_task(task)):
-        module.to(ranks.device)
+        module.to(device)
     batch_size = config.trainer.batch_size
-    probe = Probe(model, task, data, ranks.device, largest_pass(config, batch_size, ranks))
+    probe = Probe(model, task, data, device, largest_pass(config, batch_size, ranks))
     probe.total_steps = training_plan(config, data).total_steps
     probe.splits_batches = probe.largest_pass < batch_size
     probe.has_micro_batches = probe.largest_pass < math.ceil(batch_size / ranks.world_size)
@@ -119,6 +125,10 @@ def prepare(
         calibrate(probe, is_users_model=isinstance(config.model, CustomOption))
     probe.find_moving_weights()
     return probe
+
+
+def _is_sharded(config: Config) -> bool:
+    return config.distributed.name == "fsdp"
 
 
 def typical_loss(config: Config, probe: Probe) -> float:
@@ -141,24 +151,40 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
     refuse_misfits(probe)
     config.optimizer.lay_out(probe.model)
     mode = config.distributed.mode(ranks.world_size)
-    if mode == "single":
-        replica = Replica(probe.model, ranks, probe.kept_in_eval)
+    # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
+    can_synchronise = ranks.device.type != "cpu" and not probe.has_virtual_ranks
+    layers = _layers_to_shard(probe, ranks) if mode == "fsdp" else []
+    if mode != "single" and config.distributed.sync_batch_norm and can_synchronise:
+        _synchronise_batch_norm(probe.model, undo)
+    if mode == "fsdp":
+        replica = _shard(probe, ranks, layers)
     else:
-        from truestep.engine.distributed import REPLICAS  # FSDP takes a second to import
-
-        if mode == "fsdp":
-            refuse_under_fsdp(probe)
-        # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
-        can_synchronise = ranks.device.type == "cuda" and not probe.has_virtual_ranks
-        if config.distributed.sync_batch_norm and can_synchronise:
-            _synchronise_batch_norm(probe.model, undo)
         replica = REPLICAS[mode](probe.model, ranks, probe.kept_in_eval)
-        if mode == "fsdp":
-            try_after_update_on_shards(probe)
     replica.moving_weights = [replica.bare.get_parameter(name) for name in probe.moving_weights]
     allow_lone_examples(replica.bare, undo)
     if config.trainer.compile:
         replica.compile(undo)
+    return replica
+
+
+def _layers_to_shard(probe: Probe, ranks: Ranks) -> list[str]:
+    refuse_under_fsdp(probe)
+    if not ranks.is_main:
+        return ranks.from_main([])
+    if probe.device != ranks.device:
+        warn_unless_it_runs(probe)
+    return ranks.from_main(self_contained_layers(probe))
+
+
+def _shard(probe: Probe, ranks: Ranks, layers: list[str]) -> Replica:
+    from truestep.engine.sharding import FullySharded  # FSDP takes a second to import
+
+    replica = FullySharded(probe.model, ranks, probe.kept_in_eval, layers)
+    for module in modules_of_task(probe.task):
+        module.to(ranks.device)
+    probe.device = ranks.device
+    probe.find_phases()  # the earlier ones would keep the whole weights alive
+    try_after_update_on_shards(probe)
     return replica
 
 

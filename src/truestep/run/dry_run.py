@@ -11,6 +11,7 @@ from truestep import randomness
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
 from truestep.diagnose.probe import Probe
+from truestep.diagnose.sizes import measure_pass
 from truestep.engine.hardware import choose_device, choose_threads, global_switches
 from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
@@ -62,7 +63,10 @@ class DryRun:
         data = self._load_data() if isinstance(config.data, CustomOption) else self.data
         probe = self.new_probe(data)
         with ExitStack() as cleanup:
-            torch.set_num_threads(choose_threads(probe.work()) if threads == "auto" else threads)
+            if threads == "auto":
+                on_cpu = self._ranks.device.type == "cpu"
+                threads = choose_threads(measure_pass(probe).work if on_cpu else None)
+            torch.set_num_threads(threads)
             replica = components.replicate(config, probe, self._ranks, cleanup)
             optimizer = config.optimizer.build(replica)
             yield components.build_trainer(

@@ -4,13 +4,18 @@ import logging
 from contextlib import closing
 from typing import Any
 
+from torch import nn
+
 from truestep.config.schema import Config
 from truestep.contracts import Stateful
 from truestep.data.spec import Data
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.evaluation import Evaluator
+from truestep.engine.exchange import announced, received
 from truestep.engine.left_out import fill_in
 from truestep.engine.loop import Trainer
+from truestep.engine.ranks import Ranks
+from truestep.engine.replica import Replica
 from truestep.observers.snapshots import Snapshots
 from truestep.run.components import new_model
 from truestep.run.loaders import evaluation_loader
@@ -21,6 +26,7 @@ from truestep.storage.checkpoint_files import (
     read_run_checkpoint,
     scored_weights,
 )
+from truestep.storage.mapped import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +44,16 @@ def test_best_checkpoint(
             log.warning(f"{trainer.best.monitor} was never a number: the last weights are tested.")
         trainer.best.step = trainer.history.step
         checkpointer.save_best(trainer.state)
-    best = ranks.from_main(_best_state(recorder) if ranks.is_main else None)
+    model.zero_grad()  # the room is needed to pass the weights on
+    best = announced(_best_state(recorder) if ranks.is_main else None, ranks)
     if best is None:
         return {}
-    # A frozen weight may have changed since, and then only a new model has it.
-    fill_in(best, model.state_dict, lambda: new_model(config, data.spec, ranks).state_dict())
+
+    def as_constructed() -> dict[str, Any]:
+        """A frozen weight may have changed since, and then only a new model has it."""
+        return new_model(config, data.spec, ranks).state_dict() if ranks.is_main else {}
+
+    fill_in(best, ranks, model.state_dict, as_constructed)
     load_scored_state(best, model, trainer.task)
 
     details: dict[str, Any] = {"step": trainer.best.step}
@@ -62,12 +73,16 @@ def test_best_checkpoint(
     return metrics
 
 
-def load_scored_state(checkpoint: dict[str, Any], model: Stateful, task: object) -> None:
+def load_scored_state(checkpoint: dict[str, Any], model: nn.Module | Replica, task: object) -> None:
     """The weights that were scored, and the state that the task had beside them."""
-    fill_in(checkpoint, model.state_dict)
-    model.load_state_dict(scored_weights(checkpoint))
+    ranks = model.ranks if isinstance(model, Replica) else Ranks()
+    fill_in(checkpoint, ranks, model.state_dict)
+    if isinstance(model, Replica):
+        model.load_state_dict(scored_weights(checkpoint))
+    else:
+        load_weights(model, scored_weights(checkpoint))
     if isinstance(task, Stateful) and "task_state_dict" in checkpoint:
-        task.load_state_dict(checkpoint["task_state_dict"])
+        task.load_state_dict(received(checkpoint["task_state_dict"], ranks))
 
 
 def _best_state(recorder: Recorder) -> dict[str, Any] | None:

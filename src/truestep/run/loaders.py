@@ -4,6 +4,7 @@ import math
 
 from truestep.config.schema import Config
 from truestep.contracts import Examples, Task
+from truestep.data.memory_maps import send_by_name
 from truestep.data.spec import Data, DataSpec
 from truestep.engine.loader import Loader
 from truestep.engine.ranks import Ranks
@@ -11,7 +12,8 @@ from truestep.engine.stream import BatchStream, Layout
 from truestep.errors import UsageError
 
 CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
-EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the room of one
+EVALUATION_BATCHES = 4  # training batches in one of evaluation, while that stays small
+MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's batch size is used
 
 
 def training_stream(config: Config, data: Data) -> BatchStream:
@@ -28,18 +30,18 @@ def evaluation_loader(
     config: Config, spec: DataSpec, task: Task, examples: Examples, ranks: Ranks
 ) -> Loader:
     """One pass, in order."""
-    size = _evaluation_batch_size(config, ranks)
+    size = _evaluation_batch_size(config, spec, ranks)
     if task.compares_examples:  # its loss depends on how many there are
         size = config.trainer.batch_size
     stream = BatchStream(len(examples), size, endless=False)
     return new_loader(config, spec, task, examples, stream, ranks)
 
 
-def largest_evaluation_pass(config: Config, ranks: Ranks) -> int:
-    return largest_pass(config, _evaluation_batch_size(config, ranks), ranks)
+def largest_evaluation_pass(config: Config, spec: DataSpec, ranks: Ranks) -> int:
+    return largest_pass(config, _evaluation_batch_size(config, spec, ranks), ranks)
 
 
-def _evaluation_batch_size(config: Config, ranks: Ranks) -> int:
+def _evaluation_batch_size(config: Config, spec: DataSpec, ranks: Ranks) -> int:
     settings = config.trainer
     if settings.eval_batch_size != "auto":
         return settings.eval_batch_size
@@ -48,7 +50,9 @@ def _evaluation_batch_size(config: Config, ranks: Ranks) -> int:
     if ranks.device.type == "cpu" or settings.virtual_ranks:
         parts = settings.virtual_ranks or ranks.world_size
         size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
-    return size
+    # Logits over a large vocabulary, in fp32, can outweigh all that training keeps for backward.
+    is_small = largest_pass(config, size, ranks) * spec.widest_output <= MOST_EVALUATED_VALUES
+    return size if is_small else settings.batch_size
 
 
 def largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
@@ -66,6 +70,8 @@ def new_loader(
     ranks: Ranks,
 ) -> Loader:
     limit = config.trainer.micro_batch_size
+    if config.data.num_workers:
+        send_by_name()
     return Loader(
         examples,
         stream,

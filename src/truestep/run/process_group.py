@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from itertools import count
@@ -21,10 +21,11 @@ from truestep.console import say
 from truestep.engine.hardware import choose_device
 from truestep.engine.ranks import Ranks
 from truestep.environment import is_launched, local_world_size, own_rank, world_size
-from truestep.errors import UsageError, add_note
+from truestep.errors import UsageError, add_note, listed
+from truestep.stalls import whereabouts
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
-POLL_SECONDS = 0.02
+POLL_SECONDS, ROLL_CALL_SECONDS = 0.02, 3.0
 UNREACHABLE = (
     "The nodes can't reach each other. If a node's name resolves to a loopback address, "
     "name the network's interface in GLOO_SOCKET_IFNAME, such as eth0."
@@ -84,6 +85,10 @@ class SingleProcess:
         """Report a failure; returns the rank that failed first, and its reason."""
         return self.rank, reason
 
+    def naming_absent_ranks(self) -> AbstractContextManager[None]:
+        """Inside, an exchange that fails says for which ranks it waited in vain."""
+        return nullcontext()
+
 
 class ProcessGroup(SingleProcess):
     def __init__(self, grace_seconds: float, before_exit: Callable[[str], object]) -> None:
@@ -127,10 +132,40 @@ class ProcessGroup(SingleProcess):
             return _parsed(self._store.compare_set("failure", "", f"{self.rank} {reason}"))
         return self.rank, reason
 
+    @contextmanager
+    def naming_absent_ranks(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            is_gloos = dist.is_initialized() and "gloo/transport" in str(error)
+            with suppress(dist.DistError):
+                if is_gloos and (absent := self._call_the_roll()):
+                    raise TimeoutError(absent) from None
+            raise
+
+    def _call_the_roll(self) -> str | None:
+        """Hanging up brings all ranks here that wait in an exchange. The rest are to blame."""
+        self._store.set(f"waits/{self.rank}", "")
+        self._store.set("roll call", "")
+        self._hang_up()
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        while time.monotonic() < deadline:
+            if self._store.check(["failure"]):  # which is the reason, then
+                return None
+            time.sleep(POLL_SECONDS)
+        absent = [rank for rank in range(world_size()) if not self._store.check([f"waits/{rank}"])]
+        if silent := [rank for rank in absent if not self._store.check([f"at/{rank}"])]:
+            return f"Rank {listed(silent)} doesn't answer: it was killed, frozen or cut off."
+        places = [f"Rank {r} is stuck in {self._store.get(f'at/{r}').decode()}." for r in absent]
+        waited = "The others waited for distributed.timeout_minutes."
+        return " ".join([*places[:4], waited]) if places else None
+
     def _watch(self, store: dist.Store) -> None:
         """NCCL doesn't notice a peer that has gone, and would wait in a collective for long."""
         with suppress(dist.DistError):
             while not self._noticed.wait(0.5):
+                if store.check(["roll call"]):
+                    store.set(f"at/{self.rank}", whereabouts())
                 if store.check(["failure"]) and not self._noticed.wait(self._grace_seconds):
                     rank, reason = _parsed(store.get("failure"))
                     say(f"Rank {self.rank} leaves, since rank {rank} failed: {reason}", sys.stderr)

@@ -12,6 +12,7 @@ from truestep.console import LogHandler
 from truestep.contracts import Observer
 from truestep.data.spec import Data
 from truestep.engine.checkpoint import Checkpointer
+from truestep.engine.exchange import announced
 from truestep.engine.history import Best, History
 from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
@@ -59,7 +60,7 @@ class Recorder(Observer):
                 claim.enter_context(self._lock)
                 claim.enter_context(closing(self._writer))
                 start = plan_start(self._job, self.files)
-            start = ranks.from_main(start)
+            start = announced(start, ranks)
             assert start is not None
             self._start = None if start.is_over else start
             try:

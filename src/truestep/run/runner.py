@@ -35,7 +35,7 @@ def run_job(
 ) -> dict[str, Any]:
     """Returns the run's summary, on every rank. A failure is recorded, and raised."""
     config = job.config
-    with open_session(job, users_observers) as (ranks, start, recorder, cleanup):
+    with open_session(job, stop, users_observers) as (ranks, start, recorder, cleanup):
         resuming = start.checkpoint is not None
         recorder.read_code(cleanup, goes_on=resuming or start.is_over)
         if start.is_over:
@@ -55,8 +55,10 @@ def run_job(
         task = config.task.build(data.spec, task_settings)
         probe = components.prepare(config, data, model, task, ranks, cleanup, resuming=resuming)
         data = probe.data  # cast to the model's type, if need be
-        guesses = describe_guesses(probe)
-        warnings, work = examined(job, probe)
+        guesses = describe_guesses(probe, config.trainer.checks)
+        warnings, size = examined(job, probe, ranks)
+        data.spec.widest_output = size.widest_output
+        work = size.work if ranks.device.type == "cpu" else None
         torch.set_num_threads(_threads(job, work, start.earlier_threads(ranks)))
         typical_loss = 0.0 if resuming else components.typical_loss(config, probe)
 
@@ -106,7 +108,7 @@ def _observers(
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_pass = largest_evaluation_pass(config, ranks)
+        largest_pass = largest_evaluation_pass(config, data.spec, ranks)
         observers += snapshots_for(trainer, data, largest_pass, recorder.write_details)
     if (samples := trainer.hooks.samples) and (config.report or config.logger.name != "local"):
         every = config.trainer.sample_every

@@ -95,6 +95,6 @@ def open_saved_run(
         for module in (model, *modules_of_task(task)):
             module.to(device)
         model.eval()
-        batch_size = largest_evaluation_pass(config, Ranks(device))
+        batch_size = largest_evaluation_pass(config, spec, Ranks(device))
         trained = TrainedModel(model, task, spec, device, batch_size, *moment_of(checkpoint))
         yield SavedRun(trained, config, checkpoint)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from truestep import randomness
+from truestep import randomness, stalls
 from truestep.config.schema import Config
 from truestep.console import routing_log
 from truestep.contracts import Observer
@@ -21,6 +21,7 @@ from truestep.run.job import Job
 from truestep.run.process_group import SingleProcess, process_group
 from truestep.run.recorder import Recorder
 from truestep.run.start import Start
+from truestep.signals import StopRequest
 from truestep.user_code import working_in
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ class Session(NamedTuple):
 
 
 @contextmanager
-def open_session(job: Job, users_observers: Sequence[Observer]) -> Iterator[Session]:
+def open_session(
+    job: Job, stop: StopRequest, users_observers: Sequence[Observer]
+) -> Iterator[Session]:
     with routing_log(to_terminal=is_main_rank() and job.sweep is None) as handler:
         recorder = Recorder(job, handler, users_observers)
         grace = TRIAL_GRACE_SECONDS if job.sweep else GRACE_SECONDS
@@ -46,8 +49,12 @@ def open_session(job: Job, users_observers: Sequence[Observer]) -> Iterator[Sess
             ExitStack() as cleanup,
             _recording_failure(recorder, group),
             _explaining_failure(job.config),
+            group.naming_absent_ranks(),
         ):
             ranks = group.join(job.config)
+            limit = 60 * job.config.distributed.timeout_minutes
+            alone = stop if ranks.world_size == 1 else None  # ranks can only save together
+            cleanup.enter_context(stalls.watching(limit, alone, recorder.write_failure))
             cleanup.enter_context(global_switches(ranks.device, job.config.trainer.deterministic))
             cleanup.enter_context(randomness.forked(ranks.device))
             start = cleanup.enter_context(recorder.claiming(ranks))

@@ -4,21 +4,30 @@ from typing import Any
 
 from truestep.diagnose.preflight import preflight
 from truestep.diagnose.probe import Probe
+from truestep.diagnose.sizes import PassSize, measure_pass
+from truestep.engine.ranks import Ranks
 from truestep.run.job import Job
 
-_found: dict[str, tuple[list[str], int | None]] = {}  # by the config that was checked
+_found: dict[str, tuple[list[str], PassSize]] = {}  # by the config that was checked
 
 
-def examined(job: Job, probe: Probe) -> tuple[list[str], int | None]:
-    """The checks' warnings, and the work of a pass. Neither depends on the optimizer."""
-    config = job.config
+def examined(job: Job, probe: Probe, ranks: Ranks) -> tuple[list[str], PassSize]:
+    """Collective: the warnings, and the size of a pass. Neither depends on the optimizer."""
     unseen: Any = {"optimizer": True, "scheduler": True, "trainer": {"clip_norm"}}
-    key = repr(config.model_dump(exclude=unseen))
+    key = repr(job.config.model_dump(exclude=unseen))
     known = _found if job.sweep else {}
     if key not in known:
-        warnings = preflight(probe, config.trainer.monitor, config.trainer.checks)
-        known[key] = warnings, probe.work() if config.trainer.threads == "auto" else None
+        # The whole model's gradient is more than a rank of a sharded run should ever hold.
+        takes_part = ranks.is_main or job.config.distributed.name != "fsdp"
+        known[key] = ranks.from_main(_examine(job, probe) if takes_part else ([], PassSize()))
     return known[key]
+
+
+def _examine(job: Job, probe: Probe) -> tuple[list[str], PassSize]:
+    settings = job.config.trainer
+    warnings = preflight(probe, settings.monitor, settings.checks)
+    is_needed = "auto" in (settings.threads, settings.eval_batch_size)
+    return warnings, measure_pass(probe) if is_needed else PassSize()
 
 
 def forget_checks() -> None:

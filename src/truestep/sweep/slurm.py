@@ -23,7 +23,7 @@ from truestep.formatting import counted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest, catching_signals
 from truestep.storage.run_folder import RunFolder
-from truestep.sweep.trial import has_outcome, record_lost, run_trial
+from truestep.sweep.trial import has_come_so_far, record_lost, run_trial
 
 # submitit takes these without the prefix that it wants on SLURM's own settings.
 GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
@@ -75,7 +75,7 @@ def run_array(
 def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
     """Of a job that has ended. A network file system may show its summary a minute late."""
     folder = RunFolder(job.folder)
-    if has_outcome(job, summary := folder.summary()):
+    if has_come_so_far(summary := folder.summary(), job.pause_at):
         return summary
     # SLURM forgets a job after some minutes, and by then its files are here.
     about = _fields("job", job_id)
@@ -84,7 +84,7 @@ def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
     deadline = time.monotonic() + LONGEST_DELAY
     while time.monotonic() < deadline:
         list(job.folder.parent.iterdir())  # which renews the client's cache of names
-        if has_outcome(job, summary := folder.summary()):
+        if has_come_so_far(summary := folder.summary(), job.pause_at):  # else an earlier start's
             return summary
         time.sleep(0.5)
     reason = f"SLURM job {job_id} has ended well, but its summary.json can't be seen here yet."

@@ -1,0 +1,152 @@
+"""The model in shards, through PyTorch's FSDP2."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from truestep.engine.distributed import DistributedReplica, Scope
+from truestep.engine.exchange import received
+from truestep.engine.lockstep import Lockstep
+from truestep.engine.ranks import Ranks
+from truestep.errors import UsageError
+from truestep.modules import repeated_blocks
+from truestep.tensors import map_tensors, tensors_in
+
+ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+
+class FullySharded(DistributedReplica):
+    """It takes the model on the CPU, and only one unit at a time is whole on the device."""
+
+    is_sharded = True
+
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], layers: Sequence[str]
+    ) -> None:
+        """The `layers` are units too, beside the model's repeated blocks."""
+        self._layers = {name: model.get_submodule(name) for name in layers}
+        super().__init__(model, ranks, kept_in_eval)
+
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        model = scope.model
+        _refuse_what_cannot_be_sharded(model)
+        _start_from_main(model)
+        for layer in self._layers.values():
+            layer.register_forward_hook(_without_views)
+        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        units = _with_own_weights(model, repeated_blocks(model) | self._layers)
+        self._units = [fully_shard(module, mesh=mesh) for module in [*units.values(), scope]]
+        self._lockstep = Lockstep(model, units, ranks)
+        return scope
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._scope(partial(self._lockstep.run, compute_loss))
+
+    def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        return self._scope(partial(self._lockstep.run, compute))
+
+    def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
+            self.share_buffers()
+        self._first_pass = now
+        self._units[-1].set_requires_gradient_sync(now)
+        return nullcontext()
+
+    def gradients(self) -> list[Tensor]:
+        return [self.own_part(gradient) for gradient in super().gradients()]
+
+    def _gradient_norms(self) -> Sequence[Tensor]:
+        own = torch.stack([*super()._gradient_norms(), torch.zeros((), device=self.ranks.device)])
+        return [self.ranks.sum(own.square().sum()).sqrt()]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        try:
+            with super().evaluating():
+                yield
+        finally:
+            for unit in self._units:  # without a backward pass, gathered weights would stay
+                unit.reshard()
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        with torch.no_grad():
+            return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+    def norm(self, own_part: Tensor) -> float:
+        own = torch.tensor(super().norm(own_part), dtype=torch.float64)
+        return float(self.ranks.sum(own.square()).sqrt())
+
+    def for_saving(self, state: Any) -> Any:
+        # By number, since PyTorch renames some keys of a user's module and fails on others.
+        numbered = nn.Module()
+        for number, tensor in enumerate(tensors_in(state)):
+            if isinstance(tensor, DTensor):
+                numbered.register_buffer(str(number), tensor.detach())
+        gathered = iter(get_model_state_dict(numbered, options=ON_MAIN_ALONE).values())
+        if self.ranks.is_main:
+            state = map_tensors(state, lambda t: next(gathered) if isinstance(t, DTensor) else t)
+        return super().for_saving(state)
+
+    def like(self, own: Tensor, value: Tensor) -> Tensor:
+        if not isinstance(own, DTensor):
+            return super().like(own, value)
+        shard = distribute_tensor(value, own.device_mesh, own.placements, src_data_rank=None)
+        return shard.clone()  # a view would keep the whole
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Not set_model_state_dict, which cuts a weight of another shape to size without a word.
+        own, shards = self.bare.state_dict(), {}
+        for key, value in state.items():
+            shards[key] = received(value, self.ranks)
+            if isinstance(own.get(key), DTensor):
+                shards[key] = self.like(own[key], shards[key])
+        self.bare.load_state_dict(shards)
+
+
+def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
+    if scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
+        raise UsageError(
+            f"distributed=fsdp can't shard the scalar parameter {scalars[0]}. "
+            "Give it the shape (1,), or use distributed=zero."
+        )
+    if hooked := [name for name, p in model.named_parameters() if _has_hooks(p)]:
+        raise UsageError(
+            f"distributed=fsdp replaces {hooked[0]} by a sharded parameter, "
+            "which would lose its gradient hooks. Use distributed=zero or ddp."
+        )
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)  # no public way
+
+
+def _start_from_main(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
+        dist.broadcast(parameter.data, src=0)
+
+
+def _without_views(_layer: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """An in-place activation on a view would drop the hook with which FSDP begins backward."""
+    return map_tensors(outputs, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
+
+
+def _with_own_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """A weight that is tied to one outside its unit must be sharded with the rest of the model."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    separate = {}
+    for name, unit in units.items():
+        inside = Counter(weight for _, weight in unit.named_parameters(remove_duplicate=False))
+        if all(uses[weight] == count for weight, count in inside.items()):
+            separate[name] = unit
+    return separate
