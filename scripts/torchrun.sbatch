@@ -25,11 +25,12 @@ done
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 
-# SLURM signals every process of the step. Without --signals-to-handle, USR2 would kill torchrun.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c 'exec "$0" -m torch.distributed.run --node-rank="$SLURM_NODEID" "$@"' "$python" \
+# SLURM signals every process of the step, and USR2 would kill torchrun. It passes on the signals
+# that are named here; that of torch 2.9 can't, and ignores them instead.
+export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGUSR1,SIGUSR2
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c 'trap "" USR1 USR2; exec "$0" -m torch.distributed.run --node-rank="$SLURM_NODEID" "$@"' "$python" \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks_per_node" \
   --master-addr="$address" --master-port=$((20000 + (7 * SLURM_JOB_ID + restarts) % 12000)) \
-  --signals-to-handle=SIGTERM,SIGINT,SIGUSR1,SIGUSR2 \
   -m truestep train "hydra.run.dir='$folder'" "$@"
 status=$?
 
