@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 import truestep
@@ -78,6 +80,51 @@ def test_a_run_resumes_agrees_with_the_cpu_and_can_be_used(train, resume, at_ste
     for device in ("auto", "cpu"):
         cli("predict", whole.path, source, f"--out={device}.npy", f"--device={device}")
     np.testing.assert_allclose(np.load("auto.npy"), np.load("cpu.npy"), atol=1e-5)
+
+
+def test_a_run_is_exported_by_the_command_and_from_the_device(train, cli):
+    run, x = train(*set_up("classes"), THERE), torch.randn(3, 5)
+    cli("export", run.path, "--format=pt2", "--out=command.pt2")
+    loaded = truestep.load(run.path)
+    loaded.model.to(standin.DEVICE)
+    loaded.export("python.pt2")
+    for file in ("command.pt2", "python.pt2"):
+        torch.testing.assert_close(torch.export.load(file).module()(x), loaded.predict(x))
+
+
+def test_a_module_that_a_task_holds_moves_with_the_model():
+    class Distilling(truestep.Task):
+        def __init__(self):
+            self.teacher = nn.Linear(3, 2).requires_grad_(False)
+
+        def loss(self, outputs, batch):
+            return (outputs - self.teacher(batch.inputs)).square()
+
+    data, settings = TensorDataset(torch.randn(16, 3), torch.zeros(16)), {"report": False}
+    result = truestep.fit(nn.Linear(3, 2), data, task=Distilling(), epochs=2, settings=settings)
+    assert (result.status, Run(result.folder).summary["device"]) == ("finished", "standin")
+
+
+class AsOnMps(TorchFunctionMode):
+    """Notes what MPS gets wrong or refuses."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_safe = []
+
+    def __torch_function__(self, func, _types, args=(), kwargs=None):
+        if func is functional.batch_norm:
+            self.is_safe.append(args[0].is_contiguous())
+        if func is functional.scaled_dot_product_attention and kwargs["dropout_p"]:
+            self.is_safe.append(args[0].requires_grad)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", ["images", "text"])
+def test_neither_channels_last_nor_attention_dropout_without_a_graph_is_used(train, kind):
+    with AsOnMps() as seen:
+        train(*set_up(kind), "model.dropout=0.1", THERE)
+    assert seen.is_safe and all(seen.is_safe)
 
 
 @pytest.mark.parametrize(

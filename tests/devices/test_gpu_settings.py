@@ -1,17 +1,24 @@
 """What a GPU would meet, as far as a CPU can show it."""
 
+import shutil
+import subprocess
+import sys
 import weakref
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from support import ROOT, environment
 from support.engine import trainer_for
 from truestep.engine import hardware
 from truestep.errors import UsageError
 from truestep.models.batch_norm import synchronise
+from truestep.run.process_group import ProcessGroup
 
 
 class NormThenRelu(nn.BatchNorm1d):
@@ -75,3 +82,25 @@ def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next_try():
     armed = True
     trainer.update()
     assert were_freed == [True, True]
+
+
+def test_nodes_that_cannot_reach_each_other_are_told_of_the_interface(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("Gloo connectFullMesh failed: Connection refused, remote=[127.0.1.1]")
+
+    monkeypatch.setattr(ProcessGroup, "_meet", refuse)
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError) as raised:
+        ProcessGroup.__new__(ProcessGroup).join(SimpleNamespace(device="cpu"))
+    assert "GLOO_SOCKET_IFNAME" in raised.value.__notes__[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run all CUDA tests")
+def test_the_gpu_check_says_what_to_send_and_fails_without_a_gpu():
+    Path("scripts").mkdir()
+    script = shutil.copy(ROOT / "scripts/check_gpu.sh", "scripts")
+    result = subprocess.run([script], env=environment(PYTHON=sys.executable), capture_output=True)
+    report = Path("gpu-report.txt").read_text()
+    assert result.returncode == 1 and b"send us gpu-report.txt" in result.stdout
+    assert "nothing was tested" in report and f"PyTorch version: {torch.__version__}" in report

@@ -35,7 +35,7 @@ def read_back(folder):
         records = [json.loads(line) for line in text.splitlines()]
         found = {
             kind: [r[kind] for r in records if kind in r]
-            for kind in ("run", "history", "summary", "exit")
+            for kind in ("run", "history", "summary", "exit", "preempting")
         }
         starts.append(
             {
@@ -44,6 +44,7 @@ def read_back(folder):
                 "config": found["run"][0]["config"]["update"],
                 "history": [line["item"] for line in found["history"]],
                 "summary": {k: v for s in found["summary"] for k, v in s.get("update", {}).items()},
+                "is_preempted": bool(found["preempting"]),
                 "exit": found["exit"][0].get("exit_code", 0) if found["exit"] else None,
             }
         )
@@ -57,6 +58,7 @@ def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_
     first, second = read_back(run.path)
     assert first["run_id"] == second["run_id"] and first["config"]["optimizer"]["lr"] == 0.003
     assert (first["exit"], second["exit"], first["project"]) == (75, 0, "from-the-shell")
+    assert (first["is_preempted"], second["is_preempted"]) == (True, False)
     *history, pictures = first["history"] + second["history"]
     assert [
         {key: line[key] for key in ours} for line, ours in zip(history, run.lines, strict=True)

@@ -1,0 +1,83 @@
+"""Who is stuck is named, the run's status says so, and no process stays behind."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import TINY, assert_same_run, finish, start, wait_for
+from truestep import stalls
+
+SOON = "distributed.timeout_minutes=0.02"
+
+
+def hanging(how, workers=0):
+    data = ("data._target_=support.hanging.Data", f"+data.how={how}", "data.val_fraction=0")
+    sizes = ("trainer.batch_size=8", "trainer.epochs=9", "trainer.log_every=1", "model.width=4")
+    return *data, *sizes, f"data.num_workers={workers}", "report=false"
+
+
+def others_alive():
+    found = {int(file.name.removeprefix("pid")) for file in Path().glob("pid*")} - {os.getpid()}
+    return [pid for pid in found if psutil.pid_exists(pid) and not is_zombie(pid)]
+
+
+def is_zombie(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(("how", "workers"), [("sleep", 0), ("swallow", 0), ("sleep", 2)])
+def test_an_item_that_hangs_is_named(train, monkeypatch, how, workers):
+    monkeypatch.setattr(stalls, "WARN_AFTER", 0.3)
+    run = train(*hanging(how, workers), SOON, expect=1)
+    assert run.summary["status"] == "failed" and not others_alive()
+    assert "Stuck in item 17 of the dataset (hanging.py, line" in run.summary["reason"]
+    assert "s so far" in (run.path / "rank0.log").read_text()
+
+
+def test_a_worker_that_is_killed_is_named_and_the_others_end(train):
+    run = train(*hanging("die", 2), expect=1)
+    assert run.summary["status"] == "failed" and "DataLoader worker (pid" in run.summary["reason"]
+    assert not others_alive()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_signal_saves_a_run_that_is_stuck(train, resume, monkeypatch, workers):
+    monkeypatch.setattr(stalls, "GRACE", 0.5)
+
+    def stop_it():
+        wait_for(Path("stuck").exists)  # a worker gets there some batches ahead of the run
+        wait_for(lambda: (wait := stalls._current) and time.monotonic() - wait.since > 0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_it, daemon=True).start()
+    run = train(*hanging("sleep", workers), expect=75)
+    assert "received SIGTERM while stuck in" in run.summary["reason"] and not others_alive()
+    Path("mended").touch()
+    assert_same_run(resume(run), train(*hanging("sleep")))
+
+
+def test_a_hang_that_python_cannot_interrupt_ends_the_process():
+    run = finish(start(*hanging("in_c"), SOON, "hydra.run.dir=run"), Path("run"))
+    assert (run.status, run.summary["status"]) == (1, "failed")
+    assert "Stuck in item 17" in run.summary["reason"]
+
+
+def test_a_stuck_worker_does_not_outlive_a_run_that_is_killed():
+    process = start(*hanging("in_c", 1), "hydra.run.dir=run")
+    wait_for(Path("stuck").exists)
+    process.kill()
+    finish(process, timeout=30)
+    wait_for(lambda: not others_alive(), 30)
+
+
+def test_a_rank_that_hangs_is_named_even_if_it_is_the_one_that_writes():
+    model = ("model._target_=support.hanging.Model", "+model.rank=0", "trainer.checks=false")
+    overrides = (TINY[0], *model, "device=cpu", "distributed.timeout_minutes=0.1")
+    run = finish(start(*overrides, "hydra.run.dir=run", ranks=2), Path("run"))
+    assert run.status == 1 and run.summary["status"] == "failed" and "gloo" not in run.output
+    assert "Rank 0 is stuck in hanging.py, line" in run.summary["reason"]
