@@ -8,9 +8,9 @@ from pathlib import Path
 import chardet
 
 from truestep.data.paths import open_bytes
-from truestep.data.source import PATH_KEYS, SplitFilesConfig
+from truestep.data.source import SplitFilesConfig
 from truestep.data.spec import Data, DataRequest, DataSpec
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.options import Name
 
 UTF_8 = ("ascii", "utf-8", "utf-8-sig")
@@ -43,18 +43,21 @@ class FileEncodings:
         self._stored = request.stored.encoding.get("file_encodings", {}) if request.stored else {}
         self._kind, self._version = kind, request.reading_version
         self._chosen: dict[str, str] = {}
-        self._notes: list[str] = []
+        self._names: dict[str, list[str]] = {}  # of the files, by their encoding
 
-    def choose(self, split: str, path: Path) -> str:
-        key = PATH_KEYS[split]
+    def choose(self, key: str, path: Path) -> str:
         encoding = self._asked or self._stored.get(key) or _detect(path, self._kind, self._version)
         self._chosen[key] = encoding
-        self._notes.append(f"{path.name} is read as {encoding} (data.encoding sets this)")
+        self._names.setdefault(encoding, []).append(path.name)
         return encoding
 
     def record(self, data: Data) -> None:
         data.spec.encoding |= {"asked_encoding": self._asked, "file_encodings": self._chosen}
-        data.notes += self._notes
+        for encoding, names in self._names.items():
+            verb = "is" if len(names) == 1 else "are"
+            data.notes.append(
+                f"{listed(names, 3)} {verb} read as {encoding} (data.encoding sets this)"
+            )
 
 
 def new_file_encoding(spec: DataSpec, path: Path) -> str:
@@ -72,6 +75,8 @@ def _detect(path: Path, kind: str, reading_version: int, code_page: str | None =
         start = file.read(block_bytes)
         blocks = chain([start], iter(lambda: file.read(block_bytes), b""))
         sample = next(filterfalse(bytes.isascii, blocks), start) + file.read(block_bytes)
+    if reading_version > 2 and _is_damaged_utf_8(sample):
+        return "utf-8"  # so that the stray byte is named, and the rest isn't garbled
     candidates = PROSE_ENCODINGS if kind == "text" and not code_page else TABLE_ENCODINGS
     found = chardet.detect(
         sample, max_bytes=len(sample) or 1, include_encodings=candidates, compat_names=False
@@ -79,6 +84,12 @@ def _detect(path: Path, kind: str, reading_version: int, code_page: str | None =
     if code_page and found not in UNICODE:
         return code_page
     return found or "utf-8"
+
+
+def _is_damaged_utf_8(sample: bytes) -> bool:
+    """One stray byte makes chardet choose a code page, in which hardly any bytes pair up so."""
+    beyond_ascii = [letter for letter in sample.decode(errors="replace") if not letter.isascii()]
+    return len(beyond_ascii) > 10 * beyond_ascii.count("\ufffd") > 0
 
 
 def decode_file(path: Path, encoding: str) -> str:

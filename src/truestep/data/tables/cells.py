@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from truestep.data.tables.dates import UnclearDates, parse_dates
+from truestep.data.tables.dates import UnclearDates, may_be_dates, parse_dates, parse_times
 from truestep.data.tables.reading import RawTable
 from truestep.data.tables.spelling import tidy
 from truestep.errors import UsageError
@@ -19,6 +19,7 @@ MISSING = frozenset(
 )
 # As a target these are more likely a class than a gap.
 POSSIBLE_LABELS = frozenset({"none", "nil", "missing", "-"})
+NOTHING = frozenset({"none", "nil"})
 SPACES = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
 UNIT = r"[$€£¥%]"
 GROUPING = r"[ '’\x{a0}\x{202f}\x{2009}]"
@@ -36,11 +37,15 @@ SPELLINGS = {
 class Column:
     """A column of a table. Text is handled as its distinct values, which are usually few."""
 
-    def __init__(self, table: RawTable, name: str, *, is_target: bool = False) -> None:
+    def __init__(
+        self, table: RawTable, name: str, *, is_target: bool = False, words: Collection[str] = ()
+    ) -> None:
+        """The `words` are no gaps here, although they are elsewhere."""
         self.table, self.name = table, name
         self.where = f"{table.path}, column {name!r}"
         self._cells = table.columns[name]
         self._is_target = is_target
+        self._words = POSSIBLE_LABELS if is_target else frozenset(words)
         self.is_text = pa.types.is_string(self._cells.type)
 
     @cached_property
@@ -51,7 +56,7 @@ class Column:
         values = encoded.dictionary
         if self.is_text:
             values = pc.utf8_trim(values, SPACES)
-            gaps = MISSING - POSSIBLE_LABELS if self._is_target else MISSING
+            gaps = MISSING - self._words
             gaps |= {word.lower() for word in self.table.conventions.missing}
             absent = pc.is_in(pc.utf8_lower(values), pa.array(sorted(gaps), pa.large_string()))
         else:
@@ -181,6 +186,21 @@ class Column:
         values, codes = self._distinct
         row = int(np.append(distinct_values, False)[codes].argmax())
         return row, values[int(codes[row])].as_py()
+
+    def times(self, *, are_expected: bool = False) -> np.ndarray | None:
+        """Times of day, as shares of a day; None if it holds something else."""
+        values, codes = self._distinct
+        if not self.is_text or (shares := parse_times(values)) is None:
+            return None
+        return (
+            np.append(shares, np.nan)[codes] if are_expected or not may_be_dates(values) else None
+        )
+
+    def words_beside_gaps(self, rows: np.ndarray) -> list[str]:
+        """`None` is a category where gaps are spelled otherwise."""
+        present = Column(self.table, self.name, words=NOTHING).present()[rows]
+        has_both = (present != self.present()[rows]).any() and not present.all()
+        return sorted(NOTHING) if has_both else []
 
     def dates(self, preferred_order: str | None = None) -> tuple[np.ndarray, str] | None:
         """Days since 1970 and the order of day, month and year; None if it holds no dates."""

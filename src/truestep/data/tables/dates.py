@@ -1,4 +1,4 @@
-"""Dates, as days since 1970."""
+"""Dates, as days since 1970, and times of day."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +9,7 @@ TIME = (
     r" ?(?:Z|UTC|(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
 DATE = rf"^(?P<a>\d{{1,4}})[-/.](?P<b>\d\d?)[-/.](?P<c>\d{{4}}|\d\d?){TIME}$"
+TIME_OF_DAY = r"^(?P<h>\d\d?)(?::|\.)(?P<m>\d\d)(?:[:.](?P<s>\d\d)(?:[.,]\d+)?)? ?(?P<half>[AP]M)?$"
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 ORDERS = {"year-month-day": "abc", "day-month-year": "cba", "month-day-year": "cab"}
 
@@ -68,3 +69,23 @@ def _days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     first, following = ((months + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
     valid = (year >= 1000) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
     return np.where(valid, first + day - 1, np.nan)
+
+
+def parse_times(values: pa.Array) -> np.ndarray | None:
+    """Times of day, as shares of a day; None unless all values are such."""
+    if not len(values) or _share(values[:200], TIME_OF_DAY) < 1:
+        return None
+    found = pc.extract_regex(pc.utf8_upper(values), TIME_OF_DAY)
+    if found.null_count:
+        return None
+    hour, minute, second = (_whole_numbers(found.field(name)) for name in ("h", "m", "s"))
+    half = found.field("half").to_numpy(zero_copy_only=False)
+    if hour.max() > 24 or minute.max() > 59 or second.max() > 60:
+        return None
+    hour = np.select([half == "AM", half == "PM"], [hour % 12, hour % 12 + 12], hour)
+    return (hour + (minute + second / 60) / 60) / 24
+
+
+def may_be_dates(values: pa.Array) -> bool:
+    """13.03.21 is a time of day only beside such as 00.30.00 or 13.45.00."""
+    return _share(values, r"^(0?[1-9]|[12]\d|3[01])\.(0[1-9]|[12]\d|3[01])\.\d\d$") == 1

@@ -10,8 +10,10 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from truestep.data.encodings import decode_file, refuse_nul
 from truestep.data.paths import open_bytes
@@ -22,23 +24,45 @@ DELIMITERS = "\t;|,"  # at a tie the earlier wins: commas are also found inside 
 HEAD_BYTES = 2**18
 LONGEST_HEAD = 2**26
 MOST_TITLE_ROWS = 30
+ROW_NAMES = "(row names)"
+
+
+@dataclass
+class TableText:
+    """A text file, or the text that was made of a workbook's sheet."""
+
+    path: Path
+    encoding: str
+    content: bytes | None = None
+
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        return open_bytes(self.path) if self.content is None else io.BytesIO(self.content)
+
+    def read(self) -> str:
+        if self.content is None:
+            return decode_file(self.path, self.encoding)
+        return self.content.decode(self.encoding)
 
 
 @dataclass
 class Dialect:
-    path: Path
-    encoding: str
+    text: TableText
     delimiter: str
     header: list[str]
     header_line: int  # its last one, since a quoted name may hold line ends
     sample: list[list[str]]  # the first rows
     bytes_per_row: float
     needs_rewriting: bool  # Arrow can't take it straight from the disk
+    has_row_names: bool = False  # as R writes them, without a name in the header
+
+    @property
+    def path(self) -> Path:
+        return self.text.path
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row after the header that isn't empty, with the number of its first line."""
-        with open_bytes(self.path) as file:
-            lines = io.TextIOWrapper(file, self.encoding, errors="replace", newline="")
+        with self.text.open() as file:
+            lines = io.TextIOWrapper(file, self.text.encoding, errors="replace", newline="")
             for first_line, _, cells in _numbered_rows(lines, self.delimiter):
                 if first_line > self.header_line:
                     yield first_line, cells
@@ -47,7 +71,9 @@ class Dialect:
         """As UTF-8, and without spaces before a cell: in `1, "a, b"` Arrow would see no quotes."""
         cell_start = rf"(?<![^{re.escape(self.delimiter)}\r\n])"
         quoted = '"[^"]*(?:""[^"]*)*"'
-        text = decode_file(self.path, self.encoding) + "\n"
+        text = self.text.read() + "\n"
+        if self.delimiter == " ":  # any number of them part two cells, and none ends a row
+            return re.sub(rf"({quoted})|(?<![^\r\n]) +| +(?![^ \r\n])", r"\1", text).encode()
         return re.sub(f"{cell_start}(?: *({quoted})| +)", r"\1", text).encode()
 
     def line_of(self, row: int) -> int:
@@ -57,6 +83,8 @@ class Dialect:
 
 def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     csv.field_size_limit(2**31 - 1)
+    if delimiter == " ":
+        lines = (line.strip() + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     lines_read = 0
     for cells in reader:
@@ -65,28 +93,55 @@ def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, 
         lines_read = reader.line_num
 
 
-def sniff(path: Path, encoding: str, names: Collection[str], delimiter: str | None) -> Dialect:
+def sniff(
+    text: TableText, names: Collection[str], delimiter: str | None, *, has_header: bool = True
+) -> Dialect:
     """The `names` of expected columns help to tell the header from title rows above it."""
-    head, head_bytes = _read_head(path, encoding)
+    head, head_bytes = _read_head(text)
+    first_line = 0
     if stated := re.match(r'"?sep=(.)"?\s*[\r\n]', head):  # Excel's hint
-        delimiter = delimiter or stated[1]
+        delimiter, first_line = delimiter or stated[1], 1
     keys = {name_key(name) for name in names}
-    dialects = []
-    for candidate in delimiter or DELIMITERS:
+
+    def read_with(candidate: str) -> Dialect:
         numbered = _numbered_rows(io.StringIO(head, newline=""), candidate)
         row_at = {last_line: cells for _, last_line, cells in numbered if "".join(cells).strip()}
-        if not (rows := list(row_at.values())):
-            continue
-        position = _header_position(rows, keys)
-        header, line = rows[position], list(row_at)[position]
-        sample = [cells for cells in rows[position + 1 :] if len(cells) == len(header)]
-        size = head_bytes / len(rows)
+        if not has_header:
+            row_at = {line: cells for line, cells in row_at.items() if line > first_line}
+            width = len(next(iter(row_at.values()), []))
+            row_at = {first_line: [str(number + 1) for number in range(width)]} | row_at
+        rows = list(row_at.values()) or [[]]
+        position = _header_position(rows, keys) if has_header else 0
+        header, line = rows[position], [*row_at, 0][position]
         is_spaced = re.search(rf'(^|[{re.escape(candidate)}]) +"', head, re.MULTILINE)
-        rewrite = bool(is_spaced) or "\ufffd" in head
-        dialects.append(Dialect(path, encoding, candidate, header, line, sample, size, rewrite))
+        rewrite = bool(is_spaced or text.content) or "\ufffd" in head or candidate == " "
+        dialect = Dialect(text, candidate, header, line, [], head_bytes / len(rows), rewrite)
+        return _with_sample(dialect, rows[position + 1 :])
+
+    dialects = [dialect for dialect in map(read_with, delimiter or DELIMITERS) if dialect.header]
     if not dialects:
-        raise UsageError(f"{path} is empty.")
-    return max(dialects, key=lambda dialect: _score(dialect, keys))
+        raise UsageError(f"{text.path} is empty.")
+    best = max(dialects, key=lambda dialect: _score(dialect, keys))
+    # Only as a last resort, since any text has spaces.
+    if (
+        len(best.header) == 1
+        and not delimiter
+        and not (has_header and _has_name(best.header, keys))
+    ):
+        spaced = read_with(" ")
+        return spaced if len(spaced.sample) >= max(1, len(best.sample)) else best
+    return best
+
+
+def _with_sample(dialect: Dialect, rows: list[list[str]]) -> Dialect:
+    """If all rows have a cell more than the header, it is a last empty one, or a row's name."""
+    header = dialect.header
+    if len(rows) > 1 and len(header) > 1 and all(len(row) == len(header) + 1 for row in rows):
+        if not any(row[-1] for row in rows):
+            dialect = replace(dialect, header=[*header, ""])
+        elif len({row[0] for row in rows}) == len(rows):
+            dialect = replace(dialect, header=[ROW_NAMES, *header], has_row_names=True)
+    return replace(dialect, sample=[row for row in rows if len(row) == len(dialect.header)])
 
 
 def _score(dialect: Dialect, keys: set[str]) -> tuple[bool, bool, int]:
@@ -97,17 +152,17 @@ def _has_name(cells: list[str], keys: set[str]) -> bool:
     return not keys.isdisjoint(map(name_key, cells))
 
 
-def _read_head(path: Path, encoding: str) -> tuple[str, int]:
+def _read_head(source: TableText) -> tuple[str, int]:
     """The file's first complete lines, and the bytes that they take."""
-    with open_bytes(path) as file:
+    with source.open() as file:
         start = file.read(HEAD_BYTES)
         while max(start.count(b"\n"), start.count(b"\r")) < 100 and len(start) < LONGEST_HEAD:
             if not (more := file.read(len(start))):
                 break
             start += more
         is_whole = not file.read(1)
-    text = start.decode(encoding, "replace").removeprefix("\ufeff")
-    refuse_nul(text, path)
+    text = start.decode(source.encoding, "replace").removeprefix("\ufeff")
+    refuse_nul(text, source.path)
     if not is_whole:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
     return text, len(start)

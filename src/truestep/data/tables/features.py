@@ -29,15 +29,24 @@ def fit_feature(
 ) -> tuple[Feature, np.ndarray]:
     """The column's feature, and its values for `fill`. `keep` overrules the identifier guess."""
     feature: Feature = {"name": column.name}
+    is_mended = column.table.conventions.is_mended
     if not categorical:
         if column.is_numeric():
             numbers = column.numbers()
             if not keep:
                 _reject_numbered_rows(column.name, numbers)
             return feature | {"type": "number"} | _scale(numbers[train_rows]), numbers
+        if is_mended and (shares := column.times()) is not None:
+            return feature | {
+                "type": "time",
+                "has_gaps": _scale(shares[train_rows])["has_gaps"],
+            }, shares
         if dates := column.dates():
             days, order = dates
             return feature | {"type": "date", "order": order} | _scale(days[train_rows]), days
+    if is_mended and column.is_text and not column.present()[train_rows].all():
+        feature["words"] = column.words_beside_gaps(train_rows)
+        column = Column(column.table, column.name, words=feature["words"])
     words, codes = column.words()
     if not (keep or categorical):
         _reject_unique_text(words, codes)
@@ -105,7 +114,9 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
         return column.numbers()
     if feature["type"] == "date":
         return _read_dates(feature, column)
-    words, codes = column.words()
+    if feature["type"] == "time":
+        return _read_times(column)
+    words, codes = Column(column.table, column.name, words=feature.get("words", ())).words()
     numbers = _category_numbers(feature, words, codes)
     if unknown := [words[code] for code in np.unique(codes[(numbers < 0) & (codes >= 0)])]:
         log.warning(
@@ -127,10 +138,20 @@ def _read_dates(feature: Feature, column: Column) -> np.ndarray:
     return dates[0]
 
 
+def _read_times(column: Column) -> np.ndarray:
+    if not column.present().any():
+        return column.numbers()
+    if (shares := column.times(are_expected=True)) is None:
+        raise UsageError(f"{column.where}: it held times of day in training, but not here.")
+    return shares
+
+
 def input_names(feature: Feature) -> list[str]:
     """The name of each model input that the feature fills."""
     name = feature["name"]
     own = [f"{name}={c}" for c in feature["categories"]] if "categories" in feature else [name]
+    if feature["type"] == "time":
+        own = [f"{name} (sine)", f"{name} (cosine)"]
     return [*own, f"{name} is missing"] if feature["has_gaps"] else own
 
 
@@ -140,11 +161,14 @@ def fill(feature: Feature, values: np.ndarray, target: np.ndarray) -> None:
         for number, row in enumerate(target):
             row[:] = values == number
         return
-    target[0] = (values - feature["mean"]) / feature["std"]
+    if feature["type"] == "time":  # on a circle, since 23:59 is near 00:00
+        target[:2] = np.sin(2 * np.pi * values), np.cos(2 * np.pi * values)
+    else:
+        target[0] = (values - feature["mean"]) / feature["std"]
     gaps = np.isnan(target[0])
-    target[0, gaps] = 0.0  # the training mean
+    target[:, gaps] = 0.0  # the training mean, or the circle's centre
     if feature["has_gaps"]:
-        target[1] = gaps
+        target[-1] = gaps
 
 
 def describe(feature: Feature) -> str:
@@ -155,6 +179,8 @@ def describe(feature: Feature) -> str:
         return f"{text}; gaps are one more" if feature["has_gaps"] else text
     if feature["type"] == "date":
         text = f"date ({feature['order']}), as days"
+    elif feature["type"] == "time":
+        text = "time of day, as a sine and a cosine"
     else:
         text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
     return f"{text}; gaps filled and marked" if feature["has_gaps"] else text

@@ -1,8 +1,6 @@
 """A table as training data, and other tables as that one was encoded."""
 
-import logging
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -19,64 +17,88 @@ from truestep.data.examples import ArrayExamples
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
 from truestep.data.source import PATH_KEYS
 from truestep.data.spec import Data, DataRequest, DataSpec
+from truestep.data.splits import one_to_stratify_by
 from truestep.data.tables import features
 from truestep.data.tables.cells import Column
 from truestep.data.tables.dates import UnclearDates
 from truestep.data.tables.features import Feature
+from truestep.data.tables.gap_codes import caution_about, likely_code
 from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
-from truestep.data.tables.targets import describe_target, read_targets
+from truestep.data.tables.rows import blank_rows, rows_with_target
+from truestep.data.tables.series import caution_about_series, describe_order, times_to_split_by
+from truestep.data.tables.targets import (
+    as_tensor,
+    describe_targets,
+    read_targets,
+    standardise,
+    target_names,
+    target_notes,
+)
 from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
 from truestep.options import Name, Names
 
-log = logging.getLogger(__name__)
-
-TOTAL = r"(grand )?(totals?|sum|summe|gesamt):?"
 MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
 class TableConfig(EncodedFilesConfig):
-    target: Name | None = None
+    target: Name | Annotated[list[Name], Field(min_length=1)] | None = None
     drop: Names = []
     keep: Names = []
     categorical: Names = []
     group: Name | None = None
+    order_by: Name | None = None
     missing: Names = []
     decimal: Literal["auto", "point", "comma"] = "auto"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    header: bool | None = None
+    sheet: Name | None = None
+
+    @property
+    def targets(self) -> list[str]:
+        return self.target if isinstance(self.target, list) else list(filter(None, [self.target]))
+
+    def check(self, group: str) -> None:
+        super().check(group)
+        if self.group and self.order_by:
+            raise UsageError(
+                "data.group keeps rows together that data.order_by would part. Leave one out."
+            )
 
     def load(self, request: DataRequest) -> Data:
         files, encodings = self.split_paths(existing_file), FileEncodings(self, request, "table")
         fingerprint = {PATH_KEYS[split]: digest_file(file) for split, file in files.items()}
-        table = self._read(files.pop("train"), partial(encodings.choose, "train"))
+        table = self._read(files.pop("train"), partial(encodings.choose, "data.path"), request)
         roles = ColumnRoles(self, table)
 
-        column = Column(table, roles.target, is_target=True)
-        spec = describe_target(column, request.task, categorical=roles.target in roles.categorical)
-        targets, has_target = read_targets(column, spec)
-        usable = _rows_with_target(table, has_target)
-        groups = _groups(Column(table, roles.group))[usable] if roles.group else None
-        cut = self.split_plan.cut(len(usable), given=files, targets=targets[usable], groups=groups)
-        rows = {split: usable[positions] for split, positions in cut.items()}
+        spec = describe_targets(table, roles.targets, request.task, roles.categorical)
+        targets, has_target = read_targets(table, roles.targets, spec)
+        usable = rows_with_target(table, has_target)
+        data = Data({}, spec, fingerprint, notes=list(table.notes))
+        cut = self._cut(table, roles, usable, targets[usable], files.keys(), data)
+        rows = data.rows = {split: usable[positions] for split, positions in cut.items()}
         train_targets = targets[rows["train"]]
-        if spec.labels is None:
-            spec.target_mean = float(train_targets.mean())
-            spec.target_std = float(train_targets.std()) or 1.0
+        data.train_targets = lambda: train_targets
+        standardise(spec, train_targets)
         spec.may_ignore_targets = 0 <= request.ignore_index < len(spec.labels or ())
 
-        notes = _notes_by_role(table, roles, spec)
-        fitted, inputs = _fit_features(table, roles, rows["train"], notes)
+        notes, codes = _notes_by_role(table, roles, spec), dict[str, str]()
+        if spec.task == "regression":
+            by_column = zip(roles.targets, targets.reshape(len(targets), -1).T, strict=True)
+            codes = {name: code for name, values in by_column if (code := likely_code(values))}
+        if self.header is False:
+            table.conventions.numbered, table.conventions.optional = list(notes), roles.targets
+        fitted, inputs = _fit_features(table, roles, rows["train"], notes, codes)
+        data.cautions += caution_about({n: codes[n] for n in notes if n in codes}, self.missing)
         spec.input_shape = [inputs.shape[1]]
-        spec.encoding |= {"target": roles.target, "features": fitted}
-        spec.encoding["conventions"] = asdict(table.conventions)
+        spec.encoding |= {"features": fitted, "conventions": asdict(table.conventions)}
 
-        data = Data({}, spec, fingerprint, rows, train_targets=lambda: train_targets)
-        encoded, places = _as_tensor(targets, spec), {}
+        encoded, places = as_tensor(targets, spec), {}
         for split, positions in rows.items():
             data.splits[split], places[split] = _examples(table, inputs, encoded, positions)
         for split, file in files.items():
-            encoding_of = partial(encodings.choose, split)
+            encoding_of = partial(encodings.choose, PATH_KEYS[split])
             data.splits[split], places[split] = encode_table(file, encoding_of, spec, labelled=True)
         data.locate = lambda split, example: places[split](example)
         data.feature_names = [name for feature in fitted for name in features.input_names(feature)]
@@ -84,25 +106,66 @@ class TableConfig(EncodedFilesConfig):
         encodings.record(data)
         return data
 
-    def _read(self, file: Path, encoding_of: Callable[[Path], str]) -> RawTable:
-        conventions = Conventions(list(self.missing), DECIMAL_MARKS[self.decimal])
-        expected = [self.target] if self.target else []
-        as_text = [*self.categorical, *filter(None, [self.group])]
-        table = read_table(file, encoding_of, conventions, expected, as_text, self.delimiter)
+    def _read(
+        self, file: Path, encoding_of: Callable[[Path], str], request: DataRequest
+    ) -> RawTable:
+        conventions = Conventions(
+            list(self.missing),
+            DECIMAL_MARKS[self.decimal],
+            self.sheet,
+            numbered=[] if self.header is False else None,
+            reading_version=request.reading_version,
+        )
+        table = read_table(
+            file,
+            encoding_of,
+            conventions,
+            self.targets,
+            [*self.categorical, *filter(None, [self.group])],
+            self.delimiter,
+            for_training=True,
+            doubts_header=self.header is None and request.stored is None,
+        )
         if not table.size:
             raise UsageError(f"{file} has a header but no rows.")
         return table
+
+    def _cut(
+        self,
+        table: RawTable,
+        roles: "ColumnRoles",
+        usable: np.ndarray,
+        targets: np.ndarray,
+        given: Collection[str],
+        data: Data,
+    ) -> dict[str, np.ndarray]:
+        """Each split's positions among the `usable` rows. What there is to say goes into `data`."""
+        if roles.order_by:
+            column = Column(table, roles.order_by)
+            times = times_to_split_by(column, usable)
+            cut = self.split_plan.cut_by_time(times, given)
+            data.notes.append(describe_order(column, times, usable, cut))
+            return cut
+        groups = _groups(Column(table, roles.group))[usable] if roles.group else None
+        strata = one_to_stratify_by(targets, data.spec.task)
+        cut = self.split_plan.cut(len(usable), given=given, targets=strata, groups=groups)
+        if len(cut) > 1 and groups is None:
+            data.cautions += caution_about_series(table, targets, usable, roles.targets)
+        return cut
 
 
 class ColumnRoles:
     """The columns that the config names, as the table spells them."""
 
     def __init__(self, config: TableConfig, table: RawTable) -> None:
-        if config.target is None:
+        if not config.targets:
             columns = listed(list(table.columns), 20)
             raise UsageError(f"Set data.target to the column to predict: {columns}.")
-        self.target = table.require(config.target, "data.target")
+        self.targets = [table.require(name, "data.target") for name in config.targets]
+        if len(set(self.targets)) < len(self.targets):
+            raise UsageError(f"data.target names a column twice: {listed(self.targets)}.")
         self.group = config.group and table.require(config.group, "data.group")
+        self.order_by = config.order_by and table.require(config.order_by, "data.order_by")
         self.drop = {table.require(name, "data.drop") for name in config.drop}
         self.keep = {table.require(name, "data.keep") for name in config.keep}
         self.categorical = {table.require(name, "data.categorical") for name in config.categorical}
@@ -113,22 +176,8 @@ def _notes_by_role(table: RawTable, roles: ColumnRoles, spec: DataSpec) -> dict[
     notes = dict.fromkeys(table.columns, "left out (data.drop)")
     if roles.group:
         notes[roles.group] = "left out (keeps its rows in one split)"
-    return notes | {roles.target: f"target: {_describe_target(spec)}"}
-
-
-def _describe_target(spec: DataSpec) -> str:
-    if spec.labels is None:
-        return f"regression, mean {spec.target_mean:.4g}, spread {spec.target_std:.3g}"
-    classes = f"{len(spec.labels)} classes: {listed(spec.labels, 6)}"
-    if spec.encoding["numeric_target"]:
-        return f"{classes} (task=regression reads them as amounts)"
-    return classes
-
-
-def _as_tensor(targets: np.ndarray, spec: DataSpec) -> torch.Tensor:
-    if spec.labels is not None:
-        return torch.from_numpy(targets)
-    return torch.from_numpy((targets - spec.target_mean) / spec.target_std).float().unsqueeze(1)
+    about_targets = zip(roles.targets, target_notes(spec), strict=True)
+    return notes | {name: f"target: {note}" for name, note in about_targets}
 
 
 def _groups(column: Column) -> np.ndarray:
@@ -136,41 +185,16 @@ def _groups(column: Column) -> np.ndarray:
     return np.where(codes >= 0, codes, -1 - np.arange(len(codes)))  # a row without one is alone
 
 
-def _blank_rows(table: RawTable) -> np.ndarray:
-    """Rows of nothing but delimiters, as spreadsheets write an empty row."""
-    blank = np.ones(table.size, dtype=bool)
-    for name in table.columns:
-        if table.delimiter is None or not blank.any():
-            return np.zeros(table.size, dtype=bool)
-        blank &= Column(table, name).is_blank()
-    return blank
-
-
-def _refuse_a_row_of_totals(table: RawTable, last: int) -> None:
-    for name, cells in table.columns.items():
-        cell = cells[last].as_py()
-        is_total = isinstance(cell, str) and re.fullmatch(TOTAL, cell.strip(), re.IGNORECASE)
-        if is_total and cells.index(cell).as_py() == last:
-            raise UsageError(
-                f"{table.place(last, name)} says {cell!r}, so it is no example. Remove that row."
-            )
-
-
-def _rows_with_target(table: RawTable, has_target: np.ndarray) -> np.ndarray:
-    if has_target.any():
-        _refuse_a_row_of_totals(table, int(np.flatnonzero(has_target)[-1]))
-    if not has_target.all() and (lacking := ~has_target & ~_blank_rows(table)).any():
-        log.warning(
-            f"{table.path}: rows without a target are dropped: {lacking.sum():,} "
-            f"(the first is row {table.line_of(int(lacking.argmax()))})."
-        )
-    return np.flatnonzero(has_target)
-
-
 def _fit_features(
-    table: RawTable, roles: ColumnRoles, train_rows: np.ndarray, notes: dict[str, str]
+    table: RawTable,
+    roles: ColumnRoles,
+    train_rows: np.ndarray,
+    notes: dict[str, str],
+    codes: dict[str, str],
 ) -> tuple[list[Feature], torch.Tensor]:
-    names = [name for name in table.columns if name not in {roles.target, roles.group, *roles.drop}]
+    """It notes how each column was read, and what may be its code for a gap."""
+    others = {*roles.targets, roles.group, *roles.drop}
+    names = [name for name in table.columns if name not in others]
     widths: list[int] = []
 
     def fit(name: str) -> tuple[Feature, np.ndarray] | None:
@@ -184,6 +208,8 @@ def _fit_features(
             notes[name] = f"left out ({reason})"
             return None
         notes[name] = features.describe(feature)
+        if feature["type"] == "number" and (code := likely_code(values)):
+            codes[name] = code
         block = _block(feature, values, table, sum(widths))
         widths.append(len(block))
         if not column.is_text:
@@ -230,20 +256,20 @@ def encode_table(
     path: Path, encoding_of: Callable[[Path], str], spec: DataSpec, *, labelled: bool
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
     """A table's rows as training encoded its own, and each example's place in the file."""
-    fitted, target = spec.encoding["features"], spec.encoding["target"]
+    fitted, wanted = spec.encoding["features"], target_names(spec)
     conventions = Conventions(**spec.encoding["conventions"])
     as_text = [feature["name"] for feature in fitted if feature["type"] != "number"]
     if not spec.encoding["numeric_target"]:
-        as_text.append(target)
+        as_text += wanted
     expected = [feature["name"] for feature in fitted]
     table = read_table(path, encoding_of, conventions, expected, as_text)
     names = [table.require(name, "the model was trained on it") for name in expected]
     if labelled:
-        column = Column(table, table.require(target, "the target"), is_target=True)
-        values, has_target = read_targets(column, spec)
-        targets, rows = _as_tensor(values, spec), _rows_with_target(table, has_target)
+        found = [table.require(name, "the target") for name in wanted]
+        values, has_target = read_targets(table, found, spec)
+        targets, rows = as_tensor(values, spec), rows_with_target(table, has_target)
     else:
-        targets, rows = torch.zeros(table.size), np.flatnonzero(~_blank_rows(table))
+        targets, rows = torch.zeros(table.size), np.flatnonzero(~blank_rows(table))
     if not len(rows):
         lacking = "rows with a target" if labelled else "rows"
         raise UsageError(f"{path} has no {lacking}.")

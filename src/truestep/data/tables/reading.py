@@ -1,8 +1,8 @@
 """Reading a table's cells with Arrow. What the cells mean is decided in `cells.py`."""
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +11,8 @@ from pyarrow import csv, parquet
 
 from truestep.data.encodings import UTF_8
 from truestep.data.paths import is_gzipped, refuse_if_too_large
-from truestep.data.tables.dialect import Dialect, sniff
+from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, sniff
+from truestep.data.tables.header import column_names, refuse_missing_header
 from truestep.data.tables.spelling import name_key, tidy
 from truestep.errors import UsageError, did_you_mean, listed
 
@@ -31,6 +32,16 @@ class Conventions:
 
     missing: Collection[str] = ()
     decimal: str | None = None
+    sheet: str | None = None
+    # For a table without a header: the names of its columns, and of those that it may lack.
+    numbered: list[str] | None = None
+    optional: Sequence[str] = ()
+    reading_version: int = 1
+
+    @property
+    def is_mended(self) -> bool:
+        """Earlier runs keep their reading of times of day, of None and of rows without a target."""
+        return self.reading_version > 2
 
 
 @dataclass
@@ -44,6 +55,7 @@ class RawTable:
     line_of: Callable[[int], int]  # as an editor or a spreadsheet numbers them
     decimal: str | None = None  # the mark that the columns of numbers were seen to use
     delimiter: str | None = None
+    notes: list[str] = field(default_factory=list)  # guesses about how it is written
 
     def place(self, row: int, column: str | None = None) -> str:
         cell = "" if column is None else f", column {column!r}"
@@ -58,6 +70,7 @@ class RawTable:
             raise UsageError(
                 f"{self.path} has no column {name!r} ({why}).{did_you_mean(name, self.columns)} "
                 f"Its header reads: {listed(list(self.columns), 20)}."
+                + "".join(f" {note}." for note in self.notes)
             )
         return alike[0]
 
@@ -69,16 +82,59 @@ def read_table(
     expected_names: Collection[str] = (),
     as_text: Collection[str] = (),
     delimiter: str | None = None,
+    *,
+    for_training: bool = False,
+    doubts_header: bool = False,
 ) -> RawTable:
     with path.open("rb") as file:
         signature = file.read(4)
+    is_workbook, notes = signature == b"PK\x03\x04", []
+    if for_training and conventions.sheet is not None and not is_workbook:
+        raise UsageError(f"data.sheet is for an .xlsx workbook, which {path} is not.")
     if signature == b"PAR1":
+        if for_training and conventions.numbered is not None:
+            raise UsageError(f"data.header=false, but {path} is Parquet, whose columns have names.")
         return _read_parquet(path, conventions)
-    if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise UsageError(f"{path} is a spreadsheet or a zip archive. Save the table as CSV.")
-    dialect = sniff(path, encoding_of(path), expected_names, delimiter)
-    names = _column_names(dialect)
-    rows = path.stat().st_size * (3 if is_gzipped(path) else 1) / dialect.bytes_per_row
+    if signature == b"\xd0\xcf\x11\xe0":
+        raise UsageError(f"{path} is an old or a protected spreadsheet. Save it as .xlsx or CSV.")
+    if is_workbook:
+        from truestep.data.tables import workbook  # its library takes a while to import
+
+        sheet, decimal = conventions.sheet, conventions.decimal
+        text, which = workbook.read_sheet(path, sheet, decimal, must_exist=for_training)
+        delimiter, notes = workbook.DELIMITER, [f"{path.name} is read from {which}"]
+    else:
+        text = TableText(path, encoding_of(path))
+    dialect = sniff(text, expected_names, delimiter, has_header=conventions.numbered is None)
+    if doubts_header:
+        refuse_missing_header(dialect)
+    if conventions.numbered:
+        dialect = _numbered_as_in_training(dialect, conventions)
+    table = _read_columns(dialect, conventions, as_text)
+    if dialect.has_row_names:
+        del table.columns[ROW_NAMES]
+        notes.append(f"{path.name} has a cell more than its header in each row: the row's name")
+    return replace(table, notes=notes)
+
+
+def _numbered_as_in_training(dialect: Dialect, conventions: Conventions) -> Dialect:
+    """The columns after a target that is left out keep their numbers."""
+    whole = conventions.numbered or []
+    for names in (whole, [name for name in whole if name not in conventions.optional]):
+        if len(names) == len(dialect.header):
+            if dialect.sample[:1] == [names]:  # it has these as its header after all
+                return replace(dialect, header=names, header_line=dialect.line_of(0))
+            return replace(dialect, header=names)
+    raise UsageError(
+        f"{dialect.path} has {len(dialect.header)} columns, but the table that the model learnt "
+        f"from had {len(whole)} and no header. Give the same ones, with or without the target."
+    )
+
+
+def _read_columns(dialect: Dialect, conventions: Conventions, as_text: Collection[str]) -> RawTable:
+    path, names = dialect.path, column_names(dialect)
+    size = len(dialect.text.content or "") or path.stat().st_size * (3 if is_gzipped(path) else 1)
+    rows = size / dialect.bytes_per_row
     refuse_if_too_large(rows * len(names) * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
     numeric, seen = _plain_numbers(dialect, names, conventions.decimal)
     numeric -= {name for name in names if name_key(name) in map(name_key, as_text)}
@@ -87,18 +143,6 @@ def read_table(
     return RawTable(
         path, conventions, columns, len(table), dialect.line_of, seen, dialect.delimiter
     )
-
-
-def _column_names(dialect: Dialect) -> list[str]:
-    names = [tidy(name) or f"Unnamed: {index}" for index, name in enumerate(dialect.header)]
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            raise UsageError(
-                f"{dialect.path}, row {dialect.header_line}: "
-                f"columns {names.index(name) + 1} and {index + 1} are both named {name!r}. "
-                "The table needs a header row with a name of its own for each column."
-            )
-    return names
 
 
 def _plain_numbers(
@@ -144,7 +188,7 @@ def _parse(dialect: Dialect, names: list[str], numeric: set[str], decimal_mark: 
         reading.block_size = max(2**26, reading.block_size)  # the longest row must fit
     else:
         stream = pa.input_stream(dialect.path, "gzip" if is_gzipped(dialect.path) else None)
-        reading.encoding = "utf8" if dialect.encoding in UTF_8 else dialect.encoding
+        reading.encoding = "utf8" if dialect.text.encoding in UTF_8 else dialect.text.encoding
     parsing = csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True)
     parsing.invalid_row_handler = lambda row: "skip" if _is_blank(row.text, dialect) else "error"
     converting = csv.ConvertOptions(null_values=QUICK_MISSING, decimal_point=decimal_mark)
@@ -158,12 +202,13 @@ def _is_blank(row: str, dialect: Dialect) -> bool:
 
 
 def _refuse_uneven_rows(dialect: Dialect) -> None:
+    first = f"the header (row {dialect.header_line})" if dialect.header_line else "the first row"
     for line, cells in dialect.rows():
         text = dialect.delimiter.join(cells)
         if len(cells) != len(dialect.header) and not _is_blank(text, dialect):
             raise UsageError(
-                f"{dialect.path}, row {line} has {len(cells)} cells, but the header "
-                f"(row {dialect.header_line}) has {len(dialect.header)}. It starts {text[:60]!r}. "
+                f"{dialect.path}, row {line} has {len(cells)} cells, but {first} has "
+                f"{len(dialect.header)}. It starts {text[:60]!r}. "
                 f"Mend or remove that row; a cell that holds {dialect.delimiter!r} needs quotes."
             )
 

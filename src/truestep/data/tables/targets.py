@@ -1,16 +1,67 @@
-"""The target column: which task it means, and its values as a model learns them."""
+"""The target columns: which task they mean, and their values as a model learns them."""
+
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column, spell_number
+from truestep.data.tables.reading import RawTable
 from truestep.data.tables.spelling import word_key
 from truestep.errors import UsageError, listed
 
 MOST_NUMBERED_CLASSES = 20
+ANSWERS = (("0", "1"), ("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("-1", "1"))
 
 
-def describe_target(column: Column, asked_task: str, *, categorical: bool) -> DataSpec:
+def describe_targets(
+    table: RawTable, names: list[str], asked_task: str, categorical: set[str]
+) -> DataSpec:
+    columns = [Column(table, name, is_target=True) for name in names]
+    if len(names) == 1 and asked_task != "multilabel":
+        spec = _describe_one(columns[0], asked_task, categorical=names[0] in categorical)
+        spec.encoding["target"] = names[0]
+        return spec
+    answers = [_answers_in(column) for column in columns]
+    spec = DataSpec("table", "multilabel", None, len(names), encoding={"target": names})
+    if asked_task == "multilabel" or (asked_task != "regression" and all(answers)):
+        for column in (one for one, found in zip(columns, answers, strict=True) if not found):
+            raise UsageError(
+                f"task=multilabel needs yes and no, true and false, or 1 and 0, "
+                f"but {column.where} holds {listed(column.words()[0], 4) or 'nothing'}."
+            )
+        spec.labels = names
+        spec.encoding |= {"numeric_target": False, "answers": answers}
+        return spec
+    for column in columns:
+        if asked_task == "classification" or column.name in categorical or not column.is_numeric():
+            raise UsageError(
+                f"Several targets must all be numbers, or all be yes or no, but {column.where} "
+                "would be classes. Train a model for each."
+            )
+        _describe_one(column, "regression", categorical=False)  # which refuses a constant one
+    spec.task, spec.encoding["numeric_target"] = "regression", True
+    return spec
+
+
+def _answers_in(column: Column) -> list[str] | None:
+    """Its own words for no and yes, if it holds nothing else."""
+    spellings = {_answer_key(word): word for word in column.words()[0]}
+    pairs = (pair for pair in ANSWERS if spellings and spellings.keys() <= set(pair))
+    return next(([spellings.get(key, key) for key in pair] for pair in pairs), None)
+
+
+def _answer_key(word: str) -> str:
+    return word.casefold().removesuffix(".0")
+
+
+def target_names(spec: DataSpec) -> list[str]:
+    target = spec.encoding["target"]
+    return target if isinstance(target, list) else [target]
+
+
+def _describe_one(column: Column, asked_task: str, *, categorical: bool) -> DataSpec:
     """Words mean classification, and so do a few whole numbers that each occur several times."""
     spec = DataSpec("table", "classification", None, 1)
     if asked_task == "regression" and not column.is_numeric():
@@ -57,8 +108,56 @@ def _refuse_spellings_of_one_label(column: Column, labels: list[str]) -> None:
             )
 
 
-def read_targets(column: Column, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-    """Per row, its class number or its value, and whether it has one."""
+def read_targets(
+    table: RawTable, names: Sequence[str], spec: DataSpec
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per row, its class number, its value or a row of values, and whether it has them all."""
+    columns = [Column(table, name, is_target=True) for name in names]
+    if not isinstance(spec.encoding["target"], list):
+        return _read_one(columns[0], spec)
+    read = _read_answers if spec.task == "multilabel" else Column.numbers
+    values = np.stack([read(column) for column in columns], 1)
+    return values, ~np.isnan(values).any(1)
+
+
+def _read_answers(column: Column) -> np.ndarray:
+    words, codes = column.words()
+    known = {word: float(number) for pair in ANSWERS for number, word in enumerate(pair)}
+    for code, word in enumerate(words):
+        if _answer_key(word) not in known:
+            place = column.table.place(int((codes == code).argmax()), column.name)
+            raise UsageError(f"{place} holds {word!r}, which is neither yes nor no.")
+    return np.array([*(known[_answer_key(word)] for word in words), np.nan])[codes]
+
+
+def standardise(spec: DataSpec, train_targets: np.ndarray) -> None:
+    if spec.task == "regression":
+        spreads = train_targets.std(0)
+        spec.target_mean = train_targets.mean(0).tolist()
+        spec.target_std = np.where(spreads > 0, spreads, 1.0).tolist()
+
+
+def as_tensor(targets: np.ndarray, spec: DataSpec) -> torch.Tensor:
+    if spec.task == "classification":
+        return torch.from_numpy(targets)
+    standard = (targets - np.asarray(spec.target_mean)) / np.asarray(spec.target_std)
+    return torch.from_numpy(standard).float().view(len(targets), -1)
+
+
+def target_notes(spec: DataSpec) -> list[str]:
+    """How each target column is read."""
+    if spec.task == "multilabel":
+        return [f"{yes} or {no}" for no, yes in spec.encoding["answers"]]
+    if spec.labels is None:
+        pairs = zip(np.atleast_1d(spec.target_mean), np.atleast_1d(spec.target_std), strict=True)
+        return [f"regression, mean {mean:.4g}, spread {spread:.3g}" for mean, spread in pairs]
+    classes = f"{len(spec.labels)} classes: {listed(spec.labels, 6)}"
+    if spec.encoding["numeric_target"]:
+        return [f"{classes} (task=regression reads them as amounts)"]
+    return [classes]
+
+
+def _read_one(column: Column, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
     if spec.labels is None:
         numbers = column.numbers()
         return numbers, ~np.isnan(numbers)

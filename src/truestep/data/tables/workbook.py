@@ -1,0 +1,107 @@
+"""A sheet of an .xlsx workbook, as the text of a table, so that both are read by the same rules."""
+
+import csv
+import datetime
+import io
+import warnings
+import zipfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+
+from truestep.data.paths import refuse_if_too_large
+from truestep.data.tables.dialect import TableText
+from truestep.errors import UsageError, did_you_mean, listed
+
+DELIMITER = "\t"
+BYTES_PER_BYTE_OF_XML = 4
+
+
+def read_sheet(
+    path: Path, name: str | None, decimal: str | None, *, must_exist: bool
+) -> tuple[TableText, str]:
+    """With a sentence that says which sheet it is. By default, the first that shows anything."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        mend = "Save the sheet as CSV."
+        refuse_if_too_large(size * BYTES_PER_BYTE_OF_XML, f"The workbook {path}", mend)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles and extensions
+            title, titles, rows = _cells(path, name, must_exist)
+    except UsageError:
+        raise
+    except Exception as error:  # damage can surface as nearly any exception
+        raise UsageError(
+            f"{path} is damaged, or is no .xlsx workbook ({error}). Save the table as CSV."
+        ) from error
+    width = max(map(len, rows), default=0)
+    lines = [[_spelled(cell, decimal) for cell in row] + [""] * (width - len(row)) for row in rows]
+    csv.writer(text := io.StringIO(), delimiter=DELIMITER).writerows(lines)
+    others = f", of {listed(titles)} (data.sheet sets this)" if len(titles) > 1 else ""
+    return TableText(path, "utf-8", text.getvalue().encode()), f"the sheet {title}{others}"
+
+
+def _cells(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[str], list[Any]]:
+    # As a file, since the library would go by the name's suffix.
+    with path.open("rb") as file, closing(_open(file, data_only=True)) as book:
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        if name is not None and name not in sheets and must_exist:
+            raise UsageError(
+                f"{path} has no sheet {name!r}.{did_you_mean(name, sheets)} "
+                f"It has {listed(list(sheets))}."
+            )
+        visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
+        for title in [name] if name and name in sheets else visible:
+            if any(rows := _rows(sheets[title])):
+                _refuse_uncomputed(path, title, rows)
+                return title, list(sheets), rows
+    raise UsageError(f"{path} is empty." if name not in sheets else f"{path}: {name} is empty.")
+
+
+def _open(file: Any, *, data_only: bool) -> Any:
+    return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+
+
+def _rows(sheet: Any) -> list[list[Any]]:
+    """Without the empty cells at their ends, of which formatting alone can make thousands."""
+    sheet.reset_dimensions()  # some programs state wrong ones
+    rows = []
+    for row in map(list, sheet.iter_rows(values_only=True)):
+        while row and row[-1] is None:
+            row.pop()
+        rows.append(row)
+    return rows
+
+
+def _refuse_uncomputed(path: Path, title: str, rows: list[list[Any]]) -> None:
+    """A formula that no spreadsheet has computed yet would pass for a gap."""
+    with path.open("rb") as file, closing(_open(file, data_only=False)) as book:
+        book[title].reset_dimensions()
+        formulas = [
+            cell for row in book[title].iter_rows() for cell in row if cell.data_type == "f"
+        ]
+    by_column: dict[int, list[Any]] = {}
+    for cell in formulas:
+        by_column.setdefault(cell.column, []).append(cell)
+    for column, cells in by_column.items():
+        # Some may well give an empty text.
+        if not any(rows[cell.row - 1][column - 1 : column] not in ([], [None]) for cell in cells):
+            raise UsageError(
+                f"{path}, cell {cells[0].coordinate} of {title} holds a formula without its value. "
+                "Open the workbook in a spreadsheet, and save it again."
+            )
+
+
+def _spelled(cell: Any, decimal: str | None) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, float):
+        return repr(cell).replace(".", decimal or ".")
+    if isinstance(cell, datetime.datetime | datetime.time):
+        return cell.isoformat(timespec="seconds")
+    if isinstance(cell, datetime.timedelta):
+        return _spelled(cell.total_seconds(), decimal)
+    return " ".join(str(cell).splitlines())  # so that a row keeps its number

@@ -1,0 +1,229 @@
+"""Tables as people publish them give the clean file's result, or a message with the cause."""
+
+import csv
+import datetime
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import torch
+
+from truestep.config.schema import parse_config
+from truestep.errors import UsageError
+from truestep.run.components import load_data
+
+RANDOM = np.random.default_rng(0)
+HEADER = ["length", "width", "kind", "mass"]
+ROWS = [
+    [
+        round(float(a), 2),
+        round(float(b), 2),
+        ["alder", "red birch", "cedar"][n % 3],
+        round(float(c), 2),
+    ]
+    for n, (a, b, c) in enumerate(RANDOM.normal(5, 1, size=(60, 3)))
+]
+DAYS = [datetime.date(2021, 3, 1) + datetime.timedelta(int(n)) for n in RANDOM.permutation(60)]
+QUICK = ("data=csv", "model.width=4", "trainer.max_steps=1")
+
+
+def write(rows, name="table.csv", **options):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file, **options).writerows(rows)
+    return name
+
+
+def load(path, target="kind", stored=None, **keys):
+    config = parse_config({"data": {"name": "csv", "path": path, "target": target, **keys}})
+    return load_data(config, stored)
+
+
+def assert_as_clean(data, rows=(HEADER, *ROWS), target="kind"):
+    clean = load(write(rows, "clean.csv"), target)
+    for split, examples in clean.splits.items():
+        ours, theirs = (
+            one.fetch(torch.arange(len(one)), 0) for one in (data.splits[split], examples)
+        )
+        assert ours.inputs.equal(theirs.inputs) and ours.targets.equal(theirs.targets)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ROWS,
+        [[*row[:2], n % 3, row[3]] for n, row in enumerate(ROWS)],
+        [[r[2], "ab"[n % 2]] for n, r in enumerate(ROWS)],
+    ],
+    ids=["mixed", "numbers", "words"],
+)
+def test_a_first_row_that_is_an_example_is_named(rows):
+    for target in (str(rows[0][1]), "nothing"):
+        with pytest.raises(UsageError, match=r"seems to have no header.*data\.header=false"):
+            load(write(rows), target)
+
+
+@pytest.mark.parametrize(
+    "header", [[2019, 2020, 2021, 2022], [0, 1, 2, 3], [400.5, 401, 401.5, 402]]
+)
+def test_a_header_of_numbers_still_reads(header):
+    rows = [[*row[:2], n % 3, row[3]] for n, row in enumerate(ROWS)]
+    assert_as_clean(load(write([header, *rows]), str(header[2])), [HEADER, *rows])
+
+
+def test_without_a_header_columns_are_numbered_also_for_predict(train, cli):
+    assert_as_clean(load(write(ROWS), 3, header=False))
+    run = train(*QUICK, "data.path=table.csv", "data.header=false", "data.target=3")
+    unlabelled = [[*row[:2], row[3]] for row in ROWS]
+    outputs = []
+    for rows in (ROWS, unlabelled, [[1, 2, 4], *unlabelled]):
+        cli("predict", run.path, write(rows, "new.csv"), "--out=out.csv")
+        outputs.append(Path("out.csv").read_text())
+    assert len(set(outputs)) == 1 and len(outputs[0].splitlines()) == 61
+    narrow = write([row[:2] for row in ROWS], "new.csv")
+    assert "has 2 columns" in cli("predict", run.path, narrow, "--out=out.csv", expect=2)
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
+@pytest.mark.parametrize("name", ["leaf {}", "{}"])
+def test_rs_row_names(delimiter, name):
+    rows = [HEADER, *([name.format(n + 1), *row] for n, row in enumerate(ROWS))]
+    assert_as_clean(load(write(rows, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)))
+
+
+def test_spaces_that_line_columns_up_and_a_delimiter_that_ends_each_row():
+    quoted = [
+        [f'"{cell}"' if " " in str(cell) else cell for cell in row] for row in [HEADER, *ROWS]
+    ]
+    Path("lined.txt").write_text(
+        "".join("{:>9} {:>9} {:<14}{:<9}\r\n".format(*row) for row in quoted)
+    )
+    assert_as_clean(load("lined.txt"))
+    assert_as_clean(load(write([HEADER, *([*row, ""] for row in ROWS)])))
+
+
+@pytest.mark.parametrize(("code", "column"), [(-200, 3), (-999, 0), (9999, 1), (-1, 0), (None, 0)])
+def test_a_code_for_gaps_gets_a_warning_with_its_mend(train, code, column):
+    rows = [list(row) for row in ROWS]
+    for row in rows[::9] if code else ():
+        row[column] = code
+    common = (*QUICK, f"data.path={write([HEADER, *rows])}", "data.target=mass")
+    found = [f"data.missing=[{code}]" in one for one in train(*common).summary["warnings"]]
+    assert found == [True] * bool(code)
+    assert not code or not load("table.csv", "mass", missing=[code]).cautions
+
+
+@pytest.mark.parametrize("spelling", ["%H.%M.%S", "%H:%M", "%I:%M %p", "%H:%M:%S"])
+def test_a_time_of_day_is_an_input(spelling):
+    hours = np.arange(60) % 48 / 2
+    times = [datetime.time(int(hour), int(hour % 1 * 60)).strftime(spelling) for hour in hours]
+    data = load(
+        write([["Time", *HEADER], *([t, *row] for t, row in zip(times, ROWS, strict=True))])
+    )
+    circle = np.stack([np.sin(hours / 12 * np.pi), np.cos(hours / 12 * np.pi)], 1)
+    np.testing.assert_allclose(data.splits["train"].inputs[:, :2], circle, atol=1e-6)
+
+
+def test_but_a_date_with_a_short_year_is_none():
+    rows = [[f"{n % 23 + 1:02}.03.21", *row] for n, row in enumerate(ROWS)]
+    assert "left out" in dict(load(write([["day", *HEADER], *rows])).column_notes)["day"]
+
+
+def test_a_footer_without_a_target_costs_no_column():
+    rows = [["day", *HEADER], *([day, *row] for day, row in zip(DAYS, ROWS, strict=True))]
+    footers = [["Total", 300.5, 299.5, "", 301], ["Source: us", "see", "above", "", ""]]
+    assert_as_clean(load(write([*rows, *footers])), rows)
+
+
+@pytest.mark.parametrize(("gap", "categories"), [("NA", 3), ("", 3), ("None", 2)])
+def test_none_is_a_category_beside_other_gaps(gap, categories, train, cli):
+    cells = ["brick", "None", "stone", gap] * 15
+    write([["wall", *HEADER], *([cell, *row] for cell, row in zip(cells, ROWS, strict=True))])
+    data = load("table.csv")
+    assert len(data.spec.encoding["features"][0]["categories"]) == categories
+    run = train(*QUICK, "data.path=table.csv", "data.target=kind")
+    write([["wall", *HEADER], ["None", *ROWS[0]], ["NA", *ROWS[0]]], "new.csv")
+    cli("predict", run.path, "new.csv", "--out=out.npy")
+    assert len(np.unique(np.load("out.npy"), axis=0)) == categories - 1
+
+
+def test_a_run_that_began_before_these_mends_keeps_its_reading():
+    cells = [[["brick", "None", "NA"][n % 3], f"{n % 4}:30"] for n in range(60)]
+    write([["wall", "at", *HEADER], *([*own, *row] for own, row in zip(cells, ROWS, strict=True))])
+    stored = load("table.csv").spec
+    stored.reading_version = 1
+    wall, at, *_ = load("table.csv", stored=stored).spec.encoding["features"]
+    assert wall["categories"] == ["brick"] and at["type"] == "category"
+
+
+def test_predictions_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(train, cli):
+    for labels, written in ((["=1+1", "@SUM(A1)"], ["'=1+1", "'@SUM(A1)"]), (["-1", "-2"],) * 2):
+        write([["x", "label"], *([n % 2 + n / 99, labels[n % 2]] for n in range(60))])
+        run = train(
+            *QUICK,
+            "data.path=table.csv",
+            "data.target=label",
+            "trainer.max_steps=60",
+            "optimizer.lr=0.1",
+        )
+        cli("predict", run.path, "table.csv", "--out=out.csv")
+        assert [
+            line.split(",")[0] for line in Path("out.csv").read_text().splitlines()[1:3]
+        ] == written
+
+
+@pytest.mark.parametrize("place", [5, 3000, 30_000])
+@pytest.mark.parametrize("line", ["Съешь же ещё этих мягких булок. ", "Voilà un été très naïf. "])
+def test_a_bad_byte_in_utf_8_is_refused_with_its_place(refused, place, line):
+    content = f"{line}\n".encode() * 2000
+    place = content.index(b" ", place)
+    Path("text.txt").write_bytes(content[:place] + b"\xe9" + content[place:])
+    message = refused("data=text", "data.path=text.txt", "model=gpt", "trainer.max_steps=1")
+    assert (
+        f"line {content[:place].count(bytes([10])) + 1}:" in message and "data.encoding" in message
+    )
+
+
+def workbook(name="book.xlsx", **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+    return name
+
+
+def test_a_workbook_gives_what_its_csv_does(train, cli):
+    extras = [
+        [day, datetime.time(n % 24), n % 2 == 0, None if n % 9 else 1.234]
+        for n, day in enumerate(DAYS)
+    ]
+    rows = [
+        [*HEADER, "day", "at", "wet", "depth"],
+        *([*a, *b] for a, b in zip(ROWS, extras, strict=True)),
+    ]
+    book = workbook(empty=[], Notes=[["About"], ["this"]], Leaves=[["Leaves, 2021"], [], *rows])
+    assert_as_clean(load(book, sheet="Leaves"), rows)
+    with pytest.raises(UsageError, match=r"sheet Notes, of empty, Notes, Leaves \(data\.sheet"):
+        load(book)
+    with pytest.raises(UsageError, match="Did you mean Leaves"):
+        load(book, sheet="leafes")
+    run = train(*QUICK, f"data.path={book}", "data.sheet=Leaves", "data.target=kind")
+    for source in (book, "clean.csv", workbook("other.xlsx", Sheet1=rows)):
+        cli("predict", run.path, source, f"--out={source}.npy")
+        assert np.array_equal(np.load(f"{source}.npy"), np.load(f"{book}.npy"))
+
+
+def test_what_is_wrong_in_a_workbook_is_named_by_its_row():
+    rows = [["Title"], [], HEADER, *ROWS]
+    with pytest.raises(UsageError, match=r"book\.xlsx, row 64, column 'width' holds 'oops'"):
+        load(workbook(only=[*rows, [1, "oops", "alder", 2]]))
+    with pytest.raises(UsageError, match="cell D64 of only holds a formula without its value"):
+        load(workbook(only=[*rows, [1, 2, "alder", "=A64*B64"]]))
+    Path("cut.xlsx").write_bytes(Path("book.xlsx").read_bytes()[:900])
+    with pytest.raises(UsageError, match="damaged"):
+        load("cut.xlsx")
+    with pytest.raises(UsageError, match=r"data\.sheet is for an \.xlsx"):
+        load(write(rows), sheet="only")
