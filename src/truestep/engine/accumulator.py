@@ -53,7 +53,9 @@ class Accumulator:
         on_device = {"sums": self._sums, "terms": self._terms, "rows": _joined(self._rows)}
         return map_tensors(on_device, Tensor.cpu) | {"items": self._items}
 
-    def finalise(self, states: list[dict[str, Any]], split: str) -> Scores:
+    def finalise(
+        self, states: list[dict[str, Any]], split: str, *, in_detail: bool = False
+    ) -> Scores:
         means, divisors = {}, {}
         for name in dict.fromkeys(name for state in states for name in state["sums"]):
             pairs = [state["sums"][name] for state in states if name in state["sums"]]
@@ -69,9 +71,10 @@ class Accumulator:
         for name, value in self._users_scores(states).items():
             _refuse_taken(name, means, "score")
             means[name] = value
-        scores = self._task._score(_joined([state["rows"] for state in states]), means["loss"])
+        rows = _joined([state["rows"] for state in states])
+        scores = self._task._score(rows, means["loss"])
         named = {f"{split}/{name}": value for name, value in (means | scores.metrics).items()}
-        return Scores(named, scores.details)
+        return Scores(named, scores.details | (self._task._details(rows) if in_detail else {}))
 
     def _users_scores(self, states: list[dict[str, Any]]) -> dict[str, float]:
         if self._hooks.score is None:

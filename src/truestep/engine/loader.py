@@ -3,19 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from truestep import stalls
 from truestep.capabilities import has_streams
 from truestep.contracts import Batch, Examples
-from truestep.engine.stream import BatchStream, GlobalBatch, Layout, Pass
+from truestep.engine.stream import Batches, GlobalBatch, Layout, Pass, Replaying
+from truestep.errors import UsageError
 from truestep.randomness import CPU
 from truestep.signals import children_shielded
 
@@ -39,6 +40,8 @@ class LocalBatch:
     micro_batches: list[Batch]
     passes: list[Pass]  # where each of them lies in the global batch
     whole: Batch | None = None  # for a loss that compares examples, unless one pass holds them all
+    size: int = 0  # of the global batch
+    bookmark: dict[str, Any] | None = None
 
     def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
@@ -53,7 +56,7 @@ class LocalBatch:
 
     def _map(self, change: Callable[[Batch], Batch]) -> "LocalBatch":
         whole = change(self.whole) if self.whole else None
-        return LocalBatch(list(map(change, self.micro_batches)), self.passes, whole)
+        return replace(self, micro_batches=list(map(change, self.micro_batches)), whole=whole)
 
 
 @dataclass
@@ -74,10 +77,29 @@ class _Slices(Dataset[LocalBatch]):
             take(rows) if rows.stop > rows.start else replace(take(slice(1)), filler=True)
             for rows, _ in passes
         ]
-        return LocalBatch(micro_batches, passes, whole if keeps_whole else None)
+        kept = whole if keeps_whole else None
+        return LocalBatch(micro_batches, passes, kept, drawn.ids.shape[0], drawn.bookmark)
 
     def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
-        return self.examples.fetch(drawn.ids[rows], drawn.seed)
+        examples = self.examples if drawn.examples is None else drawn.examples
+        return examples.fetch(drawn.ids[rows], drawn.seed)
+
+
+@dataclass
+class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
+    """Reads a stream from one end, in this process or in a single worker."""
+
+    batches: Batches
+    slices: _Slices
+
+    def __iter__(self) -> Iterator[LocalBatch | Replaying | UsageError]:
+        # A stream that knew it was in a worker might deal out or seed its examples otherwise.
+        torch.utils.data._utils.worker._worker_info = None  # no public way
+        try:
+            for drawn in self.batches:
+                yield drawn if isinstance(drawn, Replaying) else self.slices[drawn]
+        except UsageError as mistake:  # the DataLoader would wrap it in a traceback
+            yield mistake
 
 
 def _unchanged(local: Any) -> Any:
@@ -88,7 +110,7 @@ class Loader:
     def __init__(
         self,
         examples: Examples,
-        stream: BatchStream,
+        stream: Batches,
         layout: Layout | None = None,
         device: torch.device = CPU,
         *,
@@ -96,12 +118,14 @@ class Loader:
         may_shrink: bool = False,
         collates_whole: bool = False,
         keeps_whole: bool = False,
+        on_replay: Callable[[Replaying], None] = lambda _: None,
     ) -> None:
         self.examples = examples.near(device)
         self.stream = stream
         self.layout = layout or Layout()
         self._device = device
-        self._workers = workers
+        self._workers = min(workers, 1) if stream.is_sequential else workers
+        self._on_replay = on_replay
         self.may_shrink = may_shrink
         self._slices = _Slices(self.examples, self.layout, collates_whole, keeps_whole)
         self._data_loader: DataLoader[Any] | None = None
@@ -116,11 +140,16 @@ class Loader:
     def __iter__(self) -> Generator[LocalBatch, None, None]:
         on_cpu = self._device.type == "cpu"
         for local in self._fetched():
-            yield local if on_cpu else local.to(self._device)
+            if isinstance(local, UsageError):
+                raise local
+            if isinstance(local, Replaying):
+                self._on_replay(local)
+            else:
+                yield local if on_cpu else local.to(self._device)
 
-    def _fetched(self) -> Iterator[LocalBatch]:
+    def _fetched(self) -> Iterator[Any]:
         if self.examples.in_memory:
-            yield from map(self._slices.__getitem__, self.stream)
+            yield from map(self._slices.__getitem__, cast(Iterable[GlobalBatch], self.stream))
             return
         batches = self._start_loading()
         while self._workers:
@@ -134,9 +163,10 @@ class Loader:
 
     def _start_loading(self) -> Iterator[LocalBatch]:
         if self._data_loader is None:
+            in_sequence = self.stream.is_sequential
             self._data_loader = DataLoader(
-                self._slices,
-                sampler=self.stream,
+                _InSequence(self.stream, self._slices) if in_sequence else self._slices,
+                sampler=None if in_sequence else self.stream,
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=self._workers,
@@ -161,15 +191,15 @@ class Loader:
 
     def advance(self) -> None:
         """The batch that was taken has become an update."""
-        stream = self.stream
-        earlier = stream.position % stream.batches_per_epoch * stream.batch_size  # in this epoch
-        self.examples_done += min(stream.batch_size, stream.size - earlier)
-        stream.position += 1
+        taken = self.take()
+        self.examples_done += taken.size
+        self.stream.advance(taken.bookmark)
         self._taken = None
 
     def shrink_after(self, error: BaseException) -> bool:
         """Halve the micro-batch if that is allowed and can mend `error`; whether it was."""
-        size = self.layout.micro_batch_size or min(self.stream.batch_size, self.stream.size)
+        largest = min(self.stream.batch_size, self.stream.size or self.stream.batch_size)
+        size = self.layout.micro_batch_size or largest
         if not (self.may_shrink and is_out_of_memory(error) and size > 1):
             return False
         self.layout.micro_batch_size = math.ceil(size / 2)

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from truestep.randomness import derive_seed, new_generator
+from truestep.contracts import Examples
+from truestep.engine.orders import Order, Shuffled
+from truestep.randomness import derive_seed
 
 
 class GlobalBatch(NamedTuple):
@@ -17,11 +18,57 @@ class GlobalBatch(NamedTuple):
 
     seed: int  # of this epoch, for augmentation
     ids: Tensor
+    examples: Examples | None = None  # from a stream, whose examples can't be fetched by number
+    bookmark: dict[str, Any] | None = None  # where that stream stands afterwards
+
+
+class Replaying(NamedTuple):
+    """A stream is on its way back to where the run stopped."""
+
+    done: int  # examples
+    total: int
+
+
+class Batches(Protocol):
+    """The global batches of a run."""
+
+    batch_size: int
+    seed: int
+
+    @property
+    def size(self) -> int | None:
+        """The examples of an epoch, if that is known."""
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether going through it is the reading itself, which only one process can do."""
+
+    @property
+    def batches_per_epoch(self) -> int | None: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
+        """From the next update's on. Reading ahead changes nothing."""
+
+    def advance(self, bookmark: dict[str, Any] | None) -> None:
+        """The next batch, which had this bookmark, has become an update."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
+    return size // batch_size if drop_last else -(-size // batch_size)
 
 
 @dataclass
 class BatchStream:
-    """The global batches of a run: a pure function of the seed and one integer, the position."""
+    """Batches that are a pure function of the seed and one integer, the position."""
+
+    is_sequential = False
 
     size: int
     batch_size: int
@@ -30,32 +77,32 @@ class BatchStream:
     drop_last: bool = False
     endless: bool = True
     position: int = 0
+    order: Order | None = None  # in place of what `shuffle` says
 
     @property
     def batches_per_epoch(self) -> int:
-        if self.drop_last:
-            return self.size // self.batch_size
-        return math.ceil(self.size / self.batch_size)
+        return count_batches(self.size, self.batch_size, self.drop_last)
 
     @property
     def epoch(self) -> int:
         return self.position // self.batches_per_epoch
 
     def __iter__(self) -> Iterator[GlobalBatch]:
-        """The batches from the position on. Reading ahead doesn't move the position."""
+        order = self.order or (Shuffled(self.size, self.seed) if self.shuffle else Order())
         first_epoch, first_batch = divmod(self.position, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:
-            order, seed = self._order(epoch), derive_seed("epoch", self.seed, epoch)
+            seed = derive_seed("epoch", self.seed, epoch)
             for batch in range(first_batch, self.batches_per_epoch):
-                yield GlobalBatch(
-                    seed, order[batch * self.batch_size : (batch + 1) * self.batch_size]
+                start, variant = (
+                    batch * self.batch_size,
+                    batch * order.variants // self.batches_per_epoch,
                 )
+                ids = order.ids(epoch, start, min(self.size, start + self.batch_size))
+                yield GlobalBatch(derive_seed(seed, variant) if variant else seed, ids)
             first_batch = 0
 
-    def _order(self, epoch: int) -> Tensor:
-        if not self.shuffle:
-            return torch.arange(self.size)
-        return torch.randperm(self.size, generator=new_generator("order", self.seed, epoch))
+    def advance(self, bookmark: dict[str, Any] | None = None) -> None:
+        self.position += 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position}

@@ -1,0 +1,141 @@
+"""A stream as a run's global batches, and the way back to where a run stopped."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any
+
+import torch
+
+from truestep.contracts import Examples
+from truestep.data.streams.examples import holding
+from truestep.data.streams.reader import Draw, Place, Stream
+from truestep.engine.stream import GlobalBatch, Replaying, count_batches
+from truestep.errors import UsageError
+from truestep.randomness import derive_seed
+
+log = logging.getLogger(__name__)
+
+WITNESSES = 32  # examples after a bookmark, by which a resume knows that it is in the right place
+REPORT_EVERY = 16  # batches of a replay
+
+
+@dataclass
+class StreamedBatches:
+    is_sequential = True
+
+    stream: Stream
+    examples: Examples
+    batch_size: int
+    seed: int = 0
+    drop_last: bool = False
+    endless: bool = True
+    position: int = 0
+    bookmark: dict[str, Any] | None = None
+
+    @property
+    def size(self) -> int | None:
+        return self.stream.size
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        return self.size and count_batches(self.size, self.batch_size, self.drop_last)
+
+    @property
+    def epoch(self) -> int:
+        return self.bookmark["ahead"][0][0] if self.bookmark else 0
+
+    def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
+        if not self.endless:
+            yield from map(self._batch, self._draws(Place()))
+            return
+        draws = (yield from self._go_back(self.bookmark)) if self.bookmark else self._draws(Place())
+        ahead = deque(islice(draws, -(-WITNESSES // self.batch_size)))
+        for later in draws:
+            ahead.append(later)
+            draw = ahead.popleft()
+            bookmark = {"place": draw.after._asdict(), "ahead": list(map(_witness, ahead))}
+            self._warn_of_another_length(draw.after, ahead[0].after)
+            yield self._batch(draw)._replace(bookmark=bookmark)
+
+    def _batch(self, draw: Draw) -> GlobalBatch:
+        first = draw.after.items - len(draw.items)
+        seed, ids = (
+            derive_seed("epoch", self.seed, draw.after.epoch),
+            torch.arange(first, draw.after.items),
+        )
+        return GlobalBatch(seed, ids, holding(self.examples, draw.items, first))
+
+    def _draws(self, start: Place) -> Iterator[Draw]:
+        options = {"endless": self.endless, "with_state": self.stream.has_exact_state}
+        for draw in self.stream.draws(self.batch_size, self.seed, start, **options):
+            if len(draw.items) == self.batch_size or not self.drop_last:
+                yield draw
+            elif len(draw.items) == draw.after.items:
+                raise UsageError(
+                    f"data.drop_last=true leaves no batch: trainer.batch_size is "
+                    f"{self.batch_size}, and the stream has {len(draw.items)} examples."
+                )
+
+    def _warn_of_another_length(self, place: Place, following: Place) -> None:
+        has_ended = (place.epoch, following.epoch) == (0, 1)
+        if has_ended and self.size is not None and following.earlier != self.size:
+            log.warning(
+                f"The train stream's length is {self.size:,}, but it gave {following.earlier:,} "
+                "examples. The run's length in updates follows the first."
+            )
+
+    def _go_back(self, bookmark: dict[str, Any]) -> Generator[Replaying, None, Iterator[Draw]]:
+        """The draws after the bookmark, by the quickest way that is seen to arrive there."""
+        goal, witnesses = Place(**bookmark["place"]), bookmark["ahead"]
+        if goal.state:
+            with suppress(Exception):
+                if draws := _confirmed(self._draws(goal), witnesses):
+                    return draws
+            log.info("The stream's own state doesn't lead back to where the run stopped.")
+        # From the first epoch, if the stream carries something over from one to the next.
+        for start in dict.fromkeys([Place(goal.epoch, earlier=goal.earlier), Place()]):
+            replayed = self._draws(start)
+            reached = yield from _replay(replayed, start, goal)
+            if _witness(reached) == list(goal[:3]) and (draws := _confirmed(replayed, witnesses)):
+                return draws
+        raise UsageError(
+            f"The train stream has changed, or isn't repeatable: read again up to example "
+            f"{goal.items:,} of epoch {goal.epoch + 1}, it gives other examples than before. "
+            "Put the original back, or start a new run from these weights with init_from."
+        )
+
+    def advance(self, bookmark: dict[str, Any] | None) -> None:
+        self.position, self.bookmark = self.position + 1, bookmark
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "bookmark": self.bookmark}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position, self.bookmark = state["position"], state["bookmark"]
+
+
+def _witness(draw: Draw) -> list[int]:
+    return [draw.after.epoch, draw.after.items, draw.after.checksum]
+
+
+def _confirmed(draws: Iterator[Draw], witnesses: list[list[int]]) -> Iterator[Draw] | None:
+    following = list(islice(draws, len(witnesses)))
+    return chain(following, draws) if list(map(_witness, following)) == witnesses else None
+
+
+def _replay(draws: Iterator[Draw], start: Place, goal: Place) -> Generator[Replaying, None, Draw]:
+    """Returns the draw that has reached the goal, or passed it."""
+    total = goal.earlier + goal.items - start.earlier
+    yield Replaying(0, total)
+    for number in count(1):
+        draw = next(draws)
+        if (draw.after.epoch, draw.after.items) >= (goal.epoch, goal.items):
+            break
+        if number % REPORT_EVERY == 0:
+            yield Replaying(draw.after.earlier + draw.after.items - start.earlier, total)
+    yield Replaying(total, total)
+    return draw

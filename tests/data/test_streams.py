@@ -1,0 +1,158 @@
+"""An IterableDataset trains on the same examples in the same updates, however it is run."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import truestep
+from support import Run, assert_same_run, largest_difference, on_ranks, streams, twin
+
+SMALL = ("model.width=4", "trainer.batch_size=8", "trainer.checks=false", "data.classes=3")
+
+
+def stream(kind, **arguments):
+    added = [f"+data.{key}={value}" for key, value in arguments.items()]
+    return "data._target_=support.streams.with_val", f"+data.kind={kind}", *added, *SMALL
+
+
+def noting(file):
+    return "task._target_=support.streams.Noting", f"+task.file={Path(file).absolute()}"
+
+
+def test_a_stream_gives_what_a_plain_loop_over_it_does(train):
+    run = train(*stream("CarriesOver"), *noting("seen"), "trainer.max_steps=12")
+    source = streams.CarriesOver()
+    loader = torch.utils.data.DataLoader(source, 8)
+    plain = [x[:, 0].int().tolist() for _ in range(3) for x, _ in loader]
+    assert streams.noted("seen") == plain and run.lines[-1]["epoch"] == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "step", "way"),
+    [
+        ("Buffered", {}, 9, "a resume replays the current epoch"),
+        ("Buffered", {}, 6, "a resume replays the current epoch"),  # at an epoch's end
+        ("CarriesOver", {}, 9, "a resume replays"),
+        ("Endless", {}, 9, "a resume replays"),
+        ("Exact", {"size": 50}, 9, "uses its own state"),
+        ("Exact", {"size": 48}, 6, "uses its own state"),
+        ("Lossy", {}, 9, "its own state was seen to be inexact"),
+        (
+            "Lossy",
+            {"start": 300},
+            41,
+            "uses its own state",
+        ),  # which only the resume can see through
+    ],
+)
+def test_a_resume_loses_and_repeats_nothing(train, resume, at_step, kind, arguments, step, way):
+    common = (*stream(kind, **arguments), f"trainer.max_steps={step + 8}", "model.dropout=0.2")
+    whole = train(*common)
+    at_step(step)
+    resumed = resume(train(*common, expect=75), "data.num_workers=2")
+    assert_same_run(resumed, whole)
+    assert way in whole.output and not whole.summary["warnings"]
+    assert ("Replaying the stream" in resumed.output) == (kind != "Exact")
+
+
+def test_an_exact_state_spares_the_replay(train, resume, at_step):
+    at_step(100)
+    stopped = train(*stream("Exact"), "trainer.max_steps=101", expect=75)
+    streams.READS.clear()
+    resume(stopped)
+    assert not [number for number in streams.READS if 100 < number < 800] and 800 in streams.READS
+
+
+def test_a_signal_during_a_replay_is_heeded(train, resume, at_step, monkeypatch):
+    common = (*stream("Endless"), "trainer.max_steps=60")
+    at_step(50)
+    stopped, item = train(*common, expect=75), streams.item
+
+    def stop_on_the_way(number):
+        if len(streams.READS) == 250:
+            twin.StopAt(0).on_update(0)
+        return item(number)
+
+    streams.READS.clear()
+    monkeypatch.setattr(streams, "item", stop_on_the_way)
+    assert resume(stopped, expect=75).summary["step"] == 50 and len(streams.READS) < 500
+    monkeypatch.setattr(streams, "item", item)
+    assert_same_run(resume(stopped), train(*common))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at_step, workers):
+    numbers = list(map(str, range(200)))
+    Path("numbers.txt").write_text(" ".join(numbers))
+    at_step(15)
+    stopped = train(*stream("FromFile"), "trainer.max_steps=20", expect=75)
+    Path("numbers.txt").write_text(" ".join(numbers[:100] + numbers[101:]))
+    refused = resume(stopped, f"data.num_workers={workers}", expect=2)
+    assert "stream has changed" in refused.output and stopped.checkpoint()["step"] == 15
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ((*stream("Unseeded"), "trainer.max_steps=5"), "(Unseeded) is not repeatable"),
+        ((*stream("Once"), "trainer.max_steps=5"), "(Once) is not repeatable"),
+        (stream("Buffered"), "needs trainer.max_steps"),
+        (stream("Sized", size=0), "The train stream is empty"),
+        (stream("Sized", val="Endless"), "no end within 2,000 examples"),
+        ((*stream("Sized"), "data.sampler=balanced"), "aren't read for a stream"),
+        ((*stream("Sized"), "data.test_fraction=0.1"), "Nothing is cut from a stream"),
+    ],
+)
+def test_what_a_stream_cannot_do_is_named(refused, monkeypatch, overrides, words):
+    monkeypatch.setattr("truestep.data.streams.trial.LONGEST_HELD_OUT", 2000)
+    assert words in refused(*overrides)
+
+
+def test_a_stream_with_a_length_has_epochs_and_held_out_streams_are_scored_exactly(cli):
+    model, val = nn.Linear(2, 3), streams.FromFile()
+    Path("numbers.txt").write_text(" ".join(map(str, range(21))))
+    settings = {"report": True, "trainer.eval_batch_size": 4, "device": "cpu"}
+    result = truestep.fit(
+        model, streams.Sized(), val, val, epochs=2, batch_size=8, settings=settings
+    )
+    x, y = torch.utils.data.default_collate(list(val))
+    loss = functional.cross_entropy(model(x), y).item()
+    assert result.history[-1]["step"] == 12 and result.test["test/loss"] == pytest.approx(loss)
+    assert truestep.load(result.folder, model).evaluate(val)["test/loss"] == pytest.approx(loss)
+    doctors = cli("doctor", *stream("Sized"), "trainer.max_steps=50", "optimizer.lr=1e-3")
+    assert "no fault" in doctors
+
+
+def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
+    train, resume, monkeypatch
+):
+    generator, tokens = random.Random(0), iter(range(10**6))
+    for shard in range(3):
+        rows = [{"ids": [next(tokens) for _ in range(generator.randint(1, 6))]} for _ in range(30)]
+        Path(f"{shard}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(Path("cache").absolute()))
+    common = ("data._target_=support.streams.packed", f"+data.folder={Path.cwd()}", *SMALL)
+    common += ("trainer.max_steps=40", "optimizer=sgd", "device=cpu")
+    whole = train(*common, *noting("whole"))
+    monkeypatch.setenv("STOP_AT", "3 11 17 26 33")
+    run = train(*common, *noting("stopped"), "data.num_workers=2", expect=75)
+    again = f"resume={run.path}"
+    assert (
+        on_ranks(2, [[again, "data.num_workers=0"], [again, "data.num_workers=3"]])[0]
+        == [[75] * 2] * 2
+    )
+    resume(run, "trainer.micro_batch_size=3", expect=75)
+    assert on_ranks(3, [[again, "data.num_workers=1"], [again]])[0] == [[75, 0]] * 3
+
+    updates = streams.noted("whole")
+    assert streams.noted("stopped") == updates and len(updates) == 40
+    assert largest_difference(run.weights, whole.weights) < 1e-5
+    first_epoch = np.concatenate(updates[:15])
+    assert len(set(first_epoch)) == len(first_epoch) and (np.diff(first_epoch) < 0).any()
+    assert Run(whole.path).lines[-1]["epoch"] >= 2
