@@ -1,5 +1,5 @@
 # The MNIST family's IDX files, gzipped or not.
-defaults: [/data_keys@_here_, _self_]
+defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: idx
 path: null # the folder that holds them
 labels: null # the classes' names, for the report and for predictions

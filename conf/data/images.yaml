@@ -1,5 +1,5 @@
 # A folder of images for each class, with or without train/, val/ and test/ above them.
-defaults: [/data_keys@_here_, _self_]
+defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: images
 path: null
 size: null # the side of a square; null: the most common size, shrunk to at most 64

@@ -1,6 +1,6 @@
 # An .npz file, or a folder of .npy files: x and y, or x_train, y_train and any of x_val, y_val,
 # x_test, y_test. Integer targets mean classification, float targets regression.
-defaults: [/data_keys@_here_, _self_]
+defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: npz
 path: null
 classes: null # null: the largest training label plus one

@@ -1,5 +1,5 @@
 # Interleaved spiral arms in the plane, generated from split_seed.
-defaults: [/data_keys@_here_, _self_]
+defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: spiral
 points: 3000
 arms: 3 # the classes

@@ -1,12 +1,13 @@
 # A text file, by characters; or token ids in a .bin or .npy file. Splits are cut from the end.
-defaults: [/data_keys@_here_, _self_]
+defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: text
-path: null
+path: null # a file or a glob of shards; a list of such is a mixture
+weights: null # of a mixture's sources, as [3,1]; null: by their sizes
 context: 64 # tokens per example
 encoding: null # of a text file, such as cp1250; null: found from the file
 token_dtype: uint16 # of a .bin file
 vocab_size: null # null: from the data
-val_path: null # a validation set of your own, in the same form
+val_path: null # a validation set of your own, in the same form; or one for each source
 test_path: null
 val_fraction: 0.1 # cut from the training data where no validation set is given
 test_fraction: null # null: none

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from truestep.data.examples import ArrayExamples, as_model_input
+from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
 from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.splits import SplitPlan
+from truestep.data.splits import SplitPlan, one_to_stratify_by
 from truestep.errors import UsageError, listed
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,10 @@ def assemble(
     targets = {
         name: encode_targets(pair, spec, request.ignore_index) for name, pair in pairs.items()
     }
-    rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=targets["train"].numpy())
+    strata = targets["train"].numpy()
+    if spec.task == "multilabel":
+        strata = one_to_stratify_by(strata, spec.task)
+    rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=strata)
     if spec.kind == "image":
         spec.encoding |= pixel_statistics(source.x, rows["train"])
     if augmentation:
@@ -75,8 +78,8 @@ def assemble(
     return data
 
 
-def held(inputs: np.ndarray) -> torch.Tensor | np.ndarray:
-    return inputs if isinstance(inputs, np.memmap) else as_model_input(inputs)
+def held(inputs: np.ndarray | OnDemand) -> torch.Tensor | np.ndarray | OnDemand:
+    return inputs if isinstance(inputs, np.memmap | OnDemand) else as_model_input(inputs)
 
 
 def check_pair(pair: Pair, example_shape: tuple[int, ...]) -> None:
@@ -125,6 +128,9 @@ def _describe(
     task = request.task if request.task in ("classification", "regression") else natural
     spec = DataSpec("image" if is_image else "array", task, list(shape), None)
     spec.encoding = {"shape": list(x.shape[1:])}
+    if request.task == "multilabel":
+        name_labels(spec, int(np.prod(y.shape[1:])))
+        return spec
     if task == "regression":
         spec.outputs = int(np.prod(y.shape[1:]))
         return spec
@@ -139,6 +145,20 @@ def _describe(
     if spec.outputs < 2:
         raise UsageError(f"{pairs['train'].y_name} has one class only, so nothing can be learnt.")
     return spec
+
+
+def name_labels(spec: DataSpec, count: int) -> None:
+    spec.task, spec.outputs, spec.labels = "multilabel", count, list(map(str, range(count)))
+
+
+def refuse_unless_answers(targets: np.ndarray, name: str) -> None:
+    """Shares between no and yes are soft labels."""
+    is_number = targets.dtype.kind in "fiub"
+    if not is_number or (targets < 0).any() or (targets > 1).any():
+        found = f"values from {targets.min()} to {targets.max()}" if is_number else "text"
+        raise UsageError(
+            f"task=multilabel needs a 0 or a 1 for each label, but {name} has {found}."
+        )
 
 
 def soft_label_axis(targets: torch.Tensor) -> int | None:
@@ -178,7 +198,9 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
 
 def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tensor:
     y = np.asarray(pair.y)
-    if spec.labels is None or "soft_axis" in spec.encoding:
+    if spec.task == "multilabel":
+        refuse_unless_answers(y, pair.y_name)
+    if spec.task != "classification" or "soft_axis" in spec.encoding or spec.labels is None:
         if y.dtype.kind not in "fiub":
             raise UsageError(f"Regression needs numbers, but {pair.y_name} holds {y.dtype}.")
         return torch.from_numpy(y.astype(np.float32).reshape(-1, *(y.shape[1:] or [1])))

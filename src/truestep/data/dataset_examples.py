@@ -13,6 +13,7 @@ from truestep import randomness
 from truestep.calling import PerExample, as_arguments
 from truestep.contracts import Batch
 from truestep.data.spec import READING_VERSION
+from truestep.data.splits import LazyRows
 from truestep.errors import UsageError, add_note, listed
 from truestep.stalls import waiting_for
 from truestep.tensors import map_tensors
@@ -26,7 +27,7 @@ class DatasetExamples:
     """Random numbers drawn in `__getitem__` follow from the seed, the epoch and the example."""
 
     dataset: Any
-    rows: np.ndarray | None = None
+    rows: np.ndarray | LazyRows | None = None
     collate: Collate | None = None
     target_key: str | None = None
     per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs

@@ -1,5 +1,6 @@
 """Examples that lie in two arrays, batched by indexing."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +13,40 @@ from truestep.calling import as_arguments
 from truestep.capabilities import own_memory
 from truestep.contracts import Batch, Examples
 from truestep.data.spec import Data
+from truestep.environment import local_world_size, usable_cores
 from truestep.tensors import map_tensors, to_device
 
 SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
+MOST_USUAL_WORKERS = 4
+
+
+class OnDemand:
+    """As much of an array of bytes as data needs, for rows that are costly to make."""
+
+    dtype = np.dtype(np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
 
 
 @dataclass
 class ArrayExamples:
-    inputs: Tensor | np.ndarray  # a NumPy array here is memory-mapped
+    inputs: Tensor | np.ndarray | OnDemand  # a NumPy array here is memory-mapped
     targets: Tensor
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
     transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
@@ -120,3 +147,13 @@ def with_casts(data: Data, casts: dict[str, str]) -> Data:
 
 def unwrapped(examples: Examples) -> Examples:
     return examples.source if isinstance(examples, CastExamples) else examples
+
+
+def is_made_on_demand(examples: Examples) -> bool:
+    return isinstance(getattr(unwrapped(examples), "inputs", None), OnDemand)
+
+
+def usual_workers(examples: Examples) -> int:
+    """Where data.num_workers asks for none."""
+    cores = max(1, usable_cores() // local_world_size())
+    return min(MOST_USUAL_WORKERS, cores) if is_made_on_demand(examples) else 0

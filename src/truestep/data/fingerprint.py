@@ -15,7 +15,12 @@ SAMPLE_SIZE = 16
 
 
 def sample_of(examples: Examples) -> Batch:
-    return examples.fetch(torch.linspace(0, len(examples) - 1, SAMPLE_SIZE).long().unique(), 0)
+    return examples.fetch(evenly_spaced(len(examples), SAMPLE_SIZE), 0)
+
+
+def evenly_spaced(size: int, count: int) -> Tensor:
+    """In float32, which may round up past the end, as saved fingerprints were taken."""
+    return torch.linspace(0, size - 1, count).long().clamp(max=size - 1).unique()
 
 
 def fingerprint(splits: dict[str, Examples], reading_version: int) -> dict[str, str]:
@@ -23,7 +28,7 @@ def fingerprint(splits: dict[str, Examples], reading_version: int) -> dict[str, 
     if reading_version == 1:
         batch = sample_of(splits["train"])
         tensors = (v for v in _leaves((batch.inputs, batch.targets)) if isinstance(v, Tensor))
-        return {"the dataset": f"{sizes} {digest(map(_bytes_of, tensors))}"}
+        return {"the dataset": f"{sizes} {digest(map(bytes_of, tensors))}"}
     contents = [repeatable_digest(examples) or "random" for examples in splits.values()]
     return {"the dataset": f"{sizes} {' '.join(contents)}"}
 
@@ -43,7 +48,7 @@ def _content(batch: Batch) -> Iterator[Any]:
         elif isinstance(leaf, int | float) or (isinstance(leaf, str) and not has_tensors):
             yield repr(leaf).encode()
         else:
-            yield from map(_bytes_of, tensors_in(leaf))
+            yield from map(bytes_of, tensors_in(leaf))
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -54,7 +59,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray:
+def bytes_of(tensor: Tensor) -> np.ndarray:
     if tensor.is_nested:
         tensor = torch.cat([part.flatten() for part in tensor.unbind()])
     elif tensor.layout != torch.strided:

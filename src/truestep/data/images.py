@@ -2,9 +2,11 @@
 
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest, refuse_if_too_large
+from truestep.data.examples import OnDemand, usual_workers
+from truestep.data.paths import digest, digest_file, memory_limit, refuse_if_too_large
 from truestep.data.pixels import AugmentedConfig
 from truestep.data.source import SplitFilesConfig
 from truestep.data.spec import Data, DataRequest
+from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
+from truestep.formatting import counted
 from truestep.options import Count
 
 log = logging.getLogger(__name__)
@@ -34,6 +39,8 @@ SPLIT_OF_FOLDER = {
     "testing": "test",
 }
 LARGEST_DERIVED_SIDE = 64
+MOST_HELD = 2**28  # bytes; more images than that are decoded batch by batch
+FILES_AT_ONCE, FINGERPRINTED = 256, 256
 EXIF_ORIENTATION = 0x0112
 
 
@@ -53,15 +60,69 @@ class ImagesConfig(SplitFilesConfig, AugmentedConfig):
             raise UsageError(
                 f"{folders['train']} needs a folder of images for each of 2 or more classes."
             )
-        training_files = [file for group in files["train"].values() for file in group]
-        shape = _common_shape(training_files, self.size)
+        stored = request.stored
+        shape = stored.input_shape if stored else None
+        shape = shape or _common_shape(_all_of(files["train"]), self.size)
         count = sum(len(group) for by_class in files.values() for group in by_class.values())
-        mend = "Lower data.size, or read them on demand with data=custom."
-        refuse_if_too_large(count * math.prod(shape), f"{count:,} images of shape {shape}", mend)
-        pairs = {split: read_classes(by_class, labels, shape) for split, by_class in files.items()}
-        arrays = [array for pair in pairs.values() for array in (pair.x, pair.y)]
-        fingerprint = {"data.path": digest([repr(labels).encode(), *arrays])}
-        return assemble(pairs, fingerprint, self.split_plan, request, self.augmentation, labels)
+        on_demand = stored.encoding.get("on_demand", False) if stored else is_too_much(count, shape)
+        if not on_demand:  # which only a run that began so can still be refused for
+            mend = "Start a new run from its weights, with init_from."
+            refuse_if_too_large(
+                count * math.prod(shape), f"{count:,} images of shape {shape}", mend
+            )
+        elif not stored:
+            for split in files.keys() - {"train"}:
+                _common_shape(_all_of(files[split]), self.size)  # which names unreadable files
+        pairs = {split: read_classes(own, labels, shape, on_demand) for split, own in files.items()}
+        contents = [part for pair in pairs.values() for part in (*_content(pair.x), pair.y)]
+        fingerprint = {"data.path": digest([repr(labels).encode(), *contents])}
+        data = assemble(pairs, fingerprint, self.split_plan, request, self.augmentation, labels)
+        if on_demand:
+            data.spec.encoding["on_demand"] = True
+            workers = counted(self.num_workers or usual_workers(data.splits["train"]), "worker")
+            data.notes.append(f"decoded batch by batch, in {workers} (data.num_workers sets this)")
+        return data
+
+
+@dataclass
+class ImageFiles(OnDemand):
+    """Stands in for the array of all images, and decodes those that are asked for."""
+
+    files: np.ndarray  # of paths, as bytes
+    image_shape: Sequence[int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.files), *self.image_shape
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return _decode_all(self.files[rows], self.image_shape)
+
+
+def is_too_much(count: int, shape: Sequence[int]) -> bool:
+    return count * math.prod(shape) > min(MOST_HELD, memory_limit())
+
+
+def _content(images: Any) -> list[Any]:
+    """For the fingerprint. Of files that stay on the disk: all sizes, and some contents."""
+    if not isinstance(images, ImageFiles):
+        return [images]
+    sizes = np.fromiter(map(os.path.getsize, images.files), np.int64)
+    sample = images.files[:: math.ceil(len(images) / FINGERPRINTED)]
+    return [sizes, *(digest_file(_as_path(file)).encode() for file in sample)]
+
+
+def _as_path(file: bytes) -> Path:
+    return Path(os.fsdecode(file))
+
+
+def as_names(files: Sequence[Path]) -> np.ndarray:
+    """A million Path objects would take as much memory as a model."""
+    return np.array(list(map(os.fsencode, files)), dtype=bytes)
+
+
+def _all_of(by_class: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(by_class.values()))
 
 
 def _is_hidden(path: Path) -> bool:
@@ -95,33 +156,50 @@ def image_files(folder: Path) -> list[Path]:
     return sorted(file for file in files if file.suffix.lower() in EXTENSIONS)
 
 
-def files_by_class(folder: Path) -> dict[str, list[Path]]:
-    by_class = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
-    if empty := [name for name, files in by_class.items() if not files]:
+def files_by_class(folder: Path) -> dict[str, np.ndarray]:
+    by_class = {own.name: as_names(image_files(own)) for own in _subfolders(folder)}
+    if empty := [name for name, files in by_class.items() if not len(files)]:
         log.warning(f"{folder}: no images in {listed(empty)}, so that is no class.")
-    if not any(by_class.values()):
+    if len(empty) == len(by_class):
         raise UsageError(f"{folder} has no folders with images. Each class needs a folder there.")
-    return {name: files for name, files in by_class.items() if files}
+    return {name: files for name, files in by_class.items() if len(files)}
 
 
-def read_classes(by_class: dict[str, list[Path]], labels: list[str], shape: Sequence[int]) -> Pair:
+def read_classes(
+    by_class: dict[str, np.ndarray],
+    labels: list[str],
+    shape: Sequence[int],
+    on_demand: bool | None = None,
+) -> Pair:
     for name, group in by_class.items():
         if name not in labels:
             raise UsageError(
-                f"{group[0]} is in the class {name}, which training doesn't have: {listed(labels)}."
+                f"{_as_path(group[0])} is in the class {name}, "
+                f"which training doesn't have: {listed(labels)}."
             )
-    files = [file for group in by_class.values() for file in group]
+    files = _all_of(by_class)
     y = np.repeat([labels.index(name) for name in by_class], list(map(len, by_class.values())))
-    return Pair(read_images(files, shape), y, "images", "classes", lambda row: str(files[row]))
+    images = read_images(files, shape, on_demand)
+    return Pair(images, y, "images", "classes", lambda row: os.fsdecode(files[row]))
 
 
-def _common_shape(files: list[Path], side: int | None) -> list[int]:
+def read_images(files: np.ndarray, shape: Sequence[int], on_demand: bool | None = None) -> Any:
+    """An array, or what stands in for one."""
+    if is_too_much(len(files), shape) if on_demand is None else on_demand:
+        return ImageFiles(files, shape)
+    return _decode_all(files, shape)
+
+
+def _common_shape(files: np.ndarray, side: int | None) -> list[int]:
     """Grey if all are grey. The most common size, shrunk to a side that trains quickly."""
-    headers = list(_for_each(files, _header))
-    height, width = Counter(size for size, _ in headers).most_common(1)[0][0]
+    sizes, are_grey = Counter[tuple[int, int]](), True
+    for size, is_grey in _for_each(files, _header):
+        sizes[size] += 1
+        are_grey &= is_grey
+    height, width = sizes.most_common(1)[0][0]
     shrink = min(1.0, LARGEST_DERIVED_SIDE / max(height, width))
     sides = [side, side] if side else [max(1, round(n * shrink)) for n in (height, width)]
-    return [1 if all(grey for _, grey in headers) else 3, *sides]
+    return [1 if are_grey else 3, *sides]
 
 
 def _header(file: Path) -> tuple[tuple[int, int], bool]:
@@ -131,7 +209,7 @@ def _header(file: Path) -> tuple[tuple[int, int], bool]:
         return size, image.mode[0] in "1LIF"
 
 
-def read_images(files: list[Path], shape: Sequence[int]) -> np.ndarray:
+def _decode_all(files: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     images = np.empty((len(files), *shape), dtype=np.uint8)
     for index, pixels in enumerate(_for_each(files, lambda file: _decode(file, shape))):
         images[index] = pixels
@@ -153,7 +231,7 @@ def _decode(file: Path, shape: Sequence[int]) -> np.ndarray:
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _for_each(files: list[Path], read: Any) -> Iterable[Any]:
+def _for_each(files: np.ndarray, read: Any) -> Iterable[Any]:
     """`read` of each file, in order. At the end, all files that couldn't be read are named."""
 
     def guarded(file: Path) -> Any:
@@ -163,11 +241,13 @@ def _for_each(files: list[Path], read: Any) -> Iterable[Any]:
             return None
 
     unreadable = []
-    with ThreadPoolExecutor() as pool:
-        for file, result in zip(files, pool.map(guarded, files), strict=True):
-            if result is None:
-                unreadable.append(file)
-            elif not unreadable:
-                yield result
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for start in range(0, len(files), FILES_AT_ONCE):
+            paths = list(map(_as_path, files[start : start + FILES_AT_ONCE]))
+            for file, result in zip(paths, pool.map(guarded, paths), strict=True):
+                if result is None:
+                    unreadable.append(file)
+                elif not unreadable:
+                    yield result
     if unreadable:
         raise UsageError(f"Can't be read as an image: {listed(unreadable, 5)}. Mend or remove it.")

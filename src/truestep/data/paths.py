@@ -51,18 +51,23 @@ def digest(chunks: Iterable[Any]) -> str:
     return f"{size}-{checksum:08x}"
 
 
-def digest_file(path: Path) -> str:
+def digest_file(path: Path, samples: int | None = None) -> str:
     size, block = path.stat().st_size, 2**20
     stride = block if size <= WHOLE_FILE_LIMIT else size // 256
+    if samples:
+        stride = max(block, size // samples)
     starts = sorted({*range(0, size, stride), max(0, size - block)})
     with path.open("rb") as file:
         return f"{size}:" + digest(os.pread(file.fileno(), block, start) for start in starts)
 
 
-def refuse_if_too_large(needed_bytes: float, what: str, mend: str) -> None:
+def memory_limit() -> float:
     """Data that is held in memory may take half of it."""
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
-    if needed_bytes > limit:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
+
+
+def refuse_if_too_large(needed_bytes: float, what: str, mend: str) -> None:
+    if needed_bytes > (limit := memory_limit()):
         raise UsageError(
             f"{what} would take about {needed_bytes / 2**30:.1f} GiB; the limit is half of this "
             f"machine's memory, {limit / 2**30:.1f} GiB. {mend}"

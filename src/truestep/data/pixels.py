@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.data.source import DataConfig
+from truestep.data.examples import OnDemand
+from truestep.data.source import BuiltInDataConfig
 from truestep.errors import UsageError
 from truestep.options import Whole
 from truestep.randomness import new_generator
 from truestep.tensors import to_device
 
 STATISTICS_SAMPLE = 4096
+FEWEST_SAMPLED, MOST_SAMPLED_BYTES = 64, 2**28  # of images that have to be decoded for it
+BLOCK_BYTES = 2**22
 COLOUR_CHANNELS = (1, 3, 4)
 
 
@@ -27,12 +30,19 @@ def channels_are_last(shape: Sequence[int]) -> bool:
 
 def pixel_statistics(images: Any, rows: np.ndarray) -> dict[str, list[float]]:
     """Per channel, the mean and spread of evenly spaced training images, on a scale of 0 to 1."""
-    sample = np.asarray(images[rows[:: math.ceil(len(rows) / STATISTICS_SAMPLE)]])
-    planes = as_planes(torch.from_numpy(sample)).numpy()
+    per_image, count = math.prod(images.shape[1:]), STATISTICS_SAMPLE
+    if isinstance(images, OnDemand):
+        count = min(count, max(FEWEST_SAMPLED, MOST_SAMPLED_BYTES // per_image))
+    sample = rows[:: math.ceil(len(rows) / count)]
+    by_channel: Any = np.zeros((1, 256), dtype=np.int64)
+    for part in np.array_split(
+        sample, min(len(sample), 1 + len(sample) * per_image // BLOCK_BYTES)
+    ):
+        planes = as_planes(torch.from_numpy(np.asarray(images[part]))).numpy().swapaxes(0, 1)
+        by_channel = by_channel + [np.bincount(plane.ravel(), minlength=256) for plane in planes]
     levels = np.arange(256) / 255
     means, spreads = [], []
-    for channel in range(planes.shape[1]):
-        counts = np.bincount(planes[:, channel].ravel(), minlength=256)
+    for counts in by_channel:
         means.append(float(np.average(levels, weights=counts)))
         spreads.append(float(np.average((levels - means[-1]) ** 2, weights=counts) ** 0.5) or 1.0)
     return {"mean": means, "std": spreads}
@@ -81,7 +91,7 @@ class Augmentation:
         return result
 
 
-class AugmentedConfig(DataConfig):
+class AugmentedConfig(BuiltInDataConfig):
     """A source that may hold images."""
 
     crop_padding: Whole = 0

@@ -2,16 +2,45 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from truestep.data.paths import existing_path
 from truestep.data.spec import Data, DataRequest
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
-from truestep.options import Fraction, Free, Location, Moved, Option, Seed, Whole
+from truestep.options import (
+    AtLeastTwo,
+    Fraction,
+    Free,
+    Location,
+    Moved,
+    Option,
+    Section,
+    Seed,
+    Whole,
+)
 
 QUICK_TO_READ = 2**30  # bytes
 PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+
+
+class Sampling(Section):
+    """Keys that every source has. Under `custom` these names may also be the user's arguments."""
+
+    folds: AtLeastTwo | None = None
+    fold: Whole | None = None
+    sampler: Literal["balanced"] | None = None
+
+    def check_folds(self) -> None:
+        if self.folds is None and self.fold is not None:
+            raise UsageError("data.fold needs data.folds, the number of folds.")
+        if self.folds is not None and self.fold is None:
+            raise UsageError(
+                f"data.folds={self.folds} needs data.fold, from 0 to {self.folds - 1}. "
+                "With --multirun and one value of data.folds, all folds are run."
+            )
+        if self.folds is not None and (self.fold or 0) >= self.folds:
+            raise UsageError(f"data.fold counts from 0, so it must be below {self.folds}.")
 
 
 class DataConfig(Option):
@@ -27,9 +56,13 @@ class DataConfig(Option):
     def load(self, request: DataRequest) -> Data:
         raise NotImplementedError
 
+    def sampling(self) -> Sampling:
+        return Sampling()
+
     @property
     def split_plan(self) -> SplitPlan:
-        return SplitPlan(self.val_fraction, self.test_fraction, self.split_seed)
+        folds, fold = self.sampling().folds, self.sampling().fold or 0
+        return SplitPlan(self.val_fraction, self.test_fraction, self.split_seed, folds, fold)
 
     def paths(self) -> dict[str, str]:
         """The files or folders that it reads, by their key."""
@@ -46,10 +79,19 @@ class DataConfig(Option):
         return sum(file.stat().st_size for file in files) <= QUICK_TO_READ
 
 
-class FileConfig(DataConfig):
+class BuiltInDataConfig(Sampling, DataConfig):
+    def sampling(self) -> Sampling:
+        return self
+
+    def check(self, group: str) -> None:
+        self.check_folds()
+
+
+class FileConfig(BuiltInDataConfig):
     path: Moved[Location | None] = None
 
     def check(self, group: str) -> None:
+        super().check(group)
         if self.path is None:
             raise UsageError(f"data={self.name} needs data.path=…, where the data is.")
 

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from truestep.contracts import IGNORE_INDEX, Batch, Examples
+from truestep.engine.orders import Order
+from truestep.metric_names import is_validation
 from truestep.tensors import tensors_in
 
 SPLITS = ("train", "val", "test")
-READING_VERSION = 2  # rises when a mend reads the same files differently
+READING_VERSION = 3  # rises when a mend reads the same files differently
 
 
 @dataclass
@@ -23,18 +25,20 @@ class DataSpec:
     """
 
     kind: str  # table, array, image, text or custom
-    task: str  # classification, regression, language_model or custom
+    task: str  # classification, multilabel, regression, language_model or custom
     input_shape: list[int] | None
     outputs: int | None  # classes, predicted numbers or the vocabulary's size
     labels: list[str] | None = None  # the name of each class
-    target_mean: float = 0.0  # regression: the model predicts (target - mean) / std
-    target_std: float = 1.0
+    # Regression: the model predicts (target - mean) / std. Several named targets have lists.
+    target_mean: float | list[float] = 0.0
+    target_std: float | list[float] = 1.0
     encoding: dict[str, Any] = field(default_factory=dict)  # the reader's own settings
     inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
     casts: dict[str, str] = field(default_factory=dict)  # of float `inputs` and `targets`
     loss_usage: dict[str, Any] = field(default_factory=dict)  # how a user's loss was seen to work
     collates_whole: bool = False  # a batch is split after it is collated, not before
+    has_lazy_order: bool = False  # so many examples that no array holds their order
     widest_output: int = 0  # of a module, for one example; it limits the passes of evaluation
     reading_version: int = READING_VERSION  # a run keeps the rules with which it began
 
@@ -84,13 +88,21 @@ class DataRequest:
         return self.stored.reading_version if self.stored else READING_VERSION
 
 
+class Caution(NamedTuple):
+    """Something about the data that may be a mistake. The doctor and a run's start show it."""
+
+    place: str
+    evidence: str
+    mend: str
+
+
 def _by_number(split: str, example: int) -> str:
     return f"example {example} of the {split} split"
 
 
 @dataclass
 class Data:
-    splits: dict[str, Examples]  # train, and any of val and test
+    splits: dict[str, Examples]  # train, and any of val, test and val_NAME
     spec: DataSpec
     fingerprint: dict[str, str]  # per source, a digest of its content
     rows: dict[str, np.ndarray] = field(default_factory=dict)  # where a split was cut from a source
@@ -100,3 +112,9 @@ class Data:
     feature_names: list[str] | None = None
     column_notes: list[tuple[str, str]] = field(default_factory=list)  # how each column was read
     notes: list[str] = field(default_factory=list)  # guesses that the start of a run shows
+    cautions: list[Caution] = field(default_factory=list)
+    val_is_pooled: bool = False  # from the further validation sets
+    order: Callable[[int], Order] | None = None  # from the run's seed; None: each once an epoch
+
+    def validation_sets(self) -> list[str]:
+        return sorted(filter(is_validation, self.splits), key=lambda name: name != "val")

@@ -7,13 +7,13 @@ import torch
 from pydantic import Field
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.source import DataConfig
+from truestep.data.source import BuiltInDataConfig
 from truestep.data.spec import Data, DataRequest
 from truestep.options import AtLeastTwo, NonNegative, Positive
 from truestep.randomness import new_generator
 
 
-class SpiralConfig(DataConfig):
+class SpiralConfig(BuiltInDataConfig):
     points: Annotated[int, Field(ge=10)] = 3000
     arms: AtLeastTwo = 3
     turns: Positive = 1.25

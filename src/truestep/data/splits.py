@@ -2,14 +2,36 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
-import torch
 
+from truestep.data.folds import assign_folds, line_up
+from truestep.engine.orders import Permutation
 from truestep.errors import UsageError
+from truestep.formatting import counted
 from truestep.randomness import new_generator
 
 REGRESSION_STRATA = 10
+
+
+@dataclass(frozen=True)
+class LazyRows:
+    """A split's rows as a stretch of a permutation, which needs no array."""
+
+    permutation: Permutation
+    start: int
+    stop: int
+    gap: range = range(0)  # inside the stretch, which another split has
+
+    def __len__(self) -> int:
+        return self.stop - self.start - len(self.gap)
+
+    def __getitem__(self, positions: Any) -> Any:
+        places = self.start + np.atleast_1d(positions)
+        rows = self.permutation[np.where(places < self.gap.start, places, places + len(self.gap))]
+        return rows if np.ndim(positions) else rows[0]
 
 
 @dataclass(frozen=True)
@@ -17,6 +39,23 @@ class SplitPlan:
     val_fraction: float
     test_fraction: float | None  # None: as val_fraction, unless the data brings a split
     seed: int
+    folds: int | None = None
+    fold: int = 0
+
+    def fractions(self, given: Collection[str] = ()) -> dict[str, float]:
+        """Of each held-out split that has to be cut."""
+        test_fraction = self.test_fraction
+        if test_fraction is None:
+            test_fraction = 0.0 if given else self.val_fraction
+        asked = {"val": self.val_fraction, "test": test_fraction}
+        fractions = {name: share for name, share in asked.items() if share and name not in given}
+        if sum(fractions.values()) >= 1:
+            raise UsageError("data.val_fraction and data.test_fraction must add up to less than 1.")
+        if self.folds and "val" in given:
+            raise UsageError(
+                "data.folds makes the validation sets, but the data brings its own. Leave one out."
+            )
+        return fractions
 
     def cut(
         self,
@@ -31,16 +70,69 @@ class SplitPlan:
         Every class, and every tenth of a numeric target, is shared out in the same proportions.
         Rows of one group stay together.
         """
-        test_fraction = self.test_fraction
-        if test_fraction is None:
-            test_fraction = 0.0 if given else self.val_fraction
-        asked = {"val": self.val_fraction, "test": test_fraction}
-        fractions = {name: share for name, share in asked.items() if share and name not in given}
+        fractions, strata = self.fractions(given), _strata(targets, size)
+        if not self.folds:
+            return self._at_random(fractions, strata, groups)
+        # The test split is the one that a run without folds has.
+        held_out = self._at_random(fractions, strata, groups) if "test" in fractions else {}
+        test = {name: rows for name, rows in held_out.items() if name == "test"}
+        rest = np.setdiff1d(np.arange(size), test.get("test", []))
+        own_groups = None if groups is None else groups[rest]
+        is_val = assign_folds(strata[rest], own_groups, self.folds, self.seed) == self.fold
+        return {"train": rest[~is_val], "val": rest[is_val]} | test
+
+    def cut_lazily(self, size: int, given: Collection[str] = ()) -> dict[str, LazyRows]:
+        """At random, without regard to the classes."""
+        counts = {
+            name: max(1, round(share * size)) for name, share in self.fractions(given).items()
+        }
+        permutation, start = Permutation(size, "split", self.seed), counts.get("test", 0)
+        val = range(start, start + counts.get("val", 0))
+        if self.folds:
+            ends = [
+                start + (size - start) * fold // self.folds for fold in (self.fold, self.fold + 1)
+            ]
+            val = range(*ends)
+        rows = {
+            "train": LazyRows(permutation, start, size, val),
+            "val": LazyRows(permutation, val.start, val.stop),
+            "test": LazyRows(permutation, 0, start),
+        }
+        return {name: own for name, own in rows.items() if len(own)}
+
+    def cut_by_time(self, times: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:
+        """Each split comes after the one before. Rows of one moment stay together.
+
+        With folds, what precedes the test split is cut into one block more than there are folds.
+        A fold validates on one block, and trains on all earlier ones.
+        """
+        fractions = self.fractions(given)
+        before_test = 1 - fractions.get("test", 0.0)
+        ends = {"train": before_test - fractions.get("val", 0.0)}
+        if self.folds:
+            block = before_test / (self.folds + 1)
+            ends = {"train": (self.fold + 1) * block, "val": (self.fold + 2) * block}
+        elif "val" in fractions:
+            ends["val"] = before_test
+        _, moment, counts = np.unique(times, return_inverse=True, return_counts=True)
+        middle = ((np.cumsum(counts) - counts / 2) / len(times))[moment]
+        spans = dict(zip(ends, pairwise([0.0, *ends.values()]), strict=True))
+        spans |= {"test": (before_test, 1.0)} if "test" in fractions else {}
+        rows = {
+            name: np.flatnonzero((a < middle) & (middle <= b)) for name, (a, b) in spans.items()
+        }
+        for name in (name for name in rows if not len(rows[name])):
+            raise UsageError(
+                f"data.order_by has {counted(len(counts), 'different value')}, which leaves no row "
+                f"for the {name} split. Name a finer column, or change the splits' sizes."
+            )
+        return rows
+
+    def _at_random(
+        self, fractions: dict[str, float], strata: np.ndarray, groups: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
         if not fractions:
-            return {"train": np.arange(size)}
-        if sum(fractions.values()) >= 1:
-            raise UsageError("data.val_fraction and data.test_fraction must add up to less than 1.")
-        strata = _strata(targets, size)
+            return {"train": np.arange(len(strata))}
         if groups is None:
             homes = self._assign(strata, list(fractions.values()), "examples")
         else:
@@ -53,9 +145,7 @@ class SplitPlan:
     def _assign(self, strata: np.ndarray, fractions: list[float], noun: str) -> np.ndarray:
         """Per unit, 0 for training or the number of its held-out split."""
         size = len(strata)
-        shuffled = torch.randperm(size, generator=new_generator("split", self.seed)).numpy()
-        narrow = strata.astype(np.min_scalar_type(strata.max()))  # NumPy sorts these fastest
-        lined_up = shuffled[np.argsort(narrow[shuffled], kind="stable")]
+        lined_up = line_up(strata, new_generator("split", self.seed))
         # The first of each class stays in training, so that no class is unknown there.
         spare = lined_up[np.flatnonzero(np.diff(strata[lined_up]) == 0) + 1]
         homes = np.zeros(size, dtype=np.int8)
@@ -81,3 +171,12 @@ def _strata(targets: np.ndarray | None, size: int) -> np.ndarray:
         return targets.astype(np.int64) - int(targets.min())
     bins = max(1, min(REGRESSION_STRATA, size // 10))
     return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
+
+
+def one_to_stratify_by(targets: np.ndarray, task: str) -> np.ndarray:
+    """Of several targets the first, or of several labels the rarest that a row has."""
+    if task != "multilabel":
+        return targets.reshape(len(targets), -1)[:, 0]
+    labels = targets.reshape(len(targets), -1) > 0.5
+    rarest_first = labels[:, np.argsort(labels.sum(0), kind="stable")]
+    return np.where(rarest_first.any(1), rarest_first.argmax(1) + 1, 0)

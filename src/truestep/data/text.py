@@ -1,11 +1,11 @@
-"""Text for language models: a file of characters, or of token ids."""
+"""Text for language models, as characters or as token ids, and its windows."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +13,12 @@ from torch import Tensor
 
 from truestep.contracts import IGNORE_INDEX, Batch
 from truestep.data import encodings
-from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
-from truestep.data.source import PATH_KEYS
-from truestep.data.spec import Data, DataRequest, DataSpec
-from truestep.data.splits import SplitPlan
-from truestep.errors import UsageError
-from truestep.options import Count, Fraction
+from truestep.data.paths import refuse_if_too_large
+from truestep.data.spec import DataSpec
+from truestep.data.token_files import SUFFIXES, TokenFiles
+from truestep.errors import UsageError, listed
 
-TOKEN_SUFFIXES = (".bin", ".npy")
 BYTES_PER_CHARACTER = 12  # while a text is being turned into ids
-LARGEST_VOCABULARY = 2**20
 
 
 @dataclass
@@ -33,14 +29,14 @@ class Windows:
     For training (`moving`) all are full, and they move by a random offset each epoch.
     """
 
-    tokens: np.ndarray
+    tokens: np.ndarray | TokenFiles
     context: int
     ignore_index: int = IGNORE_INDEX
     moving: bool = False
 
     @property
     def in_memory(self) -> bool:
-        return not isinstance(self.tokens, np.memmap)
+        return isinstance(self.tokens, np.ndarray)
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.tokens) - 1, self.context)
@@ -51,78 +47,68 @@ class Windows:
         if self.moving:
             starts = np.minimum(starts + seed % self.context, max(0, last - self.context))
         positions = starts[:, None] + np.arange(self.context + 1)
-        window = np.asarray(self.tokens[np.minimum(positions, last)]).astype(np.int64)
+        window = self._at(np.minimum(positions, last))
         targets = np.where(positions[:, 1:] <= last, window[:, 1:], self.ignore_index)
         return Batch(torch.from_numpy(window[:, :-1].copy()), torch.from_numpy(targets), ids)
+
+    def _at(self, positions: np.ndarray) -> np.ndarray:
+        if isinstance(self.tokens, np.ndarray):
+            return self.tokens[positions].astype(np.int64)
+        return np.stack(
+            [self.tokens[row[0] : row[-1] + 1].read()[row - row[0]] for row in positions]
+        )
 
     def near(self, device: torch.device) -> "Windows":
         return self
 
 
-class TextConfig(encodings.EncodedFilesConfig):
-    holds_tokens: ClassVar[bool] = True
+@dataclass
+class JoinedWindows:
+    """The windows of several sources, one source after the other."""
 
-    val_fraction: Fraction = 0.1
-    context: Count = 64
-    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
-    vocab_size: Count | None = None
+    parts: Sequence[Windows]
 
-    def load(self, request: DataRequest) -> Data:
-        files = self.split_paths(existing_file)
-        context, vocab_size = self.context, self.vocab_size
-        settings: dict[str, Any] = {"context": context, "token_dtype": self.token_dtype}
-        file_encodings = encodings.FileEncodings(self, request, "text")
-        tokens = {}
-        if files["train"].suffix in TOKEN_SUFFIXES:
-            for split, file in files.items():
-                tokens[split] = read_tokens(file, self.token_dtype, vocab_size)
-            vocab_size = vocab_size or max(int(ids.max()) for ids in tokens.values()) + 1
-        else:
-            texts = {}
-            for split, file in files.items():
-                texts[split] = _read_text(file, partial(file_encodings.choose, split))
-            characters = settings["characters"] = "".join(sorted(set().union(*texts.values())))
-            vocab_size = max(vocab_size or 0, len(characters))
-            for split, text in texts.items():
-                tokens[split] = encode_text(text, characters, str(files[split]))
-        tokens = _cut_from_the_end(tokens, self.split_plan)
-        for split, ids in tokens.items():
-            if len(ids) < 2:
-                source = files.get(split, self.path)
-                raise UsageError(f"{source} is too short: {split} gets {len(ids)} tokens.")
-        splits = {
-            split: Windows(ids, context, request.ignore_index, moving=split == "train")
-            for split, ids in tokens.items()
-        }
-        spec = DataSpec("text", "language_model", [context], vocab_size, encoding=settings)
-        fingerprint = {PATH_KEYS[split]: digest_file(file) for split, file in files.items()}
-        data = Data(dict(splits), spec, fingerprint)
-        data.locate = lambda split, i: f"the {split} text, near token {i * context:,}"
-        file_encodings.record(data)
-        return data
+    @property
+    def in_memory(self) -> bool:
+        return all(part.in_memory for part in self.parts)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def place(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each example's source, and its number there."""
+        starts = torch.tensor([0, *map(len, self.parts)]).cumsum(0)
+        sources = torch.searchsorted(starts, ids.contiguous(), right=True) - 1
+        return sources, ids - starts[sources]
+
+    def fetch(self, ids: Tensor, seed: int) -> Batch:
+        sources, own_ids = self.place(ids)
+        inputs, targets = (ids.new_empty(len(ids), self.parts[0].context) for _ in range(2))
+        for source in sources.unique().tolist():
+            rows = sources == source
+            batch = self.parts[source].fetch(own_ids[rows], seed)
+            inputs[rows], targets[rows] = batch.inputs, batch.targets
+        return Batch(inputs, targets, ids)
+
+    def near(self, device: torch.device) -> "JoinedWindows":
+        return self
 
 
-def _cut_from_the_end(tokens: dict[str, np.ndarray], plan: SplitPlan) -> dict[str, np.ndarray]:
-    """Neighbouring windows are too alike for a random split, so the end is held out."""
-    whole, end = tokens["train"], len(tokens["train"])
-    for split, fraction in (("test", plan.test_fraction), ("val", plan.val_fraction)):
-        if fraction and split not in tokens:
-            start = max(0, int(end - fraction * len(whole)))
-            tokens[split], end = whole[start:end], start
-    tokens["train"] = whole[:end]
-    return {split: tokens[split] for split in ("train", "val", "test") if split in tokens}
+def refuse_too_much_text(paths: Sequence[Path]) -> None:
+    mend = "Tokenise it into .bin or .npy files of ids, which stay on the disk."
+    size = sum(path.stat().st_size for path in paths)
+    refuse_if_too_large(size * BYTES_PER_CHARACTER, f"The text {listed(paths, 2)}", mend)
 
 
-def _read_text(path: Path, encoding_of: Callable[[Path], str]) -> str:
-    mend = "Tokenise it into a .bin or .npy file of ids, which is memory-mapped."
-    refuse_if_too_large(path.stat().st_size * BYTES_PER_CHARACTER, f"The text {path}", mend)
+def read_text(path: Path, encoding_of: Callable[[Path], str]) -> str:
+    refuse_too_much_text([path])
     text = encodings.decode_file(path, encoding_of(path))
     encodings.refuse_nul(text, path)
     return plain_text(text)
 
 
 def read_new_text(path: Path, spec: DataSpec) -> str:
-    return _read_text(path, partial(encodings.new_file_encoding, spec))
+    return read_text(path, partial(encodings.new_file_encoding, spec))
 
 
 def plain_text(text: str) -> str:
@@ -145,29 +131,6 @@ def encode_text(text: str, characters: str, source: str) -> np.ndarray:
     return ids
 
 
-def read_tokens(path: Path, dtype: str, vocab_size: int | None) -> np.ndarray:
-    try:
-        if path.suffix == ".npy":
-            tokens = np.load(path, mmap_mode="r")
-        else:
-            tokens = np.memmap(path, dtype=dtype, mode="r")
-    except (ValueError, EOFError) as error:
-        raise UsageError(
-            f"{path} can't be read as token ids ({error}). For a .bin file, check data.token_dtype."
-        ) from error
-    if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
-        found = f"{tokens.dtype} {tokens.shape}"
-        raise UsageError(f"{path} must be one row of whole numbers, not {found}.")
-    limit = vocab_size or LARGEST_VOCABULARY
-    if tokens.min() < 0 or int(tokens.max()) >= limit:
-        position = int(tokens.argmin() if tokens.min() < 0 else tokens.argmax())
-        raise UsageError(
-            f"{path}: token {position:,} is {tokens[position]}, outside 0 to {limit - 1}. "
-            "Check data.vocab_size and data.token_dtype."
-        )
-    return tokens
-
-
 def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
     """Tokens as text; as numbers if the model learnt from a file of ids."""
     if (characters := encoding.get("characters")) is None:
@@ -175,9 +138,9 @@ def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
     return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)
 
 
-def read_like_training(path: Path, spec: DataSpec) -> np.ndarray:
+def read_like_training(path: Path, spec: DataSpec) -> np.ndarray | TokenFiles:
     if "characters" in spec.encoding:
         return encode_text(read_new_text(path, spec), spec.encoding["characters"], str(path))
-    if path.suffix not in TOKEN_SUFFIXES:
+    if path.suffix not in SUFFIXES:
         raise UsageError(f"This model reads token ids, so {path} must be a .bin or .npy file.")
-    return read_tokens(path, spec.encoding["token_dtype"], spec.outputs)
+    return TokenFiles.open([path], spec.encoding["token_dtype"], spec.outputs)

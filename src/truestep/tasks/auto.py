@@ -7,11 +7,13 @@ from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.tasks.classification import ClassificationConfig
 from truestep.tasks.language_model import LanguageModelConfig
+from truestep.tasks.multilabel import MultilabelConfig
 from truestep.tasks.regression import RegressionConfig
 from truestep.tasks.task_config import TaskConfig
 
 NATURAL_TASKS: dict[str, type[TaskConfig]] = {
     "classification": ClassificationConfig,
+    "multilabel": MultilabelConfig,
     "regression": RegressionConfig,
     "language_model": LanguageModelConfig,
 }

@@ -13,6 +13,7 @@ from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.options import Fraction, NonNegative
 from truestep.tasks.divisor import Divisor
+from truestep.tasks.per_class import area_under_roc, class_details, precision_and_recall
 from truestep.tasks.task_config import TaskConfig
 from truestep.tensors import at_least_float32, main_output
 
@@ -128,26 +129,42 @@ class Classification(CrossEntropy):
         return rows | {"logits": logits} if logits.shape[1] <= MOST_CLASSES_KEPT else rows
 
     def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        counted = rows["labels"] != self.ignore_index
-        labels, guesses = rows["labels"][counted].numpy(), rows["guesses"][counted].numpy()
-        classes = int(max(labels.max(initial=0), guesses.max(initial=0))) + 1
-        actual, guessed, right = (
-            np.bincount(numbers, minlength=classes)
-            for numbers in (labels, guesses, labels[labels == guesses])
-        )
+        labels, guesses, by_class = self._counted(rows)
+        actual, guessed, right = _counts(labels, guesses)
         occurs = actual + guessed > 0  # as scikit-learn does, F1 averages over these
         metrics = {
             "accuracy": _mean(labels == guesses),
             "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
         }
         details: dict[str, Any] = {"examples": len(labels)}
-        if "logits" in rows:
-            # In float64, where confident probabilities don't all round to 1.
-            by_class = rows["logits"][counted].double().softmax(1).T.contiguous().numpy()
+        if by_class is not None:
             metrics["auroc"] = macro_auroc(by_class, labels)
             cells = np.bincount(labels * len(by_class) + guesses, minlength=len(by_class) ** 2)
             details["confusion"] = cells.reshape(len(by_class), -1).tolist()
         return Scores(metrics, details)
+
+    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
+        labels, guesses, by_class = self._counted(rows)
+        counts = _counts(labels, guesses, 0 if by_class is None else len(by_class))
+        details = class_details(*counts)
+        for entry in details["classes"] if by_class is not None else ():
+            entry |= precision_and_recall(by_class[entry["class"]], labels == entry["class"])
+        return details
+
+    def _counted(self, rows: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The labels and guesses that count, and each class's probabilities if they were kept."""
+        counted, by_class = rows["labels"] != self.ignore_index, None
+        if "logits" in rows:
+            # In float64, where confident probabilities don't all round to 1.
+            by_class = rows["logits"][counted].double().softmax(1).T.contiguous().numpy()
+        return rows["labels"][counted].numpy(), rows["guesses"][counted].numpy(), by_class
+
+
+def _counts(labels: np.ndarray, guesses: np.ndarray, classes: int = 0) -> list[np.ndarray]:
+    """Per class: its examples, the guesses of it, and the right ones."""
+    classes = max(classes, int(max(labels.max(initial=0), guesses.max(initial=0))) + 1)
+    kinds = (labels, guesses, labels[labels == guesses])
+    return [np.bincount(numbers, minlength=classes) for numbers in kinds]
 
 
 def _mean(values: Any) -> float:
@@ -155,14 +172,9 @@ def _mean(values: Any) -> float:
 
 
 def macro_auroc(scores_by_class: np.ndarray, labels: np.ndarray) -> float:
-    """Each class against the rest: the chance that its example outscores another, ties as half."""
-    areas = []
-    for number, scores in enumerate(scores_by_class):
-        own, others = scores[labels == number], np.sort(scores[labels != number])
-        if len(own) and len(others):
-            beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-            areas.append(beaten.sum() / (2 * len(own) * len(others)))
-    return _mean(areas)
+    """Each class against the rest."""
+    areas = [area_under_roc(own, labels == number) for number, own in enumerate(scores_by_class)]
+    return _mean([area for area in areas if area is not None])
 
 
 def balanced_weights(labels: np.ndarray, classes: int, ignore_index: int) -> list[float]:

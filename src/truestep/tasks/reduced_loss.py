@@ -13,7 +13,7 @@ from truestep.errors import UsageError
 from truestep.tasks.classification import Classification
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.language_model import LanguageModel
-from truestep.tasks.regression import Regression
+from truestep.tasks.regression import regression_on
 from truestep.tensors import at_least_float32, main_output
 
 
@@ -68,7 +68,7 @@ class ReducedLoss(Task):
         usage, spec = self.usage, self._spec
         ignored = usage.divisor.ignore_index
         if usage.metrics == "regression":
-            return Regression(mean=spec.target_mean, std=spec.target_std)
+            return regression_on(spec)
         if usage.metrics == "language_model":
             return LanguageModel(ignore_index=ignored)
         if usage.metrics == "soft_labels":
@@ -86,11 +86,16 @@ class ReducedLoss(Task):
         return {"misfit": torch.ones(1)}
 
     def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        if self.natural is None or "misfit" in rows:
-            return Scores()
+        return self.natural._score(rows, loss) if self.natural and self._suits(rows) else Scores()
+
+    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
+        return self.natural._details(rows) if self.natural and self._suits(rows) else {}
+
+    def _suits(self, rows: dict[str, Tensor]) -> bool:
+        if "misfit" in rows:
+            return False
         if "labels" in rows:
             labels = rows["labels"][rows["labels"] != self.usage.divisor.ignore_index]
             classes = rows["logits"].shape[1] if "logits" in rows else torch.inf
-            if classes == 1 or ((labels < 0) | (labels >= classes)).any():
-                return Scores()
-        return self.natural._score(rows, loss)
+            return classes != 1 and not ((labels < 0) | (labels >= classes)).any()
+        return True

@@ -1,6 +1,7 @@
 """Squared or absolute error, with metrics in the target's own units."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -33,7 +34,16 @@ class RegressionConfig(TaskConfig):
     loss: Literal["mse", "l1"] = "mse"
 
     def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
-        return Regression(mean=spec.target_mean, std=spec.target_std, **settings)
+        return regression_on(spec, **settings)
+
+
+def regression_on(spec: DataSpec, loss: str = "mse") -> "Regression":
+    mean: Any = spec.target_mean
+    std: Any = spec.target_std
+    if not isinstance(mean, list):
+        return Regression(loss, mean, std)
+    scales = zip(spec.encoding["target"], mean, std, strict=True)
+    return SeveralTargets(loss, {name: Regression(loss, *scale) for name, *scale in scales})
 
 
 class Regression(Task):
@@ -69,3 +79,29 @@ class Regression(Task):
         }
         predicted, actual = (rows["plotted"][:MOST_PLOTTED].T * self.std + self.mean).tolist()
         return Scores(metrics, {"predicted": predicted, "actual": actual})
+
+
+class SeveralTargets(Regression):
+    """Each is scored by itself, in its own units. Only R² can be averaged over them."""
+
+    def __init__(self, loss: str, columns: dict[str, Regression]) -> None:
+        super().__init__(loss)
+        self._columns = columns
+
+    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        predictions, targets = aligned(outputs, batch.targets)
+        rows: dict[str, Tensor] = {}
+        for index, column in enumerate(self._columns.values()):
+            own = column._collect(predictions[:, index], replace(batch, targets=targets[:, index]))
+            rows |= {f"{key} {index}": values for key, values in own.items()}
+        return rows
+
+    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
+        metrics: dict[str, float] = {}
+        details = {}
+        for index, (name, column) in enumerate(self._columns.items()):
+            own = column._score({key: rows[f"{key} {index}"] for key in ("sums", "plotted")}, loss)
+            metrics |= {f"{key}_{name}": value for key, value in own.metrics.items()}
+            details[name] = own.details
+        mean_r2 = sum(metrics[f"r2_{name}"] for name in self._columns) / len(self._columns)
+        return Scores({"r2": mean_r2} | metrics, {"targets": details})

@@ -1,0 +1,2 @@
+# Independent yes-or-no targets; accuracy per label, macro F1 and AUROC.
+name: multilabel

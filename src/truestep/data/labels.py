@@ -1,0 +1,68 @@
+"""The classes of a user's Dataset: their labels, and their names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from truestep.contracts import Examples
+from truestep.data.spec import DataSpec
+from truestep.engine.orders import Permutation
+
+SCAN_BATCH, SAMPLED = 256, 10_000
+MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own
+
+
+def name_classes(spec: DataSpec, dataset: Any, count: int | None) -> None:
+    if spec.task == "language_model":
+        spec.outputs = count
+    elif count is not None and count <= MOST_CLASSES:
+        names = _class_names(dataset)
+        is_named = isinstance(names, Sequence) and len(names) >= count
+        spec.labels = [str(name) for name in (names if is_named else range(count))]
+        spec.outputs = len(spec.labels)
+
+
+def _class_names(dataset: Any) -> Any:
+    """As torchvision's datasets have them, also from inside PyTorch's wrappers."""
+    if hasattr(dataset, "classes"):
+        return dataset.classes
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(_class_names, dataset.datasets)
+        return first if isinstance(first, Sequence) and all(first == o for o in others) else None
+    return _class_names(dataset.dataset) if isinstance(dataset, Subset) else None
+
+
+def _stated_targets(dataset: Any) -> np.ndarray | None:
+    """A label per item, from a `targets` attribute, which saves reading them all."""
+    stated = getattr(dataset, "targets", None)
+    if isinstance(stated, list | Tensor | np.ndarray) and len(stated) == len(dataset):
+        return np.asarray(stated) if np.ndim(stated[0]) == 0 else None
+    if isinstance(dataset, Subset) and (inner := _stated_targets(dataset.dataset)) is not None:
+        return inner[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [part for part in map(_stated_targets, dataset.datasets) if part is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    return None
+
+
+def read_labels(examples: Examples, dataset: Any) -> np.ndarray:
+    """All of them in one row, however many an example has."""
+    if (stated := _stated_targets(dataset)) is not None:
+        first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets
+        if first.tolist() == stated[:8].tolist():  # else a transform changes them
+            return stated
+    chunks = torch.arange(len(examples)).split(SCAN_BATCH)
+    return torch.cat([examples.fetch(ids, 0).targets.flatten().long() for ids in chunks]).numpy()
+
+
+def sampled_labels(examples: Examples) -> np.ndarray:
+    """Of examples from all over a dataset that is too large to read."""
+    ids = torch.from_numpy(
+        Permutation(len(examples), "labels")[np.arange(min(SAMPLED, len(examples)))]
+    )
+    parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(SCAN_BATCH)]
+    return torch.cat(parts).numpy()
