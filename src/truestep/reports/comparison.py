@@ -10,8 +10,9 @@ from typing import Any
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.formatting import counted
 from truestep.keys import show
-from truestep.metric_names import usual_mode
+from truestep.metric_names import is_validation, usual_mode
 from truestep.reports.config_differences import comparable, setting_keys, shown_key
+from truestep.reports.fold_means import FoldMeans
 from truestep.reports.significance import Verdict, interval
 from truestep.reports.versions import held_out_data_differ, mark_objects, mark_versions
 from truestep.storage.runs import Trial
@@ -24,16 +25,25 @@ def score_of(run: Trial, metric: str) -> float | None:
 
 @dataclass
 class Variant:
-    """One setting, and its finished runs, no two of which share both seed and split."""
+    """One setting, and its finished runs, no two of which share seed, split and fold."""
 
     name: str
     values: dict[str, Any]
+    folds: FoldMeans
     runs: list[Trial] = field(default_factory=list)
     diverged: int = 0
 
     def scores(self, metric: str) -> dict[Any, float]:
-        pairs = ((run.replicate, score_of(run, metric)) for run in self.runs)
-        return {replicate: score for replicate, score in pairs if score is not None}
+        return self.folds.of(self.runs, lambda run: score_of(run, metric))
+
+    def describe_runs(self, metric: str) -> str:
+        folds = self.folds.count(self.runs)
+        count = (
+            f"{len(self.scores(metric))} ({counted(folds, 'fold')})"
+            if folds
+            else str(len(self.runs))
+        )
+        return f"{count} and {self.diverged} diverged" if self.diverged else count
 
     def estimate(self, metric: str) -> dict[str, Any]:
         values = list(self.scores(metric).values())
@@ -46,10 +56,12 @@ class Comparison:
     def __init__(self, runs: Sequence[Trial], metric: str | None = None) -> None:
         self.notes: list[str] = []
         self.runs = self._that_have_ended(runs)
+        self.folds = FoldMeans(self.runs)
+        self.notes += [self.folds.explanation()] if self.folds else []
         self.criterion, self.mode = self._criterion(metric)
         self.metric = metric or self.criterion
         self._refuse_unknown(self.metric)
-        counterpart = self.criterion.replace("val/", "test/", 1)
+        counterpart = f"test/{self.criterion.partition('/')[2]}"
         shown = [self.criterion, self.metric if self.metric != self.criterion else counterpart]
         self.columns = [m for m in shown if any(score_of(r, m) is not None for r in self.runs)]
         self.settings = sorted(self._group(), key=self._place)
@@ -69,6 +81,7 @@ class Comparison:
         """The validation score by which settings are chosen, and its direction if it has one."""
         modes = {run.summary.get("monitor", "val/loss"): run.summary for run in self.runs}
         wanted = f"val/{(metric or '').partition('/')[2]}"
+        wanted = metric if metric and is_validation(metric) else wanted
         mode = modes.get(wanted, {}).get("monitor_mode") or usual_mode(wanted)
         if mode and any(score_of(run, wanted) is not None for run in self.runs):
             return wanted, mode
@@ -104,7 +117,7 @@ class Comparison:
         repeated = 0
         for run in sorted(self.runs, key=_started, reverse=True):
             name, values = self._name(run, keys), {key: run.config.get(key) for key in keys}
-            setting = settings.setdefault(name, Variant(name, values))
+            setting = settings.setdefault(name, Variant(name, values, self.folds))
             if run.status == "diverged":
                 setting.diverged += 1
             elif run.replicate in [other.replicate for other in setting.runs]:

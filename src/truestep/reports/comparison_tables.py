@@ -23,9 +23,7 @@ def rows_of(comparison: Comparison) -> list[list[str]]:
     rows = [["setting", "runs", *comparison.columns]]
     decimals = [_decimals(comparison, metric) for metric in comparison.columns]
     for setting in comparison.settings:
-        count = str(len(setting.runs)) + f" and {setting.diverged} diverged" * bool(
-            setting.diverged
-        )
+        count = setting.describe_runs(comparison.criterion)
         estimates = map(setting.estimate, comparison.columns)
         rows.append([setting.name, count, *map(_spelled, estimates, decimals)])
     return rows
@@ -123,6 +121,7 @@ def _as_json(comparison: Comparison) -> str:
     settings = [
         _entry(comparison, setting)
         | {"diverged": setting.diverged, "values": setting.values}
+        | ({"folds": setting.folds.count(setting.runs)} if setting.folds else {})
         | {"metrics": {metric: setting.estimate(metric) for metric in comparison.columns}}
         | {"runs": [run.name for run in setting.runs]}
         for setting in comparison.settings

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truestep.keys import show, with_exponent_read
-from truestep.storage.runs import REPLICATE_KEYS, Trial
+from truestep.storage.runs import SEED_KEYS, Trial, replicate_keys
 
 # These change speed or logging. The schema says the same, but needs torch; a test compares them.
 FREE_KEYS = {"device", "report", "resume", "data.num_workers"} | {
@@ -55,7 +55,8 @@ def comparable(value: Any) -> str:
 
 def setting_keys(runs: Sequence[Trial]) -> list[str]:
     """Those that make another experiment, and don't just follow the seed or the split."""
-    keys = [key for key in differing_keys(runs) if key not in REPLICATE_KEYS]
+    averaged = replicate_keys(any(run.has_folds for run in runs))
+    keys = [key for key in differing_keys(runs) if key not in averaged]
     if any(run.config.get("debug.name") == "overfit" for run in runs):
         return [key for key in keys if key == "debug.name" or _sets_apart(key, runs)]
     return [key for key in keys if _sets_apart(key, runs)]
@@ -63,7 +64,7 @@ def setting_keys(runs: Sequence[Trial]) -> list[str]:
 
 def _sets_apart(key: str, runs: Sequence[Trial]) -> bool:
     having = [run for run in runs if key in run.config]
-    follows = [all(run.config[key] == run.value(one) for run in having) for one in REPLICATE_KEYS]
+    follows = [all(run.config[key] == run.value(one) for run in having) for one in SEED_KEYS]
     is_interpolated = all(
         "${" in run.setting(key) and "seed}" in run.setting(key) for run in having
     )

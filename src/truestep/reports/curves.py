@@ -48,6 +48,7 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure, Axes]:
     figure = Figure((HALF_WIDTH, HEIGHT))
+    title, x_label, y_label = (short(text, 70) for text in (title, x_label, y_label))
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     if x_label == "update":
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
@@ -84,9 +85,10 @@ def _mark_best(axes: Axes, step: int | None) -> None:
 
 def loss_figure(curves: Mapping[str, Curve], best_step: int | None, name: str = "loss") -> Figure:
     figure, axes = new_axes("Loss" if name == "loss" else f"Loss: {short(name, 40)}", short(name))
-    for key, label in ((f"train/{name}", "training"), (f"val/{name}", "validation")):
-        if key in curves:
-            draw(axes, curves[key], label=label)
+    splits = [key.partition("/")[0] for key in curves if key.partition("/")[2] == name]
+    for split in sorted(splits, key=lambda split: split != "train")[: len(COLOURS)]:
+        label = {"train": "training", "val": "validation"}.get(split, split)
+        draw(axes, curves[f"{split}/{name}"], label=short(label, 30))
     _mark_best(axes, best_step)
     log_scale_if_wide(axes)
     axes.legend()
@@ -94,10 +96,10 @@ def loss_figure(curves: Mapping[str, Curve], best_step: int | None, name: str = 
 
 
 def metrics_figure(curves: Mapping[str, Curve], keys: list[str], best_step: int | None) -> Figure:
-    names = [key.removeprefix("val/") for key in keys]
+    names = [key.partition("/")[2] for key in keys]
     figure, axes = new_axes("Validation metrics", ", ".join(names))
     for key, style in zip(keys, ("-", "--", "-."), strict=False):  # they may lie on each other
-        draw(axes, curves[key], label=key, linestyle=style)
+        draw(axes, curves[key], label=short(key, 40), linestyle=style)
     _mark_best(axes, best_step)
     axes.legend()
     return figure

@@ -7,6 +7,7 @@ from typing import Any
 
 from truestep.formatting import counted, number
 from truestep.keys import show
+from truestep.reports.fold_means import folds_won
 from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
 from truestep.reports.significance import Verdict
 from truestep.reports.versions import held_out_data_differ
@@ -25,7 +26,14 @@ def findings(ranking: Ranking) -> list[str]:
     if ranking.best is None:
         how = " without diverging" * any(setting.diverged for setting in ranking.settings)
         return [f"No setting has finished{how}, so none is best.", *sentences]
-    about_best = (lead_and_noise, on_the_edge, clipping_dominates, suitable_clip, still_improving)
+    about_best = (
+        lead_and_noise,
+        about_folds,
+        on_the_edge,
+        clipping_dominates,
+        suitable_clip,
+        still_improving,
+    )
     return [sentence for find in about_best for sentence in find(ranking, ranking.best)] + sentences
 
 
@@ -38,6 +46,13 @@ def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
         yield str(Verdict.of({s.label: s.signed_scores(ranking.sign) for s in ranking.ranked}))
 
 
+def about_folds(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if ranking.folds:
+        others = ranking.ranked[1].finished if len(ranking.ranked) > 1 else []
+        won = folds_won(best.finished, others, lambda one: ranking.sign * one.best[ranking.monitor])
+        yield ranking.folds.explanation() + won
+
+
 def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
     for key, (low, high) in ranking.early_stopping.get("edges", {}).items():
         if is_number(value := best.values.get(key)) and not low <= value <= high:
@@ -47,7 +62,7 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
         numbers = [v for v in tried if is_number(v)]
         tried = [v for v in tried if v != "auto"]
         is_on_edge = is_number(value) and value in (tried[0], tried[-1])
-        if len(numbers) < 2 or not is_on_edge or key.endswith("seed"):
+        if len(numbers) < 2 or not is_on_edge or key.endswith(("seed", "data.folds")):
             continue
         if value == numbers[0]:
             side, neighbour = "lowest", numbers[1]

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
-from matplotlib import rcsetup
+from matplotlib import font_manager, rcsetup
 from matplotlib.figure import Figure
 
 from truestep.storage import files
@@ -46,6 +48,9 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
 )
 
+_numbers: dict[str, int] = {}  # of the words on this page that the pictures' font lacks
+_in_this_figure: dict[str, None] = {}
+
 
 @dataclass
 class Picture:
@@ -69,6 +74,9 @@ class Gallery:
                 file.write(png.getvalue())
         data = base64.b64encode(png.getvalue()).decode()
         wide = figure.get_figwidth() > 1.3 * HALF_WIDTH
+        if key := ", ".join(f"[{_numbers[word]}] {word}" for word in _in_this_figure):
+            caption = f"{caption} Key: {key}."
+        _in_this_figure.clear()
         self.pictures.append(Picture(name, caption, data, wide))
         figure.clear()
 
@@ -78,12 +86,28 @@ def drawing(folder: Path | None) -> Iterator[Gallery]:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it announces its font cache
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # missing glyphs, overflow in a diverged run's axes
+        _numbers.clear()
+        _in_this_figure.clear()
         yield Gallery(folder)
 
 
 def short(label: object, most: int = 18) -> str:
-    text = " ".join(str(label).split())
+    """For a picture. What its font can't draw gets a number, which the caption explains."""
+    pieces = []
+    for can_be_drawn, characters in groupby(" ".join(str(label).split()), _can_be_drawn):
+        word = "".join(characters)
+        if not can_be_drawn:
+            _in_this_figure[word] = None
+            word = f"[{_numbers.setdefault(word, len(_numbers) + 1)}]"
+        pieces.append(word)
+    text = "".join(pieces)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+@cache
+def _can_be_drawn(character: str) -> bool:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return font.get_char_index(ord(character)) != 0
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -1,4 +1,4 @@
-"""A sweep's trials as settings, ranked. Trials that differ only in their seed are one setting."""
+"""A sweep's trials as settings, ranked. Trials that differ only in seed or fold are one setting."""
 
 import csv
 import io
@@ -6,16 +6,17 @@ import math
 import shlex
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from truestep.formatting import as_cell, nearby, number
 from truestep.keys import key_of, show
 from truestep.reports.config_differences import comparable
+from truestep.reports.fold_means import FoldMeans
 from truestep.reports.versions import mark_versions
 from truestep.storage.files import write_text
-from truestep.storage.runs import REPLICATE_KEYS, Trial
+from truestep.storage.runs import Trial, replicate_keys
 from truestep.storage.sweep_folder import SweepFolder
 
 RATE, CLIP = "optimizer.lr", "trainer.clip_norm"
@@ -27,21 +28,25 @@ class Setting:
     trials: list[Trial]
     monitor: str
     wanted: frozenset[tuple[Any, ...]] = frozenset()  # seeds and splits that only finalists get
+    folds: FoldMeans = field(default_factory=FoldMeans)
 
     @cached_property
     def finished(self) -> list[Trial]:
         scored = [trial for trial in self.trials if trial.best.get(self.monitor) is not None]
         return [trial for trial in scored if trial.status == "finished"]
 
-    @property
+    @cached_property
     def scores(self) -> list[float]:
-        return [trial.best[self.monitor] for trial in self.finished]
+        """One for each seed and split."""
+        if not self.folds:
+            return [trial.best[self.monitor] for trial in self.finished]
+        return list(self.signed_scores(1).values())
 
     def signed_scores(self, sign: int) -> dict[Any, float]:
-        return {trial.replicate: sign * trial.best[self.monitor] for trial in self.finished}
+        return self.folds.of(self.finished, lambda trial: sign * trial.best[self.monitor])
 
     def test_mean(self, key: str) -> float:
-        scores = [trial.test[key] for trial in self.finished if trial.test.get(key) is not None]
+        scores = self.folds.of(self.finished, lambda trial: trial.test.get(key)).values()
         return statistics.fmean(scores) if scores else math.nan
 
     @property
@@ -64,16 +69,18 @@ class Setting:
 
     @property
     def is_ranked(self) -> bool:
-        return bool(self.finished) and not (self.diverged or self.missing)
+        return bool(self.scores) and not (self.diverged or self.missing)
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self.scores) if self.finished else math.nan
+        """While it lacks folds, and so has no rank, that of the ones it has."""
+        scores = self.scores or [trial.best[self.monitor] for trial in self.finished]
+        return statistics.fmean(scores) if scores else math.nan
 
     @property
     def spread(self) -> float:
         """The standard deviation over seeds."""
-        return statistics.stdev(self.scores) if len(self.finished) > 1 else math.nan
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else math.nan
 
     @property
     def label(self) -> str:
@@ -86,7 +93,7 @@ class Setting:
             return f"stopped at step {self.stopped[0].summary['step']:,}"
         others = Counter(trial.status for trial in self.trials if trial.status != "finished")
         if not others and not self.is_ranked and self.finished:
-            return "got no more seeds"
+            return "got no more seeds" if self.scores else "lacks folds"
         return ", ".join(f"{count} {status}" for status, count in others.items())
 
     def logged(self, key: str) -> list[list[tuple[int, float]]]:
@@ -122,7 +129,8 @@ class Ranking:
         self.columns = folder.swept_keys(self.trials)
         self.versions = mark_versions(self.trials)  # a sentence for the code, and for the data
         self.columns += self.versions
-        self.keys = [key for key in self.columns if key not in REPLICATE_KEYS]
+        self.folds = FoldMeans(self.trials)
+        self.keys = [key for key in self.columns if key not in replicate_keys(bool(self.folds))]
         monitors: set[tuple[str, str]] = {
             (trial.summary["monitor"], trial.summary["monitor_mode"])
             for trial in self.trials
@@ -136,7 +144,8 @@ class Ranking:
         for trial in self.trials:
             values = {key: trial.value(key) for key in self.keys}
             setting = by_values.setdefault(
-                comparable(list(values.values())), Setting(values, [], self.monitor)
+                comparable(list(values.values())),
+                Setting(values, [], self.monitor, folds=self.folds),
             )
             setting.trials.append(trial)
         self.settings, self.ranked = list(by_values.values()), list[Setting]()
@@ -180,8 +189,10 @@ class Ranking:
     def rows(self) -> list[list[str]]:
         """The ranked table, with its header."""
         rows = [["rank", *self.keys, self.monitor, "spread", "seeds", "note"]]
+        rows[0][-1:-1] = ["folds"] if self.folds else []
         for place, setting in enumerate(self.settings, start=1):
-            scores = [number(setting.mean), number(setting.spread), str(len(setting.finished))]
+            scores = [number(setting.mean), number(setting.spread), str(len(setting.scores))]
+            scores += [str(self.folds.count(setting.finished))] if self.folds else []
             values = map(show, setting.values.values())
             rows.append(
                 [str(place) if place <= len(self.ranked) else "–", *values, *scores, setting.note]

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.formatting import metrics_rows
+from truestep.formatting import describe_sizes, metrics_rows
 from truestep.keys import show
-from truestep.reports import curves, instruments, predictions
-from truestep.reports.page import Gallery, drawing, write_page
+from truestep.reports import classes, curves, instruments, predictions
+from truestep.reports.page import COLOURS, Gallery, drawing, write_page
 from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
-MOST_EARLIER_SAMPLES = 5
+MOST_EARLIER_SAMPLES, MOST_TARGETS = 5, 6
 TARGET_UNITS = ("val/rmse", "val/mae")
 
 
@@ -30,7 +30,8 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any] | None = None) 
         if logged.keys() & {"train/loss", "val/loss"}:
             caption = "The training loss is the mean over the updates between two log lines."
             gallery.add("loss", curves.loss_figure(logged, best_step), caption)
-        _add_curves(gallery, logged, best_step, _clip_limits(config, changes))
+        _add_metrics(gallery, logged, best_step, summary.get("monitor"))
+        _add_curves(gallery, logged, _clip_limits(config, changes))
         _add_predictions(gallery, final, data)
         _add_instruments(gallery, folder.step_details("layers"), profile)
     write_page(
@@ -42,6 +43,8 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any] | None = None) 
         scores=metrics_rows(summary),
         pictures=gallery.pictures,
         final=final,
+        classes=_classes(final, data),
+        sizes=describe_sizes(data.get("sizes", {})),
         samples=_samples(folder, final),
         profile=profile,
         starts=starts,
@@ -84,11 +87,8 @@ def _add_regions(
         )
 
 
-def _add_curves(
-    gallery: Gallery,
-    logged: dict[str, curves.Curve],
-    best_step: int | None,
-    limits: list[tuple[int, Any]],
+def _add_metrics(
+    gallery: Gallery, logged: dict[str, curves.Curve], best_step: int | None, monitor: str | None
 ) -> None:
     terms = [key.removeprefix("train/") for key in logged if key.startswith("train/")]
     for index, name in enumerate([name for name in terms if name != "loss"], start=1):
@@ -96,12 +96,27 @@ def _add_curves(
         gallery.add(f"term_{index}", curves.loss_figure(logged, best_step, name), caption)
     grouped = (*(f"val/{name}" for name in terms), "val/loss", *SHARES, *TARGET_UNITS)
     groups = [[key for key in keys if key in logged] for keys in (SHARES, TARGET_UNITS)]
+    targets = [key.removeprefix("val/rmse_") for key in logged if key.startswith("val/rmse_")]
+    targets = [name for name in targets if f"val/r2_{name}" in logged]
+    groups += [[f"val/rmse_{name}", f"val/mae_{name}"] for name in targets[:MOST_TARGETS]]
+    grouped += tuple(f"val/{kind}_{name}" for name in targets for kind in ("rmse", "mae", "r2"))
     groups += [[key] for key in logged if key.startswith("val/") and key not in grouped]
+    if (
+        monitor in logged
+        and not monitor.endswith("/loss")
+        and not any(monitor in keys for keys in groups)
+    ):
+        groups.append([monitor])
     for index, keys in enumerate(filter(None, groups)):
-        has_units = keys[0] in TARGET_UNITS
+        has_units = keys[0].startswith(TARGET_UNITS)
         caption = "In the target's own units." if has_units else "Over the whole validation split."
         name = f"metrics_{index + 1}" if index else "metrics"
         gallery.add(name, curves.metrics_figure(logged, keys, best_step), caption)
+
+
+def _add_curves(
+    gallery: Gallery, logged: dict[str, curves.Curve], limits: list[tuple[int, Any]]
+) -> None:
     if "lr" in logged:
         caption = "The rate that each logged update used."
         gallery.add("learning_rate", curves.rate_figure(logged), caption)
@@ -119,12 +134,34 @@ def _clip_limits(config: Mapping[str, Any], changes: list[dict[str, Any]]) -> li
     return [(0, first), *((change["step"], change["new"]) for change in changes)]
 
 
+def _split_of(final: Mapping[str, Any]) -> str:
+    return "validation" if final.get("split") == "val" else "test"
+
+
+def _classes(final: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any] | None:
+    if "classes" not in final:
+        return None
+    labels, split = data.get("labels") or [], _split_of(final)
+    rows = classes.class_rows(final["classes"], labels)
+    return {"split": split, "rows": rows, "remarks": classes.remarks(final, labels, split)}
+
+
 def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    split = "validation" if final.get("split") == "val" else "test"
+    split = _split_of(final)
     caption = f"The best checkpoint on the {split} split."
     if "confusion" in final:
         figure = predictions.confusion_figure(final["confusion"], data.get("labels") or [], split)
         gallery.add("confusion_matrix", figure, f"{caption} The numbers count examples.")
+    if curved := [entry for entry in final.get("classes", ()) if "recall" in entry]:
+        figure = classes.precision_recall_figure(curved, data.get("labels") or [], split)
+        which = (
+            "Each class" if len(curved) <= len(COLOURS) else f"The {len(COLOURS)} rarest classes"
+        )
+        about = f"{which} against the rest, with the average precision in brackets."
+        gallery.add("precision_recall", figure, f"{caption} {about}")
+    for index, name in enumerate(list(final.get("targets", ()))[:MOST_TARGETS], start=1):
+        figure = predictions.scatter_figure(final["targets"][name], name, split)
+        gallery.add(f"predicted_against_actual_{index}", figure, caption)
     if "predicted" in final:
         figure = predictions.scatter_figure(final, data.get("target") or "target", split)
         gallery.add("predicted_against_actual", figure, caption)

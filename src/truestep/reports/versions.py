@@ -70,14 +70,14 @@ def _is_used(own_file: str, run: Trial) -> bool:
     """Of truestep's own files, a run uses all but the options that it doesn't choose."""
     choices = run.record.get("hydra", {}).get("runtime", {}).get("choices", {})
     chosen = tuple(f"/{group}/{option}.yaml" for group, option in choices.items())
-    return own_file.endswith((".py", "conf/config.yaml", "conf/data_keys.yaml", *chosen))
+    return own_file.endswith((".py", "conf/config.yaml", "_keys.yaml", *chosen))
 
 
 def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
     """The data that a flat config asks for, with its paths as they were typed in `directory`."""
     free = {"data.num_workers"}
     if config.get("data.name") not in ("spiral", "custom"):  # files are the same for any split
-        free.add("data.split_seed")
+        free |= {"data.split_seed", "data.folds", "data.fold", "data.sampler", "data.order_by"}
     asked = {
         key: show(value).removeprefix(f"{directory}/")
         for key, value in config.items()
@@ -138,4 +138,4 @@ def _held_out(run: Trial) -> str:
     fingerprint = run.fingerprint or {}
     digests = fingerprint.get("the dataset", "").rpartition("] ")[2].split()  # one for each split
     source = digests[1:] or fingerprint.get("data.val_path") or fingerprint
-    return repr([source, run.config.get("data.target")])
+    return repr([source, *(run.config.get(f"data.{key}") for key in ("target", "order_by"))])

@@ -10,10 +10,15 @@ from typing import Any
 
 from truestep.errors import UsageError
 from truestep.formatting import nearby
-from truestep.keys import flatten, key_of, quoted, show
+from truestep.keys import OWN_KEYS, flatten, key_of, quoted, show
 from truestep.storage.run_folder import RunFolder, first_start
 
-REPLICATE_KEYS = ("seed", "data.split_seed")  # runs that differ only in these are one setting
+SEED_KEYS = ("seed", "data.split_seed")
+
+
+def replicate_keys(has_folds: bool) -> tuple[str, ...]:
+    """Runs that differ only in these are one setting. A lone `data.fold` is a user's argument."""
+    return (*SEED_KEYS, "data.fold") if has_folds else SEED_KEYS
 
 
 @dataclass
@@ -41,7 +46,11 @@ class Trial:
     @property
     def replicate(self) -> tuple[Any, ...]:
         """What tells it from the other runs of its setting."""
-        return tuple(self.value(key) for key in REPLICATE_KEYS)
+        return tuple(self.value(key) for key in replicate_keys(self.has_folds))
+
+    @property
+    def has_folds(self) -> bool:
+        return self.value("data.folds") is not None
 
     @property
     def first_start(self) -> dict[str, Any]:
@@ -97,6 +106,7 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
     try:
         record, summary = folder.record(), folder.current_summary()
         config = flatten(folder.settings()) if folder.config_file.is_file() else {}
+        config.pop(f"data.{OWN_KEYS}", None)
     except UsageError as problem:
         record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}
     return Trial(name, folder, overrides or record.get("overrides", []), summary, config, record)

@@ -43,6 +43,6 @@ class SweepFolder:
         """Also keys that differ only because the sweep was started again with another value."""
         typed = dict.fromkeys(key_of(override) for trial in trials for override in trial.overrides)
         differing = [key for key in typed if len({trial.setting(key) for trial in trials}) > 1]
-        operational = ("report", "code", "logger", "checkpoint", "trainer.max_minutes")
+        operational = ("report", "code", "logger", "checkpoint", "trainer.max_minutes", "data._own")
         differing = [key for key in differing if not key.startswith(operational)]
         return list(dict.fromkeys([*self.plan()["swept"], *differing]))

@@ -14,12 +14,12 @@ from itertools import takewhile
 from truestep.config.sweeper_settings import HalvingSettings
 from truestep.environment import is_main_rank
 from truestep.formatting import counted, nearby
-from truestep.keys import key_of
+from truestep.keys import flatten, key_of
 from truestep.run.job import Job
 from truestep.run.pausing import NOT_PAUSED
 from truestep.run.process_group import as_on_main_rank
 from truestep.storage.run_folder import RunFolder
-from truestep.storage.runs import REPLICATE_KEYS
+from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.standing import END, UNKNOWN, Standing, standing_of
 
@@ -35,9 +35,18 @@ class Candidate:
     results: list[Standing] = field(default_factory=list)  # of the trials that have finished
     is_broken: bool = False  # one of its trials diverged or failed
 
-    def seeds(self) -> set[tuple[int, int]]:
-        """Each with the seed of its split."""
-        return {(job.config.seed, job.config.data.split_seed) for job in self.jobs}
+    def seeds(self) -> set[tuple[int, ...]]:
+        """Each with the seed of its split, and its fold if there are folds."""
+        return {tuple(_replicate(job).values()) for job in self.jobs}
+
+
+def _replicate(job: Job) -> dict[str, int]:
+    config = flatten(job.config.plain())
+    return {
+        key: config[key]
+        for key in replicate_keys(config.get("data.folds") is not None)
+        if key in config
+    }
 
 
 class Halving:
@@ -150,10 +159,11 @@ def _by_mean_result(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def candidates_in(jobs: Sequence[Job]) -> list[Candidate]:
-    """Trials that differ only in their seed or split are one."""
+    """Trials that differ only in their seed, split or fold are one."""
     found: dict[tuple[str, ...], Candidate] = {}
     for job in {job.folder: job for job in jobs}.values():
-        setting = tuple(one for one in job.overrides if key_of(one) not in REPLICATE_KEYS)
+        replicate = _replicate(job)
+        setting = tuple(one for one in job.overrides if key_of(one) not in replicate)
         found.setdefault(setting, Candidate([])).jobs.append(job)
     return list(found.values())
 

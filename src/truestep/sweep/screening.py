@@ -32,7 +32,7 @@ def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation:
     for job in sorted(readable, key=lambda job: repr(job.config.data)):  # so each is read once
         with blaming(job.label):
             data = components.load_data(job.config, cached=True)
-            if needs_validation and "val" not in data.splits:
+            if needs_validation and not data.validation_sets():
                 raise UsageError(NO_VALIDATION)
             job.config.task.settings(data)
             components.training_plan(job.config, data)

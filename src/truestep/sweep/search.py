@@ -14,14 +14,14 @@ import optuna
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
-from truestep.config.compose import Composer
+from truestep.config.compose import Composer, unresolved
 from truestep.config.sweeper_settings import SearchSettings
 from truestep.console import say
 from truestep.environment import is_main_rank
 from truestep.errors import UsageError
 from truestep.keys import key_of
 from truestep.run.job import Job
-from truestep.storage.runs import REPLICATE_KEYS
+from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.grid import checked_jobs, grid_of
 from truestep.sweep.halving import Candidate, Halving
@@ -48,7 +48,8 @@ class Search:
                 f"{optuna.__version__}, which Hydra's own plugin installs. Upgrade it."
             )
         self._sweep, self._master, self._settings = sweep, master, settings
-        searched = [one for one in overrides if _is_searched(one)]
+        averaged = replicate_keys(unresolved(master).get("data.folds") is not None)
+        searched = [one for one in overrides if _is_searched(one, averaged)]
         if not searched:
             raise UsageError(
                 "hydra/sweeper=search has nothing to search over. Give it a space, such as "
@@ -58,7 +59,7 @@ class Search:
             raise UsageError(f"{one.input_line}: seeds are averaged over, so list them: 0,1,2.")
         self._space = list(map(dimension_of, searched))
         self._order = [override.get_key_element() for override in overrides]
-        self._seeds = grid_of(composer, [one for one in overrides if not _is_searched(one)])
+        self._seeds = grid_of(composer, [one for one in overrides if one not in searched])
         self._known: dict[tuple[str, ...], Candidate] = {}
 
     def sample_jobs(self) -> list[Job]:
@@ -122,9 +123,9 @@ class Search:
         return self._known.setdefault(tuple(point.values()), Candidate(jobs))
 
 
-def _is_searched(override: Override) -> bool:
-    """Seeds and splits are averaged over. To search them would only find a lucky one."""
-    return override.is_sweep_override() and key_of(override.key_or_group) not in REPLICATE_KEYS
+def _is_searched(override: Override, averaged: tuple[str, ...]) -> bool:
+    """Seeds, splits and folds are averaged over. To search them would only find a lucky one."""
+    return override.is_sweep_override() and key_of(override.key_or_group) not in averaged
 
 
 def _tell(study: optuna.Study, trial: optuna.Trial, candidate: Candidate | None) -> None:
