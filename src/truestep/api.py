@@ -17,6 +17,7 @@ from truestep.contracts import Observer, Task
 from truestep.data.user_dataset import CustomDataConfig
 from truestep.environment import expanded, is_launched, world_size
 from truestep.errors import UsageError
+from truestep.metric_names import is_validation
 from truestep.run.final_test import load_scored_state
 from truestep.run.given_objects import give, name_of
 from truestep.run.job import Job
@@ -44,7 +45,7 @@ class Result:
 def fit(
     model: nn.Module,
     train: Dataset[Any],
-    val: Dataset[Any] | None = None,
+    val: Dataset[Any] | Mapping[str, Dataset[Any]] | None = None,
     test: Dataset[Any] | None = None,
     *,
     task: Task | Callable[[Any, Any], Tensor] | None = None,
@@ -58,6 +59,7 @@ def fit(
 ) -> Result:
     """Train `model` in place. After a finished run it holds the best checkpoint's weights.
 
+    `val` may map `val` and further names `val_NAME` to datasets.
     `settings` takes the command line's keys, as in {"optimizer": "sgd", "trainer.clip_norm": None}.
     The same call with the same `folder` resumes an interrupted run.
     """
@@ -76,7 +78,10 @@ def fit(
     if config.code == "saved":
         raise UsageError("fit runs the objects that it is given, so it can't take saved code.")
     config.code = None
-    give(config, "data", {"train": train, "val": val, "test": test})
+    held_out = val if isinstance(val, Mapping) else {"val": val}
+    if not all(map(is_validation, held_out)):
+        raise UsageError(f"val has the keys {list(held_out)}; it takes val and val_NAME.")
+    give(config, "data", {"train": train, **held_out, "test": test})
     give(config, "model", model)
     if task is not None:
         give(config, "task", task)

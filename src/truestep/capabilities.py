@@ -20,7 +20,7 @@ def own_memory(device: torch.device) -> int:
 @cache
 def has_streams(device: torch.device) -> bool:
     """Whether a copy to it, from pinned memory, can overlap with its work."""
-    return device.type != "cpu" and hasattr(torch.get_device_module(device), "current_stream")
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "current_stream")
 
 
 @cache

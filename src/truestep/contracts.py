@@ -101,6 +101,10 @@ class Task:
         """Those metrics, from the rows of all batches and ranks."""
         return Scores()
 
+    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
+        """For the report alone, and too costly for every evaluation."""
+        return {}
+
 
 @dataclass
 class Scores:

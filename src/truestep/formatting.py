@@ -1,6 +1,7 @@
 """Numbers and tables as both the terminal and the pages show them."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,11 @@ from typing import Any
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def describe_sizes(sizes: Mapping[str, int | None]) -> str:
+    parts = [f"{size:,} {name}" if size else f"a stream for {name}" for name, size in sizes.items()]
+    return ", ".join(parts)
 
 
 def nearby(path: Path) -> Path:
@@ -26,10 +32,12 @@ def number(value: Any) -> str:
 def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     """A header, then a row for each set of scores that the run has."""
     best = summary.get("best") or {}
+    further = dict.fromkeys(key.partition("/")[0] for key in best if key.startswith("val_"))
     sets = {
         "training, last": ("train/", summary.get("last") or {}),
         "validation, last": ("val/", summary.get("last") or {}),
         f"validation, best (step {best.get('step') or 0:,})": ("val/", best),
+        **{f"{split}, at that step": (f"{split}/", best) for split in further},
         "test, best checkpoint": ("test/", summary.get("test") or {}),
     }
     scores = {
@@ -50,4 +58,5 @@ def as_cell(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+    is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell)
+    return f"'{cell}" if is_formula and not is_number else cell

@@ -5,6 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+# Under data=custom these may also be arguments of the user's function. The ones that are
+# truestep's, since they were typed without a +, are listed under OWN_KEYS.
+SAMPLING_KEYS = ("data.folds", "data.fold", "data.sampler")
+OWN_KEYS = "_own_keys_"
+
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}

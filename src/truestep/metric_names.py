@@ -1,4 +1,4 @@
-"""Which way is better, as far as a metric's name says."""
+"""What a metric's name says: its split, and which way is better."""
 
 from typing import Literal
 
@@ -7,7 +7,15 @@ HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall
 
 
 def usual_mode(metric: str) -> Literal["min", "max"] | None:
-    words = set(metric.partition("/")[2].lower().split("_"))
+    first, *others = metric.partition("/")[2].lower().split("_")
+    # What follows in r2_error is the name of a target.
+    words = {first} if first == "r2" else {first, *others}
     if words & LOWER_IS_BETTER:
         return "min"
     return "max" if words & HIGHER_IS_BETTER else None
+
+
+def is_validation(name: str) -> bool:
+    """Of a split, such as val or val_shifted, or of one of its metrics."""
+    split = name.partition("/")[0]
+    return split == "val" or split.startswith("val_")

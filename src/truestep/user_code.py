@@ -165,3 +165,13 @@ def _open_parameters(
             hint = did_you_mean(name, named)
             raise UsageError(f"{group}.{name}: {who} takes no such argument.{hint}")
     return {name: parameter for name, parameter in named.items() if name not in taken}
+
+
+def takes(make: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(make).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    except ValueError:  # some built-in classes have no signature
+        return True
+    return True

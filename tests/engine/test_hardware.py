@@ -13,6 +13,7 @@ CPU = torch.device("cpu")
 def test_cuda_then_mps_then_cpu(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: bool(mps))
     monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
     assert hardware.choose_device("auto").type == chosen

@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, predict):
         command.add_argument("--device", type=_device, default="auto", help="default: auto")
 
-    evaluate.add_argument("--split", choices=["val", "test"], help="default: val; for --data, test")
+    evaluate.add_argument("--split", help="val, test or val_NAME; default: val; for --data, test")
     evaluate.add_argument("--data", metavar="FILE", type=Path, help="labelled data to score")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 

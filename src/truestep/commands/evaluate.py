@@ -10,12 +10,14 @@ from truestep.console import say, table_text
 from truestep.contracts import Examples
 from truestep.data.paths import existing_path
 from truestep.data.spec import DataSpec
+from truestep.data.streams.examples import size_of
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.formatting import counted, number
 from truestep.inference.inputs import labelled_examples
+from truestep.metric_names import is_validation
 from truestep.run.components import load_data
 from truestep.run.loaders import evaluation_loader
 from truestep.run.saved_run import open_saved_run
@@ -38,6 +40,8 @@ def evaluate(
 ) -> None:
     data = data and existing_path(str(data), "--data").absolute()
     split = split or ("test" if data else "val")
+    if not (split == "test" or is_validation(split)):
+        raise UsageError(f"--split must be val, test or val_NAME, not {split}.")
     with open_saved_run(run, checkpoint, device, code) as (trained, config, saved):
         if data:
             ignore_index = config.task.data_request().ignore_index
@@ -55,7 +59,8 @@ def evaluate(
     if json:
         say(strict_json(metrics))
     else:
-        say(f"The checkpoint of step {saved['step']:,}, on {counted(len(examples), 'example')}:")
+        size = counted(size_of(examples) or 0, "example")
+        say(f"The checkpoint of step {saved['step']:,}, on {size}:")
         say(table_text(list(metrics), [list(map(number, metrics.values()))]))
 
 
@@ -95,5 +100,5 @@ def _own_split(config: Config, spec: DataSpec, fingerprint: dict[str, str], spli
     if data.fingerprint != fingerprint:
         raise UsageError(f"The run's data has changed, so its {split} split is unknown. {mend}")
     if split not in data.splits:
-        raise UsageError(f"This run has no {split} split. {mend}")
+        raise UsageError(f"This run has no {split} split, only {listed(list(data.splits))}. {mend}")
     return data.splits[split]

@@ -18,7 +18,7 @@ from truestep.console import say
 from truestep.environment import is_main_rank, world_size
 from truestep.errors import UsageError
 from truestep.formatting import nearby
-from truestep.keys import key_of, quoted
+from truestep.keys import OWN_KEYS, key_of, quoted
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.signals import StopRequest
 from truestep.snapshot.code_copy import CodeCopy, saved_options
@@ -47,6 +47,9 @@ def multirun(
     asked = _asked_code(master, overrides)
     if asked == "saved":
         composer.prefer(saved_options(folder))
+        master = composer.compose(overrides, RunMode.MULTIRUN)
+    if all_folds := _all_folds(master):
+        overrides.append(all_folds)
         master = composer.compose(overrides, RunMode.MULTIRUN)
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
@@ -85,6 +88,20 @@ def multirun(
         if is_main_rank() and not stop:  # which is in a hurry
             report()
         return _conclude(sweep, command, is_cut_short=is_cut_short)
+
+
+def _all_folds(master: DictConfig) -> str | None:
+    """The override that sweeps over them, if there are folds and none is chosen."""
+    written = unresolved(master)
+    swept = [*typed_overrides(master), *(master.hydra.sweeper.get("params") or ())]
+    is_chosen = written.get("data.fold") is not None or "data.fold" in map(key_of, swept)
+    is_custom = "data._target_" in written
+    if is_chosen or (is_custom and "folds" not in written.get(f"data.{OWN_KEYS}", ())):
+        return None
+    folds = OmegaConf.select(master, "data.folds", throw_on_resolution_failure=False)
+    if type(folds) is not int or folds < 2:
+        return None
+    return f"{'++' if is_custom else ''}data.fold={','.join(map(str, range(folds)))}"
 
 
 def _asked_code(master: DictConfig, overrides: list[str]) -> str | None:

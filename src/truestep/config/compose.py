@@ -36,7 +36,7 @@ from truestep.config.mistakes import (
 from truestep.config.registry import GROUPS
 from truestep.environment import importing_for_good, quieten_torch
 from truestep.errors import UsageError, did_you_mean
-from truestep.keys import flatten, key_of, quoted
+from truestep.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
@@ -71,7 +71,28 @@ class Composer:
         tidied = [self._parsable(override) for override in overrides]
         keys = {key_of(override) for override in tidied}
         implied = [g for g in GROUPS if f"{g}._target_" in keys and "custom" in GROUPS[g]]
-        return [f"{group}=custom" for group in implied if group not in keys] + tidied
+        tidied = [f"{group}=custom" for group in implied if group not in keys] + tidied
+        return tidied if "resume" in keys else self._with_own_keys(tidied)
+
+    def _with_own_keys(self, overrides: list[str]) -> list[str]:
+        """Under data=custom, a key that is set without + and isn't the user's is truestep's."""
+        typed = [one for one in overrides if one.partition("=")[0] in SAMPLING_KEYS]
+        if not typed:
+            return overrides
+        others = [one for one in overrides if one not in typed]
+        data = _as_written(self.compose(others, RunMode.MULTIRUN)).get("data") or {}
+        added = {key_of(one) for one in others}
+        own = [
+            one
+            for one in typed
+            if key_of(one)[len("data.") :] not in data and key_of(one) not in added
+        ]
+        if "_target_" not in data or not own:
+            return overrides
+        names = {key_of(one).removeprefix("data.") for one in own}
+        names |= {"fold"} if "folds" in names and "fold" not in data else set()
+        mark = f"++data.{OWN_KEYS}=[{','.join(sorted(names))}]"
+        return [*(f"++{one}" if one in own else one for one in overrides), mark]
 
     def _parsable(self, override: str) -> str:
         key, equals, value = override.partition("=")

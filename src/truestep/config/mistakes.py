@@ -52,7 +52,9 @@ def _written(file: str) -> dict[str, Any]:
 def _option_keys(group: str, name: str) -> list[str]:
     written = _written(f"{group}/{name}")
     keys = list(written.get(group, written))  # a file for the whole config nests them
-    return [*keys, *_written("data_keys")] if group == "data" else keys
+    if group != "data":
+        return keys
+    return [*keys, *_written("data_keys"), *(() if name == "custom" else _written("sampling_keys"))]
 
 
 def _run_keys() -> list[str]:

@@ -13,7 +13,7 @@ GROUPS = {
         "npz": "data.npz:NpzConfig",
         "idx": "data.idx:IdxConfig",
         "images": "data.images:ImagesConfig",
-        "text": "data.text:TextConfig",
+        "text": "data.corpus:TextConfig",
         "custom": "data.user_dataset:CustomDataConfig",
     },
     "model": {
@@ -26,6 +26,7 @@ GROUPS = {
     "task": {
         "auto": "tasks.auto:AutoTaskConfig",
         "classification": "tasks.classification:ClassificationConfig",
+        "multilabel": "tasks.multilabel:MultilabelConfig",
         "regression": "tasks.regression:RegressionConfig",
         "language_model": "tasks.language_model:LanguageModelConfig",
         "model_loss": "tasks.model_loss:ModelLossConfig",

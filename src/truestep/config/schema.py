@@ -15,7 +15,7 @@ from truestep.engine.ranks import DistributedConfig
 from truestep.environment import DEVICE_NAME
 from truestep.errors import UsageError, did_you_mean, missing_extra
 from truestep.keys import flatten, show
-from truestep.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, usual_mode
+from truestep.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, is_validation, usual_mode
 from truestep.models.model_config import ModelConfig
 from truestep.observers.debug_config import DebugConfig
 from truestep.observers.loggers import LoggerConfig
@@ -70,7 +70,7 @@ class TrainerConfig(Section):
     def chosen_monitor_mode(self) -> Literal["min", "max"]:
         if self.monitor is None:
             return "min"
-        if not self.monitor.startswith("val/"):
+        if not (is_validation(self.monitor) and "/" in self.monitor):
             name = self.monitor.rpartition("/")[2]
             raise UsageError(f"trainer.monitor must be a validation metric, such as val/{name}.")
         if self.monitor_mode != "auto":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import Batch
-from truestep.data.examples import ArrayExamples, unwrapped
+from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
 from truestep.diagnose.probe import Finding, Probe
 from truestep.tasks.classification import CrossEntropy
 from truestep.tensors import all_finite, is_dense, tensors_in
@@ -16,7 +16,8 @@ MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the 
 
 
 def _sample_ids(probe: Probe, split: str) -> Tensor:
-    is_array = isinstance(unwrapped(probe.data.splits[split]), ArrayExamples)
+    examples = probe.data.splits[split]
+    is_array = isinstance(unwrapped(examples), ArrayExamples) and not is_made_on_demand(examples)
     return probe.spread_ids(MOST_IN_MEMORY if is_array else MOST_FETCHED, split)
 
 
@@ -69,7 +70,7 @@ def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
     for example in _sample_ids(probe, split).tolist():
         if isinstance(examples, ArrayExamples):
             row = example if examples.rows is None else int(examples.rows[example])
-            yield example, np.asarray(examples.inputs[row]).ravel()
+            yield example, np.asarray(examples.inputs[np.array([row])]).ravel()
         else:
             tensors = tensors_in(examples.fetch(torch.tensor([example]), 0).inputs)
             flat = [tensor.double().flatten() for tensor in tensors if is_dense(tensor)]
@@ -128,3 +129,7 @@ def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
             f"It gives the target away: the target explains {shares.max():.1%} of its variance.",
             "If it isn't known before the target is, leave it out (data.drop).",
         )
+
+
+def cautions_of_the_reader(probe: Probe) -> Iterator[Finding]:
+    return (Finding("warning", *caution) for caution in probe.data.cautions)

@@ -124,6 +124,9 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
             needs=[gradients, logits],
         ),
         Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
+        Stage(
+            "The reading and the split suit the data", [data_checks.cautions_of_the_reader(probe)]
+        ),
         Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
         Stage(
             "The model can't read its targets",

@@ -12,7 +12,7 @@ from truestep.diagnose import (
     model_checks,
     state_checks,
 )
-from truestep.diagnose.data_checks import values_in_batch
+from truestep.diagnose.data_checks import cautions_of_the_reader, values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.input_checks import inputs_reach_the_model
 from truestep.diagnose.probe import Probe, tolerantly
@@ -47,9 +47,9 @@ CHEAP_CHECKS = (
 def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> list[str]:
     """Raises on what would make training pointless, and returns the rest as warnings."""
     state_checks.refuse_unloadable_state(probe)  # as the first save would
+    warnings = list(map(str, cautions_of_the_reader(probe)))  # which are known by now
     if not with_checks:
-        return []
-    warnings = []
+        return warnings
     for check in CHEAP_CHECKS:
         for finding in tolerantly(check(probe)):
             if finding.severity == "fatal":
@@ -66,7 +66,8 @@ def _try_validation(probe: Probe, monitor: str | None) -> None:
     try:
         names = validation_metrics(probe, [probe.batch()])
         if monitor and monitor not in names and hooks_of(probe.task).score:
-            split = "val" if "val" in probe.data.splits else "train"  # a name may need all of it
+            split = monitor.partition("/")[0]  # a name may need all of it
+            split = split if split in probe.data.splits else "train"
             names = validation_metrics(probe, probe.batches(len(probe.data.splits[split]), split))
     except UsageError:
         raise
@@ -86,7 +87,12 @@ def validation_metrics(probe: Probe, batches: Iterable[Batch]) -> list[str]:
         accumulator = Accumulator(probe.task, probe.model)
         for batch in batches:
             accumulator.add(probe.outputs(batch), batch)
-        return list(accumulator.finalise([accumulator.state()], "val").metrics)
+        names = [
+            key.partition("/")[2] for key in accumulator.finalise([accumulator.state()], "").metrics
+        ]
+    return [
+        f"{split}/{name}" for split in probe.data.validation_sets() or ["val"] for name in names
+    ]
 
 
 def warn_if_loss_is_too_good(probe: Probe) -> None:

@@ -47,7 +47,7 @@ def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path
     if _holds_images(path, spec):
         if not (files := images.image_files(path) if path.is_dir() else [path]):
             raise UsageError(f"{path} holds no images.")
-        x = images.read_images(files, spec.input_shape or [])
+        x = images.read_images(images.as_names(files), spec.input_shape or [])
     else:
         x = _as_trained(_read_array(path, spec), str(path), spec)
     return _examples(x, torch.zeros(len(x)), spec), files

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from truestep.contracts import Batch
 from truestep.data import text
+from truestep.data.spec import DataSpec
 from truestep.errors import UsageError, did_you_mean, listed
+from truestep.formatting import as_cell
 from truestep.inference.trained_model import TrainedModel
 from truestep.randomness import new_generator
 from truestep.storage.files import atomic_write, write_text
@@ -60,7 +62,8 @@ def write_array(path: Path, values: Tensor) -> None:
 def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
     with atomic_write(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        csv.writer(lines).writerows([columns, *zip(*columns.values(), strict=True)])
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        csv.writer(lines).writerows(map(as_cell, row) for row in rows)
         lines.detach()
 
 
@@ -74,8 +77,16 @@ def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
 def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]:
     """In the data's own labels or units."""
     spec = trained.spec
+    if spec.task == "multilabel":
+        return _answers(spec, outputs.double().reshape(len(outputs), -1).sigmoid())
     if spec.labels is None or outputs[0].numel() == 1:
-        return numbered_columns("prediction", outputs.double() * spec.target_std + spec.target_mean)
+        std, mean = (
+            outputs.new_tensor(v, dtype=torch.float64) for v in (spec.target_std, spec.target_mean)
+        )
+        values = outputs.double() * std + mean
+        if isinstance(names := spec.encoding.get("target"), list):
+            return {f"prediction_{n}": c for n, c in zip(names, values.T.tolist(), strict=True)}
+        return numbered_columns("prediction", values)
     if outputs.ndim != 2:
         shape = list(outputs.shape)
         raise UsageError(f"Outputs of shape {shape} don't fit a table. Write a .npy file.")
@@ -83,6 +94,16 @@ def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]
     chances = zip(labels, outputs.double().softmax(1).T.tolist(), strict=True)
     predictions = [labels[number] for number in outputs.argmax(1).tolist()]
     return {"prediction": predictions} | {f"probability_{label}": c for label, c in chances}
+
+
+def _answers(spec: DataSpec, chances: Tensor) -> dict[str, Any]:
+    labels = spec.labels or []
+    answers = spec.encoding.get("answers") or [[0, 1]] * len(labels)
+    predictions, probabilities = {}, {}
+    for label, words, column in zip(labels, answers, chances.T.tolist(), strict=True):
+        predictions[f"prediction_{label}"] = [words[chance > 0.5] for chance in column]
+        probabilities[f"probability_{label}"] = column
+    return predictions | probabilities
 
 
 def prompt_tokens(prompt: str, trained: TrainedModel) -> list[int]:

@@ -40,5 +40,7 @@ class OverfitConfig(DebugConfig):
         return replace(
             data,
             splits={"train": batch, "val": batch},
+            order=None,
+            val_is_pooled=False,
             locate=lambda _split, example: data.locate("train", int(ids[example])),
         )

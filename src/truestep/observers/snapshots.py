@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.contracts import Batch, Observer
+from truestep.data.fingerprint import evenly_spaced
 from truestep.data.spec import Data
 from truestep.data.text import spell
 from truestep.engine.evaluation import scoring
@@ -52,7 +53,7 @@ def snapshots_for(
     has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
     if has_logits and data.spec.input_shape == [2]:
         train = data.splits["train"]
-        points = train.fetch(torch.linspace(0, len(train) - 1, MOST_POINTS).long().unique(), 0)
+        points = train.fetch(evenly_spaced(len(train), MOST_POINTS), 0)
         is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
         if is_plane and points.targets.ndim == 1:
             side = min(GRID_SIDE, math.isqrt(affordable // (len(MOMENTS) + 2)))

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from truestep import randomness
 from truestep.config.schema import Config
 from truestep.contracts import Task
+from truestep.data.balancing import balance
 from truestep.data.examples import with_casts
-from truestep.data.spec import Data, DataSpec
+from truestep.data.spec import Caution, Data, DataSpec
 from truestep.diagnose.calibration import calibrate
 from truestep.diagnose.gradient_checks import refuse_unsound_recomputation
 from truestep.diagnose.probe import TYPICAL_SIZE, Probe
@@ -26,7 +27,7 @@ from truestep.diagnose.task_checks import (
 )
 from truestep.engine.distributed import REPLICAS
 from truestep.engine.ema import Ema
-from truestep.engine.evaluation import Evaluator
+from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
 from truestep.engine.left_out import parameter_digests
 from truestep.engine.loop import Trainer
@@ -43,12 +44,13 @@ from truestep.modules import restore_modes
 from truestep.optim.scheduler_config import TrainingPlan
 from truestep.options import CustomOption
 from truestep.randomness import CPU
-from truestep.run.loaders import evaluation_loader, largest_pass, new_loader, training_stream
+from truestep.run.loaders import evaluation_loader, largest_pass, training_loader, training_stream
 from truestep.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
 FEWEST_COMPARED = 4
+EPOCHS_WITHOUT_A_LENGTH = 10  # for what is done once an epoch, such as evaluating
 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
 
@@ -66,6 +68,14 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     train = data.splits["train"]
     data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
     data.spec.reading_version = request.reading_version
+    sampling = config.data.sampling()
+    if sampling.folds:
+        data.notes.append(f"validating on fold {sampling.fold}, of 0 to {sampling.folds - 1}")
+    if sampling.sampler:
+        balance(data, request.ignore_index, shuffles=config.data.shuffle)
+        if getattr(config.task, "class_weights", None) == "balanced":
+            evidence = "With data.sampler=balanced too, rare classes are favoured twice."
+            data.cautions.append(Caution("task.class_weights", evidence, "Choose one of the two."))
     if stored:
         data.spec.loss_usage, data.spec.collates_whole = stored.loss_usage, stored.collates_whole
         data = with_casts(data, stored.casts)
@@ -207,18 +217,13 @@ def build_trainer(
     typical_loss: float = 0.0,
 ) -> Trainer:
     settings, plan = config.trainer, training_plan(config, data)
-    stream = training_stream(config, data)
-    loader = new_loader(config, data.spec, task, data.splits["train"], stream, model.ranks)
+    loader = training_loader(config, data, task, model.ranks, stop)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
     schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
     _refuse_misfit_optimizer(optimizer, task, ema)
-    validation = None
-    if "val" in data.splits:
-        val_loader = evaluation_loader(config, data.spec, task, data.splits["val"], model.ranks)
-        cleanup.callback(val_loader.close)
-        validation = Evaluator("val", model, task, val_loader, ema or schedule_free, stop)
-    elif settings.patience or config.scheduler.name == "plateau":
+    validation = _validation(config, data, model, task, ema or schedule_free, cleanup, stop)
+    if not validation and (settings.patience or config.scheduler.name == "plateau"):
         raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
     return Trainer(
         model=model,
@@ -242,6 +247,30 @@ def build_trainer(
     )
 
 
+def _validation(
+    config: Config,
+    data: Data,
+    model: Replica,
+    task: Task,
+    average: Average | None,
+    cleanup: ExitStack,
+    stop: StopRequest,
+) -> Evaluator | None:
+    names, monitor = data.validation_sets(), config.trainer.monitor
+    if not names:
+        return None
+    if monitor and monitor.partition("/")[0] not in names:
+        raise UsageError(
+            f"trainer.monitor={monitor} is not measured in this run, whose validation sets are "
+            f"{listed(names)}."
+        )
+    loaders = {}
+    for name in names[1:] if data.val_is_pooled else names:
+        loaders[name] = evaluation_loader(config, data.spec, task, data.splits[name], model.ranks)
+        cleanup.callback(loaders[name].close)
+    return Evaluator(names[0], model, task, loaders.pop(names[0], None), average, stop, loaders)
+
+
 def _refuse_misfit_optimizer(optimizer: Optimizer, task: Task, ema: Ema | None) -> None:
     name, is_schedule_free = type(optimizer).__name__, has_modes(type(optimizer))
     if is_schedule_free and ema:
@@ -259,6 +288,10 @@ def _refuse_misfit_optimizer(optimizer: Optimizer, task: Task, ema: Ema | None) 
 def training_plan(config: Config, data: Data) -> TrainingPlan:
     settings, lr = config.trainer, config.optimizer.lr
     steps_per_epoch = training_stream(config, data).batches_per_epoch
+    if steps_per_epoch is None:
+        if settings.max_steps is None:
+            raise UsageError("The train stream has no length, so the run needs trainer.max_steps.")
+        steps_per_epoch = math.ceil(settings.max_steps / EPOCHS_WITHOUT_A_LENGTH)
     total_steps = settings.max_steps or settings.epochs * steps_per_epoch
     config.scheduler.check_fits(lr, total_steps)
     return TrainingPlan(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())

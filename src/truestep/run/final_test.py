@@ -16,6 +16,7 @@ from truestep.engine.left_out import fill_in
 from truestep.engine.loop import Trainer
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica
+from truestep.metric_names import is_validation
 from truestep.observers.snapshots import Snapshots
 from truestep.run.components import new_model
 from truestep.run.loaders import evaluation_loader
@@ -39,7 +40,7 @@ def test_best_checkpoint(
     if trainer.best.step is None or trainer.validation is None:  # nothing to choose by
         if trainer.best.monitor is None:
             latest = trainer.history.latest
-            trainer.best.scores = {key: latest[key] for key in latest if key.startswith("val/")}
+            trainer.best.scores = {key: latest[key] for key in latest if is_validation(key)}
         elif trainer.validation:
             log.warning(f"{trainer.best.monitor} was never a number: the last weights are tested.")
         trainer.best.step = trainer.history.step
@@ -63,7 +64,7 @@ def test_best_checkpoint(
         loader = evaluation_loader(config, data.spec, trainer.task, data.splits[split], ranks)
         with closing(loader):
             evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
-            scores = evaluator.score(*moment_of(best))
+            scores = evaluator.score(*moment_of(best), in_detail=True)
         details |= scores.details | {"split": split}
         metrics = scores.metrics if split == "test" else {}
     for observer in recorder.observers:

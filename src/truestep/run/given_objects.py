@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from truestep.config.schema import Config
 from truestep.errors import UsageError
+from truestep.keys import SAMPLING_KEYS
 from truestep.options import CustomOption
 from truestep.snapshot.discovery import is_users_module
 from truestep.snapshot.meaning import meaning_of
@@ -34,8 +35,9 @@ def name_of(thing: Any) -> str:
 
 def give(config: Config, group: str, made: Any) -> None:
     option = getattr(config, group)
-    if not isinstance(option, CustomOption) or option.model_extra:
-        key = f"{group}.{next(iter(option.model_extra))}" if option.model_extra else group
+    idle = [name for name in option.model_extra or () if f"{group}.{name}" not in SAMPLING_KEYS]
+    if not isinstance(option, CustomOption) or idle:
+        key = f"{group}.{idle[0]}" if idle else group
         raise UsageError(f"settings: {key} has no meaning here, since the {group} is an argument.")
     option.give(made)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from truestep import user_code
 from truestep.config.schema import Config
@@ -18,6 +19,7 @@ from truestep.contracts import Examples, Task
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import CastExamples
 from truestep.data.paths import existing_path
+from truestep.data.streams.examples import open_stream, reading
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.hardware import global_switches
 from truestep.engine.ranks import Ranks
@@ -135,12 +137,14 @@ class LoadedRun:
         if spec.kind == "table" and in_memory.is_table(dataset, spec):
             return in_memory.table_examples(dataset, spec, ignore_index)
         is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
+        reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
+        if isinstance(dataset, IterableDataset):
+            reader = reading(*open_stream(dataset, "test", None), reader)
+        elif not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
             raise UsageError(
                 f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
-                "examples in it, a table, or the path of a labelled file."
+                "examples in it, an IterableDataset, a table, or the path of a labelled file."
             )
-        reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
         reader.inputs_as, reader.reading_version = (
             spec.encoding.get("inputs_as"),
             spec.reading_version,

@@ -1,29 +1,74 @@
 """A run's loaders, and the sizes of their batches and passes."""
 
+import logging
 import math
+import time
+from typing import Any
 
 from truestep.config.schema import Config
 from truestep.contracts import Examples, Task
+from truestep.data.examples import usual_workers
 from truestep.data.memory_maps import send_by_name
 from truestep.data.spec import Data, DataSpec
+from truestep.data.streams.batches import StreamedBatches
+from truestep.data.streams.examples import size_of, stream_of
 from truestep.engine.loader import Loader
+from truestep.engine.orders import LazilyShuffled
 from truestep.engine.ranks import Ranks
-from truestep.engine.stream import BatchStream, Layout
+from truestep.engine.stream import Batches, BatchStream, Layout, Replaying
 from truestep.errors import UsageError
+from truestep.signals import StopRequest
 
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 5
 CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
 EVALUATION_BATCHES = 4  # training batches in one of evaluation, while that stays small
 MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's batch size is used
 
 
-def training_stream(config: Config, data: Data) -> BatchStream:
-    size, batch_size = len(data.splits["train"]), config.trainer.batch_size
-    if config.data.drop_last and batch_size > size:
+def training_stream(config: Config, data: Data) -> Batches:
+    examples, settings = data.splits["train"], config.data
+    size, batch_size = size_of(examples), config.trainer.batch_size
+    if settings.drop_last and size is not None and batch_size > size:
         raise UsageError(
             f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, "
             f"and there are {size} training examples."
         )
-    return BatchStream(size, batch_size, config.seed, config.data.shuffle, config.data.drop_last)
+    if stream := stream_of(examples):
+        return StreamedBatches(stream, examples, batch_size, config.seed, settings.drop_last)
+    batches = BatchStream(
+        len(examples), batch_size, config.seed, settings.shuffle, settings.drop_last
+    )
+    if data.order:
+        batches.order = data.order(config.seed)
+    elif data.spec.has_lazy_order and settings.shuffle:
+        batches.order = LazilyShuffled(len(examples), config.seed)
+    return batches
+
+
+def training_loader(
+    config: Config, data: Data, task: Task, ranks: Ranks, stop: StopRequest
+) -> Loader:
+    examples, batches = data.splits["train"], training_stream(config, data)
+    return _new_loader(
+        config, data.spec, task, examples, batches, ranks, on_replay=ReplayProgress(ranks, stop)
+    )
+
+
+class ReplayProgress:
+    """Collective, since all ranks replay the same."""
+
+    def __init__(self, ranks: Ranks, stop: StopRequest) -> None:
+        self._ranks, self._stop, self._last_line = ranks, stop, 0.0
+
+    def __call__(self, replaying: Replaying) -> None:
+        done, total = replaying
+        if done in (0, total) or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info(f"Replaying the stream: {done:,} of {total:,} examples.")
+        if self._ranks.any(bool(self._stop))[0]:
+            raise self._stop.interruption()
 
 
 def evaluation_loader(
@@ -33,8 +78,10 @@ def evaluation_loader(
     size = _evaluation_batch_size(config, spec, ranks)
     if task.compares_examples:  # its loss depends on how many there are
         size = config.trainer.batch_size
-    stream = BatchStream(len(examples), size, endless=False)
-    return new_loader(config, spec, task, examples, stream, ranks)
+    batches: Batches = BatchStream(len(examples), size, endless=False)
+    if stream := stream_of(examples):
+        batches = StreamedBatches(stream, examples, size, endless=False)
+    return _new_loader(config, spec, task, examples, batches, ranks)
 
 
 def largest_evaluation_pass(config: Config, spec: DataSpec, ranks: Ranks) -> int:
@@ -61,16 +108,18 @@ def largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
 
 
-def new_loader(
+def _new_loader(
     config: Config,
     spec: DataSpec,
     task: Task,
     examples: Examples,
-    stream: BatchStream,
+    stream: Batches,
     ranks: Ranks,
+    **options: Any,
 ) -> Loader:
     limit = config.trainer.micro_batch_size
-    if config.data.num_workers:
+    workers = config.data.num_workers or usual_workers(examples)
+    if workers:
         send_by_name()
     return Loader(
         examples,
@@ -82,8 +131,9 @@ def new_loader(
             config.trainer.virtual_ranks,
         ),
         ranks.device,
-        workers=config.data.num_workers,
+        workers=workers,
         may_shrink=limit == "auto",
         collates_whole=spec.collates_whole,
         keeps_whole=task.compares_examples,
+        **options,
     )

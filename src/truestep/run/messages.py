@@ -9,9 +9,10 @@ from torch.optim import LBFGS
 from truestep.config.changes import Change
 from truestep.console import table_text
 from truestep.data.spec import Data
+from truestep.data.streams.examples import size_of
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
-from truestep.formatting import counted, metrics_rows
+from truestep.formatting import counted, describe_sizes, metrics_rows
 from truestep.keys import show
 from truestep.run.job import Job
 from truestep.run.start import Start
@@ -60,11 +61,11 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
     parameters = sum(p.numel() for p in model.bare.parameters())
     trainable = sum(p.numel() for p in model.trainable.values())
     frozen = f" ({trainable:,} trainable)" if trainable < parameters else ""
-    epochs = trainer.total_steps / trainer.loader.stream.batches_per_epoch
-    length = "1 epoch" if epochs == 1 else f"{epochs:.4g} epochs"
-    updates = (
-        f"{counted(trainer.total_steps, 'update')} ({length}, batch {config.trainer.batch_size})"
-    )
+    length = f"batch {config.trainer.batch_size}"
+    if per_epoch := trainer.loader.stream.batches_per_epoch:
+        epochs = trainer.total_steps / per_epoch
+        length = f"1 epoch, {length}" if epochs == 1 else f"{epochs:.4g} epochs, {length}"
+    updates = f"{counted(trainer.total_steps, 'update')} ({length})"
     optimizer = f"{config.optimizer.label} at {config.optimizer.lr:g}"
     if trainer.closure_use:
         optimizer += " with a closure"
@@ -72,7 +73,7 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
         optimizer += " with train() and eval()"
     if config.trainer.virtual_ranks:
         place += f", {counted(config.trainer.virtual_ranks, 'virtual rank')}"
-    sizes = ", ".join(f"{len(examples):,} {name}" for name, examples in data.splits.items())
+    sizes = describe_sizes({name: size_of(examples) for name, examples in data.splits.items()})
     task = data.spec.task.replace("_", " ")
     if config.task.name in ("custom", "model_loss"):
         task = f"task {config.task.label}"

@@ -8,6 +8,7 @@ from truestep.diagnose.state_checks import RESUME_DIFFERS
 from truestep.engine.loop import Trainer
 from truestep.errors import Interrupted, UsageError
 from truestep.formatting import number
+from truestep.metric_names import is_validation
 from truestep.run.job import Job
 from truestep.run.recorder import Recorder
 from truestep.storage.run_folder import pause_step
@@ -40,6 +41,6 @@ def end_paused(trainer: Trainer, recorder: Recorder) -> dict[str, Any]:
             scores = trainer.validation.score(step, trainer.total_steps).metrics
     except Interrupted as interruption:
         return recorder.end("interrupted", str(interruption))
-    recorder.write_details(f"pauses/{step}", {k: v for k, v in scores.items() if "val/" in k})
+    recorder.write_details(f"pauses/{step}", {k: v for k, v in scores.items() if is_validation(k)})
     score = f"{trainer.best.monitor} {number(scores.get(trainer.best.monitor or ''))}"
     return recorder.end("stopped", f"At step {step:,} of {trainer.total_steps:,}, with {score}.")

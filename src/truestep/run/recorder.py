@@ -11,6 +11,7 @@ import torch
 from truestep.console import LogHandler
 from truestep.contracts import Observer
 from truestep.data.spec import Data
+from truestep.data.streams.examples import size_of
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.exchange import announced
 from truestep.engine.history import Best, History
@@ -132,7 +133,7 @@ class Recorder(Observer):
         step = trainer.history.step
         record = self._record(start, step)
         record["data"] = {
-            "sizes": {name: len(examples) for name, examples in data.splits.items()},
+            "sizes": {name: size_of(examples) for name, examples in data.splits.items()},
             "fingerprint": data.fingerprint,
             "reading_version": data.spec.reading_version,
             "task": data.spec.task,

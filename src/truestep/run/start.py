@@ -44,7 +44,10 @@ class Start:
 
     def check_data(self, fingerprint: dict[str, str], ranks: Ranks) -> None:
         if any(other != fingerprint for other in ranks.gather(fingerprint)):
-            raise UsageError("The ranks have read different data. Give every node the same files.")
+            raise UsageError(
+                "The ranks have read different data. Give every node the same files, and don't "
+                "split a dataset or a stream by rank: truestep shares out each batch."
+            )
         earlier = self.checkpoint["data"] if self.checkpoint else fingerprint
         self.refuse_changed_data(differing_sources(earlier, fingerprint))
 

@@ -138,7 +138,8 @@ def is_users_module(name: str | None) -> bool:
 
 def _is_users(path: Path) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return not (is_installed or path.is_relative_to(STANDARD_LIBRARY))
+    is_generated = path.name == "_remote_module_non_scriptable.py"  # by torch 2.9, on import
+    return not (is_installed or is_generated or path.is_relative_to(STANDARD_LIBRARY))
 
 
 def checkout_of(run: Path, began: Path, config: Mapping[str, Any]) -> Path:
