@@ -157,6 +157,11 @@ def test_folds_in_time_train_on_all_that_came_before():
     assert spans == [[(0, end - 1), (end, end + 19), (80, 99)] for end in (20, 40, 60)]
 
 
+def test_each_split_gets_a_moment_while_there_are_enough():
+    cut = SplitPlan(0.15, None, 0).cut_by_time(np.repeat([7, 8, 9], 10))
+    assert [rows.tolist() for rows in cut.values()] == np.arange(30).reshape(3, 10).tolist()
+
+
 SHUFFLED = RANDOM.permutation(200)
 SERIES = {
     "dates": {"day": DAYS, "x": X, "y": WALK},

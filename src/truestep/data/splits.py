@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -107,26 +106,18 @@ class SplitPlan:
         A fold validates on one block, and trains on all earlier ones.
         """
         fractions = self.fractions(given)
-        before_test = 1 - fractions.get("test", 0.0)
-        ends = {"train": before_test - fractions.get("val", 0.0)}
+        shares = [1 - sum(fractions.values()), *fractions.values()]
         if self.folds:
-            block = before_test / (self.folds + 1)
-            ends = {"train": (self.fold + 1) * block, "val": (self.fold + 2) * block}
-        elif "val" in fractions:
-            ends["val"] = before_test
-        _, moment, counts = np.unique(times, return_inverse=True, return_counts=True)
-        middle = ((np.cumsum(counts) - counts / 2) / len(times))[moment]
-        spans = dict(zip(ends, pairwise([0.0, *ends.values()]), strict=True))
-        spans |= {"test": (before_test, 1.0)} if "test" in fractions else {}
-        rows = {
-            name: np.flatnonzero((a < middle) & (middle <= b)) for name, (a, b) in spans.items()
-        }
-        for name in (name for name in rows if not len(rows[name])):
-            raise UsageError(
-                f"data.order_by has {counted(len(counts), 'different value')}, which leaves no row "
-                f"for the {name} split. Name a finer column, or change the splits' sizes."
-            )
-        return rows
+            shares = [(1 - fractions.get("test", 0)) / (self.folds + 1)] * (self.folds + 1)
+            shares += [fractions["test"]] if "test" in fractions else []
+        blocks = _blocks_in_time(times, shares)
+        if not self.folds:
+            return {
+                name: np.flatnonzero(blocks == i) for i, name in enumerate(["train", *fractions])
+            }
+        chosen = {"train": blocks <= self.fold, "val": blocks == self.fold + 1}
+        chosen |= {"test": blocks > self.folds} if "test" in fractions else {}
+        return {name: np.flatnonzero(is_own) for name, is_own in chosen.items()}
 
     def _at_random(
         self, fractions: dict[str, float], strata: np.ndarray, groups: np.ndarray | None
@@ -161,6 +152,21 @@ class SplitPlan:
             homes[spare[picked]] = number
             spare = np.delete(spare, picked)
         return homes
+
+
+def _blocks_in_time(times: np.ndarray, shares: list[float]) -> np.ndarray:
+    """Each row's block. Each block has at least one moment, and about its share of the rows."""
+    _, moments, counts = np.unique(times, return_inverse=True, return_counts=True)
+    if len(counts) < len(shares):
+        raise UsageError(
+            f"data.order_by has {counted(len(counts), 'different value')}, too few to cut into "
+            f"{len(shares)} parts. Name a finer column."
+        )
+    middles, starts = (np.cumsum(counts) - counts / 2) / len(times), [0]
+    for block, share_before in enumerate(np.cumsum(shares[:-1]), start=1):
+        wanted = max(starts[-1] + 1, int(np.searchsorted(middles, share_before)))
+        starts.append(min(wanted, len(counts) - (len(shares) - block)))
+    return np.searchsorted(starts, moments, "right") - 1
 
 
 def _strata(targets: np.ndarray | None, size: int) -> np.ndarray:
