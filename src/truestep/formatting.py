@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+MOST_COLUMNS = 7
+
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
@@ -30,7 +32,7 @@ def number(value: Any) -> str:
 
 
 def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
-    """A header, then a row for each set of scores that the run has."""
+    """A header, then a row for each set of scores; with many metrics, for each of those."""
     best = summary.get("best") or {}
     further = dict.fromkeys(key.partition("/")[0] for key in best if key.startswith("val_"))
     sets = {
@@ -50,7 +52,8 @@ def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
         for label, values in scores.items()
         if values
     ]
-    return [["", *names], *rows]
+    table = [["", *names], *rows]
+    return table if len(names) <= MOST_COLUMNS else list(map(list, zip(*table, strict=True)))
 
 
 def as_cell(cell: Any) -> Any:

@@ -48,7 +48,7 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure, Axes]:
     figure = Figure((HALF_WIDTH, HEIGHT))
-    title, x_label, y_label = (short(text, 70) for text in (title, x_label, y_label))
+    title, x_label, y_label = short(title, 60), short(x_label, 60), short(y_label, 40)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     if x_label == "update":
         axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
