@@ -87,7 +87,7 @@ def test_a_sweep_with_a_trial_that_fails(cluster, train):
         *common, "+model.at=0,9", "seed=0,1", "hydra.launcher.array_parallelism=2"
     )
     result = finish(process)
-    script = next(Path("sweep/.submitit").rglob("*_submission.sh")).read_text()
+    script = next(Path("sweep/.submitit").glob(".submission_file_*.sh")).read_text()
     assert re.search(r"(?m)^srun .*--cpus-per-task=\d", script)
     with Path("sweep/sweep.csv").open() as file:
         rows = list(csv.DictReader(file))
