@@ -1,5 +1,5 @@
-# Your own code, which returns a map-style Dataset, or a mapping with train and any of val and test.
-# Keys added with + are its arguments.
+# Your own code, which returns a Dataset, or a mapping with train and any of val, test and val_NAME.
+# Keys added with + are its arguments. folds, fold and sampler can be set too, without a +.
 defaults: [/data_keys@_here_, _self_]
 _target_: null # module.name
 collate: null # module.function that makes a batch from a list of items
