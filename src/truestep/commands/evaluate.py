@@ -10,7 +10,7 @@ from truestep.console import say, table_text
 from truestep.contracts import Examples
 from truestep.data.paths import existing_path
 from truestep.data.spec import DataSpec
-from truestep.data.streams.examples import size_of
+from truestep.data.streams.as_split import size_of
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.ranks import Ranks
 from truestep.engine.replica import Replica

@@ -17,7 +17,7 @@ from truestep.data.fingerprint import fingerprint, sample_of
 from truestep.data.labels import name_classes, read_labels, sampled_labels
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
-from truestep.data.streams.examples import StreamExamples, describe_stream, open_stream, reading
+from truestep.data.streams.as_split import StreamExamples, describe_stream, open_stream, reading
 from truestep.errors import UsageError, listed
 from truestep.tensors import tensors_in
 

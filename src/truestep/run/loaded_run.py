@@ -19,7 +19,7 @@ from truestep.contracts import Examples, Task
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import CastExamples
 from truestep.data.paths import existing_path
-from truestep.data.streams.examples import open_stream, reading
+from truestep.data.streams.as_split import open_stream, reading
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.hardware import global_switches
 from truestep.engine.ranks import Ranks

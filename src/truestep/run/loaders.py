@@ -10,8 +10,8 @@ from truestep.contracts import Examples, Task
 from truestep.data.examples import usual_workers
 from truestep.data.memory_maps import send_by_name
 from truestep.data.spec import Data, DataSpec
+from truestep.data.streams.as_split import size_of, stream_of
 from truestep.data.streams.batches import StreamedBatches
-from truestep.data.streams.examples import size_of, stream_of
 from truestep.engine.loader import Loader
 from truestep.engine.orders import LazilyShuffled
 from truestep.engine.ranks import Ranks

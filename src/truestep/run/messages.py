@@ -9,7 +9,7 @@ from torch.optim import LBFGS
 from truestep.config.changes import Change
 from truestep.console import table_text
 from truestep.data.spec import Data
-from truestep.data.streams.examples import size_of
+from truestep.data.streams.as_split import size_of
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
 from truestep.formatting import counted, describe_sizes, metrics_rows

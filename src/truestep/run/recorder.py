@@ -11,7 +11,7 @@ import torch
 from truestep.console import LogHandler
 from truestep.contracts import Observer
 from truestep.data.spec import Data
-from truestep.data.streams.examples import size_of
+from truestep.data.streams.as_split import size_of
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.exchange import announced
 from truestep.engine.history import Best, History

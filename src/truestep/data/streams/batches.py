@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truestep.contracts import Examples
-from truestep.data.streams.examples import holding
+from truestep.data.streams.as_split import holding
 from truestep.data.streams.reader import Draw, Place, Stream
 from truestep.engine.stream import GlobalBatch, Replaying, count_batches
 from truestep.errors import UsageError

@@ -10,7 +10,7 @@ import torch
 from truestep.contracts import Examples
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import CastExamples, unwrapped
-from truestep.data.streams import trial
+from truestep.data.streams import rehearsal
 from truestep.data.streams.reader import Place, Stream
 
 HEAD_SIZE, SCANNED_DRAWS = 64, 160
@@ -31,16 +31,16 @@ class StreamExamples(DatasetExamples):
 
 def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple[Stream, list[Any]]:
     """With its first items. `stored` is what the trials found when the run began."""
-    stream = Stream(dataset, name, trial.stated_length(dataset))
+    stream = Stream(dataset, name, rehearsal.stated_length(dataset))
     head = next(stream.draws(HEAD_SIZE, 0, Place(), endless=False)).items
     if stored is not None:
         size = stored["size"] if stream.size is None else stream.size
         return replace(stream, size=size, has_exact_state=stored["has_exact_state"]), head
-    places = trial.refuse_unrepeatable(stream)
+    places = rehearsal.refuse_unrepeatable(stream)
     if name == "train":
-        stream.has_exact_state = stream.has_state and trial.state_is_exact(stream, places)
+        stream.has_exact_state = stream.has_state and rehearsal.state_is_exact(stream, places)
     elif stream.size is None:
-        stream.size = trial.count_held_out(stream)
+        stream.size = rehearsal.count_held_out(stream)
     return stream, head
 
 
