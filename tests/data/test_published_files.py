@@ -84,6 +84,12 @@ def test_without_a_header_columns_are_numbered_also_for_predict(train, cli):
     assert "has 2 columns" in cli("predict", run.path, narrow, "--out=out.csv", expect=2)
 
 
+@pytest.mark.parametrize("title", [["Leaves"], ["Leaves", "", "", ""]])
+def test_without_a_header_a_title_is_no_example(title):
+    with pytest.raises(UsageError, match=r"(?i)Leaves.*remove"):
+        load(write([title, *ROWS]), 1, header=False)
+
+
 @pytest.mark.parametrize("delimiter", [",", " ", "\t"])
 @pytest.mark.parametrize("name", ["leaf {}", "{}"])
 def test_rs_row_names(delimiter, name):

@@ -108,7 +108,7 @@ def sniff(
         row_at = {last_line: cells for _, last_line, cells in numbered if "".join(cells).strip()}
         if not has_header:
             row_at = {line: cells for line, cells in row_at.items() if line > first_line}
-            width = len(next(iter(row_at.values()), []))
+            width = Counter(map(len, row_at.values())).most_common(1)[0][0] if row_at else 0
             row_at = {first_line: [str(number + 1) for number in range(width)]} | row_at
         rows = list(row_at.values()) or [[]]
         position = _header_position(rows, keys) if has_header else 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
+from statistics import median
 
 from truestep.data.tables.dialect import Dialect
 from truestep.data.tables.spelling import tidy
@@ -31,6 +32,16 @@ def refuse_missing_header(dialect: Dialect) -> None:
             f"({dialect.delimiter.join(dialect.header)[:60]}) looks like the rows below it. "
             f"data.header=false names the columns 1 to {len(dialect.header)}, for data.target. "
             "If it is the header, set data.header=true."
+        )
+
+
+def refuse_title_row(dialect: Dialect) -> None:
+    """Without a header to start from, a title can't be told from an example with many gaps."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in dialect.sample]
+    if len(filled) >= FEWEST_ROWS and filled[0] == 1 and median(filled) > 2:
+        raise UsageError(
+            f"{dialect.path} starts with a row of one cell ({''.join(dialect.sample[0])[:60]}), "
+            "which may be a title. With data.header=false every row is an example, so remove it."
         )
 
 

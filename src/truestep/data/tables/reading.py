@@ -12,7 +12,7 @@ from pyarrow import csv, parquet
 from truestep.data.encodings import UTF_8
 from truestep.data.paths import is_gzipped, refuse_if_too_large
 from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, sniff
-from truestep.data.tables.header import column_names, refuse_missing_header
+from truestep.data.tables.header import column_names, refuse_missing_header, refuse_title_row
 from truestep.data.tables.spelling import name_key, tidy
 from truestep.errors import UsageError, did_you_mean, listed
 
@@ -108,6 +108,8 @@ def read_table(
     dialect = sniff(text, expected_names, delimiter, has_header=conventions.numbered is None)
     if doubts_header:
         refuse_missing_header(dialect)
+    if conventions.numbered is not None:
+        refuse_title_row(dialect)
     if conventions.numbered:
         dialect = _numbered_as_in_training(dialect, conventions)
     table = _read_columns(dialect, conventions, as_text)
@@ -202,7 +204,7 @@ def _is_blank(row: str, dialect: Dialect) -> bool:
 
 
 def _refuse_uneven_rows(dialect: Dialect) -> None:
-    first = f"the header (row {dialect.header_line})" if dialect.header_line else "the first row"
+    first = f"the header (row {dialect.header_line})" if dialect.header_line else "the table"
     for line, cells in dialect.rows():
         text = dialect.delimiter.join(cells)
         if len(cells) != len(dialect.header) and not _is_blank(text, dialect):
