@@ -8,7 +8,9 @@ from torch import Tensor
 
 from truestep.contracts import Batch
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
-from truestep.diagnose.probe import Finding, Probe
+from truestep.diagnose.probe import PROBE_SIZE, Finding, Probe
+from truestep.engine.accumulator import Accumulator
+from truestep.errors import UsageError
 from truestep.tasks.classification import CrossEntropy
 from truestep.tensors import all_finite, is_dense, tensors_in
 
@@ -62,6 +64,31 @@ def all_values(probe: Probe) -> Iterator[Finding]:
             if first := not_finite or next(_labels_in_batch(probe, batch, split), None):
                 yield first
                 break
+
+
+def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
+    """A test set that the model can't take would otherwise fail when all training is done."""
+    for split in [name for name in probe.data.splits if name != "train"]:
+        if (error := _error_in_evaluating(probe, split)) is None:
+            continue
+        if _error_in_evaluating(probe, "train") is None:
+            evidence = f"It can't be evaluated, unlike train. {type(error).__name__}: {error}"
+            mend = "Give it the shapes and the labels of the training set."
+            yield Finding("fatal", f"the {split} split", evidence, mend)
+        return
+
+
+def _error_in_evaluating(probe: Probe, split: str) -> Exception | None:
+    with probe.sandbox(training=False):
+        try:
+            accumulator = Accumulator(probe.task, probe.model)
+            for batch in probe.batches(min(PROBE_SIZE, probe.largest_pass), split):
+                accumulator.add(probe.outputs(batch), batch)
+        except UsageError:
+            raise
+        except Exception as error:
+            return error
+    return None
 
 
 def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:

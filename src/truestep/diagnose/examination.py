@@ -59,6 +59,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
             data_checks.all_values(probe),
             model_accepts_a_batch(probe),
             loss_accepts_the_outputs(probe),
+            data_checks.held_out_sets_fit(probe),
             tolerantly(model_checks.inputs_are_scaled(probe)),
             inputs_reach_the_model(probe),
         ],

@@ -12,7 +12,7 @@ from truestep.diagnose import (
     model_checks,
     state_checks,
 )
-from truestep.diagnose.data_checks import cautions_of_the_reader, values_in_batch
+from truestep.diagnose.data_checks import cautions_of_the_reader, held_out_sets_fit, values_in_batch
 from truestep.diagnose.gradient_checks import every_parameter_is_reached
 from truestep.diagnose.input_checks import inputs_reach_the_model
 from truestep.diagnose.probe import Probe, tolerantly
@@ -28,6 +28,7 @@ CHEAP_CHECKS = (
     lambda probe: values_in_batch(probe, probe.batch()),
     model_checks.no_hidden_layers,
     loss_checks.labels_fit_outputs,
+    held_out_sets_fit,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
     passes_stand_alone,
