@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from truestep.data.tables.dates import UnclearDates, may_be_dates, parse_dates, parse_times
-from truestep.data.tables.reading import RawTable
+from truestep.data.tables.reading import PLAIN_NUMBER, RawTable
 from truestep.data.tables.spelling import tidy
 from truestep.errors import UsageError
 
@@ -20,6 +20,7 @@ MISSING = frozenset(
 # As a target these are more likely a class than a gap.
 POSSIBLE_LABELS = frozenset({"none", "nil", "missing", "-"})
 NOTHING = frozenset({"none", "nil"})
+EARLIER_CODE = re.compile(r"-?\d+(\.\d*)?")  # the numbers in data.missing that saved runs knew
 SPACES = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
 UNIT = r"[$€£¥%]"
 GROUPING = r"[ '’\x{a0}\x{202f}\x{2009}]"
@@ -66,8 +67,12 @@ class Column:
         return values.filter(present), renumbered[encoded.indices.fill_null(-1).to_numpy()]
 
     def _is_stated_gap(self, numbers: np.ndarray) -> np.ndarray:
-        codes = [w for w in self.table.conventions.missing if re.fullmatch(r"-?\d+(\.\d*)?", w)]
-        return np.isin(numbers, [float(code) for code in codes])
+        conventions = self.table.conventions
+        words, number = conventions.missing, EARLIER_CODE
+        if conventions.is_mended:
+            mark = conventions.decimal or self.table.decimal or "."
+            words, number = [word.replace(mark, ".") for word in words], PLAIN_NUMBER["."]
+        return np.isin(numbers, [float(word) for word in words if number.fullmatch(word)])
 
     def words(self) -> tuple[list[str], np.ndarray]:
         """The sorted distinct values as text, and each row's index into them, or -1."""
@@ -158,7 +163,8 @@ class Column:
 
     def _decimal(self) -> str:
         """What the user said, else what this column shows, else what the other columns show."""
-        if mark := self.table.conventions.decimal or self.shown_decimal():
+        known = "." if self.name in self.table.with_points else None
+        if mark := self.table.conventions.decimal or known or self.shown_decimal():
             return mark
         has = {
             mark: pc.match_substring(self._bare, mark).to_numpy(zero_copy_only=False) & fits

@@ -25,6 +25,8 @@ HEAD_BYTES = 2**18
 LONGEST_HEAD = 2**26
 MOST_TITLE_ROWS = 30
 ROW_NAMES = "(row names)"
+RUN_TOGETHER = re.compile(r"([-+]?[\d.]+ +)+[-+]?[\d.]+ *")
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}( \d{3})+(\.\d+)? *")  # 1 234 567
 
 
 @dataclass
@@ -73,6 +75,7 @@ class Dialect:
         quoted = '"[^"]*(?:""[^"]*)*"'
         text = self.text.read() + "\n"
         if self.delimiter == " ":  # any number of them part two cells, and none ends a row
+            text = re.sub(rf"({quoted})|\t", lambda found: found[1] or " ", text)
             return re.sub(rf"({quoted})|(?<![^\r\n]) +| +(?![^ \r\n])", r"\1", text).encode()
         return re.sub(f"{cell_start}(?: *({quoted})| +)", r"\1", text).encode()
 
@@ -84,7 +87,7 @@ class Dialect:
 def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     csv.field_size_limit(2**31 - 1)
     if delimiter == " ":
-        lines = (line.strip() + "\n" for line in lines)
+        lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     lines_read = 0
     for cells in reader:
@@ -122,20 +125,29 @@ def sniff(
     if not dialects:
         raise UsageError(f"{text.path} is empty.")
     best = max(dialects, key=lambda dialect: _score(dialect, keys))
+    if delimiter or (has_header and _has_name(best.header, keys)):
+        return best
     # Only as a last resort, since any text has spaces.
-    if (
-        len(best.header) == 1
-        and not delimiter
-        and not (has_header and _has_name(best.header, keys))
-    ):
+    if len(best.header) == 1 or _has_numbers_run_together(best):
         spaced = read_with(" ")
         return spaced if len(spaced.sample) >= max(1, len(best.sample)) else best
     return best
 
 
+def _has_numbers_run_together(dialect: Dialect) -> bool:
+    """As `1,5 2,5` has when it is cut at its commas."""
+    rows = [
+        any(RUN_TOGETHER.fullmatch(cell) and not GROUPED.fullmatch(cell) for cell in row)
+        for row in dialect.sample[:200]
+    ]
+    return 2 * sum(rows) > len(rows)
+
+
 def _with_sample(dialect: Dialect, rows: list[list[str]]) -> Dialect:
     """If all rows have a cell more than the header, it is a last empty one, or a row's name."""
     header = dialect.header
+    if header[:1] == ["#"] and rows and all(len(row) == len(header) - 1 for row in rows):
+        dialect = replace(dialect, header=header[1:])  # as NumPy's savetxt writes it
     if len(rows) > 1 and len(header) > 1 and all(len(row) == len(header) + 1 for row in rows):
         if not any(row[-1] for row in rows):
             dialect = replace(dialect, header=[*header, ""])

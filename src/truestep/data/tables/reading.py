@@ -56,6 +56,7 @@ class RawTable:
     decimal: str | None = None  # the mark that the columns of numbers were seen to use
     delimiter: str | None = None
     notes: list[str] = field(default_factory=list)  # guesses about how it is written
+    with_points: Collection[str] = ()  # columns whose decimal mark is known to be a point
 
     def place(self, row: int, column: str | None = None) -> str:
         cell = "" if column is None else f", column {column!r}"
@@ -100,9 +101,10 @@ def read_table(
     if is_workbook:
         from truestep.data.tables import workbook  # its library takes a while to import
 
-        sheet, decimal = conventions.sheet, conventions.decimal
-        text, which = workbook.read_sheet(path, sheet, decimal, must_exist=for_training)
-        delimiter, notes = workbook.DELIMITER, [f"{path.name} is read from {which}"]
+        name, decimal = conventions.sheet, conventions.decimal
+        sheet = workbook.read_sheet(path, name, decimal, must_exist=for_training)
+        text, delimiter = sheet.text, workbook.DELIMITER
+        notes.append(f"{path.name} is read from {sheet.description}")
     else:
         text = TableText(path, encoding_of(path))
     dialect = sniff(text, expected_names, delimiter, has_header=conventions.numbered is None)
@@ -113,6 +115,11 @@ def read_table(
     if conventions.numbered:
         dialect = _numbered_as_in_training(dialect, conventions)
     table = _read_columns(dialect, conventions, as_text)
+    if is_workbook:
+        numbered = enumerate(table.columns)
+        table.with_points = {name for index, name in numbered if index in sheet.fractional_columns}
+    if dialect.delimiter == " " and not delimiter:
+        notes.append(f"spaces part the cells of {path.name} (data.delimiter sets this)")
     if dialect.has_row_names:
         del table.columns[ROW_NAMES]
         notes.append(f"{path.name} has a cell more than its header in each row: the row's name")

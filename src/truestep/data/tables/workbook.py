@@ -6,6 +6,7 @@ import io
 import warnings
 import zipfile
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,15 @@ DELIMITER = "\t"
 BYTES_PER_BYTE_OF_XML = 4
 
 
-def read_sheet(
-    path: Path, name: str | None, decimal: str | None, *, must_exist: bool
-) -> tuple[TableText, str]:
-    """With a sentence that says which sheet it is. By default, the first that shows anything."""
+@dataclass
+class Sheet:
+    text: TableText
+    description: str
+    fractional_columns: set[int]  # they hold true numbers, so their decimal mark is known
+
+
+def read_sheet(path: Path, name: str | None, decimal: str | None, *, must_exist: bool) -> Sheet:
+    """By default, the first that shows anything. A workbook's only sheet may have any name."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -41,14 +47,18 @@ def read_sheet(
     lines = [[_spelled(cell, decimal) for cell in row] + [""] * (width - len(row)) for row in rows]
     csv.writer(text := io.StringIO(), delimiter=DELIMITER).writerows(lines)
     others = f", of {listed(titles)} (data.sheet sets this)" if len(titles) > 1 else ""
-    return TableText(path, "utf-8", text.getvalue().encode()), f"the sheet {title}{others}"
+    return Sheet(
+        TableText(path, "utf-8", text.getvalue().encode()),
+        f"the sheet {title}{others}",
+        {index for row in rows for index, cell in enumerate(row) if isinstance(cell, float)},
+    )
 
 
 def _cells(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[str], list[Any]]:
     # As a file, since the library would go by the name's suffix.
     with path.open("rb") as file, closing(_open(file, data_only=True)) as book:
         sheets = {sheet.title: sheet for sheet in book.worksheets}
-        if name is not None and name not in sheets and must_exist:
+        if name is not None and name not in sheets and (must_exist or len(sheets) > 1):
             raise UsageError(
                 f"{path} has no sheet {name!r}.{did_you_mean(name, sheets)} "
                 f"It has {listed(list(sheets))}."
@@ -56,7 +66,7 @@ def _cells(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[st
         visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
         for title in [name] if name and name in sheets else visible:
             if any(rows := _rows(sheets[title])):
-                _refuse_uncomputed(path, title, rows)
+                _refuse_uncomputed(path, sheets[title])
                 return title, list(sheets), rows
     raise UsageError(f"{path} is empty." if name not in sheets else f"{path}: {name} is empty.")
 
@@ -76,23 +86,18 @@ def _rows(sheet: Any) -> list[list[Any]]:
     return rows
 
 
-def _refuse_uncomputed(path: Path, title: str, rows: list[list[Any]]) -> None:
+def _refuse_uncomputed(path: Path, values: Any) -> None:
     """A formula that no spreadsheet has computed yet would pass for a gap."""
     with path.open("rb") as file, closing(_open(file, data_only=False)) as book:
-        book[title].reset_dimensions()
-        formulas = [
-            cell for row in book[title].iter_rows() for cell in row if cell.data_type == "f"
-        ]
-    by_column: dict[int, list[Any]] = {}
-    for cell in formulas:
-        by_column.setdefault(cell.column, []).append(cell)
-    for column, cells in by_column.items():
-        # Some may well give an empty text.
-        if not any(rows[cell.row - 1][column - 1 : column] not in ([], [None]) for cell in cells):
-            raise UsageError(
-                f"{path}, cell {cells[0].coordinate} of {title} holds a formula without its value. "
-                "Open the workbook in a spreadsheet, and save it again."
-            )
+        (formulas := book[values.title]).reset_dimensions()
+        for rows in zip(formulas.iter_rows(), values.iter_rows(), strict=True):
+            for formula, saved in zip(*rows, strict=True):
+                # One that gave an empty text has no value either, but the type of a text.
+                if formula.data_type == "f" and saved.value is None and saved.data_type == "n":
+                    raise UsageError(
+                        f"{path}, cell {formula.coordinate} of {values.title} holds a formula "
+                        "without its value. Open the workbook in a spreadsheet, and save it again."
+                    )
 
 
 def _spelled(cell: Any, decimal: str | None) -> str:
