@@ -18,6 +18,7 @@ import truestep
 from support import Run, assert_same_run, make_npz, streams
 from truestep.data.splits import SplitPlan
 from truestep.engine.orders import Balanced
+from truestep.errors import UsageError
 
 QUICK = ("model.width=8", "trainer.epochs=2")
 RANDOM = np.random.default_rng(0)
@@ -140,8 +141,17 @@ def test_under_custom_a_plus_makes_an_argument_and_its_lack_a_key_of_ours(train,
 
 @pytest.mark.parametrize(
     "times",
-    [DAYS, np.arange(200) // 7, [f"{2000 + n // 12}-{n % 12 + 1}" for n in range(200)]],
-    ids=["dates", "ties", "months"],
+    [
+        DAYS,
+        np.arange(200) // 7,
+        [f"{2000 + n // 12}-{n % 12 + 1}" for n in range(200)],
+        [f"{2000 + n // 12}.{n % 12 + 1}" for n in range(200)],
+        [f"{n % 12 + 1:02}.{2000 + n // 12}" for n in range(200)],
+        [f"{datetime.date(2000 + n // 12, n % 12 + 1, 1):%b %Y}" for n in range(200)],
+        2000 + np.arange(200) / 4,
+        [f"2021-01-01T00:00:00.{n:03}" for n in range(200)],
+    ],
+    ids=["dates", "ties", "2000-1", "2000.10", "01.2000", "Jan 2000", "2000.75", "milliseconds"],
 )
 def test_validation_comes_after_training_and_test_after_that(train, times):
     order = RANDOM.permutation(200)
@@ -149,6 +159,40 @@ def test_validation_comes_after_training_and_test_after_that(train, times):
     train_, val, test = (order[rows_of(run)[split]] for split in ("train", "val", "test"))
     assert max(train_) < min(val) and max(val) < min(test) and 25 <= len(val) <= 35
     assert times[max(train_)] != times[min(val)] and not run.summary["warnings"]
+
+
+def test_an_order_that_may_not_be_that_of_time_is_named(train, refused):
+    def by(when, **keys):
+        return (*table("y", when=when, x=X, y=WALK, **keys), "data.order_by=when")
+
+    days = [datetime.date(2020, 12, 1) + datetime.timedelta(n) for n in range(200)]
+    assert "end in their year" in refused(*by([f"{day:%d%m%Y}" for day in days]))
+    night = [f"{(22 + n // 60) % 24}:{n % 60:02}" for n in range(200)]
+    assert "row 122, column 'when': The times of day begin again" in train(*by(night)).output
+    by(np.arange(200) + 190, file="later.csv")
+    run = train(*by(np.arange(200) + 30), "data.val_fraction=0", "data.test_path=later.csv")
+    assert "39 of its rows come before the end of training" in run.output
+
+
+def test_a_group_is_one_however_it_is_spelled_and_rows_without_one_are_counted(train):
+    sites = [f"{'Ss'[n % 2]}ite {n // 10}" if n < 190 else "" for n in range(200)]
+    run = train(*table("y", site=sites, x=X, y=WALK), "data.group=site")
+    found = [set(rows[rows < 190] // 10) for rows in rows_of(run).values()]
+    assert sum(map(len, found)) == 19 and "Rows without a group: 10." in run.output
+
+
+def test_minus_one_is_no_answer_where_training_had_zero(train, cli):
+    run = train(*table("[a,b]", x=X, a=np.arange(200) % 2, b=np.arange(200) // 100))
+    table("[a,b]", "new.csv", x=[1, 2], a=[1, -1], b=[0, 1])
+    assert "row 3, column 'a' holds '-1'" in cli("evaluate", run.path, "--data=new.csv", expect=2)
+
+
+@pytest.mark.parametrize(("width", "label"), [(4, 0), (5, 7)])
+def test_a_held_out_set_that_the_model_cannot_take_is_named_before_training(width, label):
+    good = TensorDataset(torch.randn(30, 5), torch.arange(30) % 3)
+    bad = TensorDataset(torch.randn(9, width), torch.full((9,), label))
+    with pytest.raises(UsageError, match=r"the val_far split.*can't be evaluated"):
+        truestep.fit(nn.Linear(5, 3), good, {"val": good, "val_far": bad})
 
 
 def test_folds_in_time_train_on_all_that_came_before():

@@ -2,6 +2,8 @@
 
 import csv
 import datetime
+import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -233,3 +235,70 @@ def test_what_is_wrong_in_a_workbook_is_named_by_its_row():
         load("cut.xlsx")
     with pytest.raises(UsageError, match=r"data\.sheet is for an \.xlsx"):
         load(write(rows), sheet="only")
+
+
+def test_a_workbooks_numbers_keep_their_values_beside_text():
+    rows = [HEADER, *([1.125 + n / 4, *row[1:]] for n, row in enumerate(ROWS))]
+    assert_as_clean(load(workbook(only=rows)), rows)
+    with pytest.raises(UsageError, match="row 62, column 'length' holds '2,5'"):
+        load(workbook(only=[*rows, ["2,5", 1, "alder", 2]]))
+
+
+def test_no_other_sheet_stands_in_for_the_named_one():
+    rows = [HEADER, *ROWS]
+    test_path = workbook("test.xlsx", raw=rows, Clean=rows[:20])
+    with pytest.raises(UsageError, match=r"test\.xlsx has no sheet 'clean'"):
+        load(workbook(clean=rows), sheet="clean", test_path=test_path)
+
+
+def test_a_formula_counts_by_its_saved_value_which_may_be_an_empty_text():
+    def saved(*cells):
+        workbook(only=[HEADER, *ROWS, *([1, 2, "alder", "=1+1"] for _ in cells)])
+        with zipfile.ZipFile("book.xlsx") as book, zipfile.ZipFile("saved.xlsx", "w") as out:
+            for name in book.namelist():
+                text = book.read(name).decode()
+                for cell in cells:
+                    text = re.sub(r"><f>1\+1</f><v ?(/>|></v>)", cell, text, count=1)
+                out.writestr(name, text)
+        return "saved.xlsx"
+
+    two, empty, none = "><f>2</f><v>2</v>", ' t="str"><f>""</f><v/>', "><f>2</f>"
+    rows = [HEADER, *ROWS, [1, 2, "alder", 2], [1, 2, "alder", None]]
+    assert_as_clean(load(saved(two, empty)), rows)
+    with pytest.raises(UsageError, match="cell D63 of only holds a formula without its value"):
+        load(saved(two, none))
+
+
+@pytest.mark.parametrize(
+    ("cell", "code", "mark"),
+    [("1.0E+30", "1.0E+30", "."), ("1e30", 1e30, "."), ("-99,9", "-99,9", ",")],
+)
+def test_a_code_for_gaps_is_read_as_the_cells_are(cell, code, mark):
+    rows = [[str(value).replace(".", mark) for value in row] for row in ROWS]
+    rows[3][0] = cell
+    data = load(write([HEADER, *rows], delimiter=";"), missing=[code])
+    assert_as_clean(data, [HEADER, *ROWS[:3], ["", *ROWS[3][1:]], *ROWS[4:]])
+
+
+def test_a_code_among_numbered_classes_is_named():
+    data = load(
+        write([HEADER, *([*row[:2], [0, 1, -999][n % 3], 1] for n, row in enumerate(ROWS))])
+    )
+    assert "data.missing=[-999]" in data.cautions[0].mend
+
+
+@pytest.mark.parametrize(
+    ("above", "line", "mark"),
+    [
+        ("", "{} {} {} {}", ","),
+        ("length width kind mass\n", "{} {} {} {}", ","),
+        ("", "{}   {}  {}\t{}", "."),
+        ("# length width kind mass\n", "{} {} {} {}", "."),
+    ],
+)
+def test_spaces_beside_decimal_commas_tabs_and_numpys_header(above, line, mark):
+    rows = [[*row[:2], n % 3, row[3]] for n, row in enumerate(ROWS)]
+    text = "\n".join(line.format(*row) for row in rows).replace(".", mark)
+    Path("table.txt").write_text(above + text)
+    data = load("table.txt") if above else load("table.txt", 3, header=False)
+    assert_as_clean(data, [HEADER, *rows])

@@ -1,5 +1,6 @@
 """A table as training data, and other tables as that one was encoded."""
 
+import logging
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -16,16 +17,18 @@ from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.examples import ArrayExamples
 from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
 from truestep.data.source import PATH_KEYS
-from truestep.data.spec import Data, DataRequest, DataSpec
+from truestep.data.spec import Caution, Data, DataRequest, DataSpec
 from truestep.data.splits import one_to_stratify_by
-from truestep.data.tables import features
+from truestep.data.tables import features, ordering
 from truestep.data.tables.cells import Column
 from truestep.data.tables.dates import UnclearDates
 from truestep.data.tables.features import Feature
-from truestep.data.tables.gap_codes import caution_about, likely_code
+from truestep.data.tables.gap_codes import caution_about, likely_code, likely_code_among
+from truestep.data.tables.groups import caution_about_lone_rows, groups_in
 from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
 from truestep.data.tables.rows import blank_rows, rows_with_target
-from truestep.data.tables.series import caution_about_series, describe_order, times_to_split_by
+from truestep.data.tables.series import caution_about_series
+from truestep.data.tables.spelling import name_key
 from truestep.data.tables.targets import (
     as_tensor,
     describe_targets,
@@ -37,6 +40,8 @@ from truestep.data.tables.targets import (
 from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
 from truestep.options import Name, Names
+
+log = logging.getLogger(__name__)
 
 MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
@@ -87,8 +92,15 @@ class TableConfig(EncodedFilesConfig):
         if spec.task == "regression":
             by_column = zip(roles.targets, targets.reshape(len(targets), -1).T, strict=True)
             codes = {name: code for name, values in by_column if (code := likely_code(values))}
+        elif spec.labels and spec.encoding["numeric_target"]:
+            codes = {roles.targets[0]: code} if (code := likely_code_among(spec.labels)) else {}
         if self.header is False:
             table.conventions.numbered, table.conventions.optional = list(notes), roles.targets
+        if roles.order_by:
+            for split, file in files.items():
+                encoding_of = partial(encodings.choose, PATH_KEYS[split])
+                training = Column(table, roles.order_by)
+                data.cautions += _check_order_of(file, encoding_of, training, rows["train"])
         fitted, inputs = _fit_features(table, roles, rows["train"], notes, codes)
         data.cautions += caution_about({n: codes[n] for n in notes if n in codes}, self.missing)
         spec.input_shape = [inputs.shape[1]]
@@ -121,7 +133,7 @@ class TableConfig(EncodedFilesConfig):
             encoding_of,
             conventions,
             self.targets,
-            [*self.categorical, *filter(None, [self.group])],
+            [*self.categorical, *filter(None, [self.group, self.order_by])],
             self.delimiter,
             for_training=True,
             doubts_header=self.header is None and request.stored is None,
@@ -142,11 +154,16 @@ class TableConfig(EncodedFilesConfig):
         """Each split's positions among the `usable` rows. What there is to say goes into `data`."""
         if roles.order_by:
             column = Column(table, roles.order_by)
-            times = times_to_split_by(column, usable)
+            times = ordering.times_to_split_by(column, usable)
             cut = self.split_plan.cut_by_time(times, given)
-            data.notes.append(describe_order(column, times, usable, cut))
+            data.notes.append(ordering.describe_order(column, times, usable, cut))
+            data.cautions += ordering.caution_about_midnight(column, times, usable)
             return cut
-        groups = _groups(Column(table, roles.group))[usable] if roles.group else None
+        groups = None
+        if roles.group:
+            column = Column(table, roles.group)
+            groups = groups_in(column)[usable]
+            data.cautions += caution_about_lone_rows(column, groups, usable)
         strata = one_to_stratify_by(targets, data.spec.task)
         cut = self.split_plan.cut(len(usable), given=given, targets=strata, groups=groups)
         if len(cut) > 1 and groups is None:
@@ -180,9 +197,15 @@ def _notes_by_role(table: RawTable, roles: ColumnRoles, spec: DataSpec) -> dict[
     return notes | {name: f"target: {note}" for name, note in about_targets}
 
 
-def _groups(column: Column) -> np.ndarray:
-    codes = column.words()[1]
-    return np.where(codes >= 0, codes, -1 - np.arange(len(codes)))  # a row without one is alone
+def _check_order_of(
+    file: Path, encoding_of: Callable[[Path], str], training: Column, rows: np.ndarray
+) -> list[Caution]:
+    names = [training.name]
+    table = read_table(file, encoding_of, training.table.conventions, names, as_text=names)
+    if name_key(training.name) not in map(name_key, table.columns):
+        return []
+    column = Column(table, table.require(training.name, "data.order_by"))
+    return ordering.caution_about_overlap(column, ordering.times_to_split_by(training, rows).max())
 
 
 def _fit_features(
@@ -263,6 +286,8 @@ def encode_table(
         as_text += wanted
     expected = [feature["name"] for feature in fitted]
     table = read_table(path, encoding_of, conventions, expected, as_text)
+    for note in table.notes:
+        log.info(note)
     names = [table.require(name, "the model was trained on it") for name in expected]
     if labelled:
         found = [table.require(name, "the target") for name in wanted]

@@ -1,4 +1,4 @@
-"""Time in a table: the column to split by, and noticing a series that is split at random."""
+"""Noticing a series in time that is split at random."""
 
 import re
 import shlex
@@ -7,59 +7,19 @@ from collections.abc import Collection
 import numpy as np
 
 from truestep.data.spec import Caution
-from truestep.data.tables.cells import Column, spell_number
+from truestep.data.tables.cells import Column
 from truestep.data.tables.dates import UnclearDates
+from truestep.data.tables.ordering import times_in
 from truestep.data.tables.reading import RawTable
 from truestep.data.tables.spelling import name_key
 from truestep.errors import UsageError
 from truestep.keys import quoted
 
-PERIOD = re.compile(r"(\d{4})[-/ ]?[QWMH]?(\d\d?)", re.IGNORECASE)  # 2021-03, 2021 Q1, 2021-W07
 TIME_NAME = re.compile(
     r"(^|_)(t|ts|time|timestamp|date|datetime|day|week|month|year|hour|step|period|tick|frame)(_|$)"
 )
 FEWEST_MOMENTS = 30
 ALIKE, VERY_ALIKE = 0.5, 0.8  # correlations between neighbours
-
-
-def times_to_split_by(column: Column, rows: np.ndarray) -> np.ndarray:
-    try:
-        times = _times_in(column)
-    except UnclearDates as reason:
-        raise UsageError(f"data.order_by: {column.where} can't be ordered: {reason}.") from None
-    if times is None:
-        raise UsageError(f"data.order_by: {column.where} holds neither numbers nor dates.")
-    if (gaps := np.isnan(times[rows])).any():
-        place = column.table.place(int(rows[gaps.argmax()]), column.name)
-        raise UsageError(
-            f"data.order_by: {place} is empty, so its split is unknown. Mend that row."
-        )
-    return times[rows]
-
-
-def _times_in(column: Column) -> np.ndarray | None:
-    if column.is_numeric():
-        return column.numbers()
-    if (shares := column.times()) is not None:
-        return shares
-    if dates := column.dates():
-        return dates[0]
-    words, codes = column.words()
-    if words and all(map(PERIOD.fullmatch, words)):
-        periods = [100 * int(one[1]) + int(one[2]) for one in map(PERIOD.fullmatch, words) if one]
-        return np.array([*periods, np.nan])[codes]
-    return None
-
-
-def describe_order(
-    column: Column, times: np.ndarray, rows: np.ndarray, cut: dict[str, np.ndarray]
-) -> str:
-    def spelled(position: int) -> str:
-        cell = column.table.columns[column.name][int(rows[position])].as_py()
-        return cell.strip() if isinstance(cell, str) else spell_number(cell)
-
-    lasts = [f"{name} to {spelled(own[times[own].argmax()])}" for name, own in cut.items()]
-    return f"split by {column.name}: {', '.join(lasts)}"
 
 
 def caution_about_series(
@@ -101,7 +61,7 @@ def _likeness_in_time(column: Column, values: np.ndarray, rows: np.ndarray) -> f
     try:
         if column.is_numeric() and not is_named_so:
             return 0.0
-        times = _times_in(column)
+        times = times_in(column)
     except UnclearDates:
         return _likeness(values)
     except UsageError:  # which fitting the column will tell, unless it is dropped

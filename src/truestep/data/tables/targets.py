@@ -115,14 +115,17 @@ def read_targets(
     columns = [Column(table, name, is_target=True) for name in names]
     if not isinstance(spec.encoding["target"], list):
         return _read_one(columns[0], spec)
-    read = _read_answers if spec.task == "multilabel" else Column.numbers
-    values = np.stack([read(column) for column in columns], 1)
+    if spec.task == "multilabel":
+        values = np.stack(list(map(_read_answers, columns, spec.encoding["answers"])), 1)
+    else:
+        values = np.stack([column.numbers() for column in columns], 1)
     return values, ~np.isnan(values).any(1)
 
 
-def _read_answers(column: Column) -> np.ndarray:
+def _read_answers(column: Column, trained_on: list[str]) -> np.ndarray:
     words, codes = column.words()
     known = {word: float(number) for pair in ANSWERS for number, word in enumerate(pair)}
+    del known["0" if _answer_key(trained_on[0]) == "-1" else "-1"]  # it may mean "unknown"
     for code, word in enumerate(words):
         if _answer_key(word) not in known:
             place = column.table.place(int((codes == code).argmax()), column.name)
