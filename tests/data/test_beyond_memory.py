@@ -105,6 +105,7 @@ def test_each_source_gives_all_that_it_has_before_it_repeats_and_any_step_is_at_
     ("overrides", "words"),
     [
         ("data.path=nothing/*.bin", "no file matches"),
+        ("data.path=*.bin data.val_path=a.bin", "a.bin is held out (data.val_path), but would be"),
         ("data.path=[a.bin,b.txt]", "both token ids (a.bin) and text (b.txt)"),
         ("data.path=[a.bin,a.bin] data.weights=[1]", "a weight for each of the 2"),
         ("data.path=a.bin data.folds=2 data.fold=0", "doesn't apply to text"),
