@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from truestep import stalls
 from truestep.capabilities import has_streams
 from truestep.contracts import Batch, Examples
+from truestep.engine.ranks import Ranks
 from truestep.engine.stream import Batches, GlobalBatch, Layout, Pass, Replaying
 from truestep.errors import UsageError
 from truestep.randomness import CPU
@@ -195,6 +196,20 @@ class Loader:
         self.examples_done += taken.size
         self.stream.advance(taken.bookmark)
         self._taken = None
+
+    def refuse_drift(self, ranks: Ranks) -> None:
+        """Each rank reads a stream for itself, and may skip what it alone failed to read."""
+        if not self.stream.is_sequential:
+            return
+        state = self.stream.state_dict()
+        bookmark, step = state["bookmark"], state["position"]
+        places = ranks.gather(bookmark and bookmark["place"] | {"state": None})
+        if apart := [rank for rank, place in enumerate(places) if place != places[0]]:
+            raise UsageError(
+                f"By update {step:,}, the train stream has given rank {apart[0]} "
+                "other examples than rank 0. It must give every rank the same ones, so it can't "
+                "skip what one of them fails to read."
+            )
 
     def shrink_after(self, error: BaseException) -> bool:
         """Halve the micro-batch if that is allowed and can mend `error`; whether it was."""

@@ -186,6 +186,8 @@ class Trainer:
         """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""
         step, is_last = self.history.step, self.history.step == self.total_steps
         scores, improved = {}, False
+        if step % self.log_every == 0 or is_last:
+            self.loader.refuse_drift(self.model.ranks)
         if self.validation and (step % self.eval_every == 0 or is_last):
             scores = self.validation.validate(step, self.total_steps)
             improved = self.best.consider(scores, step)
