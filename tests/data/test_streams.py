@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import truestep
 from support import Run, assert_same_run, largest_difference, on_ranks, streams, twin
+from truestep.errors import UsageError
 
 SMALL = ("model.width=4", "trainer.batch_size=8", "trainer.checks=false", "data.classes=3")
 
@@ -102,6 +103,10 @@ def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at
     [
         ((*stream("Unseeded"), "trainer.max_steps=5"), "(Unseeded) is not repeatable"),
         ((*stream("Once"), "trainer.max_steps=5"), "(Once) is not repeatable"),
+        ((*stream("SeededWhenBuilt"), "trainer.max_steps=5"), "built a second time"),
+        ((*stream("OnlyInWorkers"), "trainer.max_steps=5"), "get_worker_info() is None"),
+        (stream("Sized", val="EndlessWithLength"), "a length of 40, but no end"),
+        (stream("Misstated", length=0), "needs trainer.max_steps"),
         (stream("Buffered"), "needs trainer.max_steps"),
         (stream("Sized", size=0), "The train stream is empty"),
         (stream("Sized", val="Endless"), "no end within 2,000 examples"),
@@ -112,6 +117,32 @@ def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at
 def test_what_a_stream_cannot_do_is_named(refused, monkeypatch, overrides, words):
     monkeypatch.setattr("truestep.data.streams.rehearsal.LONGEST_HELD_OUT", 2000)
     assert words in refused(*overrides)
+
+
+@pytest.mark.parametrize(("length", "given"), [(5, "more"), (13, "more"), (50, "42 examples")])
+def test_a_wrong_length_is_named_once_and_held_out_streams_are_counted(train, length, given):
+    run = train(*stream("Misstated", val="Misstated", length=length), "trainer.epochs=2")
+    assert run.output.count(f"length is {length}, but it gave {given}") == 1
+    assert "42 val" in run.output
+
+
+def test_streams_that_share_an_open_file_are_refused():
+    Path("numbers.txt").write_text("\n".join(map(str, range(99))))
+    with Path("numbers.txt").open() as file, pytest.raises(UsageError, match="moves the train"):
+        truestep.fit(nn.Linear(2, 3), streams.OpenFile(file), streams.OpenFile(file))
+
+
+@pytest.mark.parametrize("shuffles_first", [True, False])
+def test_a_held_out_set_that_set_epoch_would_move_is_named(shuffles_first):
+    import datasets
+
+    rows = {"x": [[n / 99, 1.0] for n in range(99)], "label": [n % 3 for n in range(99)]}
+    whole = datasets.Dataset.from_dict(rows).to_iterable_dataset().with_format("torch")
+    whole = whole.shuffle(seed=0, buffer_size=30) if shuffles_first else whole
+    rest = whole.skip(20).shuffle(seed=0, buffer_size=30)
+    settings = {"trainer.max_steps": 1, "trainer.checks": False}
+    result = truestep.fit(nn.Linear(2, 3), rest, whole.take(20), settings=settings)
+    assert ("before shuffle()" in str(Run(result.folder).summary["warnings"])) == shuffles_first
 
 
 def test_a_stream_with_a_length_has_epochs_and_held_out_streams_are_scored_exactly(cli):
@@ -148,7 +179,10 @@ def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
         == [[75] * 2] * 2
     )
     resume(run, "trainer.micro_batch_size=3", expect=75)
-    assert on_ranks(3, [[again, "data.num_workers=1"], [again]])[0] == [[75, 0]] * 3
+    drifting = [*stream("Drifting"), "trainer.max_steps=45", "device=cpu"]
+    statuses, output = on_ranks(3, [[again, "data.num_workers=1"], [again], drifting])
+    assert [own[:2] for own in statuses] == [[75, 0]] * 3 and all(own[2] for own in statuses)
+    assert "By update 40, the train stream has given rank 1 other examples" in output
 
     updates = streams.noted("whole")
     assert streams.noted("stopped") == updates and len(updates) == 40

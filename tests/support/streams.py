@@ -107,6 +107,47 @@ class Endless(IterableDataset):
             yield item(random.randrange(1000))
 
 
+class Misstated(Buffered):
+    def __init__(self, length=13):
+        super().__init__()
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+class EndlessWithLength(Endless):
+    def __len__(self):
+        return 40
+
+
+class SeededWhenBuilt(IterableDataset):
+    def __init__(self):
+        self.seed = np.random.default_rng().integers(2**62)
+
+    def __iter__(self):
+        return map(item, np.random.default_rng(self.seed).permutation(30).tolist())
+
+
+class OnlyInWorkers(IterableDataset):
+    def __iter__(self):
+        yield from map(item, range(get_worker_info().id, 30))
+
+
+class Drifting(IterableDataset):
+    def __iter__(self):
+        return (item(n) for n in range(999) if (n, os.environ.get("RANK")) != (300, "1"))
+
+
+class OpenFile(IterableDataset):
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        self.file.seek(0)
+        return (item(int(line)) for line in self.file)
+
+
 def with_val(kind, val="Sized", **arguments):
     return {"train": globals()[kind](**arguments), "val": globals()[val]()}
 

@@ -1,5 +1,6 @@
 """From a user's datasets to a run's data: what they hold, and their splits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from truestep.data.fingerprint import fingerprint, sample_of
 from truestep.data.labels import name_classes, read_labels, sampled_labels
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
+from truestep.data.streams import rehearsal
 from truestep.data.streams.as_split import StreamExamples, describe_stream, open_stream, reading
 from truestep.errors import UsageError, listed
 from truestep.tensors import tensors_in
@@ -68,6 +70,12 @@ class DatasetSplitter:
             }
         data = Data({}, spec, fingerprint(self._given, request.reading_version), notes=self._notes)
 
+        if self._is_stream and not request.stored:
+            train = self._streams["train"][0]
+            for other in [one for one, _ in self._streams.values() if one is not train]:
+                rehearsal.refuse_entangled(train, other)
+                data.cautions += rehearsal.caution_about_moving_split(train, other)
+
         has_classes = spec.outputs is None and spec.task in ("classification", "language_model")
         one_each = (
             has_classes and spec.task == "classification" and sample.targets.numel() == len(sample)
@@ -96,6 +104,13 @@ class DatasetSplitter:
 
         data.train_targets, data.locate = train_targets, locate
         return data
+
+    def check_rebuilding(self, rebuild: Callable[[], dict[str, Any]]) -> None:
+        """A stream may draw its seed when it is built, so that only its copies agree."""
+        if self._streams and not self._request.stored:
+            rebuilt = rebuild()
+            for split, (stream, _) in self._streams.items():
+                rehearsal.refuse_other_on_rebuilding(stream, rebuilt[split])
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
@@ -167,7 +182,8 @@ def _describe(sample: Batch, examples: Examples, request: DataRequest) -> DataSp
             raise UsageError(
                 "An item of the dataset has no numeric target. Return (input, target) "
                 f"or a dict with one of {listed(TARGET_KEYS)}, name its key in data.target, "
-                "or use task=custom or task=model_loss."
+                "or use task=custom or task=model_loss. A list of numbers must be a tensor, "
+                'which with_format("torch") makes of it in `datasets`.'
             )
         return spec
     if request.task in ("auto", *OWN_LOSS):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sized
+from functools import partial
 from typing import Any
 
 from pydantic import PrivateAttr, ValidationError
@@ -63,7 +64,13 @@ class CustomDataConfig(DataConfig, CustomOption):
                 collate = user_code.locate(self.collate, "data.collate")
             reader = DatasetExamples(None, collate=collate, target_key=self.target)
             splitter = DatasetSplitter(by_split(made), reader, self.split_plan, request)
+            if self._given is None:
+                splitter.check_rebuilding(partial(self._built_again, shared))
             return splitter.data(self.classes)
+
+    def _built_again(self, shared: dict[str, Any]) -> dict[str, Any]:
+        with randomness.forked(seed=self.split_seed):
+            return by_split(self.instantiate("data", shared))
 
 
 def _validated(keys: dict[str, Any]) -> Sampling:

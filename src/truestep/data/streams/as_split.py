@@ -30,16 +30,16 @@ class StreamExamples(DatasetExamples):
 
 
 def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple[Stream, list[Any]]:
-    """With its first items. `stored` is what the trials found when the run began."""
+    """With its first items. `stored` is what the rehearsal found when the run began."""
     stream = Stream(dataset, name, rehearsal.stated_length(dataset))
     head = next(stream.draws(HEAD_SIZE, 0, Place(), endless=False)).items
     if stored is not None:
-        size = stored["size"] if stream.size is None else stream.size
+        size = stored["size"] if stream.size is None or name != "train" else stream.size
         return replace(stream, size=size, has_exact_state=stored["has_exact_state"]), head
     places = rehearsal.refuse_unrepeatable(stream)
     if name == "train":
         stream.has_exact_state = stream.has_state and rehearsal.state_is_exact(stream, places)
-    elif stream.size is None:
+    else:
         stream.size = rehearsal.count_held_out(stream)
     return stream, head
 

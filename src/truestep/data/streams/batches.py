@@ -58,7 +58,7 @@ class StreamedBatches:
             ahead.append(later)
             draw = ahead.popleft()
             bookmark = {"place": draw.after._asdict(), "ahead": list(map(_witness, ahead))}
-            self._warn_of_another_length(draw.after, ahead[0].after)
+            self._warn_of_another_length(draw, ahead[0].after)
             yield self._batch(draw)._replace(bookmark=bookmark)
 
     def _batch(self, draw: Draw) -> GlobalBatch:
@@ -80,13 +80,19 @@ class StreamedBatches:
                     f"{self.batch_size}, and the stream has {len(draw.items)} examples."
                 )
 
-    def _warn_of_another_length(self, place: Place, following: Place) -> None:
-        has_ended = (place.epoch, following.epoch) == (0, 1)
-        if has_ended and self.size is not None and following.earlier != self.size:
-            log.warning(
-                f"The train stream's length is {self.size:,}, but it gave {following.earlier:,} "
-                "examples. The run's length in updates follows the first."
-            )
+    def _warn_of_another_length(self, draw: Draw, following: Place) -> None:
+        if self.size is None or draw.after.epoch:
+            return
+        if draw.after.items - len(draw.items) <= self.size < draw.after.items:
+            given = "more"
+        elif following.epoch and following.earlier < self.size:
+            given = f"{following.earlier:,} examples"
+        else:
+            return
+        log.warning(
+            f"The train stream's length is {self.size:,}, but it gave {given}. "
+            "The run's length in updates follows the first."
+        )
 
     def _go_back(self, bookmark: dict[str, Any]) -> Generator[Replaying, None, Iterator[Draw]]:
         """The draws after the bookmark, by the quickest way that is seen to arrive there."""

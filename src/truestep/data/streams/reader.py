@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,7 +77,9 @@ class Stream:
         known |= {id(one): list(one) for one in held if type(one) is list and len(one) > 1000}
         try:
             return copy.deepcopy(self.dataset, known)
-        except Exception:  # such as an open file; the trial shows whether it starts over by itself
+        except (
+            Exception
+        ):  # such as an open file; the rehearsal shows whether it starts over by itself
             return self.dataset
 
 
@@ -90,7 +93,7 @@ class _Epoch:
                 dataset.set_epoch(start.epoch)
             if start.state:
                 dataset.load_state_dict(copy.deepcopy(start.state["source"]))
-            with waiting_for(f"the start of the {name} stream"):
+            with waiting_for(f"the start of the {name} stream"), _explaining_workers(name):
                 self._items = iter(dataset)
             self._generators = start.state["generators"] if start.state else randomness.capture()
 
@@ -98,7 +101,7 @@ class _Epoch:
         while items := self._read(size):
             checksum = self._place.checksum
             for item in items:
-                checksum = _checksum(item, checksum)
+                checksum = checksum_of(item, checksum)
             state = None
             if self._with_state:
                 own = copy.deepcopy(self._dataset.state_dict())
@@ -112,7 +115,8 @@ class _Epoch:
         with randomness.forked():
             randomness.restore(self._generators)
             try:
-                with waiting_for(f"the {self._name} stream, after item {self._place.items}"):
+                where = f"the {self._name} stream, after item {self._place.items}"
+                with waiting_for(where), _explaining_workers(self._name):
                     items.extend(itertools.islice(self._items, size))
             except Exception as error:  # its traceback would not say which item
                 add_note(error, f"item {self._place.items + len(items)} of the dataset")
@@ -121,12 +125,31 @@ class _Epoch:
         return items
 
 
-def _checksum(item: Any, checksum: int) -> int:
+@contextmanager
+def _explaining_workers(name: str) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if error.obj is not None or error.name not in ("id", "num_workers"):
+            raise
+        raise UsageError(
+            f"The {name} stream fails with {error}. It is read whole, so get_worker_info() is "
+            "None, as without workers. Let it give all its examples then."
+        ) from error
+    except AssertionError as error:
+        if "daemonic processes" not in str(error):
+            raise
+        raise UsageError(
+            f"The {name} stream starts processes, which a worker can't. Set data.num_workers=0."
+        ) from error
+
+
+def checksum_of(item: Any, checksum: int = 0) -> int:
     if isinstance(item, Mapping):
         item = list(item.values())
     if isinstance(item, list | tuple) and not set(map(type, item)) <= {int, float}:
         for part in item:
-            checksum = _checksum(part, checksum)
+            checksum = checksum_of(part, checksum)
         return checksum
     for chunk in _chunks(item):
         checksum = zlib.crc32(chunk, checksum)
