@@ -161,7 +161,7 @@ def test_a_group_may_be_named_like_a_key(cli):
 
 def test_data_is_parsed_once(sweep, monkeypatch):
     reads, read = [], load.read_table
-    monkeypatch.setattr(load, "read_table", lambda *a: reads.append(1) or read(*a))
+    monkeypatch.setattr(load, "read_table", lambda *a, **k: reads.append(1) or read(*a, **k))
     sweep(
         "data=csv",
         f"data.path={write_clean('birds.csv')}",

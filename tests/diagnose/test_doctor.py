@@ -126,7 +126,7 @@ def test_a_healthy_set_up_has_no_fault(doctor, overrides):
 
 def test_it_stops_where_later_checks_would_mean_nothing(doctor):
     output = doctor(model("wrong_width"), expect=1)
-    assert "gradient" not in output and "18 checks would mean nothing" in output
+    assert "gradient" not in output and "19 checks would mean nothing" in output
 
 
 @pytest.mark.parametrize("change", ["softmax", "listed", "in_place", "too_few_logits"])

@@ -38,6 +38,7 @@ def test_the_default_run():
     assert sorted(np.concatenate(list(np.load(folder / "split.npz").values()))) == list(range(3000))
     pictures = {
         "decision_regions",
+        "precision_recall",
         "loss",
         "metrics",
         "learning_rate",
