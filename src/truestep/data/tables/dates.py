@@ -66,7 +66,8 @@ def _whole_numbers(text: pa.Array) -> np.ndarray:
 
 def _days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    first, following = ((months + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
+    bounds = (months, months + np.timedelta64(1, "M"))
+    first, following = (bound.astype("datetime64[D]").astype(np.int64) for bound in bounds)
     valid = (year >= 1000) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
     return np.where(valid, first + day - 1, np.nan)
 
