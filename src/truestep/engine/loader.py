@@ -103,6 +103,15 @@ class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
             yield mistake
 
 
+def _next_from_workers(batches: Iterator[LocalBatch]) -> LocalBatch | None:
+    try:
+        return next(batches, None)
+    except (OSError, EOFError):
+        # A dying worker's sockets close before the signal on which PyTorch raises with its name.
+        time.sleep(0.5)
+        raise
+
+
 def _unchanged(local: Any) -> Any:
     return local
 
@@ -156,7 +165,7 @@ class Loader:
         while self._workers:
             # A worker that is stuck knows in which item, so it gets time to say so first.
             with stalls.waiting_for("a wait for the loader's workers", allowance=3 * stalls.GRACE):
-                local = next(batches, None)
+                local = _next_from_workers(batches)
             if local is None:
                 return
             yield local
@@ -192,7 +201,7 @@ class Loader:
 
     def advance(self) -> None:
         """The batch that was taken has become an update."""
-        taken = self.take()
+        taken = self._taken or self.take()
         self.examples_done += taken.size
         self.stream.advance(taken.bookmark)
         self._taken = None
