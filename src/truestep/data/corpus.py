@@ -248,8 +248,12 @@ def _names_of(sources: list[Source]) -> list[str]:
         Path(re.split(r"[*?[]", one.typed)[0] + "_" if one.is_glob else one.typed)
         for one in sources
     ]
+    stems = [path.name.partition(".")[0].strip("_-") for path in paths]
     choices = (
-        [path.name.partition(".")[0].strip("_") or path.parent.name for path in paths],
+        [
+            path.parent.name if stem in ("", "train") else stem
+            for path, stem in zip(paths, stems, strict=True)
+        ],
         [path.parent.name for path in paths],
         [f"{path.parent.name}_{path.stem}" for path in paths],
     )
