@@ -302,3 +302,10 @@ def test_spaces_beside_decimal_commas_tabs_and_numpys_header(above, line, mark):
     Path("table.txt").write_text(above + text)
     data = load("table.txt") if above else load("table.txt", 3, header=False)
     assert_as_clean(data, [HEADER, *rows])
+
+
+@pytest.mark.parametrize("odd", ["25:10", "noon"])
+def test_the_cell_that_spoils_a_column_of_times_is_named(odd):
+    times = [odd, *(f"{n % 24}:{n:02}" for n in range(59))]
+    data = load(write([[*HEADER, "at"], *([*r, at] for r, at in zip(ROWS, times, strict=True))]))
+    assert f"{odd!r} is not a time of day" in dict(data.column_notes)["at"]

@@ -82,6 +82,10 @@ class Column:
         position = {word: index for index, word in enumerate(words)}
         return words, np.array([position[word] for word in spelled] + [-1])[codes]
 
+    def first_word(self) -> str:
+        """For a quick look, since spelling out all of a large column takes seconds."""
+        return "".join(map(str, self._distinct[0][:1].to_pylist()))
+
     def present(self) -> np.ndarray:
         return self._distinct[1] >= 0 if self.is_text else ~np.isnan(self.numbers())
 

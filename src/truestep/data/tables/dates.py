@@ -87,6 +87,12 @@ def parse_times(values: pa.Array) -> np.ndarray | None:
     return (hour + (minute + second / 60) / 60) / 24
 
 
+def odd_one_among_times(words: list[str]) -> str | None:
+    if _share(pa.array(words[:200]), TIME_OF_DAY) < 0.9:
+        return None
+    return next((word for word in words if parse_times(pa.array([word])) is None), None)
+
+
 def may_be_dates(values: pa.Array) -> bool:
     """13.03.21 is a time of day only beside such as 00.30.00 or 13.45.00."""
     return _share(values, r"^(0?[1-9]|[12]\d|3[01])\.(0[1-9]|[12]\d|3[01])\.\d\d$") == 1

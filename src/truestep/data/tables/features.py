@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.tables.cells import Column
-from truestep.data.tables.dates import UnclearDates
+from truestep.data.tables.dates import UnclearDates, odd_one_among_times
 from truestep.data.tables.spelling import name_key, word_key
 from truestep.errors import UsageError, listed
 
@@ -95,6 +95,8 @@ def _reject_numbered_rows(name: str, numbers: np.ndarray) -> None:
 def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
     rows = int((codes >= 0).sum())
     if rows >= FEWEST_ROWS_TO_JUDGE and len(words) > rows / 2:
+        if odd := odd_one_among_times(words):
+            raise LeftOut(f"{odd!r} is not a time of day like the others")
         spaces = np.mean([word.count(" ") for word in words[:1000]])
         kind = "free text" if spaces >= 3 else "identifier"
         raise LeftOut(f"{kind}: {len(words):,} different values")

@@ -32,7 +32,7 @@ def times_to_split_by(column: Column, rows: np.ndarray) -> np.ndarray:
     if times is None:
         raise UsageError(
             f"data.order_by: {column.where} holds neither numbers nor dates, but cells "
-            f"such as {words[0] if words else ''!r}. Write dates as 2024-12-31 or 2024-12-31 23:59."
+            f"such as {column.first_word()!r}. Write dates as 2024-12-31 or 2024-12-31 23:59."
         )
     if len(words) > 3 and all(map(ENDS_IN_A_YEAR.fullmatch, words)):
         raise UsageError(
@@ -60,9 +60,9 @@ def times_in(column: Column) -> np.ndarray | None:
 
 
 def _periods_in(column: Column) -> np.ndarray | None:
-    words, codes = column.words()
-    for period in PERIODS:
-        if words and all(map(period.fullmatch, words)):
+    for period in (one for one in PERIODS if one.fullmatch(column.first_word())):
+        words, codes = column.words()
+        if all(map(period.fullmatch, words)):
             found = filter(None, map(period.fullmatch, words))
             numbers = [100 * int(one["year"]) + _number_of(one["part"]) for one in found]
             return np.array([*numbers, np.nan])[codes]
