@@ -15,7 +15,7 @@ from truestep.data.npz import Archive
 from truestep.data.pixels import PixelTransform
 from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column
-from truestep.data.tables.load import encode_table
+from truestep.data.tables.matrix import encode_table
 from truestep.data.tables.reading import Conventions, read_table
 from truestep.errors import UsageError
 

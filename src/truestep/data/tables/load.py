@@ -1,6 +1,5 @@
 """A table as training data, and other tables as that one was encoded."""
 
-import logging
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -14,8 +13,7 @@ import torch
 from pydantic import Field
 
 from truestep.data.encodings import EncodedFilesConfig, FileEncodings
-from truestep.data.examples import ArrayExamples
-from truestep.data.paths import digest_file, existing_file, refuse_if_too_large
+from truestep.data.paths import digest_file, existing_file
 from truestep.data.source import PATH_KEYS
 from truestep.data.spec import Caution, Data, DataRequest, DataSpec
 from truestep.data.splits import one_to_stratify_by
@@ -25,8 +23,15 @@ from truestep.data.tables.dates import UnclearDates
 from truestep.data.tables.features import Feature
 from truestep.data.tables.gap_codes import caution_about, likely_code, likely_code_among
 from truestep.data.tables.groups import caution_about_lone_rows, groups_in
-from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
-from truestep.data.tables.rows import blank_rows, rows_with_target
+from truestep.data.tables.matrix import (
+    MOST_THREADS,
+    block_of,
+    encode_table,
+    examples_of,
+    side_by_side,
+)
+from truestep.data.tables.reading import Conventions, RawTable, read_table
+from truestep.data.tables.rows import rows_with_target
 from truestep.data.tables.series import caution_about_series
 from truestep.data.tables.spelling import name_key
 from truestep.data.tables.targets import (
@@ -34,16 +39,12 @@ from truestep.data.tables.targets import (
     describe_targets,
     read_targets,
     standardise,
-    target_names,
     target_notes,
 )
 from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
 from truestep.options import Name, Names
 
-log = logging.getLogger(__name__)
-
-MOST_THREADS = 4  # each holds a few copies of a column
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
@@ -108,7 +109,7 @@ class TableConfig(EncodedFilesConfig):
 
         encoded, places = as_tensor(targets, spec), {}
         for split, positions in rows.items():
-            data.splits[split], places[split] = _examples(table, inputs, encoded, positions)
+            data.splits[split], places[split] = examples_of(table, inputs, encoded, positions)
         for split, file in files.items():
             encoding_of = partial(encodings.choose, PATH_KEYS[split])
             data.splits[split], places[split] = encode_table(file, encoding_of, spec, labelled=True)
@@ -233,7 +234,7 @@ def _fit_features(
         notes[name] = features.describe(feature)
         if feature["type"] == "number" and (code := likely_code(values)):
             codes[name] = code
-        block = _block(feature, values, table, sum(widths))
+        block = block_of(feature, values, table, sum(widths))
         widths.append(len(block))
         if not column.is_text:
             del table.columns[name]
@@ -250,64 +251,4 @@ def _fit_features(
         raise UsageError(f"{table.path} has no column to learn from. {reasons}.")
     table.columns.clear()
     pa.default_memory_pool().release_unused()
-    return [feature for feature, _ in fitted], _side_by_side([block for _, block in fitted])
-
-
-def _block(feature: Feature, values: np.ndarray, table: RawTable, earlier: int = 0) -> np.ndarray:
-    width = len(features.input_names(feature))
-    refuse_if_too_large(8 * (earlier + width) * table.size, f"Encoding {table.path}", TOO_LARGE)
-    block = np.empty((width, table.size), dtype=np.float32)
-    features.fill(feature, values, block)
-    return block
-
-
-def _side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
-    """Rows x inputs. Transposing a slab at a time stays within the processor's cache."""
-    size, slab = blocks[0].shape[1], 2048
-    matrix = np.empty((size, sum(map(len, blocks))), dtype=np.float32)
-
-    def copy(start: int) -> None:
-        rows = slice(start, start + slab)
-        matrix[rows] = np.concatenate([block[:, rows] for block in blocks]).T
-
-    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
-        list(threads.map(copy, range(0, size, slab)))
-    return torch.from_numpy(matrix)
-
-
-def encode_table(
-    path: Path, encoding_of: Callable[[Path], str], spec: DataSpec, *, labelled: bool
-) -> tuple[ArrayExamples, Callable[[int], str]]:
-    """A table's rows as training encoded its own, and each example's place in the file."""
-    fitted, wanted = spec.encoding["features"], target_names(spec)
-    conventions = Conventions(**spec.encoding["conventions"])
-    as_text = [feature["name"] for feature in fitted if feature["type"] != "number"]
-    if not spec.encoding["numeric_target"]:
-        as_text += wanted
-    expected = [feature["name"] for feature in fitted]
-    table = read_table(path, encoding_of, conventions, expected, as_text)
-    for note in table.notes:
-        log.info(note)
-    names = [table.require(name, "the model was trained on it") for name in expected]
-    if labelled:
-        found = [table.require(name, "the target") for name in wanted]
-        values, has_target = read_targets(table, found, spec)
-        targets, rows = as_tensor(values, spec), rows_with_target(table, has_target)
-    else:
-        targets, rows = torch.zeros(table.size), np.flatnonzero(~blank_rows(table))
-    if not len(rows):
-        lacking = "rows with a target" if labelled else "rows"
-        raise UsageError(f"{path} has no {lacking}.")
-    blocks = [
-        _block(feature, features.read_values(feature, Column(table, name)), table)
-        for feature, name in zip(fitted, names, strict=True)
-    ]
-    table.columns.clear()
-    return _examples(table, _side_by_side(blocks), targets, rows)
-
-
-def _examples(
-    table: RawTable, inputs: torch.Tensor, targets: torch.Tensor, rows: np.ndarray
-) -> tuple[ArrayExamples, Callable[[int], str]]:
-    examples = ArrayExamples(inputs, targets, torch.from_numpy(rows))
-    return examples, lambda example: table.place(rows[example])
+    return [feature for feature, _ in fitted], side_by_side([block for _, block in fitted])
