@@ -83,12 +83,11 @@ def test_a_sweep_with_a_trial_that_fails(cluster, train):
         "report=false",
         "device=cpu",
     )
-    process, array = submit(
-        *common, "+model.at=0,9", "seed=0,1", "hydra.launcher.array_parallelism=2"
-    )
+    launcher = ("hydra.launcher.array_parallelism=2", "hydra.launcher.cpus_per_task=1")
+    process, array = submit(*common, "+model.at=0,9", "seed=0,1", *launcher)
     result = finish(process)
     script = next(Path("sweep/.submitit").glob(".submission_file_*.sh")).read_text()
-    assert re.search(r"(?m)^srun .*--cpus-per-task=\d", script)
+    assert re.search(r"(?m)^srun .*--cpus-per-task=1 ", script)
     with Path("sweep/sweep.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["status"] for row in rows] == ["finished", "finished", "failed", "failed"]
