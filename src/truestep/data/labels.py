@@ -55,14 +55,15 @@ def read_labels(examples: Examples, dataset: Any) -> np.ndarray:
         first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets
         if first.tolist() == stated[:8].tolist():  # else a transform changes them
             return stated
-    chunks = torch.arange(len(examples)).split(SCAN_BATCH)
-    return torch.cat([examples.fetch(ids, 0).targets.flatten().long() for ids in chunks]).numpy()
+    return _labels_of(examples, torch.arange(len(examples)))
 
 
 def sampled_labels(examples: Examples) -> np.ndarray:
     """Of examples from all over a dataset that is too large to read."""
-    ids = torch.from_numpy(
-        Permutation(len(examples), "labels")[np.arange(min(SAMPLED, len(examples)))]
-    )
+    ids = Permutation(len(examples), "labels")[np.arange(min(SAMPLED, len(examples)))]
+    return _labels_of(examples, torch.from_numpy(ids))
+
+
+def _labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
     parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(SCAN_BATCH)]
     return torch.cat(parts).numpy()
