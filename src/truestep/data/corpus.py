@@ -91,18 +91,19 @@ class TextConfig(encodings.EncodedFilesConfig):
         return found
 
     def check_paths(self) -> None:
-        for source in self._sources():
+        sources = self._sources()
+        for source in sources:
             if not source.files:
                 raise UsageError(f"{source.key}: no file matches {source.typed}.")
             for file in source.files:
                 existing_file(str(file), source.key)
         shards = {
             file.resolve(): source
-            for source in self._sources()
+            for source in sources
             if source.split == "train" and source.is_glob
             for file in source.files
         }
-        for source in (one for one in self._sources() if one.split != "train"):
+        for source in (one for one in sources if one.split != "train"):
             for file in (one for one in source.files if one.resolve() in shards):
                 raise UsageError(
                     f"{file} is held out ({source.key}), but would be trained on: it also matches "

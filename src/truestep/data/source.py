@@ -61,7 +61,8 @@ class DataConfig(Option):
 
     @property
     def split_plan(self) -> SplitPlan:
-        folds, fold = self.sampling().folds, self.sampling().fold or 0
+        sampling = self.sampling()
+        folds, fold = sampling.folds, sampling.fold or 0
         return SplitPlan(self.val_fraction, self.test_fraction, self.split_seed, folds, fold)
 
     def paths(self) -> dict[str, str]:

@@ -97,11 +97,12 @@ class TableConfig(EncodedFilesConfig):
             codes = {roles.targets[0]: code} if (code := likely_code_among(spec.labels)) else {}
         if self.header is False:
             table.conventions.numbered, table.conventions.optional = list(notes), roles.targets
-        if roles.order_by:
+        if roles.order_by and files:
+            training = Column(table, roles.order_by)
+            end = ordering.times_to_split_by(training, rows["train"]).max()
             for split, file in files.items():
                 encoding_of = partial(encodings.choose, PATH_KEYS[split])
-                training = Column(table, roles.order_by)
-                data.cautions += _check_order_of(file, encoding_of, training, rows["train"])
+                data.cautions += _check_order_of(file, encoding_of, training, end)
         fitted, inputs = _fit_features(table, roles, rows["train"], notes, codes)
         data.cautions += caution_about({n: codes[n] for n in notes if n in codes}, self.missing)
         spec.input_shape = [inputs.shape[1]]
@@ -199,14 +200,14 @@ def _notes_by_role(table: RawTable, roles: ColumnRoles, spec: DataSpec) -> dict[
 
 
 def _check_order_of(
-    file: Path, encoding_of: Callable[[Path], str], training: Column, rows: np.ndarray
+    file: Path, encoding_of: Callable[[Path], str], training: Column, end_of_training: float
 ) -> list[Caution]:
     names = [training.name]
     table = read_table(file, encoding_of, training.table.conventions, names, as_text=names)
     if name_key(training.name) not in map(name_key, table.columns):
         return []
     column = Column(table, table.require(training.name, "data.order_by"))
-    return ordering.caution_about_overlap(column, ordering.times_to_split_by(training, rows).max())
+    return ordering.caution_about_overlap(column, end_of_training)
 
 
 def _fit_features(
