@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import TINY, assert_same_run, finish, start, wait_for
+from support import ROOT, TINY, Run, assert_same_run, finish, start, wait_for
 from truestep import stalls
 
 SOON = "distributed.timeout_minutes=0.02"
@@ -75,9 +75,16 @@ def test_a_stuck_worker_does_not_outlive_a_run_that_is_killed():
     wait_for(lambda: not others_alive(), 30)
 
 
-def test_a_rank_that_hangs_is_named_even_if_it_is_the_one_that_writes():
-    model = ("model._target_=support.hanging.Model", "+model.rank=0", "trainer.checks=false")
+@pytest.mark.parametrize("name", ["Model", "ModelWithAnExchange"])
+def test_a_rank_that_hangs_is_named_even_if_it_is_the_one_that_writes(name):
+    model = (f"model._target_=support.hanging.{name}", "+model.rank=0", "trainer.checks=false")
     overrides = (TINY[0], *model, "device=cpu", "distributed.timeout_minutes=0.1")
     run = finish(start(*overrides, "hydra.run.dir=run", ranks=2), Path("run"))
     assert run.status == 1 and run.summary["status"] == "failed" and "gloo" not in run.output
     assert "Rank 0 is stuck in hanging.py, line" in run.summary["reason"]
+
+
+def test_ranks_go_on_and_exit_although_gloo_is_late_to_free_a_tensor():
+    result = finish(start(ranks=2, script=ROOT / "tests/support/late_gloo.py"))
+    assert result.status == 0, result.output
+    assert [Run(Path(f"run{index}")).summary["status"] for index in range(3)] == ["finished"] * 3

@@ -4,9 +4,12 @@ import ctypes
 import os
 import signal
 import time
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from support import parts
 
@@ -49,4 +52,14 @@ class Model(parts.Eventful):
     def forward(self, x):
         if self.training and self.passes == 3 and os.environ["RANK"] == str(self.rank):
             time.sleep(600)
+        return super().forward(x)
+
+
+class ModelWithAnExchange(Model):
+    """Another exchange times out first, as happens by chance when DDP has two under way."""
+
+    def forward(self, x):
+        if self.training and self.passes == 3 and os.environ["RANK"] != str(self.rank):
+            with suppress(RuntimeError):
+                dist.irecv(torch.zeros(1), src=self.rank, tag=7).wait(timedelta(seconds=2))
         return super().forward(x)

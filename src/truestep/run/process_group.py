@@ -22,6 +22,7 @@ from truestep.engine.hardware import choose_device
 from truestep.engine.ranks import Ranks
 from truestep.environment import is_launched, local_world_size, own_rank, world_size
 from truestep.errors import UsageError, add_note, listed
+from truestep.run.teardown import destroy_group, free_last_group, hang_up, prepare_group
 from truestep.stalls import whereabouts
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -30,6 +31,8 @@ UNREACHABLE = (
     "The nodes can't reach each other. If a node's name resolves to a loopback address, "
     "name the network's interface in GLOO_SOCKET_IFNAME, such as eth0."
 )
+# In gloo's errors. An exchange gets the second when another one has timed out just before.
+LOST_CONTACT = ("gloo/transport", "Application timeout caused pair closure")
 _job_numbers, _value_numbers = count(), count()
 
 
@@ -117,6 +120,7 @@ class ProcessGroup(SingleProcess):
         return Ranks(device, self.rank, world_size())
 
     def _meet(self, device: torch.device, config: Config) -> None:
+        prepare_group(config.distributed.mode(world_size()))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", self._store),
@@ -137,7 +141,7 @@ class ProcessGroup(SingleProcess):
         try:
             yield
         except RuntimeError as error:
-            is_gloos = dist.is_initialized() and "gloo/transport" in str(error)
+            is_gloos = dist.is_initialized() and any(sign in str(error) for sign in LOST_CONTACT)
             with suppress(dist.DistError):
                 if is_gloos and (absent := self._call_the_roll()):
                     raise TimeoutError(absent) from None
@@ -147,7 +151,7 @@ class ProcessGroup(SingleProcess):
         """Hanging up brings all ranks here that wait in an exchange. The rest are to blame."""
         self._store.set(f"waits/{self.rank}", "")
         self._store.set("roll call", "")
-        self._hang_up()
+        hang_up()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while time.monotonic() < deadline:
             if self._store.check(["failure"]):  # which is the reason, then
@@ -172,22 +176,13 @@ class ProcessGroup(SingleProcess):
                     self._before_exit(f"Rank {rank}: {reason}")
                     os._exit(1)
 
-    def _hang_up(self) -> None:
-        """Release the ranks that wait for this one. Destroying the group doesn't, while anything
-        still refers to it, but gloo closes all its connections when a receive times out."""
-        for other in set(range(world_size())) - {self.rank}:
-            with suppress(RuntimeError):
-                receiving = dist.irecv(torch.zeros(1), src=other, tag=1)
-                assert receiving is not None
-                receiving.wait(timedelta(milliseconds=1))
-
     def leave(self) -> None:
         self._noticed.set()
         self._watchdog.join()
         if dist.is_initialized():
             if self._has_failed:
-                self._hang_up()
-            dist.destroy_process_group()
+                hang_up()
+            destroy_group()
         # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
         deadline = time.monotonic() + 2 * self._grace_seconds
         with suppress(dist.DistError):
@@ -209,6 +204,7 @@ def process_group(
     if not is_launched():
         yield SingleProcess()
         return
+    free_last_group()
     group = ProcessGroup(grace_seconds, before_exit)
     try:
         yield group
