@@ -298,6 +298,22 @@ def test_multilabel_scores_are_scikit_learns(train, cli, source):
     )
 
 
+@pytest.mark.parametrize("stray", ["2", "-9", "maybe"])
+def test_a_stray_among_yes_and_no_is_named_and_does_not_change_the_task(refused, train, stray):
+    answers = {"a": (X > 0) * 1, "b": [*(Z[:150] > 0) * 1, stray, *(Z[151:] > 0) * 1]}
+    data = table("[a,b]", x=X, z=Z, **answers)
+    message = refused(*data)
+    assert "row 152" in message and repr(stray) in message
+    assert "val/f1" in train(*data, f"data.missing=[{stray}]").lines[-1]
+    if stray != "maybe":
+        assert "val/rmse_b" in train(*data, "task=regression").lines[-1]
+
+
+def test_counts_beside_yes_and_no_are_amounts(train):
+    run = train(*table("[a,b]", x=X, z=Z, a=(X > 0) * 1, b=np.abs(Z).round().astype(int)))
+    assert "val/rmse_b" in run.lines[-1]
+
+
 def test_the_balanced_sampler_draws_each_class_equally_often_and_resumes(train, resume, at_step):
     labels = np.repeat([0, 1, 2], [90, 24, 6])
     np.savez("data.npz", x=np.stack([np.arange(120), labels], 1).astype("f4"), y=labels)

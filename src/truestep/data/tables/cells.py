@@ -82,6 +82,9 @@ class Column:
         position = {word: index for index, word in enumerate(words)}
         return words, np.array([position[word] for word in spelled] + [-1])[codes]
 
+    def distinct_count(self) -> int:
+        return len(self._distinct[0])
+
     def first_word(self) -> str:
         """For a quick look, since spelling out all of a large column takes seconds."""
         return "".join(map(str, self._distinct[0][:1].to_pylist()))

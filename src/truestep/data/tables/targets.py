@@ -12,6 +12,7 @@ from truestep.data.tables.spelling import word_key
 from truestep.errors import UsageError, listed
 
 MOST_NUMBERED_CLASSES = 20
+SHARE_OF_STRAYS = 0.01
 ANSWERS = (("0", "1"), ("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("-1", "1"))
 
 
@@ -34,6 +35,8 @@ def describe_targets(
         spec.labels = names
         spec.encoding |= {"numeric_target": False, "answers": answers}
         return spec
+    if asked_task != "regression":
+        _refuse_strays_among_answers(columns)
     for column in columns:
         if asked_task == "classification" or column.name in categorical or not column.is_numeric():
             raise UsageError(
@@ -50,6 +53,34 @@ def _answers_in(column: Column) -> list[str] | None:
     spellings = {_answer_key(word): word for word in column.words()[0]}
     pairs = (pair for pair in ANSWERS if spellings and spellings.keys() <= set(pair))
     return next(([spellings.get(key, key) for key in pair] for pair in pairs), None)
+
+
+def _refuse_strays_among_answers(columns: list[Column]) -> None:
+    """A 2 or a 9 among ones and zeros would turn all the targets into amounts."""
+    if any(column.distinct_count() > MOST_NUMBERED_CLASSES for column in columns):
+        return
+    strays = []
+    for column in columns:
+        if not len(rows := _rows_beside_answers(column)):
+            continue
+        if len(rows) > max(1, SHARE_OF_STRAYS * column.present().sum()):
+            return
+        strays.append((column, int(rows[0])))
+    for column, row in strays:
+        words, codes = column.words()
+        raise UsageError(
+            f"{column.table.place(row, column.name)} holds {words[codes[row]]!r}, though nearly "
+            "all targets are yes or no. Mend that row, name the value in data.missing, or set "
+            "task=regression if they are amounts."
+        )
+
+
+def _rows_beside_answers(column: Column) -> np.ndarray:
+    """Those that hold neither word of the pair that fits the column best."""
+    words, codes = column.words()
+    keys = np.array([_answer_key(word) for word in words], dtype=str)
+    others = (np.flatnonzero(~np.isin(keys, pair)) for pair in ANSWERS)
+    return min((np.flatnonzero(np.isin(codes, other)) for other in others), key=len)
 
 
 def _answer_key(word: str) -> str:
