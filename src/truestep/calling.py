@@ -81,7 +81,24 @@ def _without_self(forward: Callable[..., Any]) -> inspect.Signature:
     return inspect.Signature(parameters[1:])
 
 
-def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def explain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """For a model that has failed, whose traceback doesn't show how the batch was taken apart."""
+    note = (
+        f"truestep called {_describe_call(args, kwargs)}. A Task's forward can call it otherwise."
+    )
+    if any(map(_is_transposed_list, (*args, *kwargs.values()))):
+        note += (
+            " PyTorch collates a list of numbers into a list of tensors, one for each position. "
+            "Let the items hold tensors; with `datasets`, call with_format('torch')."
+        )
+    return note
+
+
+def _is_transposed_list(value: Any) -> bool:
+    return type(value) is list and {getattr(part, "ndim", None) for part in value} == {1}
+
+
+def _describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     def kind(value: Any) -> str:
         if isinstance(value, Tensor) and not value.is_nested:
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from truestep.calling import arguments_for, describe_call
+from truestep.calling import arguments_for, explain_call
 from truestep.errors import add_note
 from truestep.tensors import map_tensors, to_device
 
@@ -72,9 +72,8 @@ class Task:
         args, kwargs = arguments_for(model, batch.inputs)
         try:
             return model(*args, **kwargs)
-        except Exception as error:  # its traceback would not show how the batch was taken apart
-            call = describe_call(args, kwargs)
-            add_note(error, f"truestep called {call}. A Task's forward can call it otherwise.")
+        except Exception as error:
+            add_note(error, explain_call(args, kwargs))
             raise
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:

@@ -316,6 +316,14 @@ def test_a_model_that_fails_is_shown_how_it_was_called():
     with pytest.raises(TypeError) as failure:
         fit(nn.Linear(4, 2), items, task=functional.cross_entropy)
     assert "truestep called model(tuple)" in failure.value.__notes__[-1]
+    assert "with_format" not in failure.value.__notes__[-1]
+
+
+def test_a_model_that_fails_on_collated_lists_is_told_why_they_are_lists():
+    items = [{"input": x.tolist(), "label": int(y)} for x, y in points()]
+    with pytest.raises(TypeError) as failure:
+        fit(nn.Linear(4, 2), items, task=functional.cross_entropy)
+    assert "with_format('torch')" in failure.value.__notes__[-1]
 
 
 def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
