@@ -190,3 +190,23 @@ def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
     first_epoch = np.concatenate(updates[:15])
     assert len(set(first_epoch)) == len(first_epoch) and (np.diff(first_epoch) < 0).any()
     assert Run(whole.path).lines[-1]["epoch"] >= 2
+
+
+class Ready(torch.utils.data.IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
+@pytest.mark.parametrize("shape", [(20, 16), (20,)])
+def test_items_that_look_like_ready_batches_are_pointed_out(capsys, kind, shape):
+    x = torch.randn(*shape, 4)
+    truestep.fit(
+        nn.Linear(4, 1), Ready(kind(x), kind(x[..., :1])), settings={"trainer.max_steps": 2}
+    )
+    said = "".join(capsys.readouterr())
+    assert ("([16, 4], [16, 1]) is one example" in said) == ("ready batch" in said)
+    assert ("ready batch" in said) == (len(shape) == 2)

@@ -19,7 +19,13 @@ from truestep.data.labels import name_classes, read_labels, sampled_labels
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.data.streams import rehearsal
-from truestep.data.streams.as_split import StreamExamples, describe_stream, open_stream, reading
+from truestep.data.streams.as_split import (
+    StreamExamples,
+    describe_stream,
+    note_on_ready_batches,
+    open_stream,
+    reading,
+)
 from truestep.errors import UsageError, listed
 from truestep.tensors import tensors_in
 
@@ -159,7 +165,8 @@ class DatasetSplitter:
                 "Nothing is cut from a stream, so data.folds, data.val_fraction and "
                 "data.test_fraction don't apply. Return {'train': …, 'val': …, 'test': …}."
             )
-        self._notes.append(describe_stream(self._streams["train"][0]))
+        stream, head = self._streams["train"]
+        self._notes += [describe_stream(stream), *note_on_ready_batches(head[0])]
         if plan.val_fraction and "val" not in given:
             self._notes.append("no val split is cut from a stream; return {'train': …, 'val': …}")
 

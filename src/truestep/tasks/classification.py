@@ -57,10 +57,12 @@ def as_rows(
         moved = logits.movedim(1, -1)  # as convolutions give them
         logits = moved if moved.shape[:-1] == labels.shape else logits
     if logits.ndim < 2 or labels.shape not in (logits.shape[:-1], (*logits.shape[:-1], 1)):
+        may_be_batches = labels.ndim == 2 and not labels.is_floating_point()
         raise UsageError(
             f"The model's outputs have shape {list(logits.shape)} and the labels "
             f"{list(labels.shape)}. Cross-entropy needs a logit per class for each label. "
             "Labels are class numbers, or float probabilities under task=classification."
+            + (" An item of the data must be one example, not a batch." if may_be_batches else "")
         )
     return logits.flatten(0, -2), labels.flatten().long()
 

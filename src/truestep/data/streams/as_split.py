@@ -1,5 +1,6 @@
 """A stream among a run's splits. Checks and pictures see its first examples, by their number."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import CastExamples, unwrapped
 from truestep.data.streams import rehearsal
 from truestep.data.streams.reader import Place, Stream
+from truestep.errors import listed
 
 HEAD_SIZE, SCANNED_DRAWS = 64, 160
 
@@ -56,6 +58,25 @@ def describe_stream(stream: Stream) -> str:
     elif stream.has_state:
         way += ", since its own state was seen to be inexact or can't be saved"
     return f"the train stream is read in its own order, and whole by each rank; {way}"
+
+
+def note_on_ready_batches(item: Any) -> list[str]:
+    """No more than a note, since a sequence with a label for each step looks the same."""
+    parts = list(item.values()) if isinstance(item, Mapping) else item
+    if not isinstance(parts, list | tuple) or not all(map(_has_one_shape, parts)):
+        return []
+    shapes = [list(part.shape) for part in parts]
+    sizes = {shape[0] if shape else 1 for shape in shapes}
+    if len(shapes) < 2 or len(sizes) > 1 or sizes == {1} or max(map(len, shapes)) < 2:
+        return []
+    return [
+        f"each item of the stream ({listed(shapes, 3)}) is one example; "
+        "if it is a ready batch, yield its examples one by one"
+    ]
+
+
+def _has_one_shape(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (torch.is_tensor(value) and not value.is_nested)
 
 
 def stream_of(examples: Examples) -> Stream | None:
