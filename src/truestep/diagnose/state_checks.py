@@ -18,6 +18,7 @@ from truestep.diagnose.probe import Finding, Probe
 from truestep.engine.checkpoint import refuse_unloadable
 from truestep.errors import listed
 from truestep.hooks import hooks_of
+from truestep.storage.module_versions import versions_in, with_versions
 
 FAR_ON = 10**6  # for a counter, so that a warm-up or a switch that depends on it shows
 RESUME_DIFFERS = "No checkpoint holds that, so a resumed run will differ."
@@ -59,7 +60,8 @@ def _stateful(probe: Probe) -> dict[str, Any]:
 
 def refuse_unloadable_state(probe: Probe) -> None:
     for name, part in _stateful(probe).items():
-        refuse_unloadable(dict(part.state_dict()), name)
+        state = part.state_dict()
+        refuse_unloadable(with_versions(state, versions_in(state)), name)
 
 
 def no_unsaved_state(probe: Probe) -> Iterator[Finding]:

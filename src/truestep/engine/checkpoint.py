@@ -22,6 +22,7 @@ from truestep.engine.ranks import Ranks
 from truestep.errors import Diverged, Interrupted, Paused, UsageError
 from truestep.signals import StopRequest
 from truestep.storage.checkpoint_files import CheckpointFiles
+from truestep.storage.module_versions import versions_in
 from truestep.tensors import tensors_in
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ def refuse_unloadable(state: Any, owner: str, key: str = "") -> None:
         for name, value in state.items() if isinstance(state, dict) else enumerate(state):
             refuse_unloadable(name, owner, key)
             refuse_unloadable(value, owner, f"{key}.{name}".lstrip("."))
+        if isinstance(state, dict):
+            refuse_unloadable(versions_in(state), owner, f"{key}._metadata".lstrip("."))
         return
     try:
         torch.save(state, file := io.BytesIO())

@@ -47,7 +47,7 @@ class Ema:
         # Tied weights stand under each of their names.
         named = self._model.bare.named_parameters(remove_duplicate=False)
         averaged = {n: averages[id(p)] for n, p in named if id(p) in averages}
-        return self._model.for_saving(dict(self._model.bare.state_dict()) | averaged)
+        return self._model.state_dict(averaged)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         model = self._model

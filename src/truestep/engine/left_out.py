@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from truestep.engine.exchange import announced
 from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError, listed
+from truestep.storage.module_versions import versions_in, with_versions
 from truestep.tensors import is_dense
 
 STATES = ("model_state_dict", "ema_state_dict")
@@ -41,7 +42,8 @@ def leave_out(checkpoint: dict[str, Any], rebuildable: Mapping[str, str]) -> Non
     if unchanged := matching(checkpoint["model_state_dict"], rebuildable):
         checkpoint["left_out"] = {key: rebuildable[key] for key in unchanged}
         for name in checkpoint.keys() & STATES:
-            checkpoint[name] = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
+            kept = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
+            checkpoint[name] = with_versions(kept, versions_in(checkpoint[name]))
 
 
 def fill_in(

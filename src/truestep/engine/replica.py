@@ -1,7 +1,7 @@
 """The model as one process holds it. `distributed.py` and `sharding.py` share it out."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -17,6 +17,7 @@ from truestep.engine.terms import Terms
 from truestep.errors import UsageError, listed
 from truestep.modules import replace_forward, set_training
 from truestep.storage.mapped import load_weights
+from truestep.storage.module_versions import versions_in, with_versions
 from truestep.tensors import map_tensors
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -160,8 +161,9 @@ class Replica:
             return value
         return torch.empty_like(own, dtype=value.dtype).copy_(value)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.for_saving(dict(self.bare.state_dict()))
+    def state_dict(self, replaced: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        own = self.bare.state_dict()
+        return self.for_saving(with_versions({**own, **(replaced or {})}, versions_in(own)))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Collective, with what the main rank has announced."""

@@ -20,6 +20,7 @@ from truestep.engine.lockstep import Lockstep
 from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.modules import repeated_blocks
+from truestep.storage.module_versions import versions_for, with_versions
 from truestep.tensors import map_tensors, tensors_in
 
 ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -110,7 +111,7 @@ class FullySharded(DistributedReplica):
             shards[key] = received(value, self.ranks)
             if isinstance(own.get(key), DTensor):
                 shards[key] = self.like(own[key], shards[key])
-        self.bare.load_state_dict(shards)
+        self.bare.load_state_dict(with_versions(shards, versions_for(self.bare, state)))
 
 
 def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from truestep.engine.left_out import matching
 from truestep.errors import UsageError
 from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
 from truestep.storage.mapped import load_weights
+from truestep.storage.module_versions import Versions, versions_in, with_versions
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def load_initial_weights(
         if not partial:
             raise UsageError(f"{refusal}Add init_partial=true to load the {len(fitting)} that fit.")
         log.info(f"init_from: these keys are not loaded.\n{table}")
-    load_weights(model, fitting, strict=False)
+    load_weights(model, with_versions(fitting, _versions(content, own)), strict=False)
     log.info(f"Starting from {len(fitting)} tensors in {file}.")
     if not misfits and content.get("label_map") not in (None, labels):
         log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
@@ -67,6 +68,17 @@ def _weights_in(content: dict[str, Any]) -> dict[str, Any]:
         if isinstance(content.get(key), dict):
             return content[key]
     return content
+
+
+def _versions(content: dict[str, Any], own: dict[str, Any]) -> Versions | None:
+    """The file's, under the model's own names. Another program's file may have none."""
+    if (theirs := versions_in(_weights_in(content))) is None:
+        return None if "format_version" in content else {}
+    prefixes = {f"{name}.".lstrip("."): None for name in versions_in(own) or ()}
+    return {
+        _own_key(f"{name}.".lstrip("."), prefixes).removesuffix("."): entry
+        for name, entry in theirs.items()
+    }
 
 
 def _table_of(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) -> str:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from truestep.tensors import is_plain, map_tensors, tensors_in
+from truestep.storage.module_versions import versions_for, with_versions
+from truestep.tensors import is_dense, is_plain, map_tensors, tensors_in
 
 PIECE_BYTES = 2**24
 
@@ -44,7 +45,18 @@ def load_weights(model: nn.Module, state: Mapping[str, Any], *, strict: bool = T
     """`model.load_state_dict`, without ever holding the weights twice."""
     kept = {key: in_memory(value) for key, value in state.items() if key.endswith("_extra_state")}
     with _CopyingInPieces():
-        model.load_state_dict({**state, **kept}, strict=strict)
+        whole = with_versions({**state, **kept}, versions_for(model, state))
+        model.load_state_dict(whole, strict=strict)
+    _copy_what_was_adopted(model)
+
+
+def _copy_what_was_adopted(model: nn.Module) -> None:
+    """A module's own loading may keep a given tensor, which would change with the file."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    for held in (*model.parameters(), *model.buffers(), *attributes):
+        is_ordinary = type(held) in (Tensor, nn.Parameter) and is_dense(held)
+        if is_ordinary and held.untyped_storage() in _storages:
+            held.data = in_memory(held.data)
 
 
 class _CopyingInPieces(TorchFunctionMode):

@@ -14,6 +14,7 @@ from truestep.errors import UsageError, listed
 from truestep.hooks import modules_of_task
 from truestep.modules import is_frozen
 from truestep.options import CustomOption
+from truestep.storage.mapped import load_weights
 from truestep.tasks.classification import Classification, as_rows
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.regression import aligned
@@ -142,4 +143,4 @@ class LossWithBuffers(LossFunction):
         return {name: buffers[name].cpu() for name in self.function.state_dict() if name in buffers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.function.load_state_dict(state, strict=False)
+        load_weights(self.function, state, strict=False)
