@@ -84,13 +84,36 @@ def test_and_what_a_tasks_hooks_write(all_is_large, name):
     assert not checked.summary["warnings"]
 
 
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, np.from_dlpack])
+def test_and_what_a_pass_writes_through_numpy(all_is_large, export):
+    class Banked(nn.Linear):
+        def __init__(self):
+            torch.manual_seed(0)
+            super().__init__(3, 2)
+            self.register_buffer("bank", torch.ones(3000, 3))
+
+        def forward(self, x):
+            if self.training:
+                export(self.bank)[1] *= 0.5
+            return super().forward(x + self.bank[1])
+
+    checked, unchecked = (
+        Run(truestep.fit(Banked(), POINTS, epochs=2, settings=QUIET | more).folder)
+        for more in ({}, {"trainer.checks": False})
+    )
+    assert checked.weights["bank"][1].tolist() == [0.25] * 3
+    assert_same_run(checked, unchecked)
+
+
 def test_a_write_that_cannot_be_put_back_is_named(all_is_large):
     class Sly(nn.Linear):
         def forward(self, x):
-            self.weight.detach().numpy()[:] *= 0.5
+            view[:] *= 0.5
             return super().forward(x)
 
-    result = truestep.fit(Sly(3, 2), POINTS, epochs=1, settings=QUIET)
+    model = Sly(3, 2)
+    view = model.weight.detach().numpy()
+    result = truestep.fit(model, POINTS, epochs=1, settings=QUIET)
     assert "changed model.weight from outside PyTorch" in Run(result.folder).summary["warnings"][0]
 
 

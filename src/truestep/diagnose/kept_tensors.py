@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.tensors import are_equal, is_plain, tensors_in
 
 COPIED_BYTES = 2**24  # the smallest tensors are copied at once, up to this much
 SAMPLE_SIZE = 1024
+EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 def too_large_to_copy(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -54,7 +56,7 @@ class KeptTensor:
         return not (is_as_before and self.has_its_value())
 
     def is_lost(self) -> bool:
-        """Whether it was written to behind PyTorch's back, through NumPy for example."""
+        """Whether it was written to behind PyTorch's back, as through an older NumPy view."""
         return self._value is None and not are_equal(_sample_of(self.data), self._sample)
 
     def restore(self) -> None:
@@ -72,7 +74,8 @@ def keep(tensors: list[Tensor], undo: ExitStack) -> list[KeptTensor]:
     large = too_large_to_copy(tensors)
     kept = [KeptTensor(tensor, is_large=tensor in large) for tensor in tensors]
     if large:
-        undo.enter_context(_CopyOnWrite([one for one in kept if not one.is_copied]))
+        on_write = undo.enter_context(_CopyOnWrite([one for one in kept if not one.is_copied]))
+        undo.enter_context(_CopyOnExport(on_write))
     return kept
 
 
@@ -88,10 +91,26 @@ class _CopyOnWrite(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in tensors_in(_written_by(func, args, kwargs)):
-            if tensor.layout == torch.strided:
-                for one in self._by_storage.pop(tensor.untyped_storage(), ()):
-                    one.copy()
+            self.before_writing(tensor)
         return func(*args, **kwargs)
+
+    def before_writing(self, tensor: Tensor) -> None:
+        if tensor.layout == torch.strided:
+            for one in self._by_storage.pop(tensor.untyped_storage(), ()):
+                one.copy()
+
+
+class _CopyOnExport(TorchFunctionMode):
+    """What another library does with a tensor can't be seen, so it counts as a write."""
+
+    def __init__(self, on_write: _CopyOnWrite) -> None:
+        super().__init__()
+        self._on_write = on_write
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in EXPORTS:
+            self._on_write.before_writing(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
