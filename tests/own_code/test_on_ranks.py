@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from support import ROOT, Run, finish, largest_difference, on_ranks, start, twin
+from support import ROOT, Run, assert_same_run, finish, largest_difference, on_ranks, start, twin
 from support.research import libraries  # noqa: F401
 
 SPLIT = {"trainer.micro_batch_size": 3}
@@ -62,3 +62,31 @@ def test_what_the_ranks_cannot_do_is_named(train):
     assert "would lose its gradient hooks" in output
     alone = train(*command("BlockExperts"))
     assert largest_difference(Run(Path("zero")).weights, alone.weights) < 1e-5
+
+
+def test_what_a_model_does_with_its_weights_is_kept_or_named(train):
+    def command(habit, *more):
+        code = ["model._target_=support.cases.Tampering", "data._target_=support.cases.Points"]
+        sizes = ["trainer.batch_size=8", "trainer.max_steps=8", "device=cpu", "optimizer=sgd"]
+        return [*code, f"+model.habit={habit}", *sizes, *more]
+
+    refusals = {
+        "late": "A pass changes blocks.0.0.weight in place",
+        "from_data": "A pass changes head.bias in place",
+        "listed": "has replaced head.weight by a sharded parameter",
+        "mixed": "first.bias is torch.bfloat16 and head.bias is torch.float32",
+    }
+    virtual = "trainer.virtual_ranks=2"
+    commands = [command(habit, "distributed=fsdp") for habit in refusals]
+    commands += [command("none", "distributed=fsdp", "hydra.run.dir=fsdp")]
+    commands += [command("from_data", virtual, "hydra.run.dir=virtual")]
+    commands += [command("from_data", f"hydra.run.dir={name}") for name in ("whole", "resumed")]
+    commands.insert(-1, [*commands[-1], "trainer.max_minutes=1e-9"])
+    statuses, output = on_ranks(2, commands)
+    assert min(statuses[0][:4] + statuses[1][:4]) > 0, output
+    assert statuses[0][4:] == statuses[1][4:] == [0, 0, 0, 75, 0], output
+    assert [text for text in refusals.values() if text not in output] == [], output
+    assert "view tensor" not in output and "depend on the layout" in output
+    for folder, alone in (("fsdp", command("none")), ("virtual", command("from_data", virtual))):
+        assert largest_difference(Run(Path(folder)).weights, train(*alone).weights) < 1e-5
+    assert_same_run(Run(Path("resumed")), Run(Path("whole")))

@@ -287,3 +287,37 @@ class Pruned(nn.Linear):
     def __init__(self):
         super().__init__(4, 2)
         self.weight.register_hook(lambda gradient: gradient * torch.tensor([1, 0, 1, 0]))
+
+
+class Tampering(nn.Module):
+    """Does to its weights, or with them, what FSDP's copies would not reflect."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.first, self.head = habit, nn.Linear(2, 6), nn.Linear(6, 2)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(6, 6)) for _ in range(2))
+        self.register_buffer("passes", torch.zeros(()))
+        self.listed = [self.head.weight]
+        self.blocks[0][0].weight.gain = self.head.weight.gain = 3.0
+        self.blocks[0].register_forward_hook(self.after_first_block)
+        if habit == "mixed":
+            self.first.bfloat16()
+
+    def after_first_block(self, block, _inputs, outputs):
+        weight = block[0].weight
+        if self.habit == "late" and self.passes == 5:
+            weight.data.mul_(0.5)
+        return outputs * getattr(weight, "gain", 1.0)
+
+    def forward(self, x):
+        x = self.first(x.view(-1, 2, 2).to(self.first.weight.dtype)).to(self.listed[0].dtype)
+        if self.habit == "from_data" and self.training and self.passes == 0:
+            self.head.bias.data.copy_(x.detach().mean((0, 1))[:2])
+        if self.training:
+            self.passes += 1
+        for block in self.blocks:
+            x = block(x).relu_()
+        x = x.mean(1)
+        if self.habit == "listed":
+            return functional.linear(x, self.listed[0])
+        return self.head(x) * getattr(self.head.weight, "gain", 1.0)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from truestep.diagnose.kept_tensors import keep
+from truestep.engine.replaced_weights import StaleWeight
 from truestep.environment import LIBRARY_FOLDERS
 from truestep.tensors import is_dense, is_plain, tensors_in
 
@@ -166,6 +167,8 @@ class ObjectState:
                 self._kept.append(
                     Kept(name, lambda: not _same(array, values), lambda: np.copyto(array, values))
                 )
+            return
+        if isinstance(array, StaleWeight):
             return
         has_values = is_dense(array) and not (array.is_meta or nn.parameter.is_lazy(array))
         if has_values and array.is_leaf:

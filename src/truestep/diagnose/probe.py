@@ -98,15 +98,18 @@ class Probe:
         self.moments = list(dict.fromkeys([*firsts, *moments]))
 
     def find_moving_weights(self) -> None:
-        """Frozen ones that a pass changes as if they were buffers, as in some codebooks."""
-        frozen = {n: p for n, p in self.model.named_parameters() if not p.requires_grad}
-        if not (frozen and self.splits_batches):
+        """Those that a pass changes as if they were buffers, as in some codebooks. A trainable one,
+        such as one that is set from the first batch, matters where ranks would drift apart."""
+        weights = dict(self.model.named_parameters())
+        if not (self.uses_ddp or self.has_virtual_ranks):
+            weights = {name: weight for name, weight in weights.items() if not weight.requires_grad}
+        if not (weights and self.splits_batches):
             return
         with suppress(Exception), self.sandbox(training=True), ExitStack() as undo:
-            kept = keep(list(frozen.values()), undo)
+            kept = keep(list(weights.values()), undo)
             for _ in self.each_phase():
                 self.summed_loss(self.batch())
-            pairs = zip(frozen, kept, strict=True)
+            pairs = zip(weights, kept, strict=True)
             self.moving_weights = [name for name, one in pairs if not one.has_its_value()]
 
     def each_phase(self) -> Iterator[Phase]:

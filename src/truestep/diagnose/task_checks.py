@@ -167,8 +167,8 @@ def refuse_under_fsdp(probe: Probe) -> None:
         )
     if probe.moving_weights:
         raise UsageError(
-            f"A pass changes the frozen {listed(probe.moving_weights, 4)}, which distributed=fsdp "
-            "would forget. Make it a buffer."
+            f"A pass changes {listed(probe.moving_weights, 4)}, which distributed=fsdp "
+            f"would forget. If it is frozen, make it a buffer. {USE_ANOTHER}"
         )
     calls = []
     if collect := hooks_of(probe.task).collect:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from truestep.engine.ranks import Ranks
+from truestep.engine.replaced_weights import MEND
 from truestep.errors import UsageError, listed
 from truestep.tensors import graph_nodes
 
-MEND = "Use distributed=zero or ddp, under which this run can resume too."
 REACHES_IN = (
     "distributed=fsdp gathers a block's weights only while that block is called, "
     f"but the model or the task uses some from outside. {MEND}"

@@ -41,7 +41,7 @@ class Replica:
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._parameters = list(self.trainable.values())
-        self.moving_weights: list[nn.Parameter] = []  # frozen, but changed by a pass like buffers
+        self.moving_weights: list[nn.Parameter] = []  # changed by a pass, like buffers
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)

@@ -18,6 +18,7 @@ from truestep.engine.distributed import DistributedReplica, Scope
 from truestep.engine.exchange import received
 from truestep.engine.lockstep import Lockstep
 from truestep.engine.ranks import Ranks
+from truestep.engine.replaced_weights import ReplacedWeights
 from truestep.errors import UsageError
 from truestep.modules import repeated_blocks
 from truestep.storage.module_versions import versions_for, with_versions
@@ -42,19 +43,28 @@ class FullySharded(DistributedReplica):
         model = scope.model
         _refuse_what_cannot_be_sharded(model)
         _start_from_main(model)
-        for layer in self._layers.values():
-            layer.register_forward_hook(_without_views)
-        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
         units = _with_own_weights(model, repeated_blocks(model) | self._layers)
+        _refuse_mixed_types(model, units)
+        for unit in units.values():
+            unit.register_forward_hook(_without_views)
+        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        self._replaced = ReplacedWeights(model, units, ranks)
         self._units = [fully_shard(module, mesh=mesh) for module in [*units.values(), scope]]
         self._lockstep = Lockstep(model, units, ranks)
+        self._replaced.after_sharding()
         return scope
 
     def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        return self._scope(partial(self._lockstep.run, compute_loss))
+        return self._scope(partial(self._watched, compute_loss))
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
-        return self._scope(partial(self._lockstep.run, compute))
+        return self._scope(partial(self._watched, compute))
+
+    def _watched(self, compute: Callable[[], Any]) -> Any:
+        self._replaced.begin_pass()
+        result = self._lockstep.run(compute)
+        self._replaced.end_pass()
+        return result
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
@@ -127,6 +137,21 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
         )
 
 
+def _refuse_mixed_types(model: nn.Module, units: dict[str, nn.Module]) -> None:
+    trainable = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+    groups = [
+        [weight for weight in unit.parameters() if weight in trainable] for unit in units.values()
+    ]
+    in_units = {weight for group in groups for weight in group}
+    for group in (*groups, [weight for weight in trainable if weight not in in_units]):
+        if len(by_type := {weight.dtype: trainable[weight] for weight in group}) > 1:
+            kinds = " and ".join(f"{name} is {dtype}" for dtype, name in by_type.items())
+            raise UsageError(
+                "distributed=fsdp needs one type for the weights that it shards together, "
+                f"but {kinds}. Use distributed=zero or ddp."
+            )
+
+
 def _has_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)  # no public way
 
@@ -137,9 +162,15 @@ def _start_from_main(model: nn.Module) -> None:
         dist.broadcast(parameter.data, src=0)
 
 
-def _without_views(_layer: nn.Module, _inputs: Any, outputs: Any) -> Any:
+def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
     """An in-place activation on a view would drop the hook with which FSDP begins backward."""
-    return map_tensors(outputs, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
+    if not any(map(_is_view, tensors_in(outputs))):
+        return outputs
+    return map_tensors(outputs, lambda tensor: tensor.clone() if _is_view(tensor) else tensor)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None  # no public way
 
 
 def _with_own_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
