@@ -22,6 +22,7 @@ from truestep.engine.ranks import Ranks
 from truestep.errors import Diverged, Interrupted, Paused, UsageError
 from truestep.signals import StopRequest
 from truestep.storage.checkpoint_files import CheckpointFiles
+from truestep.storage.mapped import hand_back_free_heap
 from truestep.storage.module_versions import versions_in
 from truestep.tensors import tensors_in
 
@@ -105,6 +106,7 @@ class TrainingState:
             else:  # the part is newer than the checkpoint
                 log.warning(f"The checkpoint has no {name}_state_dict, so that starts fresh.")
         self._history.earlier_seconds = checkpoint["train_seconds"]
+        hand_back_free_heap()
 
 
 def refuse_unloadable(state: Any, owner: str, key: str = "") -> None:

@@ -83,6 +83,12 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
+def hand_back_free_heap() -> None:
+    """Loading leaves holes, which glibc keeps although no aligned tensor of their size fits in."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
 def _hand_back(piece: Tensor) -> None:
     """PyTorch doesn't give out its mapping, so Python's `mmap.madvise` is out of reach."""
     start = piece.data_ptr() + -piece.data_ptr() % mmap.PAGESIZE
