@@ -134,6 +134,17 @@ def test_without_checks_one_example_is_all_that_runs_before_training():
     assert SIZES == [1, 32, 32]
 
 
+def test_predict_does_not_import_the_compiler(train):
+    """Which takes seconds, and as much memory as 17 million weights."""
+    Path("row.csv").write_text("x,y\n0.5,0.5\n")
+    arguments = ["predict", str(train(*TINY).path), "row.csv", "--out=out.csv", "--device=cpu"]
+    Path("predicting.py").write_text(
+        "import sys\nfrom truestep.commands.cli import main\n"
+        f"print(main({arguments!r}, exiting=False), 'torch._dynamo' in sys.modules)"
+    )
+    assert finish(start(script="predicting.py")).output.split()[-2:] == ["0", "False"]
+
+
 def resident_kib(file):
     sections = re.split(r"(?m)^(?=[0-9a-f]+-[0-9a-f]+ )", Path("/proc/self/smaps").read_text())
     return [int(re.search(r"Rss: +(\d+)", one)[1]) for one in sections if str(file) in one]

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from truestep.diagnose.kept_tensors import keep
-from truestep.engine.replaced_weights import StaleWeight
+from truestep.engine.stale_weight import StaleWeight
 from truestep.environment import LIBRARY_FOLDERS
 from truestep.tensors import is_dense, is_plain, tensors_in
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from truestep.engine.ranks import Ranks
-from truestep.engine.replaced_weights import MEND
+from truestep.engine.stale_weight import MEND
 from truestep.errors import UsageError, listed
 from truestep.tensors import graph_nodes
 

@@ -9,27 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from truestep.engine.ranks import Ranks
+from truestep.engine.stale_weight import MEND, StaleWeight
 from truestep.errors import UsageError, listed
-from truestep.tensors import tensors_in
 
-MEND = "Use distributed=zero or ddp, under which this run can resume too."
-
-
-class StaleWeight(nn.Parameter):
-    """What a plain reference to a weight, as in a list, still points at. It never trains."""
-
-    stands_for: str
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs or {})
-        if next(tensors_in(result), None) is None:  # a shape or a type is still right
-            return result
-        stale = next(one for one in tensors_in((args, kwargs)) if isinstance(one, cls))
-        raise UsageError(
-            f"distributed=fsdp has replaced {stale.stands_for} by a sharded parameter, but the "
-            f"model or the task uses a reference to the old one. Read it from its module. {MEND}"
-        )
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
 class ReplacedWeights:
@@ -85,9 +68,9 @@ class ReplacedWeights:
             shard = self._shards.get(name, weight)
             if shard is not weight and (own := shard.to_local()).numel():
                 part = weight.chunk(self._ranks.world_size)[self._ranks.rank]
-                self._differs.append((name, (_as_bytes(part) != _as_bytes(own)).any()))
+                self._differs.append((name, (_bits(part) != _bits(own)).any()))
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def _bits(tensor: Tensor) -> Tensor:
     """So that a NaN equals itself."""
-    return tensor.reshape(-1).view(torch.uint8)
+    return tensor.reshape(-1).view(INTEGERS.get(tensor.itemsize, torch.int64))
