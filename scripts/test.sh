@@ -5,4 +5,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh dev
 # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile these again.
 .venv/bin/python -m compileall -q src tests/support
-exec .venv/bin/python -m pytest --numprocesses=2 --dist=worksteal "$@"
+# Three keep two cores busy, since some tests mostly wait for SLURM or a timeout.
+exec .venv/bin/python -m pytest --numprocesses=3 --dist=worksteal "$@"
