@@ -19,16 +19,19 @@ PACKAGE = ROOT / "src/truestep"
 FILES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
 # From the bottom. A package imports only those before it, and single modules at the top.
 ORDER = [
+    "utils",
     "storage",
-    "snapshot",
+    "analysis",
     "reports",
-    "engine",
+    "distributed",
     "data",
+    "engine",
     "models",
     "tasks",
     "optim",
     "observers",
-    "diagnose",
+    "adapters",
+    "doctor",
     "inference",
 ]
 ORDER += ["config", "run", "sweep", "commands", "api"]
@@ -142,7 +145,7 @@ def test_hydra_still_has_the_private_names_that_we_use(name, parameters):
         owners |= {"sweeper": BasicSweeper, "utils": hydra_internals}
         owners["callbacks"] = hydra_internals.Callbacks()
         owner, attribute = name.split(".")
-        mend = f"This Hydra has changed {name}. Adapt truestep/config/hydra_internals.py."
-        assert hasattr(owners[owner], attribute), mend
+        fix = f"This Hydra has changed {name}. Adapt truestep/config/hydra_internals.py."
+        assert hasattr(owners[owner], attribute), fix
         taken = list(inspect.signature(getattr(owners[owner], attribute)).parameters)
-        assert taken[: len(parameters.split())] == parameters.split(), mend
+        assert taken[: len(parameters.split())] == parameters.split(), fix

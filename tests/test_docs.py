@@ -13,7 +13,7 @@ from support import ROOT, environment
 from truestep.config.mistakes import CONF
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
-from truestep.keys import flatten, show
+from truestep.utils.keys import flatten, show
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CONFIGURATION = (ROOT / "docs/configuration.md").read_text()

@@ -10,10 +10,9 @@ from pathlib import Path
 from measuring import measure
 from sweep_tasks import Study, studies
 
-from truestep.formatting import number
-from truestep.reports.ranking import RATE, Ranking, Setting
-from truestep.storage.runs import Trial
-from truestep.storage.sweep_folder import SweepFolder
+from truestep.analysis.ranking import RATE, Ranking, Setting
+from truestep.storage.runs import SweepFolder, Trial
+from truestep.utils.formatting import number
 
 COMMON = "-m truestep train -m hydra/launcher=parallel device=cpu trainer.threads=1 report=false"
 HEADER = [

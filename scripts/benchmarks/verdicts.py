@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truestep.reports.significance import Verdict
+from truestep.analysis.significance import Verdict
 
 COMPARISONS = 10_000
 SEEDS = (2, 3, 5, 10)

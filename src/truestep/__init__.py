@@ -7,7 +7,8 @@ from truestep.errors import UsageError
 
 if TYPE_CHECKING:
     from truestep.api import Result, fit, load
-    from truestep.contracts import Batch, Observer, Task
+    from truestep.observer import Observer
+    from truestep.task import Batch, Task
 
 __all__ = ["Batch", "Observer", "Result", "Task", "UsageError", "fit", "load"]
 
@@ -16,5 +17,5 @@ def __getattr__(name: str) -> Any:
     # On first use only, so that `truestep --help` doesn't wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'truestep' has no attribute {name!r}")
-    home = "api" if name in ("fit", "load", "Result") else "contracts"
+    home = {"Task": "task", "Batch": "task", "Observer": "observer"}.get(name, "api")
     return getattr(import_module(f"truestep.{home}"), name)

@@ -13,21 +13,22 @@ from torch.utils.data import Dataset
 
 from truestep.config.registry import GROUPS
 from truestep.config.schema import parse_config
-from truestep.contracts import Observer, Task
 from truestep.data.user_dataset import CustomDataConfig
-from truestep.environment import expanded, is_launched, world_size
+from truestep.distributed.process_group import agree_on
 from truestep.errors import UsageError
-from truestep.metric_names import is_validation
+from truestep.observer import Observer
 from truestep.run.final_test import load_scored_state
 from truestep.run.given_objects import give, name_of
 from truestep.run.job import Job
 from truestep.run.loaded_run import GivenObjects, LoadedRun
-from truestep.run.process_group import agree_on
 from truestep.run.runner import run_job
 from truestep.run.saved_run import open_saved_run
-from truestep.signals import catching_signals
 from truestep.storage.checkpoint_files import read_run_checkpoint
 from truestep.storage.run_folder import RunFolder
+from truestep.task import Task
+from truestep.utils.environment import expanded, is_launched, world_size
+from truestep.utils.metric_names import is_validation
+from truestep.utils.signals import catching_signals
 
 _calls = count()
 
@@ -111,7 +112,7 @@ def load(
     A run that `fit` made needs the `model` to fill, and its `task` and `collate` unless their
     names are enough to rebuild them.
     """
-    from truestep.sweep.hydra_job import as_in_saved_run  # `fit` does without Hydra
+    from truestep.run.hydra_job import as_in_saved_run  # `fit` does without Hydra
 
     path = expanded(folder)
     given = GivenObjects(path, model, task, collate)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 class UsageError(Exception):
-    """A mistake that the user can mend. The message names cause and mend; no traceback is shown."""
+    """A mistake that the user can fix. The message names cause and fix; no traceback is shown."""
 
 
 class Diverged(Exception):

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from truestep import randomness
-from truestep.calling import accepts
-from truestep.contracts import Batch, Task
+from truestep.task import Batch, Task
+from truestep.utils import randomness
+from truestep.utils.calling import accepts
 
 ARGUMENTS = {
     "phases": ("step",),

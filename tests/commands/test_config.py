@@ -10,7 +10,7 @@ from truestep.config.compose import composing
 from truestep.config.mistakes import CONF
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
-from truestep.keys import quoted
+from truestep.utils.keys import quoted
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from hydra.utils import instantiate
 
 from support import ROOT, Run, assert_same_run, environment, finish, start
 from support.hydra_users import echo
-from truestep import user_code
 from truestep.config.schema import parse_config
 from truestep.errors import UsageError
-from truestep.keys import flatten
+from truestep.utils import user_code
+from truestep.utils.keys import flatten
 
 USERS = "support.hydra_users"
 SHORT = ("data.points=60", "trainer.max_steps=4", "trainer.checks=false")

@@ -22,7 +22,7 @@ from support import (
     make_npz,
     own,
 )
-from truestep.engine.loader import Loader
+from truestep.data.loader import Loader
 from truestep.storage import checkpoint_files
 
 LIVELY = (*TINY, "model.dropout=0.2", "trainer.log_every=4", "trainer.eval_every=2")

@@ -11,8 +11,8 @@ from torch.nn import functional
 from support import assert_same_run, make_npz
 from truestep.config.schema import parse_config
 from truestep.data import npz
-from truestep.data.images import read_images
-from truestep.data.pixels import Augmentation
+from truestep.data.images.folder import read_images
+from truestep.data.images.pixels import Augmentation
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
 from truestep.run.components import load_data

@@ -12,10 +12,10 @@ from scipy import stats
 
 from support import assert_same_run, streams
 from truestep.config.schema import parse_config
+from truestep.data.samplers import MixtureSampler, Permutation
 from truestep.data.splits import SplitPlan
-from truestep.engine.orders import Mixed, Permutation
 from truestep.run.components import load_data
-from truestep.run.loaders import training_stream
+from truestep.run.loaders import training_sampler
 
 GPT = ("model=gpt", "model.depth=1", "model.width=8", "model.heads=2", "data.context=4")
 TEXT = ("data=text", *GPT, "trainer.batch_size=8", "trainer.max_steps=6")
@@ -84,7 +84,7 @@ def test_a_mixture_draws_in_the_ratio_of_its_weights_whatever_the_sizes():
     keys = {"name": "text", "path": ["a.bin", "b.bin"], "weights": [3, 1], "context": 4}
     config = parse_config({"data": keys, "model": "gpt", "trainer": {"batch_size": 10}})
     data = load_data(config)
-    batches = zip(range(500), training_stream(config, data), strict=False)
+    batches = zip(range(500), training_sampler(config, data), strict=False)
     inputs = torch.cat([data.splits["train"].fetch(b.ids, b.seed).inputs for _, b in batches])
     is_first = inputs < 10
     assert (is_first.all(1) == is_first.any(1)).all()
@@ -92,7 +92,7 @@ def test_a_mixture_draws_in_the_ratio_of_its_weights_whatever_the_sizes():
 
 
 def test_each_source_gives_all_that_it_has_before_it_repeats_and_any_step_is_at_hand():
-    order = Mixed([7, 50, 9, 20], [0.5, 0.001, 0, 0.2], True, 0)
+    order = MixtureSampler([7, 50, 9, 20], [0.5, 0.001, 0, 0.2], True, 0)
     ids = torch.cat([order.ids(epoch, 0, 86) for epoch in range(100)])
     shares = np.histogram(ids, [0, 7, 57, 66, 86])[0] / len(ids)
     np.testing.assert_allclose(shares, np.array([0.5, 0.001, 0, 0.2]) / 0.701, atol=3e-4)
@@ -166,7 +166,7 @@ def test_images_on_demand_train_as_those_in_memory(train, resume, at_step, cli, 
     at_step(4)
     began_in_memory = train(*common, expect=75)
 
-    monkeypatch.setattr("truestep.data.images.MOST_HELD", 100)
+    monkeypatch.setattr("truestep.data.images.folder.MOST_HELD", 100)
     assert_same_run(resume(began_in_memory), held)
     at_step(4)
     on_demand = resume(train(*common, expect=75))

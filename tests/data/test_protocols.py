@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 
 import truestep
 from support import Run, assert_same_run, make_npz, streams
+from truestep.data.samplers import BalancedSampler
 from truestep.data.splits import SplitPlan
-from truestep.engine.orders import Balanced
 from truestep.errors import UsageError
 
 QUICK = ("model.width=8", "trainer.epochs=2")
@@ -325,7 +325,7 @@ def test_the_balanced_sampler_draws_each_class_equally_often_and_resumes(train, 
     assert set(Counter(drawn[:120][drawn[:120] >= 114]).values()) == {6, 7}
     at_step(13)
     assert_same_run(resume(train(*common, expect=75)), train(*common))
-    order = Balanced([torch.arange(90), torch.arange(90, 120)], 120, 0)
+    order = BalancedSampler([torch.arange(90), torch.arange(90, 120)], 120, 0)
     assert not order.ids(0, 0, 120).equal(order.ids(1, 0, 120))
 
 

@@ -284,7 +284,7 @@ def test_a_code_among_numbered_classes_is_named():
     data = load(
         write([HEADER, *([*row[:2], [0, 1, -999][n % 3], 1] for n, row in enumerate(ROWS))])
     )
-    assert "data.missing=[-999]" in data.cautions[0].mend
+    assert "data.missing=[-999]" in data.cautions[0].fix
 
 
 @pytest.mark.parametrize(

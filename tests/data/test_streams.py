@@ -115,7 +115,7 @@ def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at
     ],
 )
 def test_what_a_stream_cannot_do_is_named(refused, monkeypatch, overrides, words):
-    monkeypatch.setattr("truestep.data.streams.rehearsal.LONGEST_HELD_OUT", 2000)
+    monkeypatch.setattr("truestep.data.streams.checks.LONGEST_HELD_OUT", 2000)
     assert words in refused(*overrides)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from support.tables import HEADER, birds, write, write_clean
 from truestep.config.schema import parse_config
-from truestep.data import paths
+from truestep.data import source
 from truestep.errors import UsageError
 from truestep.run.components import load_data
 
@@ -332,6 +332,6 @@ def test_groups_stay_in_one_split():
 
 
 def test_a_table_past_the_limit_is_refused_before_it_is_read(monkeypatch):
-    monkeypatch.setattr(paths.os, "sysconf", lambda name: 64)
+    monkeypatch.setattr(source.os, "sysconf", lambda name: 64)
     with pytest.raises(UsageError, match="half of this machine's memory"):
         load(write_clean(FILE))

@@ -24,8 +24,7 @@ from support import (
     steps,
 )
 from support.engine import trainer_for
-from truestep.capabilities import widest_float
-from truestep.engine.hardware import choose_device
+from truestep.utils.devices import choose_device, widest_float
 
 THERE = "device=auto"
 

@@ -15,10 +15,10 @@ from torch import nn
 
 from support import ROOT, environment
 from support.engine import trainer_for
-from truestep.engine import hardware
+from truestep.distributed.process_group import ProcessGroup
 from truestep.errors import UsageError
 from truestep.models.batch_norm import synchronise
-from truestep.run.process_group import ProcessGroup
+from truestep.utils import devices
 
 
 class NormThenRelu(nn.BatchNorm1d):
@@ -45,23 +45,23 @@ def test_tf32_is_switched_in_the_way_that_the_user_began(request):
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
     with ExitStack() as undo:
-        hardware.allow_tf32(False, undo)
+        devices.allow_tf32(False, undo)
         assert matmul.fp32_precision == "ieee"
     assert matmul.fp32_precision == "tf32"
 
 
 def test_a_gpu_that_cannot_be_used_is_named(monkeypatch, caplog, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(hardware, "NVIDIA_DEVICE", tmp_path)
-    monkeypatch.setattr(hardware, "_best_device_type", lambda _: "cpu")
-    assert hardware.choose_device("auto").type == "cpu" and "has an NVIDIA GPU" in caplog.text
+    monkeypatch.setattr(devices, "NVIDIA_DEVICE", tmp_path)
+    monkeypatch.setattr(devices, "_best_device_type", lambda _: "cpu")
+    assert devices.choose_device("auto").type == "cpu" and "has an NVIDIA GPU" in caplog.text
 
     answers = {"device_count": 1, "get_arch_list": ["sm_75", "sm_90a", "compute_120"]}
     answers |= {"get_device_capability": (7, 0), "get_device_name": "V100"}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with pytest.raises(UsageError, match=r"no kernels for the V100 .* https://pytorch"):
-        hardware.choose_device("cuda")
+        devices.choose_device("cuda")
 
 
 def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next_try():

@@ -31,11 +31,11 @@ from support import (
     twin,
 )
 from support.research import habits  # noqa: F401
-from truestep.data.memory_maps import send_by_name
-from truestep.diagnose import kept_tensors
+from truestep.adapters import kept_tensors
+from truestep.data.npz import send_by_name
 from truestep.engine.loop import Trainer
 from truestep.storage.checkpoint_files import read_checkpoint
-from truestep.storage.mapped import load_weights
+from truestep.storage.state_dicts import load_weights
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 POINTS = TensorDataset(torch.linspace(-1, 1, 96).view(32, 3), torch.arange(32) % 2)
@@ -210,8 +210,8 @@ def test_ranks_neither_pickle_nor_hold_a_checkpoint_and_large_layers_are_sharded
         assert Run(Path(mode)).summary["test"] == pytest.approx(alone.summary["test"], abs=1e-5)
 
 
-@pytest.mark.parametrize(("classes", "largest_pass"), [(10, 16), (2**21, 4)])
-def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, largest_pass):
+@pytest.mark.parametrize(("classes", "largest_micro_batch"), [(10, 16), (2**21, 4)])
+def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, largest_micro_batch):
     class Wide(nn.Linear):
         def forward(self, x):
             SIZES.append(len(x))
@@ -226,7 +226,7 @@ def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, large
     model = Wide(3, 1)
     result = truestep.fit(model, POINTS, POINTS, task=First(), batch_size=4, settings=settings)
     truestep.load(result.folder, model, task=First()).predict(POINTS.tensors[0])
-    assert max(SIZES) == largest_pass
+    assert max(SIZES) == largest_micro_batch
 
 
 def test_pictures_cost_a_share_of_the_run(train, monkeypatch):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from support import ROOT, TINY, Run, assert_same_run, finish, start, wait_for
-from truestep import stalls
+from truestep.utils import stalls
 
 SOON = "distributed.timeout_minutes=0.02"
 
@@ -57,7 +57,7 @@ def test_a_signal_saves_a_run_that_is_stuck(train, resume, monkeypatch, workers)
     threading.Thread(target=stop_it, daemon=True).start()
     run = train(*hanging("sleep", workers), expect=75)
     assert "received SIGTERM while stuck in" in run.summary["reason"] and not others_alive()
-    Path("mended").touch()
+    Path("fixed").touch()
     assert_same_run(resume(run), train(*hanging("sleep")))
 
 

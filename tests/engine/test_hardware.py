@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support import TINY
-from truestep.engine import hardware, precision
+from truestep.engine import precision
+from truestep.utils import devices
 
 CPU = torch.device("cpu")
 
@@ -16,7 +17,7 @@ def test_cuda_then_mps_then_cpu(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: bool(mps))
     monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
-    assert hardware.choose_device("auto").type == chosen
+    assert devices.choose_device("auto").type == chosen
 
 
 def test_a_missing_device_is_refused(refused):
@@ -44,7 +45,7 @@ def test_switches_are_set_for_the_run_and_put_back(train):
         return torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.benchmark
 
     before = switches(), torch.get_num_threads(), torch.get_rng_state().tolist()
-    with hardware.global_switches(CPU, deterministic=True):
+    with devices.global_switches(CPU, deterministic=True):
         assert switches() == (True, True, False)
     assert "2 threads" in train(*TINY, "trainer.deterministic=true", "trainer.threads=2").output
     assert (switches(), torch.get_num_threads(), torch.get_rng_state().tolist()) == before

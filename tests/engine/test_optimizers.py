@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import TINY, assert_same_bits, largest_difference, parts
 from support.engine import trainer_for
-from truestep.optim import adam, muon
+from truestep.optim import muon, optimizers
 
 
 def groups_by_name(run):
@@ -99,7 +99,7 @@ def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest(monkeypatch, 
 def test_the_lean_adams_give_pytorchs_bits_even_when_a_gradient_is_missing(name):
     start = [torch.randn(5, 3), torch.randn(3), torch.randn(7)]
     results = []
-    for kind in (getattr(adam, f"Fast{name}"), getattr(torch.optim, name)):
+    for kind in (getattr(optimizers, f"Fast{name}"), getattr(torch.optim, name)):
         torch.manual_seed(0)
         weights = [nn.Parameter(tensor.clone()) for tensor in start]
         groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.0}]

@@ -135,4 +135,4 @@ def test_every_combination_learns(optimizer, precision):
         for _ in range(12):
             trainer.update()
         assert trainer.validation.score(0, 1).metrics["val/loss"] < before, scheduler
-        assert flat(trainer.model.bare.parameters()).dtype == torch.float32
+        assert flat(trainer.model.module.parameters()).dtype == torch.float32

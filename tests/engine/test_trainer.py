@@ -7,12 +7,12 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 from truestep.data.examples import ArrayExamples
+from truestep.data.loader import Loader
+from truestep.data.samplers import IndexBatchSampler
+from truestep.distributed.replica import Replica
 from truestep.engine.checkpoint import Checkpointer
-from truestep.engine.loader import Loader
 from truestep.engine.loop import Trainer
-from truestep.engine.replica import Replica
-from truestep.engine.schedule import Schedule
-from truestep.engine.stream import BatchStream
+from truestep.engine.optimizers import Schedule
 from truestep.tasks.regression import Regression
 
 
@@ -21,7 +21,7 @@ def test_a_trainer_is_complete_when_it_is_constructed():
     reference = copy.deepcopy(model)
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    loader = Loader(ArrayExamples(x, y), BatchStream(size=8, batch_size=4))
+    loader = Loader(ArrayExamples(x, y), IndexBatchSampler(size=8, batch_size=4))
     schedule = Schedule(StepLR(optimizer, 3))
     trainer = Trainer(Replica(model), Regression(), optimizer, schedule, loader, total_steps=6)
     trainer.run(Checkpointer())

@@ -16,8 +16,8 @@ import truestep
 from support import ROOT, TINY, Run, assert_same_run, contents, environment, largest_difference
 from support.checkout import FILES, MINE, edit, forget, write
 from support.tables import write_clean
-from truestep.snapshot import discovery
-from truestep.snapshot.meaning import meaning_of
+from truestep.storage.code import discovery
+from truestep.storage.code.meaning import meaning_of
 
 pytestmark = pytest.mark.usefixtures("checkout")
 
@@ -217,7 +217,7 @@ def test_an_edit_to_truestep_is_kept_as_a_patch_and_a_newer_truestep_is_no_chang
     assert changed() == "['src/truestep/engine/loop.py', 'src/truestep/extra.py']"
     git("apply", str(Path("kept/truestep.diff").absolute()))
     assert Path(loop).read_text() == edited
-    edit("own/src/truestep/engine/ema.py", "step > 1", "step > 2")
+    edit("own/src/truestep/engine/averaging.py", "step > 1", "step > 2")
     for words in (["add", "."], ["commit", "-m", "Newer"]):
         git(*words)
     assert changed() == "[]"

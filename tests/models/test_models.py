@@ -9,7 +9,7 @@ from torch import nn
 from support import TINY, assert_same_run, largest_difference, parts
 from truestep.config.registry import option_class
 from truestep.models.binary import SignWithStraightThrough
-from truestep.models.init import initialise
+from truestep.models.initial_weights import initialise
 from truestep.models.recompute import checkpoint_activations
 
 

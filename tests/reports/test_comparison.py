@@ -14,14 +14,14 @@ import yaml
 from scipy import stats
 
 from support import environment
+from truestep.analysis.config_differences import is_free
+from truestep.analysis.significance import Verdict, lead_of
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
-from truestep.keys import flatten
-from truestep.options import OnResume
-from truestep.reports.config_differences import is_free
-from truestep.reports.significance import Verdict, lead_of
-from truestep.snapshot.code_copy import CodeCopy, SourceFile
-from truestep.snapshot.own_source import OwnEdits
+from truestep.storage.code.code_copy import CodeCopy, SourceFile
+from truestep.storage.code.own_source import OwnEdits
+from truestep.utils.keys import flatten
+from truestep.utils.options import OnResume
 
 
 def made(folder, loss, status="finished", test=0.5, data="abc", code=None, **keys):

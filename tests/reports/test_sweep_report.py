@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from truestep.reports.findings import findings
-from truestep.reports.ranking import Ranking
-from truestep.storage.sweep_folder import SweepFolder
+from truestep.analysis.findings import findings
+from truestep.analysis.ranking import Ranking
+from truestep.storage.runs import SweepFolder
 
 RATES, CLIPS, SEEDS = [0.001, 0.01, 0.1], [0.1, 1.0, None], [0, 1, 2]
 

@@ -19,7 +19,7 @@ from torch.nn import functional
 import truestep
 from support import assert_same_bits, assert_same_run, steps
 from truestep.config.schema import parse_config
-from truestep.engine.stream import Layout
+from truestep.data.loader import Layout
 from truestep.hooks import hooks_of
 
 
@@ -336,9 +336,9 @@ def test_a_monitored_score_may_need_the_whole_split():
 @pytest.mark.parametrize("micro", [None, 1, 2])
 def test_virtual_ranks_have_the_same_passes_on_any_real_ones(micro):
     for size, ranks in itertools.product((1, 3, 7, 25), (2, 3, 6)):
-        shares = [Layout(rank, ranks, micro, 6).passes(size) for rank in range(ranks)]
+        shares = [Layout(rank, ranks, micro, 6).slices(size) for rank in range(ranks)]
         real = [one for share in shares for one in share if one.rows.stop > one.rows.start]
-        assert sorted(real, key=lambda one: one.rows.start) == Layout(0, 1, micro, 6).passes(size)
+        assert sorted(real, key=lambda one: one.rows.start) == Layout(0, 1, micro, 6).slices(size)
         assert len(set(map(len, shares))) == 1
         for number, part in enumerate(torch.arange(size).tensor_split(6)):
             own = [i for rows, n in real if n == number for i in range(rows.start, rows.stop)]

@@ -7,9 +7,9 @@ from torch.utils.data import TensorDataset
 
 from truestep.api import _nested
 from truestep.config.schema import parse_config
-from truestep.engine.ranks import Ranks
+from truestep.distributed.ranks import Ranks
 from truestep.run import components
-from truestep.signals import StopRequest
+from truestep.utils.signals import StopRequest
 
 
 def trainer_for(model, dataset, settings, *, task=None, collate=None, device="cpu"):

@@ -15,7 +15,7 @@ from support import parts
 
 
 class Data(torch.utils.data.Dataset):
-    """Item 17 goes wrong once training has logged a line, unless the file `mended` exists."""
+    """Item 17 goes wrong once training has logged a line, unless the file `fixed` exists."""
 
     def __init__(self, how):
         self.x, self.how = torch.randn(24, 3), how
@@ -26,7 +26,7 @@ class Data(torch.utils.data.Dataset):
     def __getitem__(self, index):
         Path(f"pid{os.getpid()}").touch()
         has_begun = any(file.stat().st_size for file in Path().glob("*/metrics.jsonl"))
-        if index == 17 and has_begun and not Path("mended").exists():
+        if index == 17 and has_begun and not Path("fixed").exists():
             Path("stuck").touch()
             getattr(self, self.how)()
         return self.x[index], index % 2

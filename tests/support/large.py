@@ -42,7 +42,7 @@ def _noting_sizes(send, position):
 if __name__ == "__main__":
     from truestep.commands.cli import main
     from truestep.engine.checkpoint import TrainingState
-    from truestep.tensors import tensors_in
+    from truestep.utils.tensors import tensors_in
 
     dist.broadcast_object_list = _noting_sizes(dist.broadcast_object_list, 0)
     dist.all_gather_object = _noting_sizes(dist.all_gather_object, 1)

@@ -176,7 +176,7 @@ class Noting(truestep.Task):
     def forward(self, model, batch):
         x = batch.inputs["x"] if isinstance(batch.inputs, dict) else batch.inputs
         is_update = "update" in [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
-        if is_update and not batch.filler:
+        if is_update and not batch.is_dummy:
             rows = zip(batch.ids.tolist(), x[:, 0].tolist(), strict=True)
             with Path(self.file).open("a") as file:
                 file.write("".join(json.dumps([batch.step, *row]) + "\n" for row in rows))

@@ -7,9 +7,9 @@ from torch.nn import functional
 
 from support import make_npz, own, parts
 from support.engine import trainer_for
-from truestep.contracts import Batch
-from truestep.engine.accumulator import Accumulator
+from truestep.engine.metrics import Accumulator
 from truestep.errors import UsageError
+from truestep.task import Batch
 from truestep.tasks.classification import Classification
 from truestep.tasks.regression import Regression
 

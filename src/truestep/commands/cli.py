@@ -9,9 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from truestep.console import routing_log, say
-from truestep.environment import DEVICE_NAME, is_main_rank, quieten_torch
 from truestep.errors import AnotherRankFailed, UsageError
+from truestep.utils.console import routing_log, say
+from truestep.utils.environment import DEVICE_NAME, is_main_rank, quieten_torch
 
 USE_A_MODEL = ("evaluate", "predict", "export")
 FORMATS = ["table", "markdown", "latex", "csv", "json"]
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
             command = getattr(import_module(f"truestep.commands.{name}"), name)
             if name not in USE_A_MODEL:
                 return command(**arguments) or 0
-            from truestep.sweep.hydra_job import as_in_saved_run
+            from truestep.run.hydra_job import as_in_saved_run
 
             with as_in_saved_run(arguments["run"]):
                 return command(**arguments) or 0

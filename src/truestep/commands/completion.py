@@ -1,8 +1,8 @@
 """Tab completion in bash. Hydra answers the queries, but its script knows no subcommands."""
 
 from truestep.config.compose import Composer
-from truestep.console import say
 from truestep.errors import UsageError
+from truestep.utils.console import say
 
 COMMANDS = "truestep python python3 train.sh"
 INSTALL = r"""

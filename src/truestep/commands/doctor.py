@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from textwrap import indent
 
 from truestep.commands.train import dry_job
-from truestep.console import say
-from truestep.formatting import counted
 from truestep.run.job import Job
+from truestep.utils.console import say
+from truestep.utils.formatting import counted
 
 MARKS = {"untested": "n/a", "warning": "warning", "fault": "FAULT", "fatal": "FAULT"}
 
@@ -18,7 +18,7 @@ def doctor(overrides: list[str], config_dir: str | None) -> int:
 
 
 def _examine(job: Job) -> int:
-    from truestep.diagnose.examination import examine
+    from truestep.doctor.examination import examine
     from truestep.run.dry_run import DryRun
 
     counts: Counter[str] = Counter()
@@ -32,13 +32,13 @@ def _examine(job: Job) -> int:
             counts.update(marks)
             say(f"{min(marks, default='ok'):8} {claim}")
             for finding in findings:
-                text = f"{finding.place}: {finding.evidence}\n{finding.mend.strip()}"
+                text = f"{finding.place}: {finding.evidence}\n{finding.fix.strip()}"
                 say(indent(text.rstrip(), " " * 11))
     verdict = counted(counts["FAULT"], "fault") if counts["FAULT"] else "Healthy: no fault"
     verdict += f", {counted(counts['warning'], 'warning')}."
     if counts["skipped"]:
         verdict += (
-            f" {counted(counts['skipped'], 'check')} would mean nothing before that is mended."
+            f" {counted(counts['skipped'], 'check')} would mean nothing before that is fixed."
         )
     say(f"\n{verdict}")
     return 1 if counts["FAULT"] else 0

@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from truestep.config.schema import Config
-from truestep.console import say, table_text
-from truestep.contracts import Examples
-from truestep.data.paths import existing_path
+from truestep.data.protocol import Examples
+from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
 from truestep.data.streams.as_split import size_of
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
-from truestep.engine.ranks import Ranks
-from truestep.engine.replica import Replica
 from truestep.errors import UsageError, listed
-from truestep.formatting import counted, number
 from truestep.inference.inputs import labelled_examples
-from truestep.metric_names import is_validation
 from truestep.run.components import load_data
 from truestep.run.loaders import evaluation_loader
 from truestep.run.saved_run import open_saved_run
 from truestep.storage.files import strict_json
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import say, table_text
+from truestep.utils.formatting import counted, number
+from truestep.utils.metric_names import is_validation
 
 log = logging.getLogger(__name__)
 
@@ -91,14 +91,14 @@ def _warn_of_other_scores(metrics: dict[str, float], logged: dict[str, Any]) -> 
 
 
 def _own_split(config: Config, spec: DataSpec, fingerprint: dict[str, str], split: str) -> Examples:
-    mend = "To score another file, name it in --data."
+    fix = "To score another file, name it in --data."
     try:
         config.data.check_paths()
     except UsageError as missing:
-        raise UsageError(f"The run's data is gone ({missing}) {mend}") from None
+        raise UsageError(f"The run's data is gone ({missing}) {fix}") from None
     data = load_data(config, spec)
     if data.fingerprint != fingerprint:
-        raise UsageError(f"The run's data has changed, so its {split} split is unknown. {mend}")
+        raise UsageError(f"The run's data has changed, so its {split} split is unknown. {fix}")
     if split not in data.splits:
-        raise UsageError(f"This run has no {split} split, only {listed(list(data.splits))}. {mend}")
+        raise UsageError(f"This run has no {split} split, only {listed(list(data.splits))}. {fix}")
     return data.splits[split]

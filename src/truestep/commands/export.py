@@ -3,16 +3,16 @@
 from functools import partial
 from pathlib import Path
 
-from truestep.console import say
-from truestep.engine.ranks import Ranks
-from truestep.environment import expanded
-from truestep.formatting import nearby
+from truestep.distributed.ranks import Ranks
 from truestep.inference.exporters import CHECKED_AT, export_model, sidecar_of
 from truestep.inference.pretrained import export_pretrained
 from truestep.run.components import new_model
 from truestep.run.saved_run import open_saved_run
 from truestep.storage.checkpoint_files import find_checkpoint
 from truestep.storage.files import output_file
+from truestep.utils.console import say
+from truestep.utils.environment import expanded
+from truestep.utils.formatting import nearby
 
 
 def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str) -> None:

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from truestep.commands.train import dry_job
-from truestep.console import say
 from truestep.errors import UsageError
-from truestep.formatting import nearby
 from truestep.run.job import Job
 from truestep.storage.files import write_json
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import say
+from truestep.utils.formatting import nearby
 
 
 def lr_find(overrides: list[str], config_dir: str | None) -> int:
@@ -21,7 +21,7 @@ def _suggest_rate(job: Job) -> int:
     config, folder = job.config, job.folder
     if RunFolder(folder).config_file.exists():
         raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
-    from truestep.diagnose.range_test import range_test
+    from truestep.doctor.range_test import range_test
     from truestep.reports.instruments import draw_range_test
     from truestep.run.dry_run import DryRun
 

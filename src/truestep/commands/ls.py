@@ -9,14 +9,14 @@ from typing import Any
 
 import yaml
 
-from truestep.console import say, table_text
-from truestep.environment import expanded
+from truestep.analysis.config_differences import differing_keys, is_free, shown_key
 from truestep.errors import UsageError, did_you_mean, listed
-from truestep.formatting import counted, number
-from truestep.keys import show
-from truestep.reports.config_differences import differing_keys, is_free, shown_key
 from truestep.storage.files import strict_json
 from truestep.storage.runs import Trial, parsed_value, runs_under
+from truestep.utils.console import say, table_text
+from truestep.utils.environment import expanded
+from truestep.utils.formatting import counted, number
+from truestep.utils.keys import show
 
 MOST_KEYS, LONGEST_VALUE = 8, 30
 UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}

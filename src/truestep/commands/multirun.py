@@ -14,21 +14,21 @@ from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
-from truestep.console import say
-from truestep.environment import is_main_rank, world_size
 from truestep.errors import UsageError
-from truestep.formatting import nearby
-from truestep.keys import OWN_KEYS, key_of, quoted
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.signals import StopRequest
-from truestep.snapshot.code_copy import CodeCopy, saved_options
-from truestep.snapshot.discovery import dotted_names
-from truestep.snapshot.importing import running
-from truestep.storage.lock import FolderLock
+from truestep.storage.code.code_copy import CodeCopy, saved_options
+from truestep.storage.code.discovery import dotted_names
+from truestep.storage.code.importing import running
+from truestep.storage.files import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.sweep_code import choose_code, mark_unused_files
 from truestep.sweep.sweepers import OWN_SWEEPERS, prepare_sweeper
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank, world_size
+from truestep.utils.formatting import nearby
+from truestep.utils.keys import OWN_KEYS, key_of, quoted
+from truestep.utils.signals import StopRequest
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
 

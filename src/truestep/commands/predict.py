@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from truestep.console import say
-from truestep.contracts import Batch
-from truestep.data.paths import existing_path
-from truestep.data.text import read_new_text
-from truestep.environment import expanded
+from truestep.data.source import existing_path
+from truestep.data.text.tokens import read_new_text
 from truestep.errors import UsageError
-from truestep.formatting import counted, nearby
 from truestep.inference import outputs
 from truestep.inference.inputs import unlabelled_examples
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.saved_run import open_saved_run
 from truestep.storage.files import output_file
+from truestep.task import Batch
+from truestep.utils.console import say
+from truestep.utils.environment import expanded
+from truestep.utils.formatting import counted, nearby
 
 
 def predict(

@@ -3,15 +3,14 @@
 import shlex
 from pathlib import Path
 
-from truestep.console import say, table_text
-from truestep.environment import expanded
+from truestep.analysis.findings import findings
+from truestep.analysis.ranking import Ranking, write_sweep_table
 from truestep.errors import UsageError
-from truestep.formatting import metrics_rows, nearby
-from truestep.reports.findings import findings
-from truestep.reports.ranking import Ranking, write_sweep_table
 from truestep.storage.run_folder import RunFolder
-from truestep.storage.runs import Trial
-from truestep.storage.sweep_folder import SweepFolder
+from truestep.storage.runs import SweepFolder, Trial
+from truestep.utils.console import say, table_text
+from truestep.utils.environment import expanded
+from truestep.utils.formatting import metrics_rows, nearby
 
 MOST_ROWS = 20
 

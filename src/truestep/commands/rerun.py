@@ -8,17 +8,17 @@ from typing import Any
 
 from truestep.commands.train import agreed_folder, job_from_saved_run
 from truestep.config.compose import composing
-from truestep.console import say
-from truestep.environment import is_main_rank
 from truestep.errors import UsageError, listed
-from truestep.formatting import nearby
-from truestep.keys import key_of
+from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.signals import catching_signals
-from truestep.snapshot.code_copy import CodeCopy, copies_in, read_copy
+from truestep.storage.code.code_copy import CodeCopy, copies_in, read_copy
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.storage.runs import read_trial
-from truestep.sweep.hydra_job import run_hydra_job
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank
+from truestep.utils.formatting import nearby
+from truestep.utils.keys import key_of
+from truestep.utils.signals import catching_signals
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _first_code(run: RunFolder) -> CodeCopy | None:
 
 def _verdict(original: RunFolder, job: Job) -> str:
     from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
-    from truestep.tensors import are_equal, tensors_in
+    from truestep.utils.tensors import are_equal, tensors_in
 
     new, name = RunFolder(job.folder), nearby(original.path)
     if (status := original.current_summary()["status"]) not in ("finished", "diverged"):
@@ -96,8 +96,8 @@ def _without_time(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
+    from truestep.analysis.versions import code_versions
     from truestep.config.changes import changes_between
-    from truestep.reports.versions import code_versions
 
     changes = changes_between(original.config(), job.config, job.incidental)
     yield from (str(change) for change in changes if change.alters_experiment)

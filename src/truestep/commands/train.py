@@ -19,15 +19,15 @@ from truestep.config.compose import Composer, composing
 from truestep.config.hydra_internals import command_line_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
-from truestep.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.errors import UsageError
-from truestep.keys import key_of
+from truestep.run.hydra_job import make_job, rehearsing, run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.signals import catching_signals
-from truestep.snapshot.code_copy import saved_options
-from truestep.snapshot.discovery import checkout_of
+from truestep.storage.code.code_copy import saved_options
+from truestep.storage.code.discovery import checkout_of
 from truestep.storage.run_folder import RunFolder, first_start
-from truestep.sweep.hydra_job import make_job, rehearsing, run_hydra_job
+from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
+from truestep.utils.keys import key_of
+from truestep.utils.signals import catching_signals
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +170,7 @@ def agreed_folder(
     """The ranks' clocks give different names, and a restart needs the old one."""
     if not is_launched():
         return _folder(composer, composed, kind)
-    from truestep.run.process_group import agree_on
+    from truestep.distributed.process_group import agree_on
 
     own = f"{composer.clock.moment.isoformat()} {composer.clock.suffix}"
     moment, suffix = agree_on(f"clock/{overrides}", own).split()

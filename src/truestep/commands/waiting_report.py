@@ -13,9 +13,9 @@ from importlib import import_module
 from pathlib import Path
 
 from truestep.commands.report import report_sweep
-from truestep.console import say
-from truestep.environment import is_main_rank, usable_cores
-from truestep.storage.sweep_folder import SweepFolder
+from truestep.storage.runs import SweepFolder
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank, usable_cores
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from truestep.config.registry import GROUPS
 from truestep.config.schema import Config, parse_config
-from truestep.keys import flatten, show
-from truestep.options import OnResume
+from truestep.utils.keys import flatten, show
+from truestep.utils.options import OnResume
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,9 @@ from truestep.config.mistakes import (
     without_missing,
 )
 from truestep.config.registry import GROUPS
-from truestep.environment import importing_for_good, quieten_torch
 from truestep.errors import UsageError, did_you_mean
-from truestep.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
+from truestep.utils.environment import importing_for_good, quieten_torch
+from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from truestep.keys import flatten
+from truestep.utils.keys import flatten
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config

@@ -13,7 +13,7 @@ import yaml
 
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean, listed
-from truestep.keys import flatten, show
+from truestep.utils.keys import flatten, show
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout has it at the top.

@@ -12,8 +12,8 @@ GROUPS = {
         "csv": "data.tables.load:TableConfig",
         "npz": "data.npz:NpzConfig",
         "idx": "data.idx:IdxConfig",
-        "images": "data.images:ImagesConfig",
-        "text": "data.corpus:TextConfig",
+        "images": "data.images.folder:ImagesConfig",
+        "text": "data.text.corpus:TextConfig",
         "custom": "data.user_dataset:CustomDataConfig",
     },
     "model": {
@@ -33,11 +33,11 @@ GROUPS = {
         "custom": "tasks.user_loss:CustomTaskConfig",
     },
     "optimizer": {
-        "adamw": "optim.adam:AdamWConfig",
-        "adam": "optim.adam:AdamConfig",
-        "sgd": "optim.sgd:SGDConfig",
+        "adamw": "optim.optimizers:AdamWConfig",
+        "adam": "optim.optimizers:AdamConfig",
+        "sgd": "optim.optimizers:SGDConfig",
         "muon": "optim.muon:MuonConfig",
-        "adamw8bit": "optim.adam:AdamW8bitConfig",
+        "adamw8bit": "optim.optimizers:AdamW8bitConfig",
         "custom": "optim.optimizer_config:CustomOptimizerConfig",
     },
     "scheduler": {
@@ -46,12 +46,12 @@ GROUPS = {
         "plateau": "optim.schedulers:PlateauConfig",
         "cyclic": "optim.schedulers:CyclicConfig",
         "wsd": "optim.schedulers:WarmupStableDecayConfig",
-        "constant": "optim.scheduler_config:ConstantConfig",
-        "custom": "optim.custom_schedule:CustomSchedulerConfig",
+        "constant": "optim.schedulers:ConstantConfig",
+        "custom": "optim.schedulers:CustomSchedulerConfig",
     },
     "precision": dict.fromkeys(["fp32", "amp", "bf16", "fp16"], "engine.precision:PrecisionConfig"),
     "distributed": dict.fromkeys(
-        ["auto", "single", "ddp", "zero", "fsdp"], "engine.ranks:DistributedConfig"
+        ["auto", "single", "ddp", "zero", "fsdp"], "distributed.ranks:DistributedConfig"
     ),
     "logger": {
         "local": "observers.loggers:LoggerConfig",

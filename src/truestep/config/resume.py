@@ -11,9 +11,9 @@ from truestep.config.interpolation import escaped
 from truestep.config.mistakes import unknown_key
 from truestep.config.registry import GROUPS
 from truestep.config.schema import Config, parse_config
-from truestep.environment import is_launched, world_size
 from truestep.errors import UsageError
-from truestep.keys import flatten, key_of
+from truestep.utils.environment import is_launched, world_size
+from truestep.utils.keys import flatten, key_of
 
 
 def resumed_config(

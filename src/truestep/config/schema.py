@@ -10,18 +10,19 @@ from pydantic import Field, SerializeAsAny, ValidationError
 from truestep.config.mistakes import describe_range, unknown_key, unknown_option
 from truestep.config.registry import GROUPS, option_class
 from truestep.data.source import DataConfig
+from truestep.distributed.ranks import DistributedConfig
 from truestep.engine.precision import PrecisionConfig
-from truestep.engine.ranks import DistributedConfig
-from truestep.environment import DEVICE_NAME
 from truestep.errors import UsageError, did_you_mean, missing_extra
-from truestep.keys import flatten, show
-from truestep.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, is_validation, usual_mode
 from truestep.models.model_config import ModelConfig
 from truestep.observers.debug_config import DebugConfig
 from truestep.observers.loggers import LoggerConfig
 from truestep.optim.optimizer_config import OptimizerConfig
-from truestep.optim.scheduler_config import SchedulerConfig
-from truestep.options import (
+from truestep.optim.schedulers import SchedulerConfig
+from truestep.tasks.task_config import TaskConfig
+from truestep.utils.environment import DEVICE_NAME
+from truestep.utils.keys import flatten, show
+from truestep.utils.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, is_validation, usual_mode
+from truestep.utils.options import (
     NAME_ARGUMENT,
     Applied,
     AppliedIfSet,
@@ -36,7 +37,6 @@ from truestep.options import (
     Section,
     Seed,
 )
-from truestep.tasks.task_config import TaskConfig
 
 MOST_THREADS = 1024  # OpenMP ends the process if it can't start as many as it is asked for
 

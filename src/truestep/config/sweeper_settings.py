@@ -7,8 +7,8 @@ from pydantic import Field
 
 from truestep.config.schema import validated
 from truestep.errors import UsageError
-from truestep.keys import show
-from truestep.options import Count, Section, Seed
+from truestep.utils.keys import show
+from truestep.utils.options import Count, Section, Seed
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
-from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
+from truestep.data.images.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan, one_to_stratify_by
 from truestep.errors import UsageError, listed
@@ -114,7 +114,7 @@ def _check_finite(array: np.ndarray, name: str) -> None:
             column = f", column {', '.join(map(str, index[1:]))}" if len(index) > 1 else ""
             raise UsageError(
                 f"{name}, row {start + index[0]}{column} (counting from 0) is "
-                f"{block[tuple(index)]}, which is not finite in float32. Mend or remove that row."
+                f"{block[tuple(index)]}, which is not finite in float32. Fix or remove that row."
             )
 
 
@@ -188,7 +188,7 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
         raise UsageError(
             f"{pair.y_name}, row {row} (counting from 0) has the label {count - 1}, but only "
             f"{len(present)} labels occur ({listed(present.astype(int).tolist())}). Labels must "
-            f"count from 0. Mend it, set data.classes={count} if it is right, or use "
+            f"count from 0. Fix it, set data.classes={count} if it is right, or use "
             "task=regression if these are amounts."
         )
     if absent := sorted(set(range(count)) - set(present.tolist())):
@@ -217,7 +217,7 @@ def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tenso
         index = tuple(np.argwhere(wrong)[0])
         raise UsageError(
             f"{pair.y_name}, row {index[0]} (counting from 0) has the label {y[index]}, which is "
-            f"out of range: the classes are {listed(spec.labels)}. Mend it, or leave it out with "
+            f"out of range: the classes are {listed(spec.labels)}. Fix it, or leave it out with "
             "task.ignore_index."
         )
     return torch.from_numpy(numbers)

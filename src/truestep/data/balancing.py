@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from truestep.data.samplers import BalancedSampler
 from truestep.data.spec import Data
-from truestep.engine.orders import Balanced
 from truestep.errors import UsageError
 
 
@@ -22,7 +22,7 @@ def balance(data: Data, ignore_index: int, *, shuffles: bool) -> None:
     classes, counts = np.unique(labels, return_counts=True)
     by_class = torch.from_numpy(np.argsort(labels.ravel(), kind="stable")).split(counts.tolist())
     members = [own for label, own in zip(classes, by_class, strict=True) if label != ignore_index]
-    data.order = partial(Balanced, members, size)
+    data.order = partial(BalancedSampler, members, size)
     repeats = size / len(members) / min(map(len, members))
     data.notes.append(
         f"classes are drawn equally often: each of the rarest {repeats:.3g} times an epoch"

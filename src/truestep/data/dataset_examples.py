@@ -1,7 +1,7 @@
 """Batches from a user's own map-style Dataset."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from truestep import randomness
-from truestep.calling import PerExample, as_arguments
-from truestep.contracts import Batch
-from truestep.data.spec import READING_VERSION
 from truestep.data.splits import LazyRows
 from truestep.errors import UsageError, add_note, listed
-from truestep.stalls import waiting_for
-from truestep.tensors import map_tensors
+from truestep.storage.migrate import ReadingRules
+from truestep.task import Batch
+from truestep.utils import randomness
+from truestep.utils.calling import PerExample, as_arguments
+from truestep.utils.stalls import waiting_for
+from truestep.utils.tensors import map_tensors
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 Collate = Callable[[list[Any]], Any]
@@ -32,7 +32,7 @@ class DatasetExamples:
     target_key: str | None = None
     per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs
     inputs_as: str | None = None  # see `as_arguments`
-    reading_version: int = READING_VERSION
+    rules: ReadingRules = field(default_factory=ReadingRules)
     in_memory: bool = False
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class DatasetExamples:
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         with randomness.forked():
             collated = self._collated(self._items(ids, seed))
-        if self.reading_version == 1:
+        if not self.rules.keeps_float64:
             collated = narrow_doubles(collated)
         inputs, targets = self._taken_apart(collated)
         if self.per_example_depth is not None and type(inputs) is tuple:
@@ -62,7 +62,7 @@ class DatasetExamples:
 
     def _item(self, row: int) -> Any:
         """A DataLoader prefers `__getitems__`. Here it gets one example, which has its own seed."""
-        if self.reading_version > 1 and getattr(self.dataset, "__getitems__", None):
+        if self.rules.uses_getitems and getattr(self.dataset, "__getitems__", None):
             items = self.dataset.__getitems__([row])
             if isinstance(items, list) and len(items) == 1:
                 return items[0]
@@ -94,7 +94,7 @@ class DatasetExamples:
         return arguments[0] if len(arguments) == 1 else tuple(arguments), targets
 
     def _target_position(self, collated: Any) -> int:
-        fields = getattr(collated, "_fields", ()) if self.reading_version > 1 else ()
+        fields = getattr(collated, "_fields", ()) if self.rules.finds_named_targets else ()
         named = [
             key for key in TARGET_KEYS if key in fields and key != "y"
         ]  # y may be a coordinate
@@ -110,7 +110,7 @@ class DatasetExamples:
                 keys = listed(list(two))
                 raise UsageError(f"data.target={self.target_key}, but an item has only {keys}.")
             self.target_key = self.target_key or next((k for k in TARGET_KEYS if k in two), None)
-        elif not isinstance(two, Tensor | list | tuple) and self.reading_version > 1:
+        elif not isinstance(two, Tensor | list | tuple) and self.rules.finds_named_targets:
             named = (key for key in TARGET_KEYS if isinstance(getattr(two, key, None), Tensor))
             self.target_key = self.target_key or next(named, None)
         else:

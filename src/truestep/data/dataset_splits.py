@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
-from truestep.contracts import Batch, Examples
 from truestep.data.arrays import name_labels, refuse_unless_answers, soft_label_axis
 from truestep.data.dataset_examples import TARGET_KEYS, DatasetExamples, narrow_doubles
 from truestep.data.examples import ArrayExamples
 from truestep.data.fingerprint import fingerprint, sample_of
 from truestep.data.labels import name_classes, read_labels, sampled_labels
+from truestep.data.protocol import Examples
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
-from truestep.data.streams import rehearsal
+from truestep.data.streams import checks
 from truestep.data.streams.as_split import (
     StreamExamples,
     describe_stream,
@@ -27,7 +27,8 @@ from truestep.data.streams.as_split import (
     reading,
 )
 from truestep.errors import UsageError, listed
-from truestep.tensors import tensors_in
+from truestep.task import Batch
+from truestep.utils.tensors import tensors_in
 
 OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
 LAZY_FROM = 2**24  # examples; a larger dataset gets no array of its rows or of its order
@@ -51,7 +52,7 @@ class DatasetSplitter:
         }
         self._is_stream = "train" in self._streams
         reader.dataset = self._streams["train"][1] if self._is_stream else datasets["train"]
-        reader.reading_version, reader.inputs_as = request.reading_version, stored.get("inputs_as")
+        reader.rules, reader.inputs_as = request.rules, stored.get("inputs_as")
         reader.learn_structure()
         self._given = {split: self._examples(split) for split in datasets}
         self._whole = self._given["train"]
@@ -74,13 +75,13 @@ class DatasetSplitter:
                 split: {"size": stream.size, "has_exact_state": stream.has_exact_state}
                 for split, (stream, _) in self._streams.items()
             }
-        data = Data({}, spec, fingerprint(self._given, request.reading_version), notes=self._notes)
+        data = Data({}, spec, fingerprint(self._given, request.rules), notes=self._notes)
 
         if self._is_stream and not request.stored:
             train = self._streams["train"][0]
             for other in [one for one, _ in self._streams.values() if one is not train]:
-                rehearsal.refuse_entangled(train, other)
-                data.cautions += rehearsal.caution_about_moving_split(train, other)
+                checks.refuse_entangled(train, other)
+                data.cautions += checks.caution_about_moving_split(train, other)
 
         has_classes = spec.outputs is None and spec.task in ("classification", "language_model")
         one_each = (
@@ -116,7 +117,7 @@ class DatasetSplitter:
         if self._streams and not self._request.stored:
             rebuilt = rebuild()
             for split, (stream, _) in self._streams.items():
-                rehearsal.refuse_other_on_rebuilding(stream, rebuilt[split])
+                checks.refuse_other_on_rebuilding(stream, rebuilt[split])
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
@@ -176,7 +177,7 @@ class DatasetSplitter:
             return reading(*self._streams[split], reader)
         if type(dataset) is not TensorDataset or len(dataset.tensors) != 2 or reader.collate:
             return replace(reader, dataset=dataset, rows=rows)
-        x, y = narrow_doubles(dataset.tensors) if reader.reading_version == 1 else dataset.tensors
+        x, y = dataset.tensors if reader.rules.keeps_float64 else narrow_doubles(dataset.tensors)
         return ArrayExamples(x, y, None if rows is None else torch.from_numpy(rows))
 
 

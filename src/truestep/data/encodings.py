@@ -7,11 +7,10 @@ from pathlib import Path
 
 import chardet
 
-from truestep.data.paths import open_bytes
-from truestep.data.source import SplitFilesConfig
+from truestep.data.source import SplitFilesConfig, open_bytes
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
-from truestep.options import Name
+from truestep.utils.options import Name
 
 UTF_8 = ("ascii", "utf-8", "utf-8-sig")
 UNICODE = (*UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -41,7 +40,7 @@ class FileEncodings:
     def __init__(self, config: EncodedFilesConfig, request: DataRequest, kind: str) -> None:
         self._asked = config.encoding and codecs.lookup(config.encoding).name
         self._stored = request.stored.encoding.get("file_encodings", {}) if request.stored else {}
-        self._kind, self._version = kind, request.reading_version
+        self._kind, self._version = kind, request.rules.version
         self._chosen: dict[str, str] = {}
         self._names: dict[str, list[str]] = {}  # of the files, by their encoding
 
@@ -62,7 +61,7 @@ class FileEncodings:
 
 def new_file_encoding(spec: DataSpec, path: Path) -> str:
     """A file to predict or evaluate needn't have been saved as the training files were."""
-    return _detect(path, spec.kind, spec.reading_version, spec.encoding.get("asked_encoding"))
+    return _detect(path, spec.kind, spec.rules.version, spec.encoding.get("asked_encoding"))
 
 
 def _detect(path: Path, kind: str, reading_version: int, code_page: str | None = None) -> str:
@@ -102,15 +101,15 @@ def decode_file(path: Path, encoding: str) -> str:
         line = _last_line(error.object[: error.start].decode(encoding, "replace"))
         raise UsageError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding}. "
-            "Mend that line, save the file as UTF-8, or set data.encoding."
+            "Fix that line, save the file as UTF-8, or set data.encoding."
         ) from error
 
 
 def refuse_nul(text: str, path: Path) -> None:
     if "\0" in text:
         line = _last_line(text.partition("\0")[0])
-        mend = "Check data.encoding. Token ids belong in a .bin or .npy file."
-        raise UsageError(f"{path} is not text: line {line} holds a NUL byte. {mend}")
+        fix = "Check data.encoding. Token ids belong in a .bin or .npy file."
+        raise UsageError(f"{path} is not text: line {line} holds a NUL byte. {fix}")
 
 
 def _last_line(text: str) -> int:

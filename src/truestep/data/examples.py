@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.calling import as_arguments
-from truestep.capabilities import own_memory
-from truestep.contracts import Batch, Examples
+from truestep.data.protocol import Examples
 from truestep.data.spec import Data
-from truestep.environment import local_world_size, usable_cores
-from truestep.tensors import map_tensors, to_device
+from truestep.task import Batch
+from truestep.utils.calling import as_arguments
+from truestep.utils.devices import own_memory
+from truestep.utils.environment import local_world_size, usable_cores
+from truestep.utils.tensors import map_tensors, to_device
 
 SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
 MOST_USUAL_WORKERS = 4
@@ -109,7 +110,7 @@ class FixedExamples:
 
 
 @dataclass
-class CastExamples(Examples):
+class AdaptedExamples(Examples):
     """Examples whose float inputs, or targets, get another type."""
 
     source: Examples
@@ -128,7 +129,7 @@ class CastExamples(Examples):
             setattr(batch, role, cast_floats(getattr(batch, role), getattr(torch, name)))
         return batch
 
-    def near(self, device: torch.device) -> "CastExamples":
+    def near(self, device: torch.device) -> "AdaptedExamples":
         return replace(self, source=self.source.near(device))
 
 
@@ -139,14 +140,14 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
 def with_casts(data: Data, casts: dict[str, str]) -> Data:
     if not casts:
         return data
-    splits = {name: CastExamples(examples, casts) for name, examples in data.splits.items()}
+    splits = {name: AdaptedExamples(examples, casts) for name, examples in data.splits.items()}
     spec, train = replace(data.spec, casts=casts), splits["train"]
     spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
     return replace(data, splits=dict(splits), spec=spec)
 
 
 def unwrapped(examples: Examples) -> Examples:
-    return examples.source if isinstance(examples, CastExamples) else examples
+    return examples.source if isinstance(examples, AdaptedExamples) else examples
 
 
 def is_made_on_demand(examples: Examples) -> bool:

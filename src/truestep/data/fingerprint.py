@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Examples
-from truestep.data.paths import digest
-from truestep.tensors import tensors_in
+from truestep.data.protocol import Examples
+from truestep.data.source import digest
+from truestep.storage.migrate import ReadingRules
+from truestep.task import Batch
+from truestep.utils.tensors import tensors_in
 
 SAMPLE_SIZE = 16
 
@@ -23,9 +25,9 @@ def evenly_spaced(size: int, count: int) -> Tensor:
     return torch.linspace(0, size - 1, count).long().clamp(max=size - 1).unique()
 
 
-def fingerprint(splits: dict[str, Examples], reading_version: int) -> dict[str, str]:
+def fingerprint(splits: dict[str, Examples], rules: ReadingRules) -> dict[str, str]:
     sizes = [len(examples) for examples in splits.values()]
-    if reading_version == 1:
+    if not rules.fingerprints_every_split:
         batch = sample_of(splits["train"])
         tensors = (v for v in _leaves((batch.inputs, batch.targets)) if isinstance(v, Tensor))
         return {"the dataset": f"{sizes} {digest(map(bytes_of, tensors))}"}

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest, existing_path, open_bytes
-from truestep.data.pixels import AugmentedConfig
-from truestep.data.source import FileConfig
+from truestep.data.images.pixels import AugmentedConfig
+from truestep.data.source import FileConfig, digest, existing_path, open_bytes
 from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
-from truestep.options import Fraction, Names
+from truestep.utils.options import Fraction, Names
 
 DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 SPLIT_NAMES = {"train": "train", "val": "val|valid", "test": "t10k|test"}

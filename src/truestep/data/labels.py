@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from truestep.contracts import Examples
+from truestep.data.protocol import Examples
+from truestep.data.samplers import Permutation
 from truestep.data.spec import DataSpec
-from truestep.engine.orders import Permutation
 
 SCAN_BATCH, SAMPLED = 256, 10_000
 MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own

@@ -4,18 +4,19 @@ import math
 import struct
 import zipfile
 import zlib
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from truestep.data.arrays import Pair, assemble
-from truestep.data.paths import digest_file, refuse_if_too_large
-from truestep.data.pixels import AugmentedConfig
-from truestep.data.source import PATH_KEYS, SplitFilesConfig
+from truestep.data.images.pixels import AugmentedConfig
+from truestep.data.source import PATH_KEYS, SplitFilesConfig, digest_file, refuse_if_too_large
 from truestep.data.spec import SPLITS, Data, DataRequest
 from truestep.errors import UsageError, listed
-from truestep.options import AtLeastTwo
+from truestep.utils.options import AtLeastTwo
 
 MAP_FROM = 256 * 2**20  # bytes; smaller arrays are read into memory
 
@@ -80,8 +81,8 @@ class Archive:
         with zipfile.ZipFile(self.path) as archive, archive.open(member) as content:
             entry = archive.getinfo(member)
             if entry.file_size < MAP_FROM or entry.compress_type != zipfile.ZIP_STORED:
-                mend = "Save it with np.savez, not np.savez_compressed, and it is memory-mapped."
-                refuse_if_too_large(entry.file_size, f"{self.path}: {member}", mend)
+                fix = "Save it with np.savez, not np.savez_compressed, and it is memory-mapped."
+                refuse_if_too_large(entry.file_size, f"{self.path}: {member}", fix)
                 return npy.read_array(content)
             first_version = npy.read_magic(content) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -97,3 +98,26 @@ class Archive:
         with self.path.open("rb") as file:
             file.seek(entry.header_offset + 26)
             return entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+def send_by_name() -> None:
+    """From now on a read-only map travels as its file's name, in a user's Dataset too."""
+    ForkingPickler.register(np.memmap, _reduce)
+
+
+def _reduce(array: np.memmap) -> Any:
+    whole = array
+    while isinstance(whole.base, np.memmap):
+        whole = whole.base
+    if whole.mode != "r" or whole.filename is None or not Path(whole.filename).exists():
+        return array.__reduce__()
+    start = array.ctypes.data - whole.ctypes.data
+    place = (whole.filename, whole.offset, whole.nbytes)
+    return _map_again, (place, array.shape, array.dtype, start, array.strides)
+
+
+def _map_again(place: tuple[str, int, int], shape: Any, dtype: Any, *view: Any) -> np.memmap:
+    file, offset, size = place
+    return np.ndarray.__new__(
+        np.memmap, shape, dtype, np.memmap(file, "u1", "r", offset, size), *view
+    )

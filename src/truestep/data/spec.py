@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.contracts import IGNORE_INDEX, Batch, Examples
-from truestep.engine.orders import Order
-from truestep.metric_names import is_validation
-from truestep.tensors import tensors_in
+from truestep.data.protocol import Examples
+from truestep.data.samplers import Sampler
+from truestep.storage.migrate import ReadingRules, reading_rules
+from truestep.task import IGNORE_INDEX, Batch
+from truestep.utils.metric_names import is_validation
+from truestep.utils.tensors import tensors_in
 
 SPLITS = ("train", "val", "test")
-READING_VERSION = 3  # rises when a mend reads the same files differently
 
 
 @dataclass
@@ -40,7 +41,7 @@ class DataSpec:
     collates_whole: bool = False  # a batch is split after it is collated, not before
     has_lazy_order: bool = False  # so many examples that no array holds their order
     widest_output: int = 0  # of a module, for one example; it limits the passes of evaluation
-    reading_version: int = READING_VERSION  # a run keeps the rules with which it began
+    rules: ReadingRules = field(default_factory=ReadingRules)  # those with which the run began
 
     def describe_inputs(self, batch: Batch) -> None:
         """Enough to make up a batch without the data, as exporting must."""
@@ -67,12 +68,14 @@ class DataSpec:
 
     def to_checkpoint(self) -> dict[str, Any]:
         preprocessing = asdict(self)
+        preprocessing["reading_version"] = preprocessing.pop("rules")["version"]
         return {"label_map": preprocessing.pop("labels"), "preprocessing": preprocessing}
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "DataSpec":
-        preprocessing = {"reading_version": 1} | checkpoint["preprocessing"]
-        return cls(labels=checkpoint["label_map"], **preprocessing)
+        preprocessing = dict(checkpoint["preprocessing"])
+        rules = reading_rules(preprocessing.pop("reading_version"))
+        return cls(labels=checkpoint["label_map"], rules=rules, **preprocessing)
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,8 @@ class DataRequest:
     stored: DataSpec | None = None  # of the run that is resumed or evaluated
 
     @property
-    def reading_version(self) -> int:
-        return self.stored.reading_version if self.stored else READING_VERSION
+    def rules(self) -> ReadingRules:
+        return self.stored.rules if self.stored else ReadingRules()
 
 
 class Caution(NamedTuple):
@@ -93,7 +96,7 @@ class Caution(NamedTuple):
 
     place: str
     evidence: str
-    mend: str
+    fix: str
 
 
 def _by_number(split: str, example: int) -> str:
@@ -114,7 +117,7 @@ class Data:
     notes: list[str] = field(default_factory=list)  # guesses that the start of a run shows
     cautions: list[Caution] = field(default_factory=list)
     val_is_pooled: bool = False  # from the further validation sets
-    order: Callable[[int], Order] | None = None  # from the run's seed; None: each once an epoch
+    order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
 
     def validation_sets(self) -> list[str]:
         return sorted(filter(is_validation, self.splits), key=lambda name: name != "val")

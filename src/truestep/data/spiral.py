@@ -9,8 +9,8 @@ from pydantic import Field
 from truestep.data.arrays import Pair, assemble
 from truestep.data.source import BuiltInDataConfig
 from truestep.data.spec import Data, DataRequest
-from truestep.options import AtLeastTwo, NonNegative, Positive
-from truestep.randomness import new_generator
+from truestep.utils.options import AtLeastTwo, NonNegative, Positive
+from truestep.utils.randomness import new_generator
 
 
 class SpiralConfig(BuiltInDataConfig):

@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import PrivateAttr, ValidationError
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from truestep import randomness, user_code
 from truestep.data.dataset_examples import Collate, DatasetExamples
 from truestep.data.dataset_splits import DatasetSplitter
 from truestep.data.source import DataConfig, Sampling
 from truestep.data.spec import SPLITS, Data, DataRequest
 from truestep.errors import UsageError
-from truestep.keys import OWN_KEYS
-from truestep.options import AtLeastTwo, CustomOption, Name, OnResume
+from truestep.utils import randomness, user_code
+from truestep.utils.keys import OWN_KEYS
+from truestep.utils.options import AtLeastTwo, CustomOption, Name, OnResume
 
 
 class CustomDataConfig(DataConfig, CustomOption):

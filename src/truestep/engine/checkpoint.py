@@ -1,30 +1,30 @@
 """What a checkpoint holds, and when one is saved."""
 
-import io
 import logging
 import math
 import time
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from truestep import randomness
-from truestep.contracts import Stateful
-from truestep.engine.exchange import received
+from truestep.distributed.ranks import Ranks, announced, received
 from truestep.engine.history import History
-from truestep.engine.left_out import fill_in, leave_out
-from truestep.engine.ranks import Ranks
-from truestep.errors import Diverged, Interrupted, Paused, UsageError
-from truestep.signals import StopRequest
+from truestep.errors import Diverged, Interrupted, Paused, UsageError, listed
 from truestep.storage.checkpoint_files import CheckpointFiles
-from truestep.storage.mapped import hand_back_free_heap
-from truestep.storage.module_versions import versions_in
-from truestep.tensors import tensors_in
+from truestep.storage.state_dicts import (
+    hand_back_free_heap,
+    matching,
+    refuse_unloadable,
+    versions_in,
+    with_versions,
+)
+from truestep.task import Stateful
+from truestep.utils import randomness
+from truestep.utils.signals import StopRequest
+from truestep.utils.tensors import tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")
 # These are as large as the model, and take their tensors from a checkpoint one at a time.
 LARGE_PARTS = ("model", "optimizer", "ema", "iterate")
-PLAIN_TYPES = (Tensor, Parameter, int, float, bool, str, type(None))
 
 
 class Generators:
@@ -84,7 +83,7 @@ class TrainingState:
 
     def _first_broken(self, states: dict[str, Any]) -> str | None:
         # Buffers may hold infinities, as attention masks do.
-        buffers = dict(self._parts["model"].bare.named_buffers(remove_duplicate=False))
+        buffers = dict(self._parts["model"].module.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
             for key, value in states.get(f"{name}_state_dict", {}).items():
                 if any(_is_broken(tensor, key in buffers) for tensor in tensors_in(value)):
@@ -107,31 +106,6 @@ class TrainingState:
                 log.warning(f"The checkpoint has no {name}_state_dict, so that starts fresh.")
         self._history.earlier_seconds = checkpoint["train_seconds"]
         hand_back_free_heap()
-
-
-def refuse_unloadable(state: Any, owner: str, key: str = "") -> None:
-    """A checkpoint is opened with weights_only=True, which takes tensors and plain values."""
-    if isinstance(state, Tensor) and type(state) not in PLAIN_TYPES:
-        state = state.detach().cpu()  # as it is saved; a device may have a class of its own
-    if type(state) in PLAIN_TYPES:
-        return
-    if type(state) in (dict, OrderedDict, list, tuple):
-        for name, value in state.items() if isinstance(state, dict) else enumerate(state):
-            refuse_unloadable(name, owner, key)
-            refuse_unloadable(value, owner, f"{key}.{name}".lstrip("."))
-        if isinstance(state, dict):
-            refuse_unloadable(versions_in(state), owner, f"{key}._metadata".lstrip("."))
-        return
-    try:
-        torch.save(state, file := io.BytesIO())
-        file.seek(0)
-        torch.load(file, weights_only=True)
-    except Exception as error:
-        kind = f"{type(state).__module__}.{type(state).__qualname__}"
-        raise UsageError(
-            f"The {owner}'s state {key} is a {kind}, with which no checkpoint could be opened. "
-            "Keep it as tensors, or as plain numbers, strings, lists and dicts."
-        ) from error
 
 
 def _is_broken(tensor: Tensor, may_be_infinite: bool) -> bool:
@@ -195,3 +169,36 @@ class Checkpointer:
 
 def _after(minutes: float | None) -> float:
     return math.inf if minutes is None else time.monotonic() + 60 * minutes
+
+
+STATES = ("model_state_dict", "ema_state_dict")
+
+
+def leave_out(checkpoint: dict[str, Any], rebuildable: Mapping[str, str]) -> None:
+    """A frozen weight stays in if it has changed, as a teacher's does, or came from init_from."""
+    if unchanged := matching(checkpoint["model_state_dict"], rebuildable):
+        checkpoint["left_out"] = {key: rebuildable[key] for key in unchanged}
+        for name in checkpoint.keys() & STATES:
+            kept = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
+            checkpoint[name] = with_versions(kept, versions_in(checkpoint[name]))
+
+
+def fill_in(
+    checkpoint: dict[str, Any], ranks: Ranks, *sources: Callable[[], Mapping[str, Any]]
+) -> None:
+    """Collective: complete it from the first of these state dicts that has each weight."""
+    missing = checkpoint.pop("left_out", {})
+    for source in sources:
+        if not missing:
+            return
+        state = source()
+        found = announced(matching(state, missing) if ranks.is_main else {}, ranks)
+        missing = {key: digest for key, digest in missing.items() if key not in found}
+        for name in checkpoint.keys() & STATES:
+            checkpoint[name].update(found)
+    if missing:
+        raise UsageError(
+            "The checkpoint leaves out frozen weights (checkpoint.trainable_only), and the "
+            f"model's constructor no longer gives the same: {listed(list(missing), 4)}. "
+            "Put back the code and the pretrained files with which the run began."
+        )

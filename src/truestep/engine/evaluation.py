@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from truestep import randomness
-from truestep.contracts import Batch, Scores, Task
-from truestep.engine.accumulator import Accumulator
-from truestep.engine.ema import Ema
-from truestep.engine.joined_outputs import JoinedOutputs
-from truestep.engine.loader import Loader, LocalBatch
-from truestep.engine.replica import Replica
-from truestep.engine.schedule_free import ScheduleFree
+from truestep.data.loader import Loader, LocalBatch
+from truestep.distributed.replica import Replica
+from truestep.engine.averaging import Ema, ScheduleFree
+from truestep.engine.gradient_cache import JoinedOutputs
+from truestep.engine.metrics import Accumulator
 from truestep.engine.virtual_ranks import VirtualRanks
 from truestep.errors import Diverged
-from truestep.signals import StopRequest
+from truestep.task import Batch, Scores, Task
+from truestep.utils import randomness
+from truestep.utils.signals import StopRequest
 
 State = dict[str, Any]  # an accumulator's
 Average = Ema | ScheduleFree  # weights that are scored and shipped in place of those in training
@@ -25,7 +24,7 @@ Average = Ema | ScheduleFree  # weights that are scored and shipped in place of 
 
 @contextmanager
 def scoring(model: Replica, average: Average | None) -> Iterator[None]:
-    """Inside, `model.bare` is the model that is scored and shipped."""
+    """Inside, `model.module` is the model that is scored and shipped."""
     with average.applied() if average else nullcontext(), model.evaluating():
         yield
 
@@ -77,7 +76,7 @@ class Evaluator:
                     raise
 
     def _accumulate(self, loader: Loader, step: int, total_steps: int) -> Accumulator:
-        accumulator = Accumulator(self.task, self.model.bare)
+        accumulator = Accumulator(self.task, self.model.module)
         virtual_ranks = VirtualRanks(loader, self.model.ranks)
         for index, local in enumerate(loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
@@ -92,12 +91,12 @@ class Evaluator:
         return accumulator
 
     def _add(self, batch: Batch, accumulator: Accumulator) -> None:
-        outputs = self.task.forward(self.model.bare, batch)
-        if not batch.filler:
+        outputs = self.task.forward(self.model.module, batch)
+        if not batch.is_dummy:
             accumulator.add(outputs, batch)
 
     def _add_whole(self, local: LocalBatch, passes: Iterable[Batch], into: Accumulator) -> None:
-        own_outputs = [self.task.forward(self.model.bare, batch) for batch in passes]
+        own_outputs = [self.task.forward(self.model.module, batch) for batch in passes]
         joined = JoinedOutputs(local, own_outputs, self.model.ranks)
         if self.model.ranks.is_main and local.whole:
             into.add(joined.outputs, local.whole)

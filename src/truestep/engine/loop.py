@@ -8,29 +8,24 @@ from functools import partial
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.contracts import Batch, Observer, Task
-from truestep.engine.after_update import AfterUpdate
+from truestep.data.loader import Loader
+from truestep.distributed.replica import Replica
+from truestep.engine.averaging import Ema, ScheduleFree
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
 from truestep.engine.clipping import ClipNorm, clipping_at
-from truestep.engine.closure import ClosureUse, step_with_closure
-from truestep.engine.ema import Ema
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
-from truestep.engine.history import Best, ExplosionGuard, History, Outcome
-from truestep.engine.loader import Loader
-from truestep.engine.optimizer_state import NamedOptimizerState
-from truestep.engine.phases import Phase, Phases
+from truestep.engine.history import Best, ExplosionGuard, History, Outcome, Throughput
+from truestep.engine.loss_terms import LossSum, Terms
+from truestep.engine.optimizers import ClosureUse, NamedOptimizerState, Schedule, step_with_closure
+from truestep.engine.phases import AfterUpdate, Phase, Phases
 from truestep.engine.precision import Precision
-from truestep.engine.replica import Replica
-from truestep.engine.rewind import NotFinite, Rewind
-from truestep.engine.running_state import RunningState
-from truestep.engine.schedule import Schedule
-from truestep.engine.schedule_free import ScheduleFree
-from truestep.engine.terms import LossSum, Terms
-from truestep.engine.throughput import Throughput
+from truestep.engine.running_state import NotFinite, Rewind, RunningState
 from truestep.engine.virtual_ranks import VirtualRanks
 from truestep.errors import Interrupted
 from truestep.hooks import hooks_of
+from truestep.observer import Observer
+from truestep.task import Batch, Task
 
 
 @dataclass
@@ -60,9 +55,9 @@ class Trainer:
         self.hooks = hooks_of(self.task)
         self.clipping = clipping_at(self.clip_norm)
         self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
-        hook, seed = self.hooks.after_update, self.loader.stream.seed
+        hook, seed = self.hooks.after_update, self.loader.sampler.seed
         self.after_update = AfterUpdate(hook, self.model, seed) if hook else None
-        self.phases = Phases(self.task, self.model.bare)
+        self.phases = Phases(self.task, self.model.module)
         self.running = RunningState(self.model, self.task)
         self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
         self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
@@ -179,8 +174,8 @@ class Trainer:
 
     def summed_loss(self, batch: Batch, loss_sum: LossSum) -> Tensor:
         with self.precision.autocast():
-            loss = self.task.loss(self.task.forward(self.model.bare, batch), batch)
-        return loss_sum.add(loss, batch.filler)
+            loss = self.task.loss(self.task.forward(self.model.module, batch), batch)
+        return loss_sum.add(loss, batch.is_dummy)
 
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
         """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""

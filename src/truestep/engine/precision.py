@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UsageError
-from truestep.options import Applied, Option
-from truestep.randomness import CPU
+from truestep.utils.options import Applied, Option
+from truestep.utils.randomness import CPU
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,22 @@
 """What a forward pass may change besides the generators: buffers, and a task's own state."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.contracts import Stateful, Task
-from truestep.engine.ranks import Ranks
-from truestep.engine.replica import Replica
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import Replica
+from truestep.engine.history import Outcome
+from truestep.engine.phases import Phase
+from truestep.errors import Diverged, listed
 from truestep.hooks import modules_of_task
-from truestep.tensors import is_dense, map_tensors
+from truestep.task import Stateful, Task
+from truestep.utils.randomness import CPU
+from truestep.utils.tensors import is_dense, map_tensors
 
 
 @dataclass
@@ -24,7 +29,9 @@ class Captured:
 class RunningState:
     def __init__(self, model: Replica, task: Task) -> None:
         self._weights = model.moving_weights
-        modules = [one for outer in (model.bare, *modules_of_task(task)) for one in outer.modules()]
+        modules = [
+            one for outer in (model.module, *modules_of_task(task)) for one in outer.modules()
+        ]
         self._owners = [module for module in dict.fromkeys(modules) if list(module.buffers(False))]
         # A module's state dict would add its frozen weights, which no pass changes.
         is_stateful = isinstance(task, Stateful) and not isinstance(task, nn.Module)
@@ -67,3 +74,39 @@ class RunningState:
         if self._task is not None:
             state = ranks.from_main(map_tensors(self._task.state_dict(), Tensor.cpu))
             self._task.load_state_dict(state)
+
+
+class NotFinite(Diverged):
+    """A loss or gradient is not finite. The weights are still those that gave it."""
+
+    def __init__(self, step: int, phase: Phase, outcome: Outcome) -> None:
+        when = f"At step {step}, in the phase {phase.name}," if phase.name else f"At step {step}"
+        what = "gradient is not finite"
+        if not math.isfinite(outcome.loss):
+            what = f"loss is not finite ({outcome.loss})"
+        if terms := [name for name, value in outcome.terms.items() if not math.isfinite(value)]:
+            what += f", through its term {listed(terms)}"
+        super().__init__(f"{when} the {what}.")
+        self.phase = phase
+
+
+class Rewind:
+    """Keeps what a forward pass changes: torch's generators and, if it is given, running state."""
+
+    def __init__(self, device: torch.device, running: RunningState | None) -> None:
+        self._device, self._running = device, running
+        self.mark()
+
+    def mark(self) -> None:
+        self._cpu_state = torch.default_generator.get_state()
+        if self._device != CPU:
+            self._device_state = torch.get_device_module(self._device).get_rng_state(self._device)
+        if self._running:
+            self._captured = self._running.capture()
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._cpu_state)
+        if self._device != CPU:
+            torch.get_device_module(self._device).set_rng_state(self._device_state, self._device)
+        if self._running:
+            self._running.restore(self._captured)

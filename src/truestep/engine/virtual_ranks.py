@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from truestep import randomness
-from truestep.contracts import Batch
-from truestep.engine.loader import Loader, LocalBatch
-from truestep.engine.ranks import Ranks
+from truestep.data.loader import Loader, LocalBatch
+from truestep.distributed.ranks import Ranks
 from truestep.engine.running_state import RunningState
+from truestep.task import Batch
+from truestep.utils import randomness
 
 
 class VirtualRanks:
@@ -17,7 +17,7 @@ class VirtualRanks:
     """
 
     def __init__(self, loader: Loader, ranks: Ranks, running: RunningState | None = None) -> None:
-        self.count, self._seed = loader.layout.virtual_ranks, loader.stream.seed
+        self.count, self._seed = loader.layout.virtual_ranks, loader.sampler.seed
         self._ranks, self._running = ranks, running
 
     def passes(self, local: LocalBatch, number: int) -> Iterable[Batch]:
@@ -25,7 +25,7 @@ class VirtualRanks:
         return self._by_parts(local, number) if self.count else local.micro_batches
 
     def _by_parts(self, local: LocalBatch, number: int) -> Iterator[Batch]:
-        pairs = zip(local.passes, local.micro_batches, strict=True)
+        pairs = zip(local.slices, local.micro_batches, strict=True)
         parts = [(part, list(own)) for part, own in groupby(pairs, lambda pair: pair[0].part)]
         running = self._running if len(parts) > 1 else None
         before, after = running and running.capture(), None

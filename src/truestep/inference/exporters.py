@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from truestep.calling import as_arguments
-from truestep.contracts import Batch
 from truestep.errors import UsageError, missing_extra
 from truestep.inference.trained_model import TrainedModel
-from truestep.randomness import new_generator
 from truestep.storage import files
-from truestep.storage.run_folder import FORMAT_VERSION
-from truestep.tensors import main_output
+from truestep.storage.migrate import FORMAT_VERSION
+from truestep.task import Batch
+from truestep.utils.calling import as_arguments
+from truestep.utils.randomness import new_generator
+from truestep.utils.tensors import main_output
 
 Inputs = tuple[Tensor, ...]
 Loaded = Callable[..., Tensor]  # the model as it was read back from its file

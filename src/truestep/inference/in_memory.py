@@ -11,16 +11,17 @@ import torch
 from pyarrow import parquet
 from torch import Tensor
 
-from truestep.calling import as_arguments
-from truestep.contracts import Batch, Examples
 from truestep.data.examples import cast_floats
-from truestep.data.pixels import PixelTransform
+from truestep.data.images.pixels import PixelTransform
+from truestep.data.protocol import Examples
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
 from truestep.inference.outputs import outputs_of, prediction_columns
 from truestep.inference.trained_model import TrainedModel
-from truestep.tensors import tensors_in
+from truestep.task import Batch
+from truestep.utils.calling import as_arguments
+from truestep.utils.tensors import tensors_in
 
 
 def is_table(value: Any, spec: DataSpec) -> bool:
@@ -89,4 +90,4 @@ def predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
     whole = Batch(as_arguments(inputs, spec.encoding.get("inputs_as")), None, ids)
     starts = range(0, len(ids), trained.batch_size)
     rows = [slice(start, start + trained.batch_size) for start in starts]
-    return outputs_of(trained, (whole._rows(part)._copy() for part in rows), None)
+    return outputs_of(trained, (whole.rows(part).clone() for part in rows), None)

@@ -6,17 +6,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from truestep.contracts import Examples
-from truestep.data import arrays, images, text
+from truestep.data import arrays
 from truestep.data.encodings import new_file_encoding
-from truestep.data.examples import ArrayExamples, CastExamples
+from truestep.data.examples import AdaptedExamples, ArrayExamples
 from truestep.data.idx import read_idx, read_idx_pair
+from truestep.data.images.folder import (
+    EXTENSIONS,
+    as_names,
+    files_by_class,
+    image_files,
+    read_classes,
+    read_images,
+)
+from truestep.data.images.pixels import PixelTransform
 from truestep.data.npz import Archive
-from truestep.data.pixels import PixelTransform
+from truestep.data.protocol import Examples
 from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column
 from truestep.data.tables.matrix import encode_table
 from truestep.data.tables.reading import Conventions, read_table
+from truestep.data.text.tokens import Windows, read_like_training
 from truestep.errors import UsageError
 
 
@@ -25,13 +34,13 @@ def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples
     if spec.kind == "table":
         return encode_table(path, partial(new_file_encoding, spec), spec, labelled=True)[0]
     if spec.kind == "text":
-        tokens = text.read_like_training(path, spec)
+        tokens = read_like_training(path, spec)
         if len(tokens) < 2:
             raise UsageError(f"{path} has {len(tokens)} tokens, too few to score.")
-        return text.Windows(tokens, spec.encoding["context"], ignore_index)
+        return Windows(tokens, spec.encoding["context"], ignore_index)
     if _holds_images(path, spec):
-        by_class = images.files_by_class(path)
-        pair = images.read_classes(by_class, spec.labels or [], spec.input_shape or [])
+        by_class = files_by_class(path)
+        pair = read_classes(by_class, spec.labels or [], spec.input_shape or [])
     else:
         pair = read_idx_pair(path) if "idx" in path.name.lower() else Archive(path).pair("test")
         arrays.check_pair(pair, pair.x.shape[1:])
@@ -45,9 +54,9 @@ def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path
         return encode_table(path, partial(new_file_encoding, spec), spec, labelled=False)[0], []
     files = []
     if _holds_images(path, spec):
-        if not (files := images.image_files(path) if path.is_dir() else [path]):
+        if not (files := image_files(path) if path.is_dir() else [path]):
             raise UsageError(f"{path} holds no images.")
-        x = images.read_images(images.as_names(files), spec.input_shape or [])
+        x = read_images(as_names(files), spec.input_shape or [])
     else:
         x = _as_trained(_read_array(path, spec), str(path), spec)
     return _examples(x, torch.zeros(len(x)), spec), files
@@ -55,7 +64,7 @@ def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path
 
 def _holds_images(path: Path, spec: DataSpec) -> bool:
     is_image_folder = path.is_dir() and not any(path.glob("*.npy"))
-    if not (is_image_folder or path.suffix.lower() in images.EXTENSIONS):
+    if not (is_image_folder or path.suffix.lower() in EXTENSIONS):
         return False
     if spec.kind != "image":
         raise UsageError(f"This model was not trained on images: {path} must be an .npy or .npz.")
@@ -106,4 +115,4 @@ def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
         inputs = torch.tensor(x, dtype=getattr(torch, spec.inputs[0]["dtype"]))  # float64 stays so
     examples = ArrayExamples(inputs, targets, transform=transform, keyword=keyword)
     examples.inputs_as = spec.encoding.get("inputs_as")
-    return CastExamples(examples, spec.casts)
+    return AdaptedExamples(examples, spec.casts)

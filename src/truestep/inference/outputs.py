@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch
-from truestep.data import text
 from truestep.data.spec import DataSpec
+from truestep.data.text.tokens import encode_text, plain_text, spell
 from truestep.errors import UsageError, did_you_mean, listed
-from truestep.formatting import as_cell
 from truestep.inference.trained_model import TrainedModel
-from truestep.randomness import new_generator
 from truestep.storage.files import atomic_write, write_text
+from truestep.task import Batch
 from truestep.tasks.language_model import continue_tokens
-from truestep.tensors import at_least_float32, main_output, tensors_in
+from truestep.utils.formatting import as_cell
+from truestep.utils.randomness import new_generator
+from truestep.utils.tensors import at_least_float32, main_output, tensors_in
 
 
 def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:
@@ -112,11 +112,11 @@ def prompt_tokens(prompt: str, trained: TrainedModel) -> list[int]:
         raise UsageError("The prompt is empty.")
     if "characters" in spec.encoding:
         characters = spec.encoding["characters"]
-        return text.encode_text(text.plain_text(prompt), characters, "The prompt").tolist()
+        return encode_text(plain_text(prompt), characters, "The prompt").tolist()
     words = prompt.replace(",", " ").split()
     if not words or not all(word.isdigit() and int(word) < (spec.outputs or 0) for word in words):
-        mend = f"give numbers below {spec.outputs}, with spaces"
-        raise UsageError(f"This model reads token ids: {mend}.")
+        fix = f"give numbers below {spec.outputs}, with spaces"
+        raise UsageError(f"This model reads token ids: {fix}.")
     return [int(word) for word in words]
 
 
@@ -136,7 +136,7 @@ def write_continuation(
         temperature,
         new_generator("sample", seed),
     )
-    start, rest = text.spell(prompt, encoding), text.spell(tokens, encoding)
+    start, rest = spell(prompt, encoding), spell(tokens, encoding)
     if path.suffix.lower() == ".csv":
         write_table(path, {"prompt": [start], "prediction": [rest]})
     else:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from truestep.errors import UsageError, listed
 from truestep.inference.trained_model import TrainedModel
 from truestep.storage import files
-from truestep.storage.run_folder import FORMAT_VERSION
-from truestep.tensors import are_equal
+from truestep.storage.migrate import FORMAT_VERSION
+from truestep.utils.tensors import are_equal
 
 SIDECAR = "truestep.json"
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep.contracts import Batch, Examples, Task
+from truestep.data.protocol import Examples
 from truestep.data.spec import DataSpec
+from truestep.task import Batch, Task
 from truestep.tasks.model_loss import ModelLoss
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.models.model_config import ModelConfig
-from truestep.options import Count, Whole
+from truestep.utils.options import Count, Whole
 
 
 def sign(x: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from truestep.data.pixels import channels_are_last
+from truestep.data.images.pixels import channels_are_last
 from truestep.errors import UsageError
 from truestep.models.mlp import ACTIVATIONS, Activation
 from truestep.models.model_config import ModelConfig
-from truestep.options import Count, Fraction, Whole
+from truestep.utils.options import Count, Fraction, Whole
 
 LARGEST_FINAL_SIDE = 7
 # No device can be asked whether its kernels are right, and MPS's BatchNorm gradients are not.

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from truestep.errors import UsageError
 from truestep.models.model_config import ModelConfig
-from truestep.options import Count, Fraction
+from truestep.utils.options import Count, Fraction
 
 
 class GPTConfig(ModelConfig):

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from truestep.models.model_config import ModelConfig
-from truestep.options import Count, Fraction, Whole
+from truestep.utils.options import Count, Fraction, Whole
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,

@@ -1,5 +1,7 @@
 """The keys that all models share, and the option that names a user's own."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import ClassVar, Literal
 
 import torch
@@ -8,8 +10,10 @@ from torch import nn
 from truestep.data.source import DataConfig
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
-from truestep.models.init import initialise
-from truestep.options import CustomOption, Names, Option
+from truestep.models.batch_norm import BatchNorm
+from truestep.models.initial_weights import initialise
+from truestep.utils.modules import is_frozen, parts_in_eval, select
+from truestep.utils.options import CustomOption, Names, Option
 
 
 class ModelConfig(Option):
@@ -58,3 +62,25 @@ class CustomModelConfig(ModelConfig, CustomOption):
 
     def check_fits(self, data: DataConfig, task: str) -> None:
         """Only a first batch can tell."""
+
+
+def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> list[str]:
+    """Stop training the matching parameters. Returns the modules that stay in eval().
+
+    Those are the frozen parts that arrive so, and the BatchNorms that are frozen here.
+    """
+    kept_in_eval = [name for name, part in parts_in_eval(model).items() if is_frozen(part)]
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    names = [name for pattern in patterns for name in select(pattern, parameters, "model.freeze")]
+    frozen = {parameters[name] for name in names}
+    for name in (name for name in names if parameters[name].requires_grad):
+        undo.callback(_thaw, model, name)  # by name, since sharding replaces the parameter
+        parameters[name].requires_grad_(False)
+    for name, norm in model.named_modules():
+        if isinstance(norm, BatchNorm) and norm.affine and frozen.issuperset(norm.parameters()):
+            kept_in_eval.append(name)
+    return kept_in_eval
+
+
+def _thaw(model: nn.Module, name: str) -> None:
+    dict(model.named_parameters(remove_duplicate=False))[name].requires_grad_(True)

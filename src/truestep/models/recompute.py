@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truestep.modules import has_children, has_parameters, repeated_blocks, replace_forward
+from truestep.utils.modules import has_children, has_parameters, repeated_blocks, replace_forward
 
 
 def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from truestep.contracts import Observer
 from truestep.data.examples import FixedExamples
+from truestep.data.samplers import IndexBatchSampler
 from truestep.data.spec import Data
 from truestep.engine.loop import Trainer
-from truestep.engine.stream import BatchStream
-from truestep.options import OnResume, Option, Refused
+from truestep.observer import Observer
+from truestep.utils.options import OnResume, Option, Refused
 
 WriteDetails = Callable[[str, dict[str, Any]], None]  # keeps numbers for the report, by a name
 
@@ -35,7 +35,7 @@ class OverfitConfig(DebugConfig):
 
     def restrict(self, data: Data, batch_size: int, seed: int) -> Data:
         train = data.splits["train"]
-        ids = next(iter(BatchStream(len(train), batch_size, seed, shuffle=True))).ids
+        ids = next(iter(IndexBatchSampler(len(train), batch_size, seed, shuffle=True))).ids
         batch = FixedExamples(train, ids)
         return replace(
             data,

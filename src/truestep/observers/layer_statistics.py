@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
-from truestep.modules import has_children, has_parameters
+from truestep.observer import Observer
 from truestep.observers.debug_config import DebugConfig, WriteDetails
-from truestep.options import Count
-from truestep.tensors import tensors_in
+from truestep.utils.modules import has_children, has_parameters
+from truestep.utils.options import Count
+from truestep.utils.tensors import tensors_in
 
 
 class LayersConfig(DebugConfig):
@@ -62,7 +62,7 @@ class LayerStatistics(Observer):
         self, trainer: Trainer, samples: int, write_details: WriteDetails, cleanup: ExitStack
     ) -> None:
         self._trainer, self._samples, self._write_details = trainer, samples, write_details
-        model = trainer.model.bare
+        model = trainer.model.module
         self._layers = {
             name or "model": module
             for name, module in model.named_modules()
@@ -96,7 +96,7 @@ class LayerStatistics(Observer):
         candidates = (t for t in tensors_in(outputs) if t.is_floating_point() and t.ndim > 1)
         if (output := next(candidates, None)) is None or self._sample is None:
             return
-        if not self._trainer.model.bare.training:  # an evaluation before the sampled update
+        if not self._trainer.model.module.training:  # an evaluation before the sampled update
             return
         values = output.detach().float()
         units = values.movedim(1 if values.ndim > 3 else -1, 0).flatten(1)  # channels, or features

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
-from truestep.contracts import Observer
-from truestep.options import Name, Names, OnResume, Option
+from truestep.observer import Observer
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.options import Name, Names, OnResume, Option
 
 log = logging.getLogger(__name__)
 

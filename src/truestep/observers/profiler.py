@@ -14,11 +14,11 @@ from unittest.mock import patch
 
 import torch
 
-from truestep.capabilities import ask
-from truestep.contracts import Observer
 from truestep.engine.loop import Trainer
+from truestep.observer import Observer
 from truestep.observers.debug_config import DebugConfig, WriteDetails
-from truestep.options import Count
+from truestep.utils.devices import ask
+from truestep.utils.options import Count
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Profiler(Observer):
         original = getattr(owner, method)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if not self._trainer.model.bare.training:
+            if not self._trainer.model.module.training:
                 return original(*args, **kwargs)
             with torch.profiler.record_function(f"truestep: {phase}"):
                 began = self._now()

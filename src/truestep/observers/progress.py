@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from truestep.contracts import Observer
+from truestep.observer import Observer
 
 log = logging.getLogger(__name__)
 

@@ -60,7 +60,7 @@ class Samples(Snapshots):
         with weights:
             before = running.capture()  # it may sample in train(), as some GANs do
             try:
-                given = model.evaluation_pass(partial(self._samples, model.bare))
+                given = model.evaluation_pass(partial(self._samples, model.module))
                 encoded, remarks = encode_samples(given)
             except Exception as error:  # pictures must not cost the run
                 log.debug("The task's samples failed.", exc_info=True)

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Observer
 from truestep.data.fingerprint import evenly_spaced
 from truestep.data.spec import Data
-from truestep.data.text import spell
+from truestep.data.text.tokens import spell
 from truestep.engine.evaluation import scoring
 from truestep.engine.loop import Trainer
+from truestep.observer import Observer
 from truestep.observers.debug_config import WriteDetails
-from truestep.randomness import new_generator
+from truestep.task import Batch
 from truestep.tasks.classification import Classification
 from truestep.tasks.language_model import LanguageModel, continue_tokens
 from truestep.tasks.model_loss import ModelLoss
-from truestep.tensors import main_output
+from truestep.utils.randomness import new_generator
+from truestep.utils.tensors import main_output
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +35,15 @@ FREE_WORK = 10**10  # multiply-adds, which take well under a second
 
 def affordable_examples(trainer: Trainer) -> int:
     """How many the model may be run on for pictures. It follows from sizes, so ranks agree."""
-    parameters = sum(weight.numel() for weight in trainer.model.bare.parameters())
+    parameters = sum(weight.numel() for weight in trainer.model.module.parameters())
     free = FREE_WORK // (parameters * (trainer.tokens_per_example or 1))
-    per_rank = trainer.loader.stream.batch_size / trainer.model.ranks.world_size
+    per_rank = trainer.loader.sampler.batch_size / trainer.model.ranks.world_size
     trained = 3 * trainer.total_steps * per_rank  # backward costs twice what forward does
     return free + int(SHARE_OF_TRAINING * trained)
 
 
 def snapshots_for(
-    trainer: Trainer, data: Data, largest_pass: int, write_details: WriteDetails
+    trainer: Trainer, data: Data, largest_micro_batch: int, write_details: WriteDetails
 ) -> list[Observer]:
     affordable = affordable_examples(trainer)
     if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
@@ -59,7 +60,9 @@ def snapshots_for(
             side = min(GRID_SIDE, math.isqrt(affordable // (len(MOMENTS) + 2)))
             if side < COARSEST_SIDE:
                 return _too_costly("the decision regions")
-            return [DecisionRegions(trainer, data, points, side, largest_pass, write_details)]
+            return [
+                DecisionRegions(trainer, data, points, side, largest_micro_batch, write_details)
+            ]
     return []
 
 
@@ -84,7 +87,7 @@ class Snapshots(Observer):
     def _logits(self, inputs: Tensor) -> Tensor:
         model = self._trainer.model
         batch = Batch(inputs.to(model.ranks.device), None, torch.arange(len(inputs)))
-        outputs = model.evaluation_pass(lambda: self._trainer.task.forward(model.bare, batch))
+        outputs = model.evaluation_pass(lambda: self._trainer.task.forward(model.module, batch))
         return main_output(outputs).detach().float().cpu()
 
     def of_best(self) -> dict[str, Any]:
@@ -99,11 +102,15 @@ class DecisionRegions(Snapshots):
         data: Data,
         points: Batch,
         side: int,
-        largest_pass: int,
+        largest_micro_batch: int,
         write_details: WriteDetails,
     ) -> None:
         super().__init__(trainer)
-        self._write_details, self._largest_pass, self._side = write_details, largest_pass, side
+        self._write_details, self._largest_pass, self._side = (
+            write_details,
+            largest_micro_batch,
+            side,
+        )
         low, high = points.inputs.aminmax(dim=0)
         margin = 0.08 * (high - low).clamp(min=1e-6)
         corners = torch.stack([low - margin, high + margin])

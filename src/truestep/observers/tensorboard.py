@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
-from truestep.contracts import Observer
+from truestep.observer import Observer
 from truestep.observers.samples import decoded
 from truestep.storage.run_folder import RunFolder
 

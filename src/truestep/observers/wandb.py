@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 
 import wandb
 
-from truestep.contracts import Observer
+from truestep.observer import Observer
 from truestep.observers.samples import decoded
 from truestep.storage.run_folder import RunFolder
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep import randomness
-from truestep.engine.closure import ClosureUse
+from truestep.engine.optimizers import ClosureUse
 from truestep.errors import UsageError
+from truestep.utils import randomness
 
 Make = Callable[[list[dict[str, Any]]], Any]
 

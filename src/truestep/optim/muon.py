@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.distributed.replica import Replica
 from truestep.engine.precision import has_bf16
-from truestep.engine.replica import Replica
 from truestep.optim.optimizer_config import Betas, OptimizerConfig
-from truestep.options import Applied, Fraction, NonNegative, Positive
+from truestep.utils.options import Applied, Fraction, NonNegative, Positive
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,14 @@ from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep import user_code
-from truestep.engine.closure import ClosureUse
-from truestep.engine.replica import Replica
-from truestep.engine.schedule_free import has_modes
+from truestep.distributed.replica import Replica
+from truestep.engine.averaging import has_modes
+from truestep.engine.optimizers import ClosureUse
 from truestep.errors import UsageError, add_note
 from truestep.optim.closure_trial import closure_use
-from truestep.options import (
+from truestep.utils import user_code
+from truestep.utils.modules import select
+from truestep.utils.options import (
     Applied,
     CustomOption,
     Fraction,
@@ -25,7 +26,6 @@ from truestep.options import (
     Positive,
     Section,
 )
-from truestep.patterns import select
 
 Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
 NORM_LAYERS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -115,9 +115,9 @@ class OptimizerConfig(Option):
         """The first rule that matches a name applies."""
         rules = [*self.groups, GroupRule(pattern="*")]
         matched = [set(select(rule.pattern, model.trainable, "optimizer.groups")) for rule in rules]
-        norms = [module for module in model.bare.modules() if isinstance(module, NORM_LAYERS)]
+        norms = [module for module in model.module.modules() if isinstance(module, NORM_LAYERS)]
         norm_weights = {parameter for module in norms for parameter in module.parameters()}
-        all_marks = self.group_marks(model.bare)
+        all_marks = self.group_marks(model.module)
         groups: dict[tuple[Any, ...], dict[str, Any]] = {}
         for name, parameter in model.trainable.items():
             index = next(index for index, names in enumerate(matched) if name in names)

@@ -1,22 +1,101 @@
-"""The schedules that change the rate: decays to a floor, and PyTorch's cycles."""
+"""What every option of `scheduler` does, and the warm-up that most of them share."""
 
+import inspect
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from truestep.engine.schedule import Schedule
+from truestep.engine.optimizers import Schedule
 from truestep.errors import UsageError
-from truestep.optim.scheduler_config import (
-    ConstantConfig,
-    SchedulerConfig,
-    TrainingPlan,
-    WarmupSchedule,
+from truestep.utils import user_code
+from truestep.utils.calling import accepts
+from truestep.utils.options import (
+    Auto,
+    Count,
+    CustomOption,
+    NonNegative,
+    OnResume,
+    Option,
+    Positive,
+    Refused,
+    Whole,
 )
-from truestep.options import Auto, Count, NonNegative, Positive, Whole
+
+LONGEST_DERIVED_WARMUP = 100
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """The run that a schedule must fit."""
+
+    peak_lr: float
+    total_steps: int
+    steps_per_epoch: int
+    monitor_mode: Literal["min", "max"]
+
+    def share_of_peak(self, lr: float) -> float:
+        return lr / self.peak_lr if self.peak_lr else 0.0
+
+
+class SchedulerConfig(Option):
+    unmarked_keys: ClassVar[OnResume] = OnResume.APPLIED
+    name: Refused[str]
+
+    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+        raise NotImplementedError
+
+    def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
+        """The run's length may be unknown until its data is read."""
+
+
+class ConstantConfig(SchedulerConfig):
+    """A linear warm-up, then the peak. Subclasses bend it with `shape`."""
+
+    warmup_steps: Whole | Auto = 0
+
+    def shape(self, step: int, warmup: int, plan: TrainingPlan) -> float:
+        """The rate of the update after `step` updates, as a multiple of the peak."""
+        return 1.0
+
+    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+        return WarmupSchedule(optimizer, self, plan)
+
+    def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
+        if total_steps and self.warmup_steps != "auto" and self.warmup_steps > total_steps:
+            raise UsageError(
+                f"scheduler.warmup_steps={self.warmup_steps} is longer than the run, "
+                f"which has {total_steps} updates. Choose 0 to {total_steps}, or auto."
+            )
+
+
+class WarmupSchedule(Schedule):
+    def __init__(self, optimizer: Optimizer, config: ConstantConfig, plan: TrainingPlan) -> None:
+        self._config, self._plan = config, plan
+        derived = min(LONGEST_DERIVED_WARMUP, plan.total_steps // 10)
+        self.warmup = derived if config.warmup_steps == "auto" else config.warmup_steps
+        super().__init__(LambdaLR(optimizer, self._factor))
+
+    def _factor(self, step: int) -> float:
+        rise = min(1.0, (step + 1) / max(1, self.warmup))
+        return rise * self._config.shape(step, self.warmup, self._plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"warmup_steps": self.warmup}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._config.warmup_steps == "auto":  # a run made longer must not warm up again
+            self.warmup = state["warmup_steps"]
+        super().load_state_dict(state)
+
 
 Divisor = Annotated[float, Field(ge=1)]
 
@@ -139,3 +218,45 @@ def _peak_rates(optimizer: Optimizer, cycle_momentum: bool) -> list[float]:
     if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
         raise UsageError("scheduler.cycle_momentum=true needs an optimizer that has momentum.")
     return [group["lr"] for group in optimizer.param_groups]
+
+
+CONTRACT = "a function shape(step, total_steps) that gives a multiple of optimizer.lr"
+
+
+class CustomSchedulerConfig(SchedulerConfig, CustomOption):
+    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+        shape, total = self._shape(), plan.total_steps
+
+        def factor(step: int) -> float:
+            step = min(step, total - 1)  # PyTorch also asks for the rate after the last update
+            value = shape(step, total)
+            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise UsageError(
+                    f"{self.code}({step}, {total}) gave {value!r}. "
+                    "A multiple of the rate is a finite number, and not negative."
+                )
+            return float(value)
+
+        factor(total)  # a mistake at the end of the run should show now
+        return Schedule(LambdaLR(optimizer, factor))
+
+    def _shape(self) -> Callable[[int, int], Any]:
+        target = self.locate("scheduler")
+        if not callable(target) or (inspect.isclass(target) and issubclass(target, LRScheduler)):
+            raise UsageError(
+                f"scheduler._target_={self.code} must be {CONTRACT}. "
+                "A scheduler that keeps state couldn't follow a change of length or rate on resume."
+            )
+        if inspect.isclass(target):
+            shape = self.instantiate("scheduler", {})
+        else:
+            arguments, positional = self.arguments("scheduler"), self.positional("scheduler")
+            user_code.missing_arguments(target, arguments, "scheduler", positional)  # unknown ones
+            shape = partial(target, *positional, **arguments)
+        if not (callable(shape) and accepts(inspect.signature(shape), 0, 1)):
+            raise UsageError(
+                f"scheduler._target_={self.code} must be {CONTRACT}. "
+                "Give any further argument as +scheduler.NAME=…"
+            )
+        return shape

@@ -7,9 +7,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from truestep.errors import listed
-from truestep.formatting import number
 from truestep.reports.curves import new_axes
 from truestep.reports.page import COLOURS, HALF_WIDTH, short
+from truestep.utils.formatting import number
 
 Entry = Mapping[str, Any]
 FEW = 30  # examples, with which a recall near a half is known to within about 0.17

@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from truestep.keys import show
+from truestep.analysis.comparison import Comparison, Variant
+from truestep.analysis.config_differences import shown_key
+from truestep.analysis.versions import CODE
 from truestep.reports import curves
-from truestep.reports.comparison import Comparison, Variant
 from truestep.reports.comparison_tables import LEGEND, rows_of
-from truestep.reports.config_differences import shown_key
 from truestep.reports.page import COLOURS, drawing, write_page
-from truestep.reports.versions import CODE
-from truestep.snapshot.code_copy import CodeCopy, latest_copy
-from truestep.snapshot.own_source import unified_diff
+from truestep.storage.code.code_copy import CodeCopy, latest_copy
+from truestep.storage.code.own_source import unified_diff
 from truestep.storage.runs import Trial
+from truestep.utils.keys import show
 
 
 def write_comparison_page(comparison: Comparison, path: Path) -> None:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from truestep.console import table_text
-from truestep.formatting import as_cell
-from truestep.reports.comparison import Comparison, Variant
+from truestep.analysis.comparison import Comparison, Variant
 from truestep.storage.files import strict_json
+from truestep.utils.console import table_text
+from truestep.utils.formatting import as_cell
 
 LEGEND = "Means over the runs, ± half of a 95% interval."
 LAST_LATIN = 0x17F

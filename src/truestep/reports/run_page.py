@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.formatting import describe_sizes, metrics_rows
-from truestep.keys import show
 from truestep.reports import classes, curves, instruments, predictions
 from truestep.reports.page import COLOURS, Gallery, drawing, write_page
 from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.formatting import describe_sizes, metrics_rows
+from truestep.utils.keys import show
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
 MOST_EARLIER_SAMPLES, MOST_TARGETS = 5, 6

@@ -9,12 +9,12 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.keys import show
+from truestep.analysis.ranking import Ranking, is_number
 from truestep.reports import curves
 from truestep.reports.page import COLOURS, FULL_WIDTH, short
-from truestep.reports.ranking import Ranking, is_number
 from truestep.reports.sweep_figures import DIVERGED_TEXT
 from truestep.storage.runs import Trial
+from truestep.utils.keys import show
 
 MOST_TRIALS = 200
 STYLES: dict[str, dict[str, Any]] = {

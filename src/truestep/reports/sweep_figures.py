@@ -9,11 +9,11 @@ from matplotlib import colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from truestep.formatting import counted, number
-from truestep.keys import show
+from truestep.analysis.ranking import CLIP, RATE, Ranking, Setting, is_number
 from truestep.reports import curves
 from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, short
-from truestep.reports.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.utils.formatting import counted, number
+from truestep.utils.keys import show
 
 MOST_CURVES = 8
 DIVERGED_TEXT, DIVERGED_CURVE, OTHER_CURVE = "#b3261e", "#eba9a3", "#cccccc"

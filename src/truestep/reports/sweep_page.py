@@ -3,12 +3,12 @@
 import re
 from urllib.parse import quote
 
-from truestep.formatting import number
-from truestep.keys import show
+from truestep.analysis.ranking import Ranking
 from truestep.reports import curves, stopping_figures, sweep_figures
 from truestep.reports.page import Gallery, drawing, write_page
-from truestep.reports.ranking import Ranking
 from truestep.storage.runs import Trial
+from truestep.utils.formatting import number
+from truestep.utils.keys import show
 
 PICTURES = r"heat_map|clipped_updates|(metric|against)(_\d+)?|stops|budget|validation_curves"
 

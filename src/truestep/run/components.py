@@ -9,43 +9,46 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep import randomness
+from truestep.adapters.inputs import calibrate
+from truestep.adapters.model_usage import self_contained_layers
+from truestep.adapters.probe import TYPICAL_SIZE, Probe
 from truestep.config.schema import Config
-from truestep.contracts import Task
 from truestep.data.balancing import balance
 from truestep.data.examples import with_casts
 from truestep.data.spec import Caution, Data, DataSpec
-from truestep.diagnose.calibration import calibrate
-from truestep.diagnose.gradient_checks import refuse_unsound_recomputation
-from truestep.diagnose.probe import TYPICAL_SIZE, Probe
-from truestep.diagnose.sizes import self_contained_layers
-from truestep.diagnose.task_checks import (
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import REPLICAS, Replica
+from truestep.doctor.gradient_checks import refuse_unsound_recomputation
+from truestep.doctor.task_checks import (
     refuse_misfits,
     refuse_under_fsdp,
     try_after_update_on_shards,
     warn_unless_it_runs,
 )
-from truestep.engine.distributed import REPLICAS
-from truestep.engine.ema import Ema
+from truestep.engine.averaging import Ema, ScheduleFree, has_modes
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
-from truestep.engine.left_out import parameter_digests
 from truestep.engine.loop import Trainer
-from truestep.engine.ranks import Ranks
-from truestep.engine.replica import Replica
-from truestep.engine.schedule_free import ScheduleFree, has_modes
 from truestep.errors import UsageError, listed
 from truestep.hooks import hooks_of, modules_of_task
 from truestep.models.batch_norm import allow_lone_examples, synchronise
-from truestep.models.freezing import freeze
+from truestep.models.initial_weights import load_initial_weights
+from truestep.models.model_config import freeze
 from truestep.models.recompute import checkpoint_activations
-from truestep.models.transfer import load_initial_weights
-from truestep.modules import restore_modes
-from truestep.optim.scheduler_config import TrainingPlan
-from truestep.options import CustomOption
-from truestep.randomness import CPU
-from truestep.run.loaders import evaluation_loader, largest_pass, training_loader, training_stream
-from truestep.signals import StopRequest
+from truestep.optim.schedulers import TrainingPlan
+from truestep.run.loaders import (
+    evaluation_loader,
+    largest_micro_batch,
+    training_loader,
+    training_sampler,
+)
+from truestep.storage.state_dicts import parameter_digests
+from truestep.task import Task
+from truestep.utils import randomness
+from truestep.utils.modules import restore_modes
+from truestep.utils.options import CustomOption
+from truestep.utils.randomness import CPU
+from truestep.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +70,7 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     data = config.data.load(request)
     train = data.splits["train"]
     data.spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
-    data.spec.reading_version = request.reading_version
+    data.spec.rules = request.rules
     sampling = config.data.sampling()
     if sampling.folds:
         data.notes.append(f"validating on fold {sampling.fold}, of 0 to {sampling.folds - 1}")
@@ -117,13 +120,13 @@ def prepare(
     for module in (model, *modules_of_task(task)):
         module.to(device)
     batch_size = config.trainer.batch_size
-    probe = Probe(model, task, data, device, largest_pass(config, batch_size, ranks))
+    probe = Probe(model, task, data, device, largest_micro_batch(config, batch_size, ranks))
     probe.total_steps = training_plan(config, data).total_steps
-    probe.splits_batches = probe.largest_pass < batch_size
-    probe.has_micro_batches = probe.largest_pass < math.ceil(batch_size / ranks.world_size)
+    probe.splits_batches = probe.largest_micro_batch < batch_size
+    probe.has_micro_batches = probe.largest_micro_batch < math.ceil(batch_size / ranks.world_size)
     probe.has_virtual_ranks = config.trainer.virtual_ranks is not None
     if task.compares_examples:  # its loss never sees a micro-batch, and may fail on one example
-        probe.largest_pass = max(probe.largest_pass, min(batch_size, FEWEST_COMPARED))
+        probe.largest_micro_batch = max(probe.largest_micro_batch, min(batch_size, FEWEST_COMPARED))
     probe.uses_ddp = config.distributed.mode(ranks.world_size) in ("ddp", "zero")
     probe.materialise_lazy_layers()
     if config.init_from and not resuming:
@@ -170,8 +173,8 @@ def replicate(config: Config, probe: Probe, ranks: Ranks, undo: ExitStack) -> Re
         replica = _shard(probe, ranks, layers)
     else:
         replica = REPLICAS[mode](probe.model, ranks, probe.kept_in_eval)
-    replica.moving_weights = [replica.bare.get_parameter(name) for name in probe.moving_weights]
-    allow_lone_examples(replica.bare, undo)
+    replica.moving_weights = [replica.module.get_parameter(name) for name in probe.moving_weights]
+    allow_lone_examples(replica.module, undo)
     if config.trainer.compile:
         replica.compile(undo)
     return replica
@@ -187,7 +190,7 @@ def _layers_to_shard(probe: Probe, ranks: Ranks) -> list[str]:
 
 
 def _shard(probe: Probe, ranks: Ranks, layers: list[str]) -> Replica:
-    from truestep.engine.sharding import FullySharded  # FSDP takes a second to import
+    from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
 
     replica = FullySharded(probe.model, ranks, probe.kept_in_eval, layers)
     for module in modules_of_task(probe.task):
@@ -287,7 +290,7 @@ def _refuse_misfit_optimizer(optimizer: Optimizer, task: Task, ema: Ema | None) 
 
 def training_plan(config: Config, data: Data) -> TrainingPlan:
     settings, lr = config.trainer, config.optimizer.lr
-    steps_per_epoch = training_stream(config, data).batches_per_epoch
+    steps_per_epoch = training_sampler(config, data).batches_per_epoch
     if steps_per_epoch is None:
         if settings.max_steps is None:
             raise UsageError("The train stream has no length, so the run needs trainer.max_steps.")

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from truestep import randomness
+from truestep.adapters.model_usage import measure_pass
+from truestep.adapters.probe import Probe
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
-from truestep.diagnose.probe import Probe
-from truestep.diagnose.sizes import measure_pass
-from truestep.engine.hardware import choose_device, choose_threads, global_switches
+from truestep.distributed.ranks import Ranks
 from truestep.engine.loop import Trainer
-from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError
-from truestep.options import CustomOption
 from truestep.run import components
-from truestep.signals import StopRequest
-from truestep.user_code import working_in
+from truestep.utils import randomness
+from truestep.utils.devices import choose_device, choose_threads, global_switches
+from truestep.utils.options import CustomOption
+from truestep.utils.signals import StopRequest
+from truestep.utils.user_code import working_in
 
 
 class DryRun:

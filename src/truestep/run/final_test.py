@@ -7,16 +7,12 @@ from typing import Any
 from torch import nn
 
 from truestep.config.schema import Config
-from truestep.contracts import Stateful
 from truestep.data.spec import Data
-from truestep.engine.checkpoint import Checkpointer
+from truestep.distributed.ranks import Ranks, announced, received
+from truestep.distributed.replica import Replica
+from truestep.engine.checkpoint import Checkpointer, fill_in
 from truestep.engine.evaluation import Evaluator
-from truestep.engine.exchange import announced, received
-from truestep.engine.left_out import fill_in
 from truestep.engine.loop import Trainer
-from truestep.engine.ranks import Ranks
-from truestep.engine.replica import Replica
-from truestep.metric_names import is_validation
 from truestep.observers.snapshots import Snapshots
 from truestep.run.components import new_model
 from truestep.run.loaders import evaluation_loader
@@ -27,7 +23,9 @@ from truestep.storage.checkpoint_files import (
     read_run_checkpoint,
     scored_weights,
 )
-from truestep.storage.mapped import load_weights
+from truestep.storage.state_dicts import load_weights
+from truestep.task import Stateful
+from truestep.utils.metric_names import is_validation
 
 log = logging.getLogger(__name__)
 

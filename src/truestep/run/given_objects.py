@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from truestep.config.schema import Config
 from truestep.errors import UsageError
-from truestep.keys import SAMPLING_KEYS
-from truestep.options import CustomOption
-from truestep.snapshot.discovery import is_users_module
-from truestep.snapshot.meaning import meaning_of
+from truestep.storage.code.discovery import is_users_module
+from truestep.storage.code.meaning import meaning_of
+from truestep.utils.keys import SAMPLING_KEYS
+from truestep.utils.options import CustomOption
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.environment import program, world_size
-from truestep.formatting import nearby
-from truestep.keys import quoted
+from truestep.utils.environment import program, world_size
+from truestep.utils.formatting import nearby
+from truestep.utils.keys import quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
-    from truestep.snapshot.code_copy import CodeCopy
+    from truestep.storage.code.code_copy import CodeCopy
 
 EXIT_STATUS = {"finished": 0, "stopped": 0, "diverged": 3, "interrupted": 75, "failed": 1}
 KEPT_HYDRA_KEYS = ("job", "callbacks", "verbose", "job_logging", "sweep", "overrides", "runtime")

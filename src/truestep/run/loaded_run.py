@@ -13,18 +13,15 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from truestep import user_code
 from truestep.config.schema import Config
-from truestep.contracts import Examples, Task
 from truestep.data.dataset_examples import DatasetExamples
-from truestep.data.examples import CastExamples
-from truestep.data.paths import existing_path
+from truestep.data.examples import AdaptedExamples
+from truestep.data.protocol import Examples
+from truestep.data.source import existing_path
 from truestep.data.streams.as_split import open_stream, reading
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
-from truestep.engine.hardware import global_switches
-from truestep.engine.ranks import Ranks
-from truestep.engine.replica import Replica
-from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.hooks import modules_of_task
 from truestep.inference import exporters, in_memory
@@ -32,15 +29,19 @@ from truestep.inference.inputs import labelled_examples, unlabelled_examples
 from truestep.inference.outputs import outputs_of
 from truestep.inference.pretrained import export_pretrained
 from truestep.inference.trained_model import TrainedModel
-from truestep.modules import restore_modes
-from truestep.options import CustomOption
-from truestep.randomness import CPU
 from truestep.run.components import new_model
 from truestep.run.given_objects import describe, differs, give
 from truestep.run.loaders import evaluation_loader
 from truestep.storage.checkpoint_files import find_checkpoint, folder_of
 from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
+from truestep.task import Task
+from truestep.utils import user_code
+from truestep.utils.devices import global_switches
+from truestep.utils.environment import expanded
+from truestep.utils.modules import restore_modes
+from truestep.utils.options import CustomOption
+from truestep.utils.randomness import CPU
 
 log = logging.getLogger(__name__)
 
@@ -145,12 +146,12 @@ class LoadedRun:
                 f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
                 "examples in it, an IterableDataset, a table, or the path of a labelled file."
             )
-        reader.inputs_as, reader.reading_version = (
+        reader.inputs_as, reader.rules = (
             spec.encoding.get("inputs_as"),
-            spec.reading_version,
+            spec.rules,
         )
         reader.learn_structure()
-        return CastExamples(reader, spec.casts)
+        return AdaptedExamples(reader, spec.casts)
 
 
 class GivenObjects:

@@ -6,18 +6,18 @@ import time
 from typing import Any
 
 from truestep.config.schema import Config
-from truestep.contracts import Examples, Task
 from truestep.data.examples import usual_workers
-from truestep.data.memory_maps import send_by_name
+from truestep.data.loader import Layout, Loader
+from truestep.data.npz import send_by_name
+from truestep.data.protocol import Examples
+from truestep.data.samplers import BatchSampler, IndexBatchSampler, LazyRandomSampler, Replaying
 from truestep.data.spec import Data, DataSpec
 from truestep.data.streams.as_split import size_of, stream_of
-from truestep.data.streams.batches import StreamedBatches
-from truestep.engine.loader import Loader
-from truestep.engine.orders import LazilyShuffled
-from truestep.engine.ranks import Ranks
-from truestep.engine.stream import Batches, BatchStream, Layout, Replaying
+from truestep.data.streams.batches import StreamBatchSampler
+from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
-from truestep.signals import StopRequest
+from truestep.task import Task
+from truestep.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ EVALUATION_BATCHES = 4  # training batches in one of evaluation, while that stay
 MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's batch size is used
 
 
-def training_stream(config: Config, data: Data) -> Batches:
+def training_sampler(config: Config, data: Data) -> BatchSampler:
     examples, settings = data.splits["train"], config.data
     size, batch_size = size_of(examples), config.trainer.batch_size
     if settings.drop_last and size is not None and batch_size > size:
@@ -36,21 +36,21 @@ def training_stream(config: Config, data: Data) -> Batches:
             f"and there are {size} training examples."
         )
     if stream := stream_of(examples):
-        return StreamedBatches(stream, examples, batch_size, config.seed, settings.drop_last)
-    batches = BatchStream(
+        return StreamBatchSampler(stream, examples, batch_size, config.seed, settings.drop_last)
+    batches = IndexBatchSampler(
         len(examples), batch_size, config.seed, settings.shuffle, settings.drop_last
     )
     if data.order:
         batches.order = data.order(config.seed)
     elif data.spec.has_lazy_order and settings.shuffle:
-        batches.order = LazilyShuffled(len(examples), config.seed)
+        batches.order = LazyRandomSampler(len(examples), config.seed)
     return batches
 
 
 def training_loader(
     config: Config, data: Data, task: Task, ranks: Ranks, stop: StopRequest
 ) -> Loader:
-    examples, batches = data.splits["train"], training_stream(config, data)
+    examples, batches = data.splits["train"], training_sampler(config, data)
     return _new_loader(
         config, data.spec, task, examples, batches, ranks, on_replay=ReplayProgress(ranks, stop)
     )
@@ -78,14 +78,14 @@ def evaluation_loader(
     size = _evaluation_batch_size(config, spec, ranks)
     if task.compares_examples:  # its loss depends on how many there are
         size = config.trainer.batch_size
-    batches: Batches = BatchStream(len(examples), size, endless=False)
+    batches: BatchSampler = IndexBatchSampler(len(examples), size, endless=False)
     if stream := stream_of(examples):
-        batches = StreamedBatches(stream, examples, size, endless=False)
+        batches = StreamBatchSampler(stream, examples, size, endless=False)
     return _new_loader(config, spec, task, examples, batches, ranks)
 
 
-def largest_evaluation_pass(config: Config, spec: DataSpec, ranks: Ranks) -> int:
-    return largest_pass(config, _evaluation_batch_size(config, spec, ranks), ranks)
+def largest_evaluation_micro_batch(config: Config, spec: DataSpec, ranks: Ranks) -> int:
+    return largest_micro_batch(config, _evaluation_batch_size(config, spec, ranks), ranks)
 
 
 def _evaluation_batch_size(config: Config, spec: DataSpec, ranks: Ranks) -> int:
@@ -98,11 +98,13 @@ def _evaluation_batch_size(config: Config, spec: DataSpec, ranks: Ranks) -> int:
         parts = settings.virtual_ranks or ranks.world_size
         size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
     # Logits over a large vocabulary, in fp32, can outweigh all that training keeps for backward.
-    is_small = largest_pass(config, size, ranks) * spec.widest_output <= MOST_EVALUATED_VALUES
+    is_small = (
+        largest_micro_batch(config, size, ranks) * spec.widest_output <= MOST_EVALUATED_VALUES
+    )
     return size if is_small else settings.batch_size
 
 
-def largest_pass(config: Config, batch_size: int, ranks: Ranks) -> int:
+def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
     per_rank = math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
     limit = config.trainer.micro_batch_size
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
@@ -113,7 +115,7 @@ def _new_loader(
     spec: DataSpec,
     task: Task,
     examples: Examples,
-    stream: Batches,
+    stream: BatchSampler,
     ranks: Ranks,
     **options: Any,
 ) -> Loader:

@@ -7,16 +7,16 @@ from typing import Any
 from torch.optim import LBFGS
 
 from truestep.config.changes import Change
-from truestep.console import table_text
 from truestep.data.spec import Data
 from truestep.data.streams.as_split import size_of
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
-from truestep.formatting import counted, describe_sizes, metrics_rows
-from truestep.keys import show
 from truestep.run.job import Job
 from truestep.run.start import Start
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import table_text
+from truestep.utils.formatting import counted, describe_sizes, metrics_rows
+from truestep.utils.keys import show
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
     place = f"device {model.ranks.device}, {counted(machine['threads'], 'thread')}"
     if machine["distributed"] != "single":
         place += f" on each of {counted(machine['ranks'], 'rank')} ({machine['distributed']})"
-    parameters = sum(p.numel() for p in model.bare.parameters())
+    parameters = sum(p.numel() for p in model.module.parameters())
     trainable = sum(p.numel() for p in model.trainable.values())
     frozen = f" ({trainable:,} trainable)" if trainable < parameters else ""
     length = f"batch {config.trainer.batch_size}"
-    if per_epoch := trainer.loader.stream.batches_per_epoch:
+    if per_epoch := trainer.loader.sampler.batches_per_epoch:
         epochs = trainer.total_steps / per_epoch
         length = f"1 epoch, {length}" if epochs == 1 else f"{epochs:.4g} epochs, {length}"
     updates = f"{counted(trainer.total_steps, 'update')} ({length})"

@@ -4,14 +4,14 @@ import logging
 import math
 from typing import Any
 
-from truestep.diagnose.state_checks import RESUME_DIFFERS
+from truestep.doctor.state_checks import RESUME_DIFFERS
 from truestep.engine.loop import Trainer
 from truestep.errors import Interrupted, UsageError
-from truestep.formatting import number
-from truestep.metric_names import is_validation
 from truestep.run.job import Job
 from truestep.run.recorder import Recorder
 from truestep.storage.run_folder import pause_step
+from truestep.utils.formatting import number
+from truestep.utils.metric_names import is_validation
 
 log = logging.getLogger(__name__)
 

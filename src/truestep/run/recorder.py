@@ -8,31 +8,29 @@ from typing import Any
 
 import torch
 
-from truestep.console import LogHandler
-from truestep.contracts import Observer
 from truestep.data.spec import Data
 from truestep.data.streams.as_split import size_of
+from truestep.distributed.ranks import Ranks, announced
 from truestep.engine.checkpoint import Checkpointer
-from truestep.engine.exchange import announced
 from truestep.engine.history import Best, History
 from truestep.engine.loop import Trainer
-from truestep.engine.ranks import Ranks
-from truestep.environment import is_main_rank, own_rank
 from truestep.errors import UsageError
+from truestep.observer import Observer
 from truestep.observers.loggers import GuardedLogger
 from truestep.run.given_objects import describe_all
 from truestep.run.job import Job
 from truestep.run.run_code import RunCode, code_of
 from truestep.run.start import Start, plan_start
-from truestep.signals import StopRequest
-from truestep.snapshot.differences import refuse_changed_paths
-from truestep.snapshot.importing import ignoring_edits
 from truestep.storage.checkpoint_files import CheckpointFiles
-from truestep.storage.files import made_if_used
-from truestep.storage.lock import FolderLock
+from truestep.storage.code.differences import refuse_changed_paths
+from truestep.storage.code.importing import ignoring_edits
+from truestep.storage.files import FolderLock, made_if_used
+from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import describe_start, git_state, imported_packages
-from truestep.storage.run_folder import FORMAT_VERSION, RunFolder
-from truestep.storage.writer import RunWriter
+from truestep.storage.run_folder import RunFolder, RunWriter
+from truestep.utils.console import LogHandler
+from truestep.utils.environment import is_main_rank, own_rank
+from truestep.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -108,13 +106,13 @@ class Recorder(Observer):
             "config": config.plain(),
             **data.spec.to_checkpoint(),
             "task_settings": task_settings,
-            "steps_per_epoch": trainer.loader.stream.batches_per_epoch,
+            "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
             "data": data.fingerprint,
             "machine": self.machine,
             "from_python": job.from_python,
             "code_directory": str(job.directory) if config.custom_options() else None,
         }
-        weights = trainer.model.bare.named_parameters(remove_duplicate=False)
+        weights = trainer.model.module.named_parameters(remove_duplicate=False)
         frozen = {name for name, weight in weights if not weight.requires_grad}
         return Checkpointer(
             self.files if ranks.is_main else None,
@@ -135,13 +133,13 @@ class Recorder(Observer):
         record["data"] = {
             "sizes": {name: size_of(examples) for name, examples in data.splits.items()},
             "fingerprint": data.fingerprint,
-            "reading_version": data.spec.reading_version,
+            "reading_version": data.spec.rules.version,
             "task": data.spec.task,
             "labels": data.spec.labels,
             "target": data.spec.encoding.get("target"),
             "columns": data.column_notes,
         }
-        record["parameters"] = sum(p.numel() for p in trainer.model.bare.parameters())
+        record["parameters"] = sum(p.numel() for p in trainer.model.module.parameters())
         record["starts"][-1]["code"] = self._code and self._code.keep()
         if self._objects:
             earlier = record.get("objects", []) if start.source else []

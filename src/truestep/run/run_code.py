@@ -10,11 +10,17 @@ from pathlib import Path
 from truestep.errors import listed
 from truestep.run.given_objects import modules_behind
 from truestep.run.job import Job
-from truestep.snapshot.code_copy import CodeCopy, latest_copy, next_copy_in, remove_copies
-from truestep.snapshot.config_files import config_files
-from truestep.snapshot.differences import changed_in_truestep, changed_modules
-from truestep.snapshot.discovery import MOST_BYTES, collect, dotted_names
-from truestep.snapshot.own_source import own_edits
+from truestep.storage.code.code_copy import (
+    MOST_BYTES,
+    CodeCopy,
+    config_files,
+    latest_copy,
+    next_copy_in,
+    remove_copies,
+)
+from truestep.storage.code.differences import changed_in_truestep, changed_modules
+from truestep.storage.code.discovery import collect, dotted_names
+from truestep.storage.code.own_source import own_edits
 
 log = logging.getLogger(__name__)
 

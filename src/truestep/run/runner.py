@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from truestep import randomness
-from truestep.contracts import Observer
 from truestep.data.spec import Data
-from truestep.diagnose.guesses import describe_guesses
-from truestep.diagnose.preflight import warn_if_loss_is_too_good
-from truestep.diagnose.replay import explain
-from truestep.engine.hardware import choose_threads
+from truestep.doctor.guesses import describe_guesses
+from truestep.doctor.preflight import warn_if_loss_is_too_good
+from truestep.doctor.replay import explain
 from truestep.engine.loop import Trainer
 from truestep.errors import Diverged, Interrupted, Paused
+from truestep.observer import Observer
 from truestep.observers.progress import progress_display
 from truestep.observers.samples import Samples
 from truestep.observers.snapshots import snapshots_for
@@ -22,12 +20,14 @@ from truestep.run import components, messages
 from truestep.run.data_changes import changed_data
 from truestep.run.final_test import test_best_checkpoint
 from truestep.run.job import Job
-from truestep.run.loaders import largest_evaluation_pass
+from truestep.run.loaders import largest_evaluation_micro_batch
 from truestep.run.pausing import end_paused, step_to_pause_at
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
 from truestep.run.shared_checks import examined
-from truestep.signals import StopRequest
+from truestep.utils import randomness
+from truestep.utils.devices import choose_threads
+from truestep.utils.signals import StopRequest
 
 
 def run_job(
@@ -108,8 +108,8 @@ def _observers(
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_pass = largest_evaluation_pass(config, data.spec, ranks)
-        observers += snapshots_for(trainer, data, largest_pass, recorder.write_details)
+        largest_micro_batch = largest_evaluation_micro_batch(config, data.spec, ranks)
+        observers += snapshots_for(trainer, data, largest_micro_batch, recorder.write_details)
     if (samples := trainer.hooks.samples) and (config.report or config.logger.name != "local"):
         every = config.trainer.sample_every
         observers.append(Samples(trainer, samples, every, recorder.write_samples))

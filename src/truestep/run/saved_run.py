@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from truestep import randomness
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import DataSpec
-from truestep.engine.hardware import choose_device, global_switches
-from truestep.engine.ranks import Ranks
-from truestep.environment import usable_cores
+from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.hooks import modules_of_task
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.final_test import load_scored_state
-from truestep.run.loaders import largest_evaluation_pass
+from truestep.run.loaders import largest_evaluation_micro_batch
 from truestep.run.run_code import warn_of_changes
 from truestep.run.start import naming_changed_model
-from truestep.snapshot.code_copy import CodeCopy, copy_behind, saved_code
-from truestep.snapshot.differences import refuse_changed_paths
-from truestep.snapshot.discovery import checkout_of
-from truestep.snapshot.importing import running
 from truestep.storage.checkpoint_files import (
     find_checkpoint,
     folder_of,
     moment_of,
     read_run_checkpoint,
 )
-from truestep.user_code import working_in
+from truestep.storage.code.code_copy import CodeCopy, copy_behind, saved_code
+from truestep.storage.code.differences import refuse_changed_paths
+from truestep.storage.code.discovery import checkout_of
+from truestep.storage.code.importing import running
+from truestep.utils import randomness
+from truestep.utils.devices import choose_device, global_switches
+from truestep.utils.environment import usable_cores
+from truestep.utils.user_code import working_in
 
 # Takes the config and whether `fit` made it. It adds what the config can't rebuild, and returns
 # the model to fill, if there is one.
@@ -95,6 +95,6 @@ def open_saved_run(
         for module in (model, *modules_of_task(task)):
             module.to(device)
         model.eval()
-        batch_size = largest_evaluation_pass(config, spec, Ranks(device))
+        batch_size = largest_evaluation_micro_batch(config, spec, Ranks(device))
         trained = TrainedModel(model, task, spec, device, batch_size, *moment_of(checkpoint))
         yield SavedRun(trained, config, checkpoint)

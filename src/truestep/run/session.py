@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from truestep import randomness, stalls
 from truestep.config.schema import Config
-from truestep.console import routing_log
-from truestep.contracts import Observer
-from truestep.diagnose.gradient_checks import REENTRANT
-from truestep.engine.hardware import global_switches
-from truestep.engine.loader import is_out_of_memory
-from truestep.engine.ranks import Ranks
-from truestep.environment import is_main_rank, world_size
+from truestep.data.loader import is_out_of_memory
+from truestep.distributed.process_group import SingleProcess, process_group
+from truestep.distributed.ranks import Ranks
+from truestep.doctor.gradient_checks import REENTRANT
 from truestep.errors import AnotherRankFailed, UsageError, reason_for
+from truestep.observer import Observer
 from truestep.run.job import Job
-from truestep.run.process_group import SingleProcess, process_group
 from truestep.run.recorder import Recorder
 from truestep.run.start import Start
-from truestep.signals import StopRequest
-from truestep.user_code import working_in
+from truestep.utils import randomness, stalls
+from truestep.utils.console import routing_log
+from truestep.utils.devices import global_switches
+from truestep.utils.environment import is_main_rank, world_size
+from truestep.utils.signals import StopRequest
+from truestep.utils.user_code import working_in
 
 log = logging.getLogger(__name__)
 

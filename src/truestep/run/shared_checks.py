@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from truestep.diagnose.preflight import preflight
-from truestep.diagnose.probe import Probe
-from truestep.diagnose.sizes import PassSize, measure_pass
-from truestep.engine.ranks import Ranks
+from truestep.adapters.model_usage import PassSize, measure_pass
+from truestep.adapters.probe import Probe
+from truestep.distributed.ranks import Ranks
+from truestep.doctor.preflight import preflight
 from truestep.run.job import Job
 
 _found: dict[str, tuple[list[str], PassSize]] = {}  # by the config that was checked

@@ -8,15 +8,15 @@ from typing import Any
 
 from truestep.config.changes import Change, changes_between
 from truestep.data.spec import DataSpec
+from truestep.distributed.ranks import Ranks
 from truestep.engine.loop import Trainer
-from truestep.engine.ranks import Ranks
 from truestep.errors import UsageError, listed
-from truestep.keys import quoted
-from truestep.options import OnResume
 from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.keys import quoted
+from truestep.utils.options import OnResume
 
 
 def differing_sources(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
@@ -113,10 +113,10 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
     harmless = OnResume.MOVED if job.sweep else OnResume.FREE  # a sweep has compared the data
     different = [change for change in start.changes if change.rule > harmless]
     if different and not job.asked_to_resume:
-        mend = f"Choose another hydra.run.dir, or continue that run with resume={run}."
+        fix = f"Choose another hydra.run.dir, or continue that run with resume={run}."
         raise UsageError(
             f"{job.folder} holds a run with another config ({listed(different)}). "
-            f"{'Choose another folder.' if job.from_python else mend}"
+            f"{'Choose another folder.' if job.from_python else fix}"
         )
     start.refuse_another_experiment()
     if status in ("finished", "diverged") and not any(c.alters_experiment for c in start.changes):

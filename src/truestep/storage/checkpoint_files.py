@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from truestep.environment import expanded
 from truestep.errors import UsageError
 from truestep.storage import files
-from truestep.storage.mapped import load_mapped
-from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, check_format
+from truestep.storage.migrate import FORMAT_VERSION, migrate_checkpoint, refuse_newer_format
+from truestep.storage.run_folder import RunFolder
+from truestep.storage.state_dicts import load_mapped
+from truestep.utils.environment import expanded
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} is damaged ({reason}).") from error
     if not isinstance(content, dict):
         raise DamagedCheckpoint(f"{path} holds a {type(content).__name__}, not a checkpoint.")
-    check_format(content, path)
+    refuse_newer_format(content, path)
     return content
 
 
@@ -74,7 +75,7 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = read_checkpoint(path)
     if not {"format_version", "step", "config", "model_state_dict"} <= checkpoint.keys():
         raise DamagedCheckpoint(f"{path} is not a truestep checkpoint.")
-    return checkpoint
+    return migrate_checkpoint(checkpoint)
 
 
 def find_checkpoint(run: Path, which: str | None = None) -> Path:
@@ -101,10 +102,8 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def moment_of(checkpoint: dict[str, Any]) -> tuple[int, int]:
-    """Its step, and the run's length as it was then. Older ones had no task that asks for that."""
+    """Return a checkpoint's step, and the run's length at that time."""
     step, settings = checkpoint["step"], checkpoint["config"]["trainer"]
-    if "steps_per_epoch" not in checkpoint:
-        return step, max(1, step)
     return step, settings["max_steps"] or settings["epochs"] * checkpoint["steps_per_epoch"]
 
 

@@ -11,21 +11,21 @@ from omegaconf import DictConfig, read_write
 
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.interpolation import escaped
-from truestep.console import say
-from truestep.environment import is_main_rank, program, world_size
 from truestep.errors import UsageError
-from truestep.keys import flatten, key_of, show
+from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
-from truestep.signals import StopRequest
-from truestep.snapshot.code_copy import CodeCopy
+from truestep.storage.code.code_copy import CodeCopy
 from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
-from truestep.storage.sweep_folder import SweepFolder
-from truestep.sweep.hydra_job import make_job, objective
+from truestep.storage.runs import SweepFolder
 from truestep.sweep.sweep_code import with_unforeseen
 from truestep.sweep.trial import has_come_so_far, run_trial
 from truestep.sweep.trial_lines import TrialLines
 from truestep.sweep.trial_names import TrialNames
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank, program, world_size
+from truestep.utils.keys import flatten, key_of, show
+from truestep.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Sweep:
 
     def run(self, jobs: Sequence[Job], pause_at: float | None = None) -> dict[Path, dict[str, Any]]:
         """To their end, or to this share of their updates. Returns their summaries by folder."""
-        from truestep.run.process_group import as_on_main_rank
+        from truestep.distributed.process_group import as_on_main_rank
 
         if self._has_users_names:
             from truestep.sweep.screening import refuse_shared_folders

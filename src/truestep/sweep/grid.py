@@ -5,13 +5,13 @@ from omegaconf import DictConfig
 
 from truestep.config.compose import Composer
 from truestep.config.hydra_internals import expand_grid
-from truestep.console import say
-from truestep.environment import is_main_rank
 from truestep.errors import UsageError
-from truestep.keys import key_of
 from truestep.run.job import Job
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.trial import blaming
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank
+from truestep.utils.keys import key_of
 
 MANY_TRIALS = 100  # which take a while to check
 

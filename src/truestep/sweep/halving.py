@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from truestep.config.sweeper_settings import HalvingSettings
-from truestep.environment import is_main_rank
-from truestep.formatting import counted, nearby
-from truestep.keys import flatten, key_of
+from truestep.distributed.process_group import as_on_main_rank
 from truestep.run.job import Job
 from truestep.run.pausing import NOT_PAUSED
-from truestep.run.process_group import as_on_main_rank
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.standing import END, UNKNOWN, Standing, standing_of
+from truestep.utils.environment import is_main_rank
+from truestep.utils.formatting import counted, nearby
+from truestep.utils.keys import flatten, key_of
 
 log = logging.getLogger(__name__)
 

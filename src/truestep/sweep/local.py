@@ -23,13 +23,13 @@ from typing import Any
 
 import torch
 
-from truestep.environment import usable_cores
 from truestep.errors import UsageError
 from truestep.run.job import Job
-from truestep.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
-from truestep.snapshot.code_copy import CodeCopy
-from truestep.snapshot.importing import running as running_copy
+from truestep.storage.code.code_copy import CodeCopy
+from truestep.storage.code.importing import running as running_copy
 from truestep.sweep.trial import record_lost, run_trial
+from truestep.utils.environment import usable_cores
+from truestep.utils.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
 
 _workers_stop = StopRequest()
 _workers_code = ExitStack()

@@ -5,21 +5,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from truestep.analysis.versions import asked_data
 from truestep.config.changes import changes_between
 from truestep.config.schema import Config, parse_config
 from truestep.errors import UsageError, listed
-from truestep.keys import flatten
-from truestep.options import OnResume
-from truestep.reports.versions import asked_data
 from truestep.run import components
 from truestep.run.data_changes import changed_data
+from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
 from truestep.run.pausing import NO_VALIDATION
 from truestep.storage.run_folder import RunFolder
-from truestep.storage.sweep_folder import SweepFolder
-from truestep.sweep.hydra_job import as_in_job
+from truestep.storage.runs import SweepFolder
 from truestep.sweep.trial import blaming
-from truestep.user_code import importable_from
+from truestep.utils.keys import flatten
+from truestep.utils.options import OnResume
+from truestep.utils.user_code import importable_from
 
 
 def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation: bool) -> None:

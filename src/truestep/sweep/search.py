@@ -16,10 +16,7 @@ from omegaconf import DictConfig
 
 from truestep.config.compose import Composer, unresolved
 from truestep.config.sweeper_settings import SearchSettings
-from truestep.console import say
-from truestep.environment import is_main_rank
 from truestep.errors import UsageError
-from truestep.keys import key_of
 from truestep.run.job import Job
 from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep
@@ -27,6 +24,9 @@ from truestep.sweep.grid import checked_jobs, grid_of
 from truestep.sweep.halving import Candidate, Halving
 from truestep.sweep.search_space import Interval, dimension_of
 from truestep.sweep.standing import END
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank
+from truestep.utils.keys import key_of
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from typing import Any, NoReturn
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from truestep.console import say
-from truestep.environment import is_main_rank, quieten_torch, usable_cores
 from truestep.errors import UsageError
-from truestep.formatting import counted
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.signals import StopRequest, catching_signals
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.trial import has_come_so_far, record_lost, run_trial
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank, quieten_torch, usable_cores
+from truestep.utils.formatting import counted
+from truestep.utils.signals import StopRequest, catching_signals
 
 # submitit takes these without the prefix that it wants on SLURM's own settings.
 GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}

@@ -7,20 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import UsageError, listed
-from truestep.formatting import nearby
 from truestep.run.job import Job
-from truestep.snapshot.code_copy import CodeCopy, latest_copy, manifests_in, next_copy_in
-from truestep.snapshot.config_files import config_files
-from truestep.snapshot.differences import (
+from truestep.storage.code.code_copy import (
+    CodeCopy,
+    config_files,
+    latest_copy,
+    manifests_in,
+    next_copy_in,
+)
+from truestep.storage.code.differences import (
     changed_configs,
     changed_in_truestep,
     changed_modules,
     refuse_changed_paths,
 )
-from truestep.snapshot.discovery import collect, dotted_names
+from truestep.storage.code.discovery import collect, dotted_names
 from truestep.storage.run_folder import RunFolder
-from truestep.storage.sweep_folder import SweepFolder
-from truestep.user_code import importable_from
+from truestep.storage.runs import SweepFolder
+from truestep.utils.formatting import nearby
+from truestep.utils.user_code import importable_from
 
 log = logging.getLogger(__name__)
 

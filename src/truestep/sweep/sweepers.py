@@ -7,12 +7,12 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
 from truestep.config.compose import Composer
-from truestep.environment import importing_for_good
 from truestep.errors import UsageError
-from truestep.formatting import counted
 from truestep.run.job import Job
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.grid import checked_jobs, grid_of, run_grid
+from truestep.utils.environment import importing_for_good
+from truestep.utils.formatting import counted
 
 OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 from truestep.errors import AnotherRankFailed, UsageError, reason_for
+from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import Job
-from truestep.signals import StopRequest
-from truestep.storage.run_folder import FORMAT_VERSION, RunFolder, pause_step
-from truestep.storage.writer import RunWriter
-from truestep.sweep.hydra_job import run_hydra_job
+from truestep.storage.migrate import FORMAT_VERSION
+from truestep.storage.run_folder import RunFolder, RunWriter, pause_step
+from truestep.utils.signals import StopRequest
 
 
 @contextmanager

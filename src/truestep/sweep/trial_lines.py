@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from truestep.console import say
-from truestep.environment import is_main_rank
-from truestep.formatting import nearby, number
 from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import say
+from truestep.utils.environment import is_main_rank
+from truestep.utils.formatting import nearby, number
 
 
 class TrialLines:

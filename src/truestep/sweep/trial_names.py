@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.keys import flatten
-from truestep.options import OnResume
 from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder, first_start
-from truestep.storage.sweep_folder import SweepFolder
+from truestep.storage.runs import SweepFolder
+from truestep.utils.keys import flatten
+from truestep.utils.options import OnResume
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from truestep.contracts import Task
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
+from truestep.task import Task
 from truestep.tasks.classification import ClassificationConfig
 from truestep.tasks.language_model import LanguageModelConfig
 from truestep.tasks.multilabel import MultilabelConfig

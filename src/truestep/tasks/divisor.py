@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from truestep.contracts import IGNORE_INDEX, Batch
-from truestep.tensors import tensors_in
+from truestep.task import IGNORE_INDEX, Batch
+from truestep.utils.tensors import tensors_in
 
 Kind = Literal["examples", "elements", "labels", "shifted_labels", "mask", "nothing"]
 

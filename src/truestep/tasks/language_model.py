@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
+from truestep.task import Batch, Scores, Task
 from truestep.tasks.classification import CrossEntropy, CrossEntropyConfig
 
 

@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from truestep.calling import accepts, arguments_for, forward_signature, takes_any_keyword
-from truestep.contracts import IGNORE_INDEX, Batch, Task
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError, listed
+from truestep.task import IGNORE_INDEX, Batch, Task
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import main_output, tensors_in
+from truestep.utils.calling import accepts, arguments_for, forward_signature, takes_any_keyword
+from truestep.utils.tensors import main_output, tensors_in
 
 MeanOver = Literal["auto", "examples", "labels", "shifted_labels"]
 

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
-from truestep.tasks.per_class import area_under_roc, class_details, precision_and_recall
+from truestep.task import Batch, Scores, Task
+from truestep.tasks.classification import area_under_roc, class_details, precision_and_recall
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
 

@@ -1,4 +1,4 @@
-"""A loss that the user's code has already reduced to one number, as a task."""
+"""What a mean loss is divided by. Knowing that makes it exact over micro-batches and ranks."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
+from truestep.task import Batch, Scores, Task
 from truestep.tasks.classification import Classification
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.regression import regression_on
-from truestep.tensors import at_least_float32, main_output
+from truestep.utils.tensors import at_least_float32, main_output
 
 
 @dataclass(frozen=True)
 class LossUsage:
-    """How a user's loss works. `diagnose/loss_usage.py` finds it out, and checkpoints keep it."""
+    """How a user's loss works. `adapters/loss_usage.py` finds it out, and checkpoints keep it."""
 
     divisor: Divisor = field(default_factory=Divisor)
     metrics: str | None = None  # the built-in task whose metrics suit the model's outputs
@@ -45,7 +45,7 @@ class ReducedLoss(Task):
 
     def use(self, usage: LossUsage) -> None:
         self.usage = usage
-        self._divides_by_weight = usage.divisor.kind != "nothing"
+        self.divides_by_weight = usage.divisor.kind != "nothing"
         self.natural = self._natural_task()
 
     def reduced(self, outputs: Any, batch: Batch) -> Tensor:
@@ -54,7 +54,7 @@ class ReducedLoss(Task):
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         value = self.reduced(outputs, batch)
-        if self.usage.divides_a_sum or not self._divides_by_weight:
+        if self.usage.divides_a_sum or not self.divides_by_weight:
             return value
         weight = self.weight(batch)
         if self.usage.divisor.kind == "mask":  # the mean of nothing is NaN

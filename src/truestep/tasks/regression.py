@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from truestep.contracts import Batch, Scores, Task
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
+from truestep.task import Batch, Scores, Task
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import at_least_float32, main_output, widened
+from truestep.utils.tensors import at_least_float32, main_output, widened
 
 LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
 MOST_PLOTTED = 2000

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from truestep.contracts import IGNORE_INDEX, Task
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError
-from truestep.options import Option
+from truestep.task import IGNORE_INDEX, Task
+from truestep.utils.options import Option
 
 
 class TaskConfig(Option):

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep import user_code
-from truestep.contracts import IGNORE_INDEX, Batch, Task
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
 from truestep.hooks import modules_of_task
-from truestep.modules import is_frozen
-from truestep.options import CustomOption
-from truestep.storage.mapped import load_weights
+from truestep.storage.state_dicts import load_weights
+from truestep.task import IGNORE_INDEX, Batch, Task
 from truestep.tasks.classification import Classification, as_rows
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
-from truestep.tensors import at_least_float32, main_output
+from truestep.utils import user_code
+from truestep.utils.modules import is_frozen
+from truestep.utils.options import CustomOption
+from truestep.utils.tensors import at_least_float32, main_output
 
 
 class CustomTaskConfig(TaskConfig, CustomOption):
@@ -44,11 +44,11 @@ class CustomTaskConfig(TaskConfig, CustomOption):
             )
         if isinstance(made, Task):
             return made
-        if spec.reading_version == 1 and type(made) is nn.CrossEntropyLoss:
+        if not spec.rules.calls_loss_as_written and type(made) is nn.CrossEntropyLoss:
             weights = None if made.weight is None else made.weight.tolist()
             return Classification(weights, made.label_smoothing, made.ignore_index)
         has_buffers = isinstance(made, nn.Module) and next(made.buffers(), None) is not None
-        is_saved = has_buffers and spec.reading_version > 1
+        is_saved = has_buffers and spec.rules.calls_loss_as_written
         return LossWithBuffers(made, spec) if is_saved else LossFunction(made, spec)
 
     def _loss_function(self, spec: DataSpec) -> Callable[..., Tensor] | None:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.contracts import Examples
 from truestep.data.dataset_examples import DatasetExamples
-from truestep.data.examples import CastExamples, unwrapped
-from truestep.data.streams import rehearsal
+from truestep.data.examples import AdaptedExamples, unwrapped
+from truestep.data.protocol import Examples
+from truestep.data.streams import checks
 from truestep.data.streams.reader import Place, Stream
 from truestep.errors import listed
 
@@ -33,16 +33,16 @@ class StreamExamples(DatasetExamples):
 
 def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple[Stream, list[Any]]:
     """With its first items. `stored` is what the rehearsal found when the run began."""
-    stream = Stream(dataset, name, rehearsal.stated_length(dataset))
+    stream = Stream(dataset, name, checks.stated_length(dataset))
     head = next(stream.draws(HEAD_SIZE, 0, Place(), endless=False)).items
     if stored is not None:
         size = stored["size"] if stream.size is None or name != "train" else stream.size
         return replace(stream, size=size, has_exact_state=stored["has_exact_state"]), head
-    places = rehearsal.refuse_unrepeatable(stream)
+    places = checks.refuse_unrepeatable(stream)
     if name == "train":
-        stream.has_exact_state = stream.has_state and rehearsal.state_is_exact(stream, places)
+        stream.has_exact_state = stream.has_state and checks.state_is_exact(stream, places)
     else:
-        stream.size = rehearsal.count_held_out(stream)
+        stream.size = checks.count_held_out(stream)
     return stream, head
 
 
@@ -91,7 +91,7 @@ def size_of(examples: Examples) -> int | None:
 
 def holding(examples: Examples, items: list[Any], first: int) -> Examples:
     """Examples that are collated as these are, and numbered from `first` on."""
-    if isinstance(examples, CastExamples):
+    if isinstance(examples, AdaptedExamples):
         return replace(examples, source=holding(examples.source, items, first))
     assert isinstance(examples, StreamExamples)
     return replace(examples, dataset=dict(enumerate(items, first)))

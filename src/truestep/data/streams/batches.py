@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from truestep.contracts import Examples
+from truestep.data.protocol import Examples
+from truestep.data.samplers import GlobalBatch, Replaying, count_batches
 from truestep.data.streams.as_split import holding
 from truestep.data.streams.reader import Draw, Place, Stream
-from truestep.engine.stream import GlobalBatch, Replaying, count_batches
 from truestep.errors import UsageError
-from truestep.randomness import derive_seed
+from truestep.utils.randomness import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ REPORT_EVERY = 16  # batches of a replay
 
 
 @dataclass
-class StreamedBatches:
+class StreamBatchSampler:
     is_sequential = True
 
     stream: Stream

@@ -12,12 +12,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from truestep import randomness
-from truestep.contracts import Stateful
 from truestep.data.fingerprint import bytes_of
 from truestep.errors import UsageError, add_note
-from truestep.stalls import waiting_for
-from truestep.tensors import tensors_in
+from truestep.task import Stateful
+from truestep.utils import randomness
+from truestep.utils.stalls import waiting_for
+from truestep.utils.tensors import tensors_in
 
 SHARED_FROM = 2**24  # bytes; a larger array that a stream holds is data, and isn't copied
 

@@ -149,7 +149,7 @@ class Column:
             numbers = np.where(self._is_stated_gap(numbers), np.nan, numbers)
         if (infinite := np.isinf(numbers)).any():
             place = self.table.place(int(infinite.argmax()), self.name)
-            raise UsageError(f"{place} is infinite. Mend that cell, or empty it to have it filled.")
+            raise UsageError(f"{place} is infinite. Fix that cell, or empty it to have it filled.")
         return numbers
 
     def _parsed(self) -> np.ndarray:
@@ -160,7 +160,7 @@ class Column:
             numbers = "numbers with a decimal comma" if mark == "," else "numbers"
             raise UsageError(
                 f"{self.table.place(row, self.name)} holds {value!r}, but the column holds "
-                f"{numbers}. Mend that cell, or say what it is: "
+                f"{numbers}. Fix that cell, or say what it is: "
                 f"\"data.missing=['{value}']\" for a gap, "
                 f"\"data.categorical=['{self.name}']\" if the column holds categories."
             )

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from truestep.data.encodings import decode_file, refuse_nul
-from truestep.data.paths import open_bytes
+from truestep.data.source import open_bytes
 from truestep.data.tables.spelling import name_key
 from truestep.errors import UsageError
 

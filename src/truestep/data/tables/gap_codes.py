@@ -8,7 +8,7 @@ import numpy as np
 from truestep.data.spec import Caution
 from truestep.data.tables.cells import spell_number
 from truestep.errors import listed
-from truestep.keys import quoted
+from truestep.utils.keys import quoted
 
 USUAL = re.compile(r"-?(9{2,}|8{3,})(\.9+)?|-9(\.9+)?|-[1-9]0{2,}|-1")
 FEWEST_OTHER_VALUES = 10

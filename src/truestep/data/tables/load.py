@@ -13,8 +13,7 @@ import torch
 from pydantic import Field
 
 from truestep.data.encodings import EncodedFilesConfig, FileEncodings
-from truestep.data.paths import digest_file, existing_file
-from truestep.data.source import PATH_KEYS
+from truestep.data.source import PATH_KEYS, digest_file, existing_file
 from truestep.data.spec import Caution, Data, DataRequest, DataSpec
 from truestep.data.splits import one_to_stratify_by
 from truestep.data.tables import features, ordering
@@ -41,9 +40,9 @@ from truestep.data.tables.targets import (
     standardise,
     target_notes,
 )
-from truestep.environment import usable_cores
 from truestep.errors import UsageError, listed
-from truestep.options import Name, Names
+from truestep.utils.environment import usable_cores
+from truestep.utils.options import Name, Names
 
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
@@ -128,7 +127,7 @@ class TableConfig(EncodedFilesConfig):
             DECIMAL_MARKS[self.decimal],
             self.sheet,
             numbered=[] if self.header is False else None,
-            reading_version=request.reading_version,
+            reading_version=request.rules.version,
         )
         table = read_table(
             file,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from truestep.data.examples import ArrayExamples
-from truestep.data.paths import refuse_if_too_large
+from truestep.data.source import refuse_if_too_large
 from truestep.data.spec import DataSpec
 from truestep.data.tables import features
 from truestep.data.tables.cells import Column
@@ -21,8 +21,8 @@ from truestep.data.tables.targets import (
     read_targets,
     target_names,
 )
-from truestep.environment import usable_cores
 from truestep.errors import UsageError
+from truestep.utils.environment import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -41,9 +41,7 @@ def times_to_split_by(column: Column, rows: np.ndarray) -> np.ndarray:
         )
     if (gaps := np.isnan(times[rows])).any():
         place = column.table.place(int(rows[gaps.argmax()]), column.name)
-        raise UsageError(
-            f"data.order_by: {place} is empty, so its split is unknown. Mend that row."
-        )
+        raise UsageError(f"data.order_by: {place} is empty, so its split is unknown. Fix that row.")
     fractions = [float(f"0.{f[1]}") if f else 0.0 for f in map(FRACTION_OF_A_SECOND.search, words)]
     return times[rows] + np.array(fractions)[codes[rows]] / 86_400
 

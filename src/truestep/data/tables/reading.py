@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from truestep.data.encodings import UTF_8
-from truestep.data.paths import is_gzipped, refuse_if_too_large
+from truestep.data.source import is_gzipped, refuse_if_too_large
 from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, sniff
 from truestep.data.tables.header import column_names, refuse_missing_header, refuse_title_row
 from truestep.data.tables.spelling import name_key, tidy
@@ -218,7 +218,7 @@ def _refuse_uneven_rows(dialect: Dialect) -> None:
             raise UsageError(
                 f"{dialect.path}, row {line} has {len(cells)} cells, but {first} has "
                 f"{len(dialect.header)}. It starts {text[:60]!r}. "
-                f"Mend or remove that row; a cell that holds {dialect.delimiter!r} needs quotes."
+                f"Fix or remove that row; a cell that holds {dialect.delimiter!r} needs quotes."
             )
 
 

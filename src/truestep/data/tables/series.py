@@ -13,7 +13,7 @@ from truestep.data.tables.ordering import times_in
 from truestep.data.tables.reading import RawTable
 from truestep.data.tables.spelling import name_key
 from truestep.errors import UsageError
-from truestep.keys import quoted
+from truestep.utils.keys import quoted
 
 TIME_NAME = re.compile(
     r"(^|_)(t|ts|time|timestamp|date|datetime|day|week|month|year|hour|step|period|tick|frame)(_|$)"
@@ -45,12 +45,12 @@ def caution_about_series(
     return []
 
 
-def _caution(evidence: str, mend: str) -> Caution:
+def _caution(evidence: str, fix: str) -> Caution:
     return Caution(
         "the split",
         f"The rows look like a series in time, but are split at random. {evidence}, "
         "so the scores will be better than on later data.",
-        mend,
+        fix,
     )
 
 

@@ -70,7 +70,7 @@ def _refuse_strays_among_answers(columns: list[Column]) -> None:
         words, codes = column.words()
         raise UsageError(
             f"{column.table.place(row, column.name)} holds {words[codes[row]]!r}, though nearly "
-            "all targets are yes or no. Mend that row, name the value in data.missing, or set "
+            "all targets are yes or no. Fix that row, name the value in data.missing, or set "
             "task=regression if they are amounts."
         )
 
@@ -208,6 +208,6 @@ def _read_one(column: Column, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         row = int(classes.argmin())
         raise UsageError(
             f"{column.table.place(row, column.name)} has the label {words[codes[row]]!r}, which "
-            f"is out of range: training has {listed(spec.labels)}. Mend or remove that row."
+            f"is out of range: training has {listed(spec.labels)}. Fix or remove that row."
         )
     return classes.astype(np.int64), codes >= 0

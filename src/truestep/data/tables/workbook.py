@@ -12,7 +12,7 @@ from typing import Any
 
 import openpyxl
 
-from truestep.data.paths import refuse_if_too_large
+from truestep.data.source import refuse_if_too_large
 from truestep.data.tables.dialect import TableText
 from truestep.errors import UsageError, did_you_mean, listed
 
@@ -32,8 +32,8 @@ def read_sheet(path: Path, name: str | None, decimal: str | None, *, must_exist:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        mend = "Save the sheet as CSV."
-        refuse_if_too_large(size * BYTES_PER_BYTE_OF_XML, f"The workbook {path}", mend)
+        fix = "Save the sheet as CSV."
+        refuse_if_too_large(size * BYTES_PER_BYTE_OF_XML, f"The workbook {path}", fix)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions
             title, titles, rows = _cells(path, name, must_exist)

@@ -1,0 +1,220 @@
+"""Finding out what a user's loss takes, what its mean is over, and which metrics suit it."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from truestep.adapters.pieces import Pieces, cut_pieces
+from truestep.adapters.probe import Probe
+from truestep.adapters.trace import CallsOf
+from truestep.errors import UsageError
+from truestep.task import IGNORE_INDEX, Batch
+from truestep.tasks.classification import as_rows
+from truestep.tasks.divisor import Divisor
+from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
+from truestep.tasks.user_loss import LossFunction
+from truestep.utils.tensors import is_dense, main_output, tensors_in
+
+USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
+
+
+def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
+    """If the loss can't be run at all, training will say why."""
+    usage = replace(task.usage, metrics=None)
+    if isinstance(task, ModelLoss) and task.mean_over != "auto":
+        if task.mean_over != "examples" and not isinstance(probe.batch().targets, Tensor):
+            raise UsageError(f"task.mean_over={task.mean_over}, but the data has no labels.")
+        usage = replace(usage, divisor=Divisor(task.mean_over, task.ignore_index))
+    with suppress(Exception), probe.sandbox(training=False):
+        probe.shake_weights()
+        pieces = cut_pieces(probe)
+        with CallsOf(functional.cross_entropy, functional.nll_loss) as entropies:
+            task.reduced(probe.outputs(whole := pieces.whole.clone()), whole)
+        if not isinstance(task, ModelLoss) or task.mean_over == "auto":
+            candidates = list(_candidates(probe, task, pieces.whole, entropies))
+            usage = replace(usage, divisor=candidates[0])
+            usage = replace(usage, divisor=_fitting(probe, task, pieces, candidates))
+        task.use(usage)
+        usage = replace(usage, metrics=_find_metrics(probe, task, pieces.whole, entropies))
+    return usage
+
+
+def find_arguments(probe: Probe, task: LossFunction) -> LossUsage:
+    """As plain PyTorch would call it, if that works. Else with the least help that does."""
+    as_written = LossUsage()
+    helped = [replace(as_written, aligns_targets=True), replace(as_written, takes_rows=True)]
+    usages = [as_written, *helped]
+    usages += [replace(usage, takes_main_output=True) for usage in usages]
+    for usage in usages:
+        task.use(usage)
+        with suppress(Exception):
+            for training in (True, False):
+                with probe.sandbox(training=training):
+                    batch = probe.batch()
+                    outputs = probe.outputs(batch)
+                    task.values(outputs, batch.targets)
+            with probe.sandbox(training=False):
+                if not _broadcasts(task, outputs, batch.targets):
+                    return usage
+    return as_written
+
+
+def _broadcasts(task: LossFunction, outputs: Any, targets: Any) -> bool:
+    """Outputs of shape (n, 1) against targets of (n,) pair each output with every target."""
+    outputs = main_output(outputs) if task.usage.takes_main_output else outputs
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return False
+    if task.usage.aligns_targets or outputs.ndim == targets.ndim:
+        return False
+    if outputs.numel() != targets.numel():
+        return False
+    steps = torch.arange(4, device=outputs.device)
+    rising = (0.1 + steps / 4).view(-1, *[1] * (outputs.ndim - 1)).expand(-1, *outputs.shape[1:])
+    labels = (steps // 2).view(-1, *[1] * (targets.ndim - 1)).expand(-1, *targets.shape[1:])
+    rising, labels = rising.to(outputs.dtype), labels.to(targets.dtype)
+    paired, crossed = (task.values(rising, order).mean() for order in (labels, labels.flip(0)))
+    return bool(torch.isclose(paired, crossed, rtol=1e-6))
+
+
+def _candidates(
+    probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
+) -> Iterator[Divisor]:
+    """The likeliest first. That one stands if a trial can't tell them apart."""
+    targets, function = batch.targets, getattr(task, "function", None)
+    reduction = getattr(function, "reduction", None)
+    if reduction == "sum":
+        yield Divisor("nothing", getattr(function, "ignore_index", IGNORE_INDEX))
+    if isinstance(targets, Tensor) and not targets.is_floating_point():
+        labels = _labels_of(probe, task, batch, entropies)
+        inner = {kwargs["reduction"] for _, kwargs in entropies.calls}
+        if inner & {"mean", "sum"} or labels.is_shifted:
+            yield labels
+        yield replace(labels, kind="elements", class_weights=None)
+        yield labels
+        yield replace(labels, class_weights=None)
+    elif isinstance(targets, Tensor) and reduction != "batchmean":
+        yield Divisor("labels" if targets.isnan().any() else "elements")
+    yield Divisor("examples")
+    if isinstance(targets, Tensor):
+        paddings = [*USUAL_PADDING, *([] if targets.is_floating_point() else [int(targets.max())])]
+        yield from (Divisor("labels", padding) for padding in paddings)
+    for index, tensor in enumerate(tensors_in((batch.inputs, targets))):
+        if is_dense(tensor) and not tensor.is_complex():
+            yield Divisor("mask", mask=index)
+            yield Divisor("mask", mask=index, mask_counts="zeros")
+            yield Divisor("mask", mask=index, mask_counts="positive values")
+    told = entropies.calls[0][1] if entropies.calls else {}
+    yield Divisor("nothing", told.get("ignore_index", IGNORE_INDEX))
+
+
+def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> Divisor:
+    """With what PyTorch's cross-entropy was told, if the user's code calls it."""
+    told = entropies.calls[0][1] if entropies.calls else {}
+    ignored = told.get("ignore_index", IGNORE_INDEX)
+    if isinstance(task, ModelLoss) and ignored == IGNORE_INDEX:
+        ignored = task.ignore_index
+    weights = None if told.get("weight") is None else told["weight"].tolist()
+    is_shifted = _skips_first_label(probe, task, batch, ignored)
+    return Divisor("shifted_labels" if is_shifted else "labels", ignored, weights)
+
+
+def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: int) -> bool:
+    if batch.targets.ndim != 2 or batch.targets.shape[1] < 2:
+        return False
+    losses = []
+    for label in [label for label in (0, 1, 2) if label != ignored][:2]:
+        changed = batch.clone()
+        changed.targets[:, 0] = label
+        with suppress(Exception), torch.random.fork_rng([]):  # or it is no such label
+            losses.append(task.reduced(probe.outputs(changed), changed).item())
+    return len(losses) == 2 and losses[0] == losses[1]
+
+
+def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[Divisor]) -> Divisor:
+    """The first by which the parts' losses, weighted, give the whole's."""
+
+    def value_of(batch: Batch) -> float:
+        return task.reduced(probe.outputs(batch), batch).item()
+
+    if len(pieces.parts) < 2 or pieces.is_random(value_of):
+        return candidates[0]
+    whole, parts = pieces.measure(value_of)
+    size = max(abs(value) for value in [whole, *parts] if math.isfinite(value))
+    for divisor in candidates:
+        with suppress(IndexError, ZeroDivisionError):
+            weights = [float(divisor.of(part)) for part in pieces.parts]
+            total = sum(w * value for w, value in zip(weights, parts, strict=True) if w)
+            joined = total if divisor.kind == "nothing" else total / sum(weights)
+            if abs(joined - whole) <= probe.rounding() * size:
+                return divisor
+    return candidates[0]
+
+
+def _find_metrics(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> str | None:
+    if not isinstance(batch.targets, Tensor):
+        return None
+    outputs = probe.outputs(batch.clone())
+    if isinstance(task, ModelLoss):
+        return _metrics_of_model_loss(task, outputs, batch)
+    assert isinstance(task, LossFunction)
+    if task.usage.divisor.is_shifted:
+        return None
+    predictions, spec = main_output(outputs), probe.data.spec
+    # If the function gave PyTorch the outputs as they are, their classes are second.
+    is_passed_on = any(args[0].shape == predictions.shape for args, _ in entropies.calls)
+    if spec.task == "classification":
+        has_all_classes = spec.outputs is not None and spec.outputs <= max(predictions.shape[1:])
+        if not has_all_classes or predictions.shape == batch.targets.shape:
+            return None
+        return "classes_second" if is_passed_on else "classification"
+    if is_passed_on and predictions.shape == batch.targets.shape:
+        return "soft_labels"
+    if predictions.numel() != batch.targets.numel():
+        return None
+    if _may_be_labels(batch.targets) and not _is_least_at_targets(task, predictions, batch.targets):
+        return None  # the outputs are logits or rates, whose distance from them means nothing
+    return "regression"
+
+
+def _may_be_labels(targets: Tensor) -> bool:
+    """Or probabilities, or counts."""
+    return bool(((targets >= 0) & (targets <= 1)).all() or (targets == targets.round()).all())
+
+
+def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tensor) -> bool:
+    # On the CPU: a GPU answers a value outside a loss's domain by ending all further work.
+    if isinstance(task.function, nn.Module) and not targets.is_cpu:
+        function, task = copy.deepcopy(task.function).cpu(), copy.copy(task)
+        task.function = function
+    targets = targets.cpu()
+    exact = targets.reshape(predictions.shape).to(predictions.dtype)
+    spread = exact.std().nan_to_num() / 2
+    losses = []
+    for guess in (exact, exact / 2, exact * 2, exact - spread, exact + spread):
+        with suppress(Exception):  # outside the loss's domain, or it takes more than predictions
+            losses.append(task.values(guess, targets).mean().item())
+    return not any(loss < losses[0] - 1e-6 for loss in losses)
+
+
+def _metrics_of_model_loss(task: ModelLoss, outputs: Any, batch: Batch) -> str | None:
+    """Only if the model's loss is the plain one of its outputs, so that we pair them rightly."""
+    predictions, scored = task.predictions(outputs, batch)
+    if scored.targets.is_floating_point():
+        plain = functional.mse_loss(predictions.flatten(), scored.targets.flatten())
+        metrics = "regression"
+    else:
+        logits, labels = as_rows(predictions.float(), scored.targets)
+        plain = functional.cross_entropy(
+            logits, labels, ignore_index=task.usage.divisor.ignore_index
+        )
+        metrics = "classification" if scored.targets.numel() == len(batch) else "language_model"
+    is_plain = math.isclose(plain.item(), task.reduced(outputs, batch).item(), rel_tol=1e-4)
+    return metrics if is_plain else None

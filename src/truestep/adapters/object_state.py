@@ -1,0 +1,210 @@
+"""All that a pass can change in the user's objects, kept so that it can be compared and put back.
+
+A deep copy won't do: a hook or a loss that closes over the model would still reach the original.
+"""
+
+import copy
+import inspect
+import itertools
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from truestep.adapters.kept_tensors import keep
+from truestep.distributed.fsdp_checks import StaleWeight
+from truestep.utils.environment import LIBRARY_FOLDERS
+from truestep.utils.tensors import is_dense, is_plain, tensors_in
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+DEEPEST = 5  # containers and plain objects, from the nearest module
+MOST_ITEMS = 1000  # a longer container is data, and only its length and members are kept
+
+
+@dataclass
+class Kept:
+    name: str
+    has_changed: Callable[[], bool]
+    restore: Callable[[], object]
+    holder: dict[Any, Any] | None = None  # for an attribute or an entry: where it stands,
+    key: Any = None  # and under which key
+
+
+class ObjectState:
+    """It must be closed, and can put things back only until then."""
+
+    def __init__(self, roots: Mapping[str, object], *, generators_only: bool = False) -> None:
+        self._found: dict[Tensor, str] = {}
+        self._kept: list[Kept] = []
+        self._dicts: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        self._seen: dict[int, object] = {}
+        self._generators_only = generators_only
+        for name, root in roots.items():
+            self._visit(name, root, 0)
+        self._watching = ExitStack()
+        self._tensors = keep(list(self._found), self._watching)
+        for one in self._tensors:
+            self._kept.append(Kept(self._found[one.tensor], one.has_changed, one.restore))
+
+    def close(self) -> None:
+        self._watching.close()
+
+    def lost(self) -> list[str]:
+        """The tensors that have changed and can't be put back."""
+        return [self._found[one.tensor] for one in self._tensors if one.is_lost()]
+
+    def copy_of(self, state: Any) -> Any:
+        """A deep copy of a state dict, which shares the large tensors that nothing has touched."""
+        untouched = {one.data.untyped_storage() for one in self._tensors if not one.is_copied}
+        plain = filter(is_plain, tensors_in(state))
+        return copy.deepcopy(state, {id(t): t for t in plain if t.untyped_storage() in untouched})
+
+    def changes(self) -> list[Kept]:
+        changes = [kept for kept in self._kept if kept.has_changed()]
+        for name, holder, before in self._dicts:
+            for key in holder.keys() | before.keys():
+                if holder.get(key, holder) is not before.get(key, holder):
+                    changes.append(_changed_entry(name, holder, before, key))
+        return changes
+
+    def restore(self) -> None:
+        for change in self.changes():
+            change.restore()
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        depth = 0 if isinstance(value, nn.Module) else depth + 1
+        if depth > DEEPEST or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, GENERATORS):
+            self._keep_generator(name, value)
+        elif isinstance(value, dict):
+            self._keep_dict(name, value, depth)
+        elif isinstance(value, list | tuple | set | deque):
+            self._keep_sequence(name, value, depth)
+        elif isinstance(value, Tensor | np.ndarray):
+            if not self._generators_only:
+                self._keep_array(name, value)
+        elif inspect.ismethod(value):
+            self._visit(name, value.__self__, depth)
+        elif inspect.isfunction(value):
+            self._keep_closure(name, value, depth)
+        elif _is_users(value):
+            self._keep_dict(name, vars(value), depth)
+            for base in type(value).__mro__:  # a generator may be shared by the class
+                for key, shared in vars(base).items():
+                    if isinstance(shared, GENERATORS):
+                        self._visit(f"{name}.{key}", shared, depth)
+
+    def _keep_dict(self, name: str, holder: dict[Any, Any], depth: int) -> None:
+        if not self._generators_only:
+            before = dict(holder)
+            for key, value in holder.items():
+                if isinstance(value, itertools.count):  # it can't be set back, so a copy stands in
+                    holder[key] = copy.copy(value)
+            self._dicts.append((name, holder, before))
+        for key, value in itertools.islice(holder.items(), MOST_ITEMS):
+            self._visit(_path(name, key), value, depth)
+
+    def _keep_sequence(self, name: str, items: Any, depth: int) -> None:
+        if not isinstance(items, tuple) and not self._generators_only:
+            before = list(items)
+
+            def has_changed() -> bool:
+                return list(map(id, items)) != list(map(id, before))
+
+            def restore() -> None:
+                items.clear()
+                (items.update if isinstance(items, set) else items.extend)(before)
+
+            self._kept.append(Kept(name, has_changed, restore))
+        for index, value in enumerate(itertools.islice(items, MOST_ITEMS)):
+            self._visit(f"{name}.{index}", value, depth)
+
+    def _keep_closure(self, name: str, function: Any, depth: int) -> None:
+        for key, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # an empty cell
+                self._keep_cell(f"{name}.{key}", cell, cell.cell_contents)
+                self._visit(f"{name}.{key}", cell.cell_contents, depth)
+        for key in function.__code__.co_names:
+            if isinstance(shared := function.__globals__.get(key), GENERATORS):
+                self._visit(key, shared, depth)
+
+    def _keep_cell(self, name: str, cell: Any, before: object) -> None:
+        def restore() -> None:
+            cell.cell_contents = before
+
+        self._kept.append(Kept(name, lambda: cell.cell_contents is not before, restore))
+
+    def _keep_generator(self, name: str, generator: Any) -> None:
+        get: Any
+        if isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            get, put = lambda: bits.state, lambda state: setattr(bits, "state", state)
+        elif isinstance(generator, random.Random):
+            get, put = generator.getstate, generator.setstate
+        else:
+            get, put = generator.get_state, generator.set_state
+        with suppress(NotImplementedError):  # the system's own randomness has no state
+            before = get()
+            self._kept.append(Kept(name, lambda: not _same(get(), before), lambda: put(before)))
+
+    def _keep_array(self, name: str, array: Any) -> None:
+        if isinstance(array, np.ndarray):
+            if array.flags.writeable and array.dtype.kind in "biufc":
+                values = array.copy()
+                self._kept.append(
+                    Kept(name, lambda: not _same(array, values), lambda: np.copyto(array, values))
+                )
+            return
+        if isinstance(array, StaleWeight):
+            return
+        has_values = is_dense(array) and not (array.is_meta or nn.parameter.is_lazy(array))
+        if has_values and array.is_leaf:
+            self._found[array] = name
+
+
+def _changed_entry(name: str, holder: dict[Any, Any], before: dict[Any, Any], key: Any) -> Kept:
+    def restore() -> None:
+        if key in before:
+            holder[key] = before[key]
+        else:
+            del holder[key]
+
+    return Kept(_path(name, key), lambda: True, restore, holder, key)
+
+
+def _path(name: str, key: object) -> str:
+    return name if key in ("_modules", "_parameters", "_buffers") else f"{name}.{key}"
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor):
+        return a.shape == b.shape and a.dtype == b.dtype and torch.equal(a, b)
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, dict):
+        return all(_same(a[key], b[key]) for key in a)
+    return all(map(_same, a, b)) if isinstance(a, tuple) else a == b
+
+
+def _is_users(value: object) -> bool:
+    """A library's objects, such as a logger with a thread of its own, are not ours to set back."""
+    if not isinstance(getattr(value, "__dict__", None), dict) or inspect.ismodule(value):
+        return False
+    if isinstance(value, nn.Module | Dataset | SimpleNamespace) or is_dataclass(value):
+        return True
+    package = type(value).__module__
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package.startswith(("truestep.", "torchvision.")) or not file.startswith(LIBRARY_FOLDERS)

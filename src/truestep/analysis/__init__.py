@@ -1,0 +1,1 @@
+"""Groups runs into settings, and scores and ranks them. Nothing here draws or imports torch."""

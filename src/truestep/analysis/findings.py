@@ -1,0 +1,218 @@
+"""What a sweep shows, in plain sentences. Each function gives its sentences, or none."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from truestep.analysis.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.analysis.significance import Verdict, folds_won
+from truestep.analysis.versions import held_out_data_differ
+from truestep.storage.runs import Trial
+from truestep.utils.formatting import counted, number
+from truestep.utils.keys import show
+
+SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
+
+
+def findings(ranking: Ranking) -> list[str]:
+    if not ranking.has_monitor:
+        return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
+    apart = [f"{sentence} They count as other settings." for sentence in ranking.versions.values()]
+    # The rates of a grid can be compared only if all have run to their end.
+    about_all = [what_was_saved] if ranking.is_cut_short else [largest_stable_rate, lr_sensitivity]
+    sentences = [*apart, *(sentence for find in about_all for sentence in find(ranking))]
+    if ranking.best is None:
+        how = " without diverging" * any(setting.diverged for setting in ranking.settings)
+        return [f"No setting has finished{how}, so none is best.", *sentences]
+    about_best = (
+        lead_and_noise,
+        about_folds,
+        on_the_edge,
+        clipping_dominates,
+        suitable_clip,
+        still_improving,
+    )
+    return [sentence for find in about_best for sentence in find(ranking, ranking.best)] + sentences
+
+
+def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if len(ranking.ranked) < 2:
+        return
+    if held_out_data_differ([trial for setting in ranking.ranked for trial in setting.finished]):
+        yield "The settings' validation data differ, so their scores are not of the same thing."
+    else:
+        yield str(Verdict.of({s.label: s.signed_scores(ranking.sign) for s in ranking.ranked}))
+
+
+def about_folds(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if ranking.folds:
+        others = ranking.ranked[1].finished if len(ranking.ranked) > 1 else []
+        won = folds_won(best.finished, others, lambda one: ranking.sign * one.best[ranking.monitor])
+        yield ranking.folds.explanation() + won
+
+
+def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
+    for key, (low, high) in ranking.early_stopping.get("edges", {}).items():
+        if is_number(value := best.values.get(key)) and not low <= value <= high:
+            yield f"The best {key}, {show(value)}, is near the end of its interval. Widen that."
+    for key, value in () if ranking.is_search else best.values.items():
+        tried = ranking.values_of(key)
+        numbers = [v for v in tried if is_number(v)]
+        tried = [v for v in tried if v != "auto"]
+        is_on_edge = is_number(value) and value in (tried[0], tried[-1])
+        if len(numbers) < 2 or not is_on_edge or key.endswith(("seed", "data.folds")):
+            continue
+        if value == numbers[0]:
+            side, neighbour = "lowest", numbers[1]
+        else:
+            side, neighbour = "highest", numbers[-2]
+        if further := _continued(value, neighbour, key):
+            yield (
+                f"The best {key}, {show(value)}, is on the edge of the grid: "
+                f"the {side} value tried. Next try {key}={','.join(map(show, further))}."
+            )
+
+
+def _continued(edge: float, neighbour: float, key: str) -> list[float]:
+    """Two more values beyond the edge, in the grid's own stride."""
+    if edge > 0 and neighbour > 0:
+        further = [edge * (edge / neighbour) ** steps for steps in (1, 2)]
+    else:
+        further = [edge + (edge - neighbour) * steps for steps in (1, 2)]
+    if key.endswith(SHARES):
+        further = [v for v in further if v < 1] or [1 - (1 - edge) / 2]
+    rounded = [round(v) if isinstance(edge, int) else float(f"{v:.3g}") for v in further]
+    return [v for v in dict.fromkeys(rounded) if v > 0 and v != edge]
+
+
+def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
+    if RATE not in ranking.keys:
+        return
+    by_limit = _by_clip_limit(ranking)
+    breaks = {limit: _first_broken_rate(settings) for limit, settings in by_limit.items()}
+    if all(map(math.isinf, breaks.values())):
+        return
+    parts = []
+    for limit in by_limit:
+        stable = [s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks[limit]]
+        rate = show(max(stable)) if stable else "none of those tried"
+        or_more = " or more" if math.isinf(breaks[limit]) else ""
+        parts.append(f"{rate}{or_more} {_clipping(limit)}")
+    yield f"The largest stable rate is {'; '.join(parts)}."
+
+
+def _by_clip_limit(ranking: Ranking) -> dict[Any, list[Setting]]:
+    """The settings that have ended, from the loosest limit to the tightest, and then auto."""
+    found: dict[Any, list[Setting]] = {}
+    for setting in ranking.through_best(RATE, CLIP):
+        if setting.finished or setting.diverged:
+            limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
+            found.setdefault(limits[0] if limits else None, []).append(setting)
+    order = sorted(found, key=lambda limit: 0 if limit == "auto" else -(limit or math.inf))
+    return {limit: found[limit] for limit in order}
+
+
+def _clipping(limit: Any) -> str:
+    return "without clipping" if limit is None else f"with clipping at {show(limit)}"
+
+
+def lr_sensitivity(ranking: Ranking) -> Iterator[str]:
+    """Of Wortsman et al. (arXiv 2309.14322). A run that diverges is as bad as an untrained one."""
+    if RATE not in ranking.keys:
+        return
+    parts = []
+    for limit, settings in _by_clip_limit(ranking).items():
+        losses = [statistics.fmean(map(_loss_at_most_the_first, s.trials)) for s in settings]
+        has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
+        finished = [setting for setting in settings if setting.finished]
+        if has_all_rates and finished and not any(map(math.isnan, losses)):
+            parts.append(f"{number(statistics.fmean(losses) - min(losses))} {_clipping(limit)}")
+            if all(setting.stalled for setting in finished):
+                parts[-1] += " (where no rate learnt much, so it says little)"
+    if parts:
+        yield (
+            f"The LR sensitivity is {'; '.join(parts)}. That is how far val/loss is above its "
+            "best, on average over the rates: the lower, the less the rate matters."
+        )
+
+
+def _loss_at_most_the_first(trial: Trial) -> float:
+    """NaN if that is unknown."""
+    logged = (line.get("train/loss") for line in trial.folder.metrics())
+    first = trial.summary.get("first_loss") or next(filter(None, logged), None)  # of a release
+    loss = first if trial.status == "diverged" else trial.best.get("val/loss")
+    if first is None or loss is None or trial.status not in ("finished", "diverged"):
+        return math.nan
+    return min(first, loss)
+
+
+def what_was_saved(ranking: Ranking) -> Iterator[str]:
+    if any(trial.status in ("running", "interrupted") for trial in ranking.trials):
+        yield "The sweep isn't over, so the ranking may change."
+        return
+    spent, saved = sum(trial.summary["step"] for trial in ranking.trials), 0
+    for setting in ranking.settings:
+        length = max(trial.summary.get("total_steps") or 0 for trial in setting.trials)
+        saved += sum(length - trial.summary["step"] for trial in setting.stopped)
+        saved += length * len(ranking.seeds - {trial.replicate for trial in setting.trials})
+    stopped = sum(bool(setting.stopped) for setting in ranking.settings)
+    if saved:
+        yield (
+            f"The sweeper stopped {stopped:,} of {counted(len(ranking.settings), 'setting')} "
+            f"early. The sweep took {spent:,} updates, {spent / (spent + saved):.0%} of the "
+            f"{spent + saved:,} that all settings could take on all seeds: it saved {saved:,}."
+        )
+    more = "" if ranking.is_search else " The same command without the sweeper completes the grid."
+    yield f"Only settings that ran to their end on all seeds are ranked.{more}"
+
+
+def _first_broken_rate(settings: list[Setting]) -> float:
+    """Too high a rate may kill a network without an explosion. So a trial is also broken if it
+    learnt nothing where a lower rate did best."""
+    ranked = [setting for setting in settings if setting.is_ranked]  # the best comes first
+    best = ranked[0].values[RATE] if any(not one.stalled for one in ranked) else math.inf
+    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > best)]
+    return min((setting.values[RATE] for setting in broken), default=math.inf)
+
+
+def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if best.clipped_share > 0.5 and best.finished[0].value(CLIP) != "auto":
+        yield (
+            f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). "
+            "There it is no guard against spikes: "
+            "it rescales the gradient, and is really a smaller rate."
+        )
+
+
+def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
+    norms = [norm for lines in best.logged("grad_norm") for _, norm in lines]
+    if len(norms) < 2 or not (high := statistics.quantiles(norms, n=10, method="inclusive")[-1]):
+        return
+    limit = best.finished[0].value(CLIP)
+    if limit == "auto":
+        return
+    if limit is None or not high / 2 <= limit <= high * 3:
+        yield (
+            f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: "
+            "nine in ten of its logged gradient norms are below that "
+            f"(median {statistics.median(norms):.2g})."
+        )
+
+
+def still_improving(ranking: Ranking, best: Setting) -> Iterator[str]:
+    """The best score came in the last tenth, and the last quarter gained over 2%."""
+    gains = []
+    for lines in best.logged(ranking.monitor):
+        signed = [(ranking.sign * value, step) for step, value in lines]
+        earlier = [value for value, step in signed if step <= 0.75 * lines[-1][0]]
+        if earlier:
+            (final, step), before = min(signed), min(earlier)
+            # A score near 1 that is to rise, such as accuracy, gains in what it still gets wrong.
+            room = 1 + before if ranking.mode == "max" and -1 <= before <= 0 else abs(before)
+            gains.append(step > 0.9 * lines[-1][0] and before - final > 0.02 * room)
+    if sum(gains) > len(best.finished) / 2:
+        yield (
+            "The best trials were still improving at the end. "
+            "A longer run may do better, and may rank the settings differently."
+        )

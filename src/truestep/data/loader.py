@@ -1,0 +1,306 @@
+"""From the ids of a global batch to this rank's micro-batches, on the device."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from truestep.data.protocol import Examples
+from truestep.data.samplers import BatchSampler, GlobalBatch, Replaying
+from truestep.distributed.ranks import Ranks
+from truestep.errors import UsageError
+from truestep.task import Batch
+from truestep.utils import stalls
+from truestep.utils.devices import has_streams
+from truestep.utils.randomness import CPU
+from truestep.utils.signals import children_shielded
+
+
+class MicroBatchSlice(NamedTuple):
+    """The examples of one forward pass. If there are none, a filler takes their place."""
+
+    rows: slice  # of the global batch
+    part: int | None = None  # the virtual rank
+
+
+@dataclass
+class Layout:
+    """This rank's slices of a global batch."""
+
+    rank: int = 0
+    world_size: int = 1
+    micro_batch_size: int | None = None
+    virtual_ranks: int | None = None
+
+    def slices(self, size: int) -> list[MicroBatchSlice]:
+        """Equally many on every rank, so that collectives pair up. Some may be empty."""
+        if self.virtual_ranks:
+            own = self._by_parts(size, self.virtual_ranks, self.rank)
+            most = len(self._by_parts(size, self.virtual_ranks, 0))
+            return own + [MicroBatchSlice(slice(0, 0), self.rank)] * (most - len(own))
+        count = self.world_size * self._passes_for(math.ceil(size / self.world_size))
+        return [
+            MicroBatchSlice(rows) for rows in _cut(0, size, count)[self.rank :: self.world_size]
+        ]
+
+    def _by_parts(self, size: int, parts: int, rank: int) -> list[MicroBatchSlice]:
+        own = list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]
+        return [
+            MicroBatchSlice(rows, part)
+            for part, whole in own
+            if whole.stop > whole.start
+            for rows in _cut(whole.start, whole.stop, self._passes_for(whole.stop - whole.start))
+        ]
+
+    def _passes_for(self, examples: int) -> int:
+        return math.ceil(examples / (self.micro_batch_size or examples))
+
+
+def _cut(start: int, stop: int, count: int) -> list[slice]:
+    """As `torch.tensor_split` does: the longer ones come first."""
+    length, longer_ones = divmod(stop - start, count)
+    starts = [start + index * length + min(index, longer_ones) for index in range(count + 1)]
+    return list(itertools.starmap(slice, itertools.pairwise(starts)))
+
+
+log = logging.getLogger(__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+        return isinstance(error, torch.OutOfMemoryError | MemoryError)
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    message = str(error).strip()
+    if message.endswith("could not create a primitive"):  # oneDNN goes on if a kernel is missing
+        return True
+    return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
+
+
+@dataclass(slots=True)
+class LocalBatch:
+    """What one rank holds of a global batch."""
+
+    micro_batches: list[Batch]
+    slices: list[MicroBatchSlice]  # where each of them lies in the global batch
+    whole: Batch | None = None  # for a loss that compares examples, unless one pass holds them all
+    size: int = 0  # of the global batch
+    bookmark: dict[str, Any] | None = None
+
+    def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
+        for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
+            batch.step, batch.progress, batch.phase = step, step / total_steps, phase
+        return self
+
+    def to(self, device: torch.device) -> "LocalBatch":
+        return self._map(lambda batch: batch.to(device))
+
+    def pin_memory(self) -> "LocalBatch":
+        return self._map(Batch.pin_memory)
+
+    def _map(self, change: Callable[[Batch], Batch]) -> "LocalBatch":
+        whole = change(self.whole) if self.whole else None
+        return replace(self, micro_batches=list(map(change, self.micro_batches)), whole=whole)
+
+
+@dataclass
+class _Slices(Dataset[LocalBatch]):
+    """Maps a global batch to this rank's micro-batches."""
+
+    examples: Examples
+    layout: Layout
+    collates_whole: bool  # and then slices; else each micro-batch is collated by itself
+    keeps_whole: bool
+
+    def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
+        passes = self.layout.slices(drawn.ids.shape[0])
+        keeps_whole = self.keeps_whole and len(passes) * self.layout.world_size > 1
+        whole = self._fetch(drawn, slice(None)) if self.collates_whole or keeps_whole else None
+        take = whole.rows if whole and self.collates_whole else partial(self._fetch, drawn)
+        micro_batches = [
+            take(rows) if rows.stop > rows.start else replace(take(slice(1)), is_dummy=True)
+            for rows, _ in passes
+        ]
+        kept = whole if keeps_whole else None
+        return LocalBatch(micro_batches, passes, kept, drawn.ids.shape[0], drawn.bookmark)
+
+    def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
+        examples = self.examples if drawn.examples is None else drawn.examples
+        return examples.fetch(drawn.ids[rows], drawn.seed)
+
+
+@dataclass
+class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
+    """Reads a stream from one end, in this process or in a single worker."""
+
+    batches: BatchSampler
+    slices: _Slices
+
+    def __iter__(self) -> Iterator[LocalBatch | Replaying | UsageError]:
+        # A stream that knew it was in a worker might deal out or seed its examples otherwise.
+        torch.utils.data._utils.worker._worker_info = None  # no public way
+        try:
+            for drawn in self.batches:
+                yield drawn if isinstance(drawn, Replaying) else self.slices[drawn]
+        except UsageError as mistake:  # the DataLoader would wrap it in a traceback
+            yield mistake
+
+
+def _next_from_workers(batches: Iterator[LocalBatch]) -> LocalBatch | None:
+    try:
+        return next(batches, None)
+    except (OSError, EOFError):
+        # A dying worker's sockets close before the signal on which PyTorch raises with its name.
+        time.sleep(0.5)
+        raise
+
+
+def _unchanged(local: Any) -> Any:
+    return local
+
+
+class Loader:
+    def __init__(
+        self,
+        examples: Examples,
+        sampler: BatchSampler,
+        layout: Layout | None = None,
+        device: torch.device = CPU,
+        *,
+        workers: int = 0,
+        may_shrink: bool = False,
+        collates_whole: bool = False,
+        keeps_whole: bool = False,
+        on_replay: Callable[[Replaying], None] = lambda _: None,
+    ) -> None:
+        self.examples = examples.near(device)
+        self.sampler = sampler
+        self.layout = layout or Layout()
+        self._device = device
+        self._workers = min(workers, 1) if sampler.is_sequential else workers
+        self._on_replay = on_replay
+        self.may_shrink = may_shrink
+        self._slices = _Slices(self.examples, self.layout, collates_whole, keeps_whole)
+        self._data_loader: DataLoader[Any] | None = None
+        self._ahead: Generator[LocalBatch, None, None] | None = None
+        self._taken: LocalBatch | None = None
+        self.examples_done, self.seconds_waited = 0, 0.0  # in this process
+
+    @property
+    def epoch(self) -> int:
+        return self.sampler.epoch
+
+    def __iter__(self) -> Generator[LocalBatch, None, None]:
+        on_cpu = self._device.type == "cpu"
+        for local in self._fetched():
+            if isinstance(local, UsageError):
+                raise local
+            if isinstance(local, Replaying):
+                self._on_replay(local)
+            else:
+                yield local if on_cpu else local.to(self._device)
+
+    def _fetched(self) -> Iterator[Any]:
+        if self.examples.in_memory:
+            yield from map(self._slices.__getitem__, cast(Iterable[GlobalBatch], self.sampler))
+            return
+        batches = self._start_loading()
+        while self._workers:
+            # A worker that is stuck knows in which item, so it gets time to say so first.
+            with stalls.waiting_for("a wait for the loader's workers", allowance=3 * stalls.GRACE):
+                local = _next_from_workers(batches)
+            if local is None:
+                return
+            yield local
+        yield from batches
+
+    def _start_loading(self) -> Iterator[LocalBatch]:
+        if self._data_loader is None:
+            in_sequence = self.sampler.is_sequential
+            self._data_loader = DataLoader(
+                _InSequence(self.sampler, self._slices) if in_sequence else self._slices,
+                sampler=None if in_sequence else self.sampler,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=self._workers,
+                persistent_workers=self._workers > 0,
+                worker_init_fn=stalls.watch_for_workers(),
+                pin_memory=has_streams(self._device),
+                generator=torch.Generator(),  # or it would draw from the training generator
+            )
+        # A signal to the whole process group must not kill the workers before the run has saved.
+        with children_shielded():
+            return iter(self._data_loader)
+
+    def take(self) -> LocalBatch:
+        """This rank's share of the next global batch, which stays the next until `advance`."""
+        if self._ahead is None:
+            self._ahead = iter(self)
+        if self._taken is None:
+            began = time.perf_counter()
+            self._taken = next(self._ahead)
+            self.seconds_waited += time.perf_counter() - began
+        return self._taken
+
+    def advance(self) -> None:
+        """The batch that was taken has become an update."""
+        taken = self._taken or self.take()
+        self.examples_done += taken.size
+        self.sampler.advance(taken.bookmark)
+        self._taken = None
+
+    def refuse_drift(self, ranks: Ranks) -> None:
+        """Each rank reads a stream for itself, and may skip what it alone failed to read."""
+        if not self.sampler.is_sequential:
+            return
+        state = self.sampler.state_dict()
+        bookmark, step = state["bookmark"], state["position"]
+        places = ranks.gather(bookmark and bookmark["place"] | {"state": None})
+        if apart := [rank for rank, place in enumerate(places) if place != places[0]]:
+            raise UsageError(
+                f"By update {step:,}, the train stream has given rank {apart[0]} "
+                "other examples than rank 0. It must give every rank the same ones, so it can't "
+                "skip what one of them fails to read."
+            )
+
+    def shrink_after(self, error: BaseException) -> bool:
+        """Halve the micro-batch if that is allowed and can fix `error`; whether it was."""
+        largest = min(self.sampler.batch_size, self.sampler.size or self.sampler.batch_size)
+        size = self.layout.micro_batch_size or largest
+        if not (self.may_shrink and is_out_of_memory(error) and size > 1):
+            return False
+        self.layout.micro_batch_size = math.ceil(size / 2)
+        log.warning(
+            f"Out of memory: going on with micro-batches of {self.layout.micro_batch_size}."
+        )
+        self.close()
+        return True
+
+    def close(self) -> None:
+        """Drop what was read ahead and end the workers. Reading goes on from the position."""
+        if self._ahead is not None:
+            self._ahead.close()
+        if (workers := getattr(self._data_loader, "_iterator", None)) is not None:
+            # Now, not when collected: a traceback may hold them, and they are deaf to TERM.
+            with suppress(RuntimeError):  # a spawned one may abort as it leaves, which harms none
+                workers._shutdown_workers()
+            for worker in workers._workers:  # one that is stuck is still there
+                worker.kill()
+                worker.join()
+        self._ahead = self._taken = self._data_loader = None
+
+    def state_dict(self) -> dict[str, Any]:
+        shrunk_to = self.layout.micro_batch_size if self.may_shrink else None
+        return {"stream": self.sampler.state_dict(), "shrunk_to": shrunk_to}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sampler.load_state_dict(state["stream"])
+        if self.may_shrink:
+            self.layout.micro_batch_size = state["shrunk_to"]

@@ -1,0 +1,238 @@
+"""The order in which an epoch visits the examples. Each is a pure function of a seed."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.data.protocol import Examples
+from truestep.utils.randomness import derive_seed, new_generator
+
+ROUNDS = 6
+BALANCED_VARIANTS = 32
+
+
+class Permutation:
+    """Of any size, in constant memory: a Feistel network, walked until it lands inside."""
+
+    def __init__(self, size: int, *seed_parts: int | str) -> None:
+        self._size = size
+        self._half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+        self._keys = [np.uint64(derive_seed(*seed_parts, round_)) for round_ in range(ROUNDS)]
+
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        values = self._scrambled(positions.astype(np.uint64))
+        while (outside := values >= self._size).any():
+            values[outside] = self._scrambled(values[outside])
+        return values.astype(np.int64)
+
+    def _scrambled(self, values: np.ndarray) -> np.ndarray:
+        mask = (np.uint64(1) << self._half) - np.uint64(1)
+        left, right = values >> self._half, values & mask
+        for key in self._keys:
+            mixed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        return (left << self._half) | right
+
+
+class Sampler:
+    """By itself, the examples' own."""
+
+    variants = 1  # of an example's augmentation, in one epoch
+
+    def ids(self, epoch: int, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop)
+
+
+class _WholeEpochs(Sampler):
+    """It makes all of an epoch's order at once, and keeps the last."""
+
+    _last: tuple[int, Tensor] | None = None
+
+    def ids(self, epoch: int, start: int, stop: int) -> Tensor:
+        if self._last is None or self._last[0] != epoch:
+            self._last = epoch, self._of_epoch(epoch)
+        return self._last[1][start:stop]
+
+    def _of_epoch(self, epoch: int) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass
+class RandomSampler(_WholeEpochs):
+    size: int
+    seed: int
+
+    def _of_epoch(self, epoch: int) -> Tensor:
+        return torch.randperm(self.size, generator=new_generator("order", self.seed, epoch))
+
+
+@dataclass
+class LazyRandomSampler(Sampler):
+    size: int
+    seed: int
+
+    def ids(self, epoch: int, start: int, stop: int) -> Tensor:
+        permutation = Permutation(self.size, "order", self.seed, epoch)
+        return torch.from_numpy(permutation[np.arange(start, stop)])
+
+
+@dataclass
+class BalancedSampler(_WholeEpochs):
+    """The classes take turns. None repeats an example before it has given all that it has."""
+
+    variants = BALANCED_VARIANTS  # or a rare example would come many times in one form
+
+    members: Sequence[Tensor]  # the examples of each class
+    size: int
+    seed: int
+
+    def _of_epoch(self, epoch: int) -> Tensor:
+        generator = new_generator("balanced", self.seed, epoch)
+        turns = -(-self.size // len(self.members))
+        columns = []
+        for own in self.members:
+            chances = torch.rand(-(-turns // len(own)), len(own), generator=generator)
+            columns.append(own[chances.argsort(dim=1, stable=True).flatten()[:turns]])
+        within_turn = torch.rand(turns, len(columns), generator=generator).argsort(
+            dim=1, stable=True
+        )
+        return torch.stack(columns, 1).gather(1, within_turn).flatten()[: self.size]
+
+
+@dataclass
+class MixtureSampler(Sampler):
+    """Sources that lie one after the other, drawn from in exact proportion.
+
+    Each goes through its own examples at its own pace, in a new order each time round.
+    """
+
+    sizes: Sequence[int]
+    weights: Sequence[float]
+    shuffles: bool
+    seed: int
+
+    def ids(self, epoch: int, start: int, stop: int) -> Tensor:
+        draws = epoch * sum(self.sizes) + np.arange(start, stop)
+        ids, open_places = np.empty_like(draws), np.arange(len(draws))
+        for source, weight in enumerate(self.weights):
+            if not weight:
+                continue
+            # It takes its share of the draws, evenly spaced, and leaves the rest to the later ones.
+            share = Fraction(weight / sum(self.weights[source:])).limit_denominator(10**6)
+            taken = draws * share.numerator // share.denominator
+            is_own = (draws + 1) * share.numerator // share.denominator > taken
+            ids[open_places[is_own]] = self._of_source(source, taken[is_own])
+            draws, open_places = (draws - taken)[~is_own], open_places[~is_own]
+        return torch.from_numpy(ids)
+
+    def _of_source(self, source: int, counts: np.ndarray) -> np.ndarray:
+        laps, positions = np.divmod(counts, self.sizes[source])
+        for lap in np.unique(laps).tolist() if self.shuffles else ():
+            permutation = Permutation(self.sizes[source], "mixture", self.seed, source, lap)
+            positions[laps == lap] = permutation[positions[laps == lap]]
+        return sum(self.sizes[:source]) + positions
+
+
+class GlobalBatch(NamedTuple):
+    """The examples of one update."""
+
+    seed: int  # of this epoch, for augmentation
+    ids: Tensor
+    examples: Examples | None = None  # from a stream, whose examples can't be fetched by number
+    bookmark: dict[str, Any] | None = None  # where that stream stands afterwards
+
+
+class Replaying(NamedTuple):
+    """A stream is on its way back to where the run stopped."""
+
+    done: int  # examples
+    total: int
+
+
+class BatchSampler(Protocol):
+    """The global batches of a run."""
+
+    batch_size: int
+    seed: int
+
+    @property
+    def size(self) -> int | None:
+        """The examples of an epoch, if that is known."""
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether going through it is the reading itself, which only one process can do."""
+
+    @property
+    def batches_per_epoch(self) -> int | None: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
+        """From the next update's on. Reading ahead changes nothing."""
+
+    def advance(self, bookmark: dict[str, Any] | None) -> None:
+        """The next batch, which had this bookmark, has become an update."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
+    return size // batch_size if drop_last else -(-size // batch_size)
+
+
+@dataclass
+class IndexBatchSampler:
+    """Batches that are a pure function of the seed and one integer, the position."""
+
+    is_sequential = False
+
+    size: int
+    batch_size: int
+    seed: int = 0
+    shuffle: bool = False
+    drop_last: bool = False
+    endless: bool = True
+    position: int = 0
+    order: Sampler | None = None  # in place of what `shuffle` says
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return count_batches(self.size, self.batch_size, self.drop_last)
+
+    @property
+    def epoch(self) -> int:
+        return self.position // self.batches_per_epoch
+
+    def __iter__(self) -> Iterator[GlobalBatch]:
+        order = self.order or (RandomSampler(self.size, self.seed) if self.shuffle else Sampler())
+        first_epoch, first_batch = divmod(self.position, self.batches_per_epoch)
+        for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:
+            seed = derive_seed("epoch", self.seed, epoch)
+            for batch in range(first_batch, self.batches_per_epoch):
+                start, variant = (
+                    batch * self.batch_size,
+                    batch * order.variants // self.batches_per_epoch,
+                )
+                ids = order.ids(epoch, start, min(self.size, start + self.batch_size))
+                yield GlobalBatch(derive_seed(seed, variant) if variant else seed, ids)
+            first_batch = 0
+
+    def advance(self, bookmark: dict[str, Any] | None = None) -> None:
+        self.position += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = state["position"]

@@ -1,1 +1,0 @@
-"""Checks before training, the doctor, and explanations after a failure."""

@@ -1,0 +1,1 @@
+"""Ranks and their process group, and the model under DDP, ZeRO and FSDP."""

@@ -1,0 +1,182 @@
+"""The model in shards, through PyTorch's FSDP2."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from truestep.distributed.fsdp_checks import Lockstep, ReplacedWeights
+from truestep.distributed.ranks import Ranks, received
+from truestep.distributed.replica import DistributedReplica, Scope
+from truestep.errors import UsageError
+from truestep.storage.state_dicts import versions_for, with_versions
+from truestep.utils.modules import repeated_blocks
+from truestep.utils.tensors import map_tensors, tensors_in
+
+ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+
+class FullySharded(DistributedReplica):
+    """It takes the model on the CPU, and only one unit at a time is whole on the device."""
+
+    is_sharded = True
+
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], layers: Sequence[str]
+    ) -> None:
+        """The `layers` are units too, beside the model's repeated blocks."""
+        self._layers = {name: model.get_submodule(name) for name in layers}
+        super().__init__(model, ranks, kept_in_eval)
+
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        model = scope.model
+        _refuse_what_cannot_be_sharded(model)
+        _start_from_main(model)
+        units = _with_own_weights(model, repeated_blocks(model) | self._layers)
+        _refuse_mixed_types(model, units)
+        for unit in units.values():
+            unit.register_forward_hook(_without_views)
+        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        self._replaced = ReplacedWeights(model, units, ranks)
+        self._units = [fully_shard(module, mesh=mesh) for module in [*units.values(), scope]]
+        self._lockstep = Lockstep(model, units, ranks)
+        self._replaced.after_sharding()
+        return scope
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._scope(partial(self._watched, compute_loss))
+
+    def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        return self._scope(partial(self._watched, compute))
+
+    def _watched(self, compute: Callable[[], Any]) -> Any:
+        self._replaced.begin_pass()
+        result = self._lockstep.run(compute)
+        self._replaced.end_pass()
+        return result
+
+    def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
+            self.share_buffers()
+        self._first_pass = now
+        self._units[-1].set_requires_gradient_sync(now)
+        return nullcontext()
+
+    def gradients(self) -> list[Tensor]:
+        return [self.own_part(gradient) for gradient in super().gradients()]
+
+    def _gradient_norms(self) -> Sequence[Tensor]:
+        own = torch.stack([*super()._gradient_norms(), torch.zeros((), device=self.ranks.device)])
+        return [self.ranks.sum(own.square().sum()).sqrt()]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        try:
+            with super().evaluating():
+                yield
+        finally:
+            for unit in self._units:  # without a backward pass, gathered weights would stay
+                unit.reshard()
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        with torch.no_grad():
+            return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+    def norm(self, own_part: Tensor) -> float:
+        own = torch.tensor(super().norm(own_part), dtype=torch.float64)
+        return float(self.ranks.sum(own.square()).sqrt())
+
+    def for_saving(self, state: Any) -> Any:
+        # By number, since PyTorch renames some keys of a user's module and fails on others.
+        numbered = nn.Module()
+        for number, tensor in enumerate(tensors_in(state)):
+            if isinstance(tensor, DTensor):
+                numbered.register_buffer(str(number), tensor.detach())
+        gathered = iter(get_model_state_dict(numbered, options=ON_MAIN_ALONE).values())
+        if self.ranks.is_main:
+            state = map_tensors(state, lambda t: next(gathered) if isinstance(t, DTensor) else t)
+        return super().for_saving(state)
+
+    def like(self, own: Tensor, value: Tensor) -> Tensor:
+        if not isinstance(own, DTensor):
+            return super().like(own, value)
+        shard = distribute_tensor(value, own.device_mesh, own.placements, src_data_rank=None)
+        return shard.clone()  # a view would keep the whole
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Not set_model_state_dict, which cuts a weight of another shape to size without a word.
+        own, shards = self.module.state_dict(), {}
+        for key, value in state.items():
+            shards[key] = received(value, self.ranks)
+            if isinstance(own.get(key), DTensor):
+                shards[key] = self.like(own[key], shards[key])
+        self.module.load_state_dict(with_versions(shards, versions_for(self.module, state)))
+
+
+def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
+    if scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
+        raise UsageError(
+            f"distributed=fsdp can't shard the scalar parameter {scalars[0]}. "
+            "Give it the shape (1,), or use distributed=zero."
+        )
+    if hooked := [name for name, p in model.named_parameters() if _has_hooks(p)]:
+        raise UsageError(
+            f"distributed=fsdp replaces {hooked[0]} by a sharded parameter, "
+            "which would lose its gradient hooks. Use distributed=zero or ddp."
+        )
+
+
+def _refuse_mixed_types(model: nn.Module, units: dict[str, nn.Module]) -> None:
+    trainable = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+    groups = [
+        [weight for weight in unit.parameters() if weight in trainable] for unit in units.values()
+    ]
+    in_units = {weight for group in groups for weight in group}
+    for group in (*groups, [weight for weight in trainable if weight not in in_units]):
+        if len(by_type := {weight.dtype: trainable[weight] for weight in group}) > 1:
+            kinds = " and ".join(f"{name} is {dtype}" for dtype, name in by_type.items())
+            raise UsageError(
+                "distributed=fsdp needs one type for the weights that it shards together, "
+                f"but {kinds}. Use distributed=zero or ddp."
+            )
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)  # no public way
+
+
+def _start_from_main(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
+        dist.broadcast(parameter.data, src=0)
+
+
+def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """An in-place activation on a view would drop the hook with which FSDP begins backward."""
+    if not any(map(_is_view, tensors_in(outputs))):
+        return outputs
+    return map_tensors(outputs, lambda tensor: tensor.clone() if _is_view(tensor) else tensor)
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None  # no public way
+
+
+def _with_own_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """A weight that is tied to one outside its unit must be sharded with the rest of the model."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    separate = {}
+    for name, unit in units.items():
+        inside = Counter(weight for _, weight in unit.named_parameters(remove_duplicate=False))
+        if all(uses[weight] == count for weight, count in inside.items()):
+            separate[name] = unit
+    return separate

@@ -1,0 +1,156 @@
+"""What a plain reference to a weight, as in a list, points at once FSDP has replaced the weight."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from truestep.distributed.ranks import Ranks
+from truestep.errors import UsageError, listed
+from truestep.utils.tensors import graph_nodes, tensors_in
+
+FIX = "Use distributed=zero or ddp, under which this run can resume too."
+
+
+class StaleWeight(nn.Parameter):
+    """It never trains, so any use of its values stops the run."""
+
+    stands_for: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        if next(tensors_in(result), None) is None:  # a shape or a type is still right
+            return result
+        stale = next(one for one in tensors_in((args, kwargs)) if isinstance(one, cls))
+        raise UsageError(
+            f"distributed=fsdp has replaced {stale.stands_for} by a sharded parameter, but the "
+            f"model or the task uses a reference to the old one. Read it from its module. {FIX}"
+        )
+
+
+REACHES_IN = (
+    "distributed=fsdp gathers a block's weights only while that block is called, "
+    f"but the model or the task uses some from outside. {FIX}"
+)
+
+
+class Lockstep:
+    def __init__(self, model: nn.Module, blocks: dict[str, nn.Module], ranks: Ranks) -> None:
+        self._model, self._ranks = model, ranks
+        self._names: dict[int, str] = {}  # of the gathered weights, which only exist in a pass
+        self._is_running = False
+        for name, block in blocks.items():
+            block.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
+            block.register_forward_pre_hook(partial(self._name_weights, f"{name}."))
+
+    def _before_gathering(self, name: str, *_: Any) -> None:
+        if self._is_running:  # and not a recomputation in backward
+            self._agree([name], "call")
+
+    def _name_weights(self, prefix: str, module: nn.Module, *_: Any) -> None:
+        for name, weight in module.named_parameters():
+            self._names[id(weight)] = prefix + name
+
+    def run(self, compute: Callable[[], Any]) -> Any:
+        self._name_weights("", self._model)
+        self._is_running = True
+        try:
+            result = compute()
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                raise UsageError(REACHES_IN) from error
+            raise
+        finally:
+            self._is_running = False
+        self._agree([], "call")
+        if isinstance(result, Tensor) and torch.is_grad_enabled():
+            leaves = [node.variable for node in graph_nodes(result) if hasattr(node, "variable")]
+            if any(isinstance(leaf, DTensor) for leaf in leaves):
+                raise UsageError(REACHES_IN)
+            self._agree(sorted(self._names.get(id(leaf), "") for leaf in leaves), "use")
+        return result
+
+    def _agree(self, names: list[str], verb: str) -> None:
+        names = [name for name in names if name]
+        checksum = zlib.crc32(repr(names).encode())
+        extremes = torch.tensor([checksum, -checksum])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        if extremes.sum() == 0:
+            return
+        by_rank = [set(theirs) for theirs in self._ranks.gather(names)]
+        differing = sorted(set.union(*by_rank) - set.intersection(*by_rank))
+        raise UsageError(
+            f"distributed=fsdp can't train this model: some ranks {verb} {listed(differing, 4)} "
+            f"where others don't, as with experts or dropped layers. {FIX}"
+        )
+
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their size
+
+
+class ReplacedWeights:
+    def __init__(self, model: nn.Module, units: dict[str, nn.Module], ranks: Ranks) -> None:
+        """Before the model is sharded."""
+        self._model, self._ranks = model, ranks
+        named = dict(model.named_parameters())
+        self._attributes = {name: dict(vars(weight)) for name, weight in named.items()}
+        # Weakly, or the device would come to hold them all while they are sharded.
+        self._originals = WeakValueDictionary(
+            {name: weight for name, weight in named.items() if type(weight) is nn.Parameter}
+        )
+        self._shards: dict[str, Any] = {}
+        self._differs: list[tuple[str, Tensor]] | None = None  # in a pass
+        for name, unit in units.items():  # around the user's own hooks, and inside FSDP's
+            unit.register_forward_pre_hook(partial(self._give_attributes, name), prepend=True)
+            unit.register_forward_hook(partial(self._compare, name))
+
+    def after_sharding(self) -> None:
+        self._shards = dict(self._model.named_parameters())
+        self._give_attributes("", self._model)
+        for name, weight in self._originals.items():
+            vars(weight)["stands_for"] = name
+            weight.__class__ = StaleWeight
+
+    def begin_pass(self) -> None:
+        self._differs = []
+        self._give_attributes("", self._model)
+
+    def end_pass(self) -> None:
+        """By value, since a write through `.data` leaves no other trace."""
+        self._compare("", self._model)
+        differs, self._differs = self._differs or [], None
+        flags = torch.stack([flag for _, flag in differs]).tolist() if differs else []
+        if changed := [name for (name, _), flag in zip(differs, flags, strict=True) if flag]:
+            raise UsageError(
+                f"A pass changes {listed(list(dict.fromkeys(changed)), 4)} in place, which "
+                f"distributed=fsdp would forget, since a pass gets a copy. {FIX}"
+            )
+
+    @torch.compiler.disable
+    def _give_attributes(self, prefix: str, module: nn.Module, *_: Any) -> None:
+        for name, weight in module.named_parameters(prefix):
+            for key, value in self._attributes.get(name, {}).items():
+                vars(weight).setdefault(key, value)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _compare(self, prefix: str, module: nn.Module, *_: Any) -> None:
+        if self._differs is None:  # a recomputation in backward
+            return
+        for name, weight in module.named_parameters(prefix):
+            shard = self._shards.get(name, weight)
+            if shard is not weight and (own := shard.to_local()).numel():
+                part = weight.chunk(self._ranks.world_size)[self._ranks.rank]
+                self._differs.append((name, (_bits(part) != _bits(own)).any()))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """So that a NaN equals itself."""
+    return tensor.reshape(-1).view(INTEGERS.get(tensor.itemsize, torch.int64))

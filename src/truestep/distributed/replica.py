@@ -1,0 +1,232 @@
+"""The model as one process holds it. `distributed.py` and `sharding.py` share it out."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.distributed.ranks import Ranks, received
+from truestep.engine.history import Outcome
+from truestep.engine.loss_terms import Terms
+from truestep.errors import UsageError, listed
+from truestep.storage.state_dicts import load_weights, versions_in, with_versions
+from truestep.task import Batch, Task
+from truestep.utils import randomness
+from truestep.utils.modules import replace_forward, set_training
+from truestep.utils.tensors import map_tensors
+
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+@lru_cache(maxsize=16)
+def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+class Replica:
+    is_sharded = False
+    shards_optimizer = False
+
+    def __init__(
+        self, model: nn.Module, ranks: Ranks | None = None, kept_in_eval: Sequence[str] = ()
+    ) -> None:
+        self.module = model  # the user's own, which tasks get whatever wraps it here
+        self.ranks = ranks or Ranks()
+        self.kept_in_eval = kept_in_eval
+        self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+        self._parameters = list(self.trainable.values())
+        self.moving_weights: list[nn.Parameter] = []  # changed by a pass, like buffers
+        is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
+        self._dtype = torch.float64 if is_double else torch.float32
+        set_training(model, kept_in_eval)
+
+    def compile(self, undo: ExitStack) -> None:
+        # Static shapes, or the kernels would depend on which batch sizes this process has met.
+        eager, compiled = self.module.forward, torch.compile(self.module.forward, dynamic=False)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (compiled if self.module.training else eager)(*args, **kwargs)
+
+        replace_forward(self.module, forward, undo)
+        undo.callback(torch.compiler.reset)
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """Run code that uses the model, inside whatever shares it among the ranks."""
+        return compute_loss()
+
+    def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+    def refuse_unfrozen(self) -> None:
+        if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
+            raise UsageError(
+                f"{listed(unfrozen, 4)}: frozen when the run began, and unfrozen since. "
+                "The optimizer doesn't hold that, so it would never train. Leave it trainable "
+                "in the constructor, and freeze it in forward for as long as you need."
+            )
+
+    def new_optimizer(
+        self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
+    ) -> torch.optim.Optimizer:
+        return kind(groups, **settings)
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+
+    def inverse_weight(self, task: Task, micro_batches: list[Batch]) -> Tensor:
+        """One over the global batch's weight per rank, since ranks average their gradients.
+        A batch without weight counts as 1, and gives a zero gradient."""
+        ranks, dtype = self.ranks, self._dtype
+        if not task.divides_by_weight:
+            return _scalar(ranks.world_size, dtype, ranks.device)
+        weight = sum([task.weight(batch) for batch in micro_batches if not batch.is_dummy])
+        if isinstance(weight, Tensor):
+            total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
+        elif ranks.world_size > 1:
+            total = ranks.sum(_scalar(weight, dtype, ranks.device).clone())
+        else:
+            return _scalar(1 / (weight or 1), dtype, ranks.device)
+        return ranks.world_size / total.where(total != 0, 1.0)
+
+    def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        """The context of one pass. Ranks exchange gradients only in an update's last one."""
+        return nullcontext()
+
+    def measure(self, own_loss: Tensor, own_terms: Terms) -> Outcome:
+        """The global batch's loss, from each rank's estimate of it, and the gradient's norm."""
+        values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
+        loss, *others = torch.stack(values).tolist()
+        terms = self._mean_over_ranks(dict(zip(own_terms, others, strict=False)))
+        return Outcome(loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms)
+
+    def _mean_over_ranks(self, terms: dict[str, float]) -> dict[str, float]:
+        """By name, since a term may be missing on a rank whose examples don't give it."""
+        if not terms:
+            return terms
+        by_rank = self.ranks.gather(terms)
+        names = dict.fromkeys(name for theirs in by_rank for name in theirs)
+        return {name: sum(t.get(name, 0.0) for t in by_rank) / len(by_rank) for name in names}
+
+    def _gradient_norms(self) -> Sequence[Tensor]:
+        # torch.nn.utils.get_total_norm would sort the tensors by device again at every step.
+        return torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
+
+    def clip(self, norm: float, limit: float | None) -> bool:
+        """Scale the gradients down to the limit; whether they were above it."""
+        if limit is None or not norm > limit:
+            return False
+        torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
+        return True
+
+    def share_buffers(self) -> None:
+        self.ranks.broadcast([*self.module.buffers(), *(w.data for w in self.moving_weights)])
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, no graph, and no draw from the training generators."""
+        self.share_buffers()  # all ranks must score the model that rank 0 saves
+        self.module.eval()
+        try:
+            # Not inference_mode: a tensor that the model caches there breaks later training.
+            with torch.no_grad(), randomness.forked(self.ranks.device):
+                yield
+        finally:
+            set_training(self.module, self.kept_in_eval)
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        """What this rank holds of a weight, or of something that is shaped like one."""
+        return tensor.detach()
+
+    def norm(self, own_part: Tensor) -> float:
+        """Collective: that of the whole tensor."""
+        return float(own_part.norm())
+
+    def for_saving(self, state: Any) -> Any:
+        """Collective: whole tensors in rank 0's main memory. The others get only their shapes."""
+        return map_tensors(state, on_cpu if self.ranks.is_main else _shape_alone)
+
+    def like(self, own: Tensor, value: Tensor) -> Tensor:
+        """A full value, laid out like `own`. Fused optimizers rely on equal strides."""
+        if (value.device, value.stride()) == (own.device, own.stride()):
+            return value
+        return torch.empty_like(own, dtype=value.dtype).copy_(value)
+
+    def state_dict(self, replaced: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        own = self.module.state_dict()
+        return self.for_saving(with_versions({**own, **(replaced or {})}, versions_in(own)))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Collective, with what the main rank has announced."""
+        load_weights(self.module, state)
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+
+
+def _shape_alone(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+class Scope(nn.Module):
+    """What DDP and FSDP wrap. A task's whole pass runs inside it, on the user's own module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
+class DistributedReplica(Replica):
+    def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
+        self._first_pass = True  # of an update
+        self._scope = self._wrap(Scope(model), ranks)
+        super().__init__(model, ranks, kept_in_eval)
+
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        raise NotImplementedError
+
+    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return self._scope(compute_loss)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(received(state, self.ranks))
+
+
+class DataParallel(DistributedReplica):
+    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
+        # Looking for unused parameters also keeps DDP from rebuilding its buckets after the
+        # first update, which would give a resumed run another order of summation.
+        return nn.parallel.DistributedDataParallel(scope, find_unused_parameters=True)
+
+    def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        if self._first_pass:  # as DDP does with buffers
+            self.ranks.broadcast(weight.data for weight in self.moving_weights)
+        self._first_pass = now
+        return nullcontext() if now else self._scope.no_sync()
+
+
+class ShardedOptimizer(DataParallel):
+    shards_optimizer = True
+
+    def new_optimizer(
+        self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
+    ) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+        return ZeroRedundancyOptimizer(groups, kind, **settings)
+
+
+REPLICAS = {"single": Replica, "ddp": DataParallel, "zero": ShardedOptimizer}

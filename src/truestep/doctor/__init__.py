@@ -1,0 +1,1 @@
+"""The checks before training, the doctor, and explanations of a divergence."""

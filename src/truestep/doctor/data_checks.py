@@ -1,0 +1,220 @@
+"""Checks of the examples themselves."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.adapters.probe import PROBE_SIZE, Probe
+from truestep.data.dataset_examples import TARGET_KEYS
+from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
+from truestep.doctor.findings import Finding
+from truestep.engine.metrics import Accumulator
+from truestep.errors import UsageError
+from truestep.task import Batch
+from truestep.tasks.classification import CrossEntropy
+from truestep.utils.calling import forward_signature
+from truestep.utils.tensors import all_finite, is_dense, tensors_in
+
+MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
+
+
+def _sample_ids(probe: Probe, split: str) -> Tensor:
+    examples = probe.data.splits[split]
+    is_array = isinstance(unwrapped(examples), ArrayExamples) and not is_made_on_demand(examples)
+    return probe.spread_ids(MOST_IN_MEMORY if is_array else MOST_FETCHED, split)
+
+
+def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterator[Finding]:
+    for role, value in (("input", batch.inputs), ("target", batch.targets)):
+        for tensor in tensors_in(value):
+            if tensor.shape[:1] == (len(batch),) and not all_finite(tensor):
+                if _copes(probe, batch):
+                    return
+                row, *rest = (~tensor.isfinite()).nonzero()[0].tolist()
+                column = f", column {', '.join(map(str, rest))}" if rest else ""
+                place = probe.data.locate(split, int(batch.ids[row])) + column
+                evidence = f"The {role} is {tensor[(row, *rest)]}, which is not finite."
+                yield Finding("fatal", place, evidence, "Fix or remove that example.")
+                return
+
+
+def _copes(probe: Probe, batch: Batch) -> bool:
+    """Code may well take NaN for a gap, or infinity for a mask."""
+    with probe.sandbox(training=False):
+        return all_finite(probe.mean_loss(batch))
+
+
+def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding]:
+    if not isinstance(probe.task, CrossEntropy) or probe.task.soft_axis is not None:
+        return
+    classes, labels = probe.data.spec.outputs or 0, batch.targets
+    wrong = ((labels < 0) | (labels >= classes)) & (labels != probe.task.ignore_index)
+    if wrong.any():
+        place = f"a batch of the {split} split"
+        if len(labels) == len(batch):  # not so for the nodes of graphs
+            place = probe.data.locate(split, int(batch.ids[wrong.nonzero()[0, 0]]))
+        evidence = f"The label {labels[wrong][0]} is out of range: 0 to {classes - 1}."
+        yield Finding("fatal", place, evidence, "Fix it, or set task.ignore_index.")
+
+
+def all_values(probe: Probe) -> Iterator[Finding]:
+    for split in probe.data.splits:
+        for ids in _sample_ids(probe, split).split(256):
+            batch = probe.fetch(ids, split)
+            not_finite = next(values_in_batch(probe, batch, split), None)
+            if first := not_finite or next(_labels_in_batch(probe, batch, split), None):
+                yield first
+                break
+
+
+def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
+    """A test set that the model can't take would otherwise fail when all training is done."""
+    for split in [name for name in probe.data.splits if name != "train"]:
+        if (error := _error_in_evaluating(probe, split)) is None:
+            continue
+        if _error_in_evaluating(probe, "train") is None:
+            evidence = f"It can't be evaluated, unlike train. {type(error).__name__}: {error}"
+            fix = "Give it the shapes and the labels of the training set."
+            yield Finding("fatal", f"the {split} split", evidence, fix)
+        return
+
+
+def _error_in_evaluating(probe: Probe, split: str) -> Exception | None:
+    with probe.sandbox(training=False):
+        try:
+            accumulator = Accumulator(probe.task, probe.model)
+            for batch in probe.batches(min(PROBE_SIZE, probe.largest_micro_batch), split):
+                accumulator.add(probe.outputs(batch), batch)
+        except UsageError:
+            raise
+        except Exception as error:
+            return error
+    return None
+
+
+def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
+    """Each example's inputs as one row, before augmentation where that is truestep's."""
+    examples = unwrapped(probe.data.splits[split])
+    for example in _sample_ids(probe, split).tolist():
+        if isinstance(examples, ArrayExamples):
+            row = example if examples.rows is None else int(examples.rows[example])
+            yield example, np.asarray(examples.inputs[np.array([row])]).ravel()
+        else:
+            tensors = tensors_in(examples.fetch(torch.tensor([example]), 0).inputs)
+            flat = [tensor.double().flatten() for tensor in tensors if is_dense(tensor)]
+            yield example, torch.cat([torch.zeros(0), *flat]).numpy()
+
+
+def splits_are_apart(probe: Probe) -> Iterator[Finding]:
+    data = probe.data
+    if data.spec.kind == "text" or data.splits.get("val") is data.splits["train"]:
+        return
+    seen: dict[int, int] = {}
+    values: set[float] = set()
+    for example, inputs in _raw_inputs(probe, "train"):
+        seen[hash(inputs.tobytes())] = example
+        if len(values) < 50:
+            values.update(inputs[:1000].tolist())
+    for split in [name for name in data.splits if name != "train"]:
+        twins = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
+        if values and (
+            repeated := [(example, twin) for example, twin in twins if twin is not None]
+        ):
+            # Inputs of a few possible values repeat by chance.
+            is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(twins))
+            example, twin = repeated[0]
+            name = "validation" if split == "val" else split
+            yield Finding(
+                "fault" if is_leak else "warning",
+                data.locate(split, example),
+                f"{len(repeated):,} of {len(twins):,} {name} rows are also in the training set; "
+                f"this one equals {data.locate('train', twin)}.",
+                "Remove the duplicates, or keep related rows in one split with data.group.",
+            )
+
+
+def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
+    batch = probe.data.splits["train"].fetch(probe.spread_ids(MOST_FETCHED), 0)
+    inputs, targets = batch.inputs, batch.targets
+    is_flat = isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] > 1
+    if not (is_flat and isinstance(targets, Tensor) and targets.numel() == len(batch) >= 30):
+        return
+    columns, targets = inputs.double() - inputs.double().mean(0), targets.flatten()
+    if targets.is_floating_point():
+        bases, limit = (targets.double() - targets.double().mean())[:, None], 0.998
+    else:
+        bases, limit = (targets[:, None] == targets.unique()).double(), 0.99
+    if bases.shape[1] > len(batch) / 5:
+        return
+    # The share of each column's variance that the target explains.
+    explained = ((bases.T @ columns).square() / bases.square().sum(0)[:, None]).sum(0)
+    shares = (explained / columns.square().sum(0)).nan_to_num()
+    if shares.max() > limit:
+        column, names = int(shares.argmax()), probe.data.feature_names
+        yield Finding(
+            "fault",
+            f"column {names[column] if names else column}",
+            f"It gives the target away: the target explains {shares.max():.1%} of its variance.",
+            "If it isn't known before the target is, leave it out (data.drop).",
+        )
+
+
+def cautions_of_the_reader(probe: Probe) -> Iterator[Finding]:
+    return (Finding("warning", *caution) for caution in probe.data.cautions)
+
+
+class Unusable:
+    """Stands in for an input, and fails wherever it is used."""
+
+    def __bool__(self) -> bool:
+        raise TypeError
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+
+def unused_inputs(probe: Probe) -> list[str]:
+    """The keys of a dict without which training and validation run all the same."""
+    inputs = probe.batch(2).inputs
+    unused = list(inputs) if isinstance(inputs, dict) and len(inputs) > 1 else []
+    for training in (True, False):
+        if unused:
+            with probe.sandbox(training=training):
+                unused = [key for key in unused if _runs_without(probe, key)]
+    return unused
+
+
+def _runs_without(probe: Probe, key: str) -> bool:
+    batch = probe.batch(2)
+    batch = replace(batch, inputs=batch.inputs | {key: Unusable()})
+    try:
+        if probe.model.training:
+            for _ in probe.each_phase():
+                probe.mean_loss(batch)
+        else:
+            Accumulator(probe.task, probe.model).add(probe.outputs(batch), batch)
+    except Exception:
+        return False
+    return True
+
+
+def meant_argument(probe: Probe, key: str) -> str | None:
+    """An argument of the model's that stays empty, and whose name is nearly this key."""
+    inputs, parameters = probe.batch(1).inputs, forward_signature(probe.model).parameters
+    empty = [name for name, p in parameters.items() if p.default is not p.empty]
+    empty = [name for name in empty if name not in (*inputs, *TARGET_KEYS)]
+    words = set(key.split("_")) - {"id", "ids", "input", "inputs"}
+    alike = [name for name in empty if name in words or name.rpartition("_")[2] == key]
+    return next(iter(alike or get_close_matches(key, empty, cutoff=0.85)), None)
+
+
+def inputs_reach_the_model(probe: Probe) -> Iterator[Finding]:
+    """An unused key is harmless, unless the model has an argument that it was meant for."""
+    for key in unused_inputs(probe):
+        if argument := meant_argument(probe, key):
+            evidence = f"The model never gets it, although its forward has an argument {argument}."
+            yield Finding("fault", f"the input {key}", evidence, "Give the two one name.")

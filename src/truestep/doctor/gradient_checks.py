@@ -1,0 +1,161 @@
+"""Checks of the backward pass."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+import torch
+from torch import Tensor
+
+from truestep.adapters.probe import PROBE_SIZE, Probe
+from truestep.adapters.trace import tracing
+from truestep.doctor.findings import Finding, Severity
+from truestep.doctor.model_checks import modules_of
+from truestep.errors import UsageError, reason_for
+from truestep.models.recompute import checkpoint_activations
+from truestep.task import Batch
+from truestep.utils import randomness
+from truestep.utils.tensors import graph_nodes, widened
+
+MOST_PASSES = 32  # for an expert that few examples reach, or a layer that is often dropped
+REENTRANT = (
+    "DistributedDataParallel can't see into a reentrant activation checkpoint. "
+    "Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
+)
+
+
+def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
+    trainable = {n: p for n, p in probe.model.named_parameters() if p.requires_grad}
+    with probe.sandbox(training=True):
+        called: set[str] = set()
+        reached: set[str] = set()
+        passes = ((batch, moment) for batch in _growing_sample(probe) for moment in probe.moments)
+        for batch, moment in passes:
+            probe.moment = moment
+            with tracing(probe.model, lambda tensor: None) as trace:
+                loss = probe.mean_loss(batch.clone())
+            called |= {call.name for call in trace.calls}
+            nodes = {node.name() for node in graph_nodes(loss)} if probe.uses_ddp else ()
+            if "CheckpointFunctionBackward" in nodes:
+                raise UsageError(REENTRANT)
+            try:
+                probe.model.zero_grad()
+                if loss.requires_grad:
+                    loss.backward()
+            except RuntimeError as error:
+                if "inplace operation" not in str(error):
+                    raise
+                yield _in_place_culprit(probe, batch)
+                return
+            moment.phase.drop_other_gradients()
+            gradients = {name: p.grad for name, p in trainable.items() if p.grad is not None}
+            if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
+                evidence = "Its gradient is sparse."
+                yield Finding("fatal", modules_of(sparse), evidence, "Set sparse=False.")
+                return
+            reached |= gradients.keys()
+            if all(name in reached or not p.requires_grad for name, p in trainable.items()):
+                break
+        unreached = [
+            name for name, p in trainable.items() if name not in reached and p.requires_grad
+        ]
+    # The slope of an output, such as a force, doesn't depend on the last bias.
+    unreached = [name for name in unreached if not _is_bias_of_used_weight(name, reached)]
+    phases = {moment.phase for moment in probe.moments}
+    if left_out := [n for n in unreached if all(trainable[n] in set(p.others) for p in phases)]:
+        evidence = "None of the task's phases names it, in the first updates or in the last."
+        fix = "Add it to a phase, or name it in model.freeze."
+        yield Finding("fault", modules_of(left_out), evidence, fix)
+        unreached = [name for name in unreached if name not in left_out]
+    uncalled = [name for name in unreached if name.rpartition(".")[0] not in called]
+    detached = [name for name in unreached if name not in uncalled]
+    severity: Severity = "fatal" if len(unreached) == len(trainable) else "fault"
+    if detached:
+        yield Finding(
+            severity,
+            modules_of(detached),
+            "It gets no gradient although it runs: its result is unused or detached from the loss.",
+            "Look after it for .detach(), .data, .item(), no_grad or a new tensor. "
+            "If it should not learn, name it in model.freeze.",
+        )
+    if uncalled:
+        yield Finding(
+            severity,
+            modules_of(uncalled),
+            "It is never called, so it gets no gradient.",
+            "Use it in forward, remove it, or name it in model.freeze.",
+        )
+
+
+def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
+    return name.endswith("bias") and name.removesuffix("bias") + "weight" in reached
+
+
+def _growing_sample(probe: Probe) -> Iterator[Batch]:
+    size = min(PROBE_SIZE, probe.largest_micro_batch)
+    ids = probe.spread_ids(MOST_PASSES * size)
+    passes = math.ceil(len(ids) / size)
+    for number in range(passes):
+        yield probe.fetch(ids[number::passes])
+
+
+def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:
+    """Watch the version of each tensor that autograd saves, and see in which module one moves."""
+    saved: list[tuple[Tensor, int, str]] = []
+    culprits: list[tuple[str, str]] = []
+
+    def here() -> str:
+        return trace.running[-1].place if trace.running else "the task's loss"
+
+    def save(tensor: Tensor) -> Tensor:
+        saved.append((tensor.detach(), tensor._version, here()))  # detach shares the version
+        return saved[-1][0]
+
+    def look() -> None:
+        if not culprits:
+            culprits.extend((here(), owner) for t, version, owner in saved if t._version != version)
+
+    with (
+        tracing(probe.model, lambda tensor: None) as trace,
+        torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
+        suppress(RuntimeError),
+    ):
+        trace.on_boundary = look
+        probe.mean_loss(batch)
+        look()
+    place, owner = culprits[0] if culprits else ("the model", "an earlier operation")
+    return Finding(
+        "fatal",
+        place,
+        f"An in-place operation here overwrites a tensor that {owner} saved for backward.",
+        "Write x = x + y for x += y, and inplace=False for activations.",
+    )
+
+
+def refuse_unsound_recomputation(probe: Probe) -> None:
+    """Activation checkpointing runs a block twice, which one that keeps state may not bear."""
+
+    def gradients(*, recomputed: bool) -> list[Tensor]:
+        with probe.sandbox(training=True), ExitStack() as undo:
+            if recomputed:
+                checkpoint_activations(probe.model, undo)
+            randomness.seed_all(0, probe.device)
+            for _ in probe.each_phase():
+                probe.mean_loss(probe.batch(2)).backward()
+            return [widened(p.grad.norm()) for p in probe.model.parameters() if p.grad is not None]
+
+    try:
+        plain = torch.stack(gradients(recomputed=False))
+    except Exception:  # too large without it, or training will say why
+        return
+    try:
+        recomputed = torch.stack(gradients(recomputed=True))
+        if recomputed.allclose(plain, rtol=1e-3, atol=1e-4 * float(plain.max()), equal_nan=True):
+            return
+        problem = "its gradients change"
+    except Exception as error:
+        problem = reason_for(error).partition("\n")[0]
+    raise UsageError(
+        f"trainer.activation_checkpointing doesn't work with this model ({problem}). It runs each "
+        "block twice, so a block must not change its arguments or attributes, as a cache does."
+    )

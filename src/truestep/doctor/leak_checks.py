@@ -1,0 +1,155 @@
+"""Ways in which a model gets to see the targets that it is scored on."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from truestep.adapters.probe import TYPICAL_SIZE, Probe
+from truestep.doctor.findings import Finding
+from truestep.errors import UsageError
+from truestep.task import Batch
+from truestep.tasks.classification import CrossEntropy
+from truestep.tasks.language_model import LanguageModel
+from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.user_loss import LossFunction
+from truestep.utils.calling import arguments_for
+from truestep.utils.tensors import main_output, map_tensors, tensors_in
+
+FEWEST_LABELS = 8  # to tell a relation from chance
+
+
+def tokens_of(batch: Batch) -> Tensor | None:
+    """The first input, if that is a row of token ids for each example."""
+    tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else None
+    tokens = next(tensors_in(batch.inputs if tokens is None else tokens), None)
+    if tokens is None or tokens.is_floating_point() or tokens.is_complex() or tokens.ndim != 2:
+        return None
+    return tokens
+
+
+def label_shift(batch: Batch, ignore_index: int = -1) -> int | None:
+    """1 if the labels that count are the next tokens, 0 if they are the tokens themselves."""
+    tokens, labels = tokens_of(batch), batch.targets
+    if tokens is None or not isinstance(labels, Tensor) or labels.shape != tokens.shape:
+        return None
+    for shift in (1, 0):
+        compared = labels[:, : labels.shape[1] - shift]
+        counted = (compared >= 0) & (compared != ignore_index)
+        if counted.sum() >= FEWEST_LABELS and (compared == tokens[:, shift:])[counted].all():
+            return shift
+    return None
+
+
+def _sample(probe: Probe, split: str = "train") -> tuple[Batch, int | None]:
+    batch = probe.fetch(probe.spread_ids(TYPICAL_SIZE, split), split)
+    return batch, label_shift(batch, getattr(probe.task, "ignore_index", -1))
+
+
+def refuse_copying(probe: Probe) -> None:
+    """Labels are shifted by the data or by the model, and never by both or by neither."""
+    task = probe.task
+    if tokens_of(probe.batch(2)) is None:
+        return
+    _, shift = _sample(probe)
+    if isinstance(task, ModelLoss) and task.usage.divisor.is_shifted and shift == 1:
+        raise UsageError(
+            "The targets are already the next tokens, and the model shifts its labels again. "
+            "Use task=language_model, or give labels that equal the inputs."
+        )
+    scores_in_place = isinstance(task, CrossEntropy) or (
+        isinstance(task, LossFunction) and isinstance(task.function, torch.nn.CrossEntropyLoss)
+    )
+    is_generator = hasattr(probe.model, "generation_config")  # as in Hugging Face's models
+    is_for_next_tokens = isinstance(task, LanguageModel) or (scores_in_place and is_generator)
+    if shift == 0 and is_for_next_tokens:
+        raise UsageError(
+            "The targets are the inputs, position by position, so the model would learn to copy. "
+            "A Hugging Face model shifts such labels itself: use task=model_loss. "
+            "For another, make each target the next token."
+        )
+
+
+def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
+    """Class labels among the inputs. A first input that is its own target is an autoencoder's."""
+    if not isinstance(probe.task, CrossEntropy | LossFunction):
+        return
+    batch, shift = _sample(probe)
+    if not isinstance(targets := batch.targets, Tensor):
+        return
+    loss_shifts = isinstance(probe.task, LossFunction) and probe.task.usage.divisor.is_shifted
+    if shift == 0 and not loss_shifts and _is_causal_with_context(probe):
+        evidence = "They are the input ids at the same positions, which this causal model can copy."
+        fix = "Make each target the next token, or use task=model_loss if the model shifts them."
+        yield Finding("fault", "the targets", evidence, fix)
+    if targets.is_floating_point() or targets.numel() < FEWEST_LABELS or len(targets.unique()) < 2:
+        return
+    args, kwargs = arguments_for(probe.model, batch.inputs)
+    named = {f"{index + 1}": value for index, value in enumerate(args)} | kwargs
+    for name, value in list(named.items())[1:]:
+        is_alike = isinstance(value, Tensor) and value.shape == targets.shape
+        if is_alike and value.equal(targets.to(value.dtype)) and _matters(probe, batch, value):
+            evidence = "It equals the targets, and the model uses it in evaluation."
+            fix = "Leave it out of the items or, for a decoder, shift it by one."
+            yield Finding("fault", f"the input {name}", evidence, fix)
+
+
+def _with(batch: Batch, old: Tensor, new: Tensor) -> Batch:
+    return replace(batch, inputs=map_tensors(batch.inputs, lambda t: new if t is old else t))
+
+
+def _matters(probe: Probe, batch: Batch, tensor: Tensor) -> bool:
+    with probe.sandbox(training=False):
+        changed = _with(batch, tensor, tensor.flatten().roll(1).view_as(tensor))
+        first, second = (main_output(probe.outputs(one)) for one in (batch, changed))
+    return not first.equal(second)
+
+
+def _is_causal_with_context(probe: Probe) -> bool:
+    """Unlike an autoencoder, whose outputs depend on later tokens too, or on their own alone."""
+    batch = probe.batch(2)
+    tokens = tokens_of(batch)
+    assert tokens is not None
+    half = tokens.shape[1] // 2
+    others = torch.where(tokens == tokens.max(), tokens.min(), tokens.max())
+    early = torch.cat([others[:, :half], tokens[:, half:]], 1)
+    late = torch.cat([tokens[:, :half], others[:, half:]], 1)
+    with probe.sandbox(training=False):
+        probe.shake_weights()
+        variants = [_with(batch, tokens, ids) for ids in (tokens, early, late)]
+        outputs = [main_output(probe.outputs(variant)) for variant in variants]
+    if outputs[0].shape[:2] != tokens.shape:
+        outputs = [output.transpose(1, 2) for output in outputs]
+    sees_later = not torch.allclose(outputs[0][:, :half], outputs[2][:, :half], atol=1e-5)
+    return not sees_later and not torch.allclose(outputs[0][:, half:], outputs[1][:, half:])
+
+
+def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
+    """Of a trained language model. On shuffled tokens, none can beat their own entropy."""
+    split = "val" if "val" in probe.data.splits else "train"
+    batch = probe.fetch(
+        probe.spread_ids(min(TYPICAL_SIZE, probe.largest_micro_batch), split), split
+    )
+    shift, tokens = label_shift(batch, getattr(probe.task, "ignore_index", -1)), tokens_of(batch)
+    if shift is None or tokens is None or tokens.shape[1] < 4:
+        return
+    if shift == 0 and not _is_causal_with_context(probe):
+        return
+    counted = (batch.targets >= 0) & (batch.targets != getattr(probe.task, "ignore_index", -1))
+    with probe.sandbox(training=False):
+        pool = batch.targets[counted]
+        drawn = pool[torch.randint(len(pool), (len(batch), tokens.shape[1] + shift))]
+        shuffled = _with(batch, tokens, drawn[:, : tokens.shape[1]].to(tokens.dtype))
+        shuffled.targets = drawn[:, shift:].where(counted, batch.targets)
+        loss, real = probe.mean_loss(shuffled).item(), probe.mean_loss(batch).item()
+    entropy = float(torch.special.entr(pool.unique(return_counts=True)[1] / len(pool)).sum())
+    if 0 <= loss < entropy / 2 and real < entropy / 2 and entropy > math.log(2):
+        yield Finding(
+            "fault",
+            "the validation loss",
+            f"It is too good for the data: on random tokens the model gets {loss:.2g}, "
+            f"where nothing honest gets below {entropy:.2g}. So it reads its targets.",
+            "Check that labels are shifted once, and that attention has a causal mask.",
+        )

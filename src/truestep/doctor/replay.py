@@ -1,0 +1,189 @@
+"""Replaying an update that wasn't finite, to find where, on which examples, and why."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from truestep.adapters.trace import Call, tracing
+from truestep.engine.loop import Trainer
+from truestep.engine.precision import Precision
+from truestep.engine.running_state import NotFinite
+from truestep.errors import Diverged, listed, reason_for
+from truestep.task import Batch
+from truestep.utils.tensors import all_finite, tensors_in
+
+HUGE = 1e4  # no weight or standardised input of a healthy run comes near it
+Locate = Callable[[str, int], str]  # where a split's example is, in the user's terms
+
+
+@dataclass
+class BadRows:
+    """Per row of a tensor, whether its value and its gradient were not finite."""
+
+    value: Tensor
+    gradient: Tensor | None = None
+
+
+def _not_finite(tensor: Tensor) -> Tensor:
+    flags = ~tensor.detach().isfinite()
+    return flags.flatten(1).any(1) if flags.ndim > 1 else flags.reshape(-1)
+
+
+def _watch(tensor: Tensor) -> BadRows:
+    rows = BadRows(_not_finite(tensor))
+    if tensor.requires_grad and not tensor.is_leaf:
+        tensor.register_hook(lambda gradient: setattr(rows, "gradient", _not_finite(gradient)))
+    return rows
+
+
+def _first_bad(record: object, field: Literal["value", "gradient"]) -> Tensor | None:
+    """The rows of the first tensor in a trace's record that has a bad one."""
+    if isinstance(record, BadRows):
+        rows = getattr(record, field)
+        return rows if rows is not None and rows.any() else None
+    if isinstance(record, list | tuple):
+        for item in record:
+            if (rows := _first_bad(item, field)) is not None:
+                return rows
+    return None
+
+
+def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
+    """Collective: all ranks replay, and the first that has something to tell is heard."""
+    if not isinstance(failure, NotFinite):
+        return str(failure)
+    try:
+        with torch.compiler.set_stance("force_eager"):  # a compiled graph would pass the hooks by
+            return _replay(trainer, failure, locate)
+    except Exception as error:
+        return f"{failure} The update can't be replayed to find out why ({reason_for(error)})."
+
+
+def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
+    was_fp16 = trainer.precision.name == "fp16"
+    if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
+        trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
+    trainer.rewind.restore()
+    starts: list[tuple[int, Batch]] = []  # each pass, beside the number of calls before it
+    forward = trainer.task.forward
+
+    def noted_forward(model: nn.Module, batch: Batch) -> Any:
+        starts.append((len(trace.calls), batch))
+        return forward(model, batch)
+
+    with (
+        tracing(trainer.model.module, _watch) as trace,
+        patch.object(trainer.task, "forward", noted_forward),
+    ):
+        loss = trainer.model.measure(*trainer.backward(failure.phase)).loss
+    ends = [start for start, _ in starts[1:]] + [len(trace.calls)]
+    calls = [
+        (call, batch)
+        for (start, batch), end in zip(starts, ends, strict=True)
+        for call in trace.calls[start:end]
+    ]
+    if math.isfinite(loss):
+        where: str | None = _first_bad_gradient(calls, locate) or _largest_gradient(trainer)
+    else:
+        where = _first_bad_output(calls, locate)
+
+    is_fine_in_fp32 = False
+    if was_fp16:
+        trainer.rewind.restore()
+        trainer.precision = Precision("fp32")
+        outcome = trainer.model.measure(*trainer.backward(failure.phase))
+        is_fine_in_fp32 = math.isfinite(outcome.loss) and math.isfinite(outcome.norm)
+    parts = map(trainer.model.own_part, trainer.model.trainable.values())
+    own_largest = [float(part.abs().max()) for part in parts if part.numel()]
+    by_rank = trainer.model.ranks.gather(own_largest)
+    largest_weight = float(torch.tensor(list(chain(*by_rank)), dtype=torch.float64).max())
+    in_data = _bad_data(trainer.loader.take().micro_batches, locate)
+    gathered = trainer.model.ranks.gather((where, in_data))
+    where = next((place for place, _ in gathered if place), None)
+    cause = next((data_cause for _, data_cause in gathered if data_cause), None)
+    cause = cause or _other_cause(trainer, largest_weight, is_fine_in_fp32)
+    return " ".join(filter(None, [str(failure), where, cause]))
+
+
+def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
+    for call, batch in calls:
+        made_here = _first_bad(call.inputs, "value") is None or not all_finite(
+            (batch.inputs, batch.targets)
+        )
+        if (rows := _first_bad(call.outputs, "value")) is not None and made_here:
+            examples = _for_examples(rows, batch, locate)
+            return f"The first output that went bad is that of {call.place}{examples}."
+    return None
+
+
+def _first_bad_gradient(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
+    """In the innermost module that got a finite gradient and has a bad one inside it."""
+    bad = {c.name for c, _ in calls if _first_bad((c.inputs, c.outputs), "gradient") is not None}
+    sound = [(c, batch) for c, batch in calls if _first_bad(c.outputs, "gradient") is None]
+    suspects = [(c, batch) for c, batch in sound if any(_is_in(name, c.name) for name in bad)]
+    for call, batch in reversed(suspects):  # in backward the last call comes first
+        if not any(_is_in(c.name, call.name) and c.name != call.name for c, _ in suspects):
+            records = [(c.inputs, c.outputs) for c, b in reversed(calls) if b is batch]
+            examples = _for_examples(_first_bad(records, "gradient"), batch, locate)
+            return f"The gradient first went bad in {call.place}{examples}."
+    return None
+
+
+def _is_in(name: str, outer: str) -> bool:
+    return not outer or f"{name}.".startswith(f"{outer}.")
+
+
+def _for_examples(rows: Tensor | None, batch: Batch, locate: Locate) -> str:
+    if rows is None or len(rows) != len(batch):
+        return ""
+    if rows.all() and len(batch) > 1:
+        return ", for every example"
+    involved = batch.ids[rows.cpu()].tolist()
+    places = [locate("train", example) for example in involved[:3]] + involved[3:]
+    return f", for {listed(places, 3)}"
+
+
+def _largest_gradient(trainer: Trainer) -> str:
+    """For when only a weight's own gradient went bad, or only the norm of them all."""
+    sizes = {}
+    for name, weight in trainer.model.trainable.items():
+        if weight.grad is not None:
+            own = trainer.model.own_part(weight.grad)
+            sizes[name] = float(own.abs().nan_to_num(math.inf, math.inf).sum())
+    return f"The gradient is largest in {max(reversed(sizes), key=sizes.__getitem__)}."
+
+
+def _bad_data(batches: list[Batch], locate: Locate) -> str | None:
+    for batch in batches:
+        for tensor in tensors_in((batch.inputs, batch.targets)):
+            if tensor.is_floating_point() and tensor.shape[:1] == (len(batch),) and tensor.numel():
+                sizes = tensor.reshape(len(batch), -1).abs().amax(1).nan_to_num(math.inf, math.inf)
+                worst, typical = float(sizes.max()), float(sizes.median())
+                if math.isinf(worst) or worst > HUGE * max(1.0, typical):
+                    what = "that is not finite" if math.isinf(worst) else f"as large as {worst:.3g}"
+                    place = locate("train", int(batch.ids[int(sizes.argmax())]))
+                    return f"The likely cause is the data: {place} holds a value {what}."
+    return None
+
+
+def _other_cause(trainer: Trainer, largest_weight: float, is_fine_in_fp32: bool) -> str:
+    has_updated = trainer.history.step > 0
+    if has_updated and (trainer.guard.updates_above or not largest_weight < HUGE):
+        return (
+            "The likely cause is too high a learning rate: "
+            f"the weights have grown to {largest_weight:.3g}. "
+            "Lower optimizer.lr or trainer.clip_norm."
+        )
+    if is_fine_in_fp32:
+        return "The likely cause is fp16: in fp32 this update is finite. Use precision=bf16."
+    return (
+        "Data and weights look sound, "
+        "so the likely cause is an operation in the model or the loss, "
+        "such as a log, a root or a division of zero."
+    )

@@ -1,0 +1,211 @@
+"""Checks of a task's optional parts, and of what they can't be combined with."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.adapters.pieces import WithoutNoise
+from truestep.adapters.probe import Moment, Probe
+from truestep.adapters.trace import tracing
+from truestep.data.loader import LocalBatch, MicroBatchSlice
+from truestep.distributed.ranks import Ranks
+from truestep.doctor.findings import Finding
+from truestep.engine.gradient_cache import NEEDS_ROWS, JoinedOutputs
+from truestep.engine.loss_terms import summed
+from truestep.errors import UsageError, listed, reason_for
+from truestep.hooks import hooks_of, near_misses
+from truestep.observers.samples import encode_samples
+from truestep.task import Batch
+from truestep.utils import randomness
+from truestep.utils.tensors import map_tensors
+
+log = logging.getLogger(__name__)
+
+USE_ANOTHER = "Use distributed=zero or ddp."
+COMPARED = 16  # enough for a contrastive loss to grow little with twice as many
+
+
+def hooks_are_used(probe: Probe) -> Iterator[Finding]:
+    for problem in near_misses(probe.task):
+        yield Finding("warning", type(probe.task).__name__, problem, "")
+
+
+def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
+    if samples := hooks_of(probe.task).samples:
+        try:
+            with probe.sandbox(training=False):
+                _, remarks = encode_samples(samples(probe.model))
+        except Exception as error:
+            yield Finding("fault", "the task's samples", reason_for(error), "")
+        else:
+            yield from (Finding("warning", "the task's samples", one, "") for one in remarks)
+
+
+def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
+    """It needn't add up over examples, but with each example twice it should about double."""
+    with probe.sandbox(training=False):
+        probe.shake_weights()
+        ids = probe.spread_ids(COMPARED)
+        findings = []
+        for _ in probe.each_phase():
+            once, twice = (_mean_terms(probe, ids.repeat(times)) for times in (1, 2))
+            for term in (term for term in once if 0 < twice[term] < 0.75 * once[term]):
+                evidence = (
+                    f"Divided by weight(), it is {once[term]:.3g} for {len(ids)} examples, but "
+                    f"{twice[term]:.3g} with each of them twice. So it seems to be a mean already."
+                )
+                fix = "Return the sum, or multiply it by len(batch)."
+                findings.append(Finding("fault", probe.place_of_loss(term), evidence, fix))
+    yield from findings
+
+
+def passes_stand_alone(probe: Probe) -> Iterator[Finding]:
+    """What `forward` keeps in an attribute is, by the time it is read, that of the last pass."""
+    if probe.task.compares_examples and probe.splits_batches:
+        yield from _joined_loss_is_the_whole(probe)
+    if probe.has_micro_batches and hooks_of(probe.task).phases:
+        yield from _phases_keep_nothing(probe)
+
+
+def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
+    def loss_in_passes(size: int) -> float:
+        whole, outputs = _in_passes(probe, probe.spread_ids(5), size)
+        return float(summed(probe.task.loss(outputs, whole))[0])
+
+    with probe.sandbox(training=False):
+        probe.shake_weights()
+        with WithoutNoise():
+            trials = [[loss_in_passes(size) for size in (5, 5, 3)] for _ in probe.each_phase()]
+    for once, again, joined in trials:
+        if once == again and _differ(once, joined, probe):
+            yield Finding(
+                "fatal",
+                probe.place_of_loss(),
+                f"It is {once:.5g} for five examples in one pass, but {joined:.5g} in two.",
+                "Return all that it needs from forward: an attribute holds only the last pass's.",
+            )
+
+
+def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
+    ids = probe.spread_ids(2 * min(4, probe.largest_micro_batch))
+    own, other = (probe.fetch(part) for part in ids[: len(ids) // 2 * 2].view(-1, 2).T)
+
+    def loss_after(moment: Moment, earlier: Batch) -> float:
+        with probe.sandbox(training=False):
+            probe.moment = moment
+            probe.run_earlier_phases(earlier)
+            probe.moment = replace(moment, earlier=())
+            randomness.seed_all(0, probe.device)
+            return float(sum(probe.each_loss(own.clone()).values()))
+
+    for moment in (moment for moment in probe.moments if moment.earlier):
+        if _differ(loss_after(moment, own), loss_after(moment, other), probe):
+            yield Finding(
+                "fatal",
+                f"the phase {moment.phase.name}",
+                "It uses what an earlier phase has kept, which is that of the last micro-batch.",
+                "Compute it again, or keep to one pass on each rank.",
+            )
+            return
+
+
+def _differ(first: float, second: float, probe: Probe) -> bool:
+    return abs(first - second) > 100 * probe.rounding() * max(abs(first), abs(second)) + 1e-6
+
+
+def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
+    if probe.splits_batches:
+        whole, outputs = _in_passes(probe, ids, probe.largest_micro_batch)
+    else:  # its outputs may have any shape
+        outputs = probe.outputs(whole := probe.fetch(ids))
+    loss, terms = summed(probe.task.loss(outputs, whole))
+    weight = float(probe.task.weight(whole))
+    return {name: float(value) / weight for name, value in (terms.items() or [(None, loss)])}
+
+
+def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
+    """A batch, and its outputs as they are joined from passes of this size."""
+    whole = probe.fetch(ids)
+    rows = [slice(start, start + size) for start in range(0, len(ids), size)]
+    if probe.data.spec.collates_whole:
+        batches = [whole.rows(part).clone() for part in rows]
+    else:
+        batches = [probe.fetch(ids[part]) for part in rows]
+    outputs = [probe.outputs(batch) for batch in batches]
+    rests = [re.sub(r"0x\w+", "", repr(map_tensors(one, lambda _: "tensor"))) for one in outputs]
+    if len(set(rests)) > 1:
+        raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
+    local = LocalBatch(batches, list(map(MicroBatchSlice, rows)), whole)
+    local.at(probe.moment.step, probe.total_steps, probe.moment.phase.name)
+    return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs
+
+
+def refuse_misfits(probe: Probe) -> None:
+    is_synchronised = any(isinstance(m, nn.SyncBatchNorm) for m in probe.model.modules())
+    if probe.has_virtual_ranks and is_synchronised:
+        raise UsageError(
+            "With trainer.virtual_ranks each part is normalised by itself, but the model has a "
+            "SyncBatchNorm, which would mix the parts that run at the same time. Use BatchNorm."
+        )
+    if probe.task.compares_examples and probe.splits_batches:
+        with probe.sandbox(training=True):
+            for _ in probe.each_phase():
+                _in_passes(probe, probe.spread_ids(5), 3)  # two sizes show what has rows
+
+
+def refuse_under_fsdp(probe: Probe) -> None:
+    if probe.task.compares_examples:
+        raise UsageError(
+            "distributed=fsdp can't run a pass twice with an exchange between the two, "
+            f"as compares_examples needs. {USE_ANOTHER}"
+        )
+    if probe.moving_weights:
+        raise UsageError(
+            f"A pass changes {listed(probe.moving_weights, 4)}, which distributed=fsdp "
+            f"would forget. If it is frozen, make it a buffer. {USE_ANOTHER}"
+        )
+    calls = []
+    if collect := hooks_of(probe.task).collect:
+        with suppress(Exception), probe.sandbox(training=False):
+            outputs = probe.outputs(batch := probe.batch(2))
+            with tracing(probe.model, lambda tensor: None) as trace:
+                calls = trace.calls
+                collect(probe.model, outputs, batch)
+    if calls:
+        raise UsageError(
+            "Under distributed=fsdp all ranks must call the model equally often, "
+            f"but the task's collect calls it for its own examples. {USE_ANOTHER}"
+        )
+
+
+def warn_unless_it_runs(probe: Probe) -> None:
+    try:
+        with probe.sandbox(training=False):
+            probe.outputs(probe.batch(1))
+    except Exception as error:
+        problem = reason_for(error).partition("\n")[0]
+        log.warning(
+            f"Under distributed=fsdp the model is tried on the CPU, and fails there ({problem}). "
+            "So it goes unchecked, and the guesses above are untested."
+        )
+
+
+def try_after_update_on_shards(probe: Probe) -> None:
+    """Collective, once the model is sharded."""
+    if (after_update := hooks_of(probe.task).after_update) is None:
+        return
+    with probe.sandbox(training=True), torch.no_grad():
+        try:
+            after_update(probe.model, 1)
+        except (RuntimeError, NotImplementedError, AssertionError) as error:
+            problem = reason_for(error).partition("\n")[0]
+            raise UsageError(
+                "Under distributed=fsdp the task's after_update gets sharded weights, "
+                f"and fails on them ({problem}). {USE_ANOTHER}"
+            ) from error

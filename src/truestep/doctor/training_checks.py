@@ -1,0 +1,237 @@
+"""Checks that need a few real updates."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from truestep.adapters.probe import Probe
+from truestep.doctor.findings import Finding, Severity
+from truestep.doctor.leak_checks import label_shift, loss_is_not_too_good
+from truestep.doctor.model_checks import modules_of
+from truestep.engine.loop import Trainer
+from truestep.engine.loss_terms import summed
+from truestep.errors import Diverged
+from truestep.hooks import hooks_of
+from truestep.observers.layer_statistics import unclipping_factor
+from truestep.task import Batch
+from truestep.tasks.classification import CrossEntropy
+from truestep.tasks.regression import Regression
+from truestep.utils.tensors import are_equal, tensors_in, widened
+
+# The run as configured, built anew from its seed, at its peak rate from the first update on.
+NewTrainer = Callable[[], AbstractContextManager[Trainer]]
+
+UPDATES = 4  # enough for the gradient to get past layers that start at zero
+OVERFIT_UPDATES = 200
+LONGEST_TRAINING = 10  # seconds
+
+
+def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
+    with new_trainer() as trainer:
+        history: list[dict[str, float]] = []
+        with suppress(Diverged):
+            for _ in range(UPDATES):
+                trainer.update()
+                history.append(_gradient_norms(trainer, were_clipped=True))
+        if not history:
+            norms = _gradient_norms(trainer, were_clipped=False)
+            broken = [name for name in reversed(norms) if not math.isfinite(norms[name])]
+            yield Finding(
+                "fault",
+                modules_of(broken) or "the loss",
+                "Its gradient is not finite at the first update: it explodes, or has no slope.",
+                "Look after it for a root or a log of 0, or for huge weights.",
+            )
+            return
+        weights = trainer.model.trainable
+        loss = abs(trainer.guard.first_loss or 0.0)
+
+    matrices = {name: norm for name, norm in history[0].items() if weights[name].ndim > 1}
+    if silent := [name for name in matrices if not any(norms.get(name) for norms in history)]:
+        yield Finding(
+            "fault",
+            modules_of(silent),
+            f"Its gradient is exactly zero in each of {len(history)} updates.",
+            "Look after it for round, sign or argmax, for dead units, "
+            "or for layers that are all zero.",
+        )
+    if not (norms := {name: norm for name, norm in matrices.items() if norm}):
+        return
+    least, most = min(norms, key=norms.__getitem__), max(norms, key=norms.__getitem__)
+    # A gradient vanishes on its way back, so in all earlier layers too. That of an untrained
+    # attention's keys is tiny by itself.
+    earlier = list(norms.values())[: list(norms).index(least) + 1]
+    if norms[most] > 1e3 * max(1.0, loss):
+        evidence = f"Its gradient explodes: the norm is {norms[most]:.3g} at a loss of {loss:.3g}."
+        fix = "Use smaller weights (model.init) or normalisation."
+        yield Finding("fault", modules_of([most]), evidence, fix)
+    elif max(earlier) < 1e-4 * norms[most]:
+        yield Finding(
+            "fault" if norms[least] < 1e-6 * norms[most] else "warning",
+            modules_of([least]),
+            f"Its gradient vanishes: the norm is {norms[least]:.2g}, "
+            f"against {norms[most]:.2g} at {modules_of([most])}.",
+            "Use ReLU-like activations, model.init=kaiming, normalisation or residual connections.",
+        )
+    if symmetric := [name for name in norms if _has_identical_units(weights[name])]:
+        evidence = "All its units are identical, and stay so, since they get the same gradient."
+        fix = "Start it from random weights, not a constant."
+        yield Finding("fault", modules_of(symmetric), evidence, fix)
+
+
+def _has_identical_units(weight: Tensor) -> bool:
+    return len(weight) > 2 and torch.allclose(weight, weight[:1])
+
+
+def _gradient_norms(trainer: Trainer, *, were_clipped: bool) -> dict[str, float]:
+    norms = {}
+    for name, weight in trainer.model.trainable.items():
+        if weight.grad is not None:
+            factor = unclipping_factor(trainer, weight) if were_clipped else 1.0
+            norms[name] = factor * float(widened(weight.grad.abs()).norm())
+    return norms
+
+
+def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
+    with new_trainer() as trainer, suppress(Diverged):
+        before, rate = _flat_weights(trainer), trainer.schedule.lr
+        trainer.update()
+        if not before.any():
+            return
+        share = float((_flat_weights(trainer) - before).norm() / before.norm())
+        change = f"At a rate of {rate:g}, one update changes the weights by {share:.2g}"
+        # A handful of weights, as in a linear model, may rightly double in one update.
+        if not share <= (1 if len(before) > 100 else 10):
+            evidence = f"{change} of their size: the rate is too high."
+            yield Finding("fault", "optimizer.lr", evidence, "`truestep lr-find` suggests one.")
+        elif share < 3e-5:
+            severity: Severity = "fault" if share < 3e-6 else "warning"
+            evidence = f"{change} of their size: the rate is too low."
+            fix = "Raise it, or trainer.clip_norm; `truestep lr-find` suggests a rate."
+            yield Finding(severity, "optimizer.lr", evidence, fix)
+
+
+def _flat_weights(trainer: Trainer) -> Tensor:
+    return torch.cat([p.detach().flatten().cpu() for p in trainer.model.trainable.values()])
+
+
+def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
+    stages = {
+        "the data": "examples",
+        "the model's constructor": "first weights",
+        "training": "trained weights",
+    }
+    runs = []
+    for _ in range(2):
+        with new_trainer() as trainer, suppress(Diverged):
+            examples = [(one.inputs, one.targets) for one in trainer.loader.take().micro_batches]
+            trainer.loader.close()
+            runs.append([examples, _flat_weights(trainer)])
+            for _ in range(UPDATES):
+                trainer.update()
+            runs[-1].append(_flat_weights(trainer))
+    for (place, what), first, second in zip(stages.items(), *runs, strict=False):
+        if all(map(are_equal, tensors_in(first), tensors_in(second))):
+            continue
+        on_gpu = place == "training" and trainer.model.ranks.device.type != "cpu"
+        if on_gpu and not torch.are_deterministic_algorithms_enabled():
+            evidence = "Two identical short runs differ, as is usual on a GPU."
+            yield Finding("warning", place, evidence, "trainer.deterministic=true ends that.")
+        else:
+            yield Finding(
+                "fault",
+                place,
+                f"Two identical short runs differ, first in their {what}.",
+                "Draw from the global generators of torch, NumPy or Python, which truestep seeds, "
+                "and not from default_rng(), the clock or a set's order.",
+            )
+        return
+
+
+def can_overfit(probe: Probe) -> Iterator[Finding]:
+    """Two examples, which even a linear model or a head on a frozen backbone can fit."""
+    if hooks_of(probe.task).phases:
+        yield Finding("untested", "the model", "Its phases have no one loss to bring down.", "")
+        return
+    ids = _unlike_pair(probe)
+    reached = math.inf
+    for rate in (3e-3, 5e-2):
+        with probe.sandbox(training=False), torch.enable_grad():
+            batches = [probe.fetch(part) for part in ids.split(probe.largest_micro_batch)]
+            trainable = [p for p in probe.model.parameters() if p.requires_grad]
+            optimizer = torch.optim.Adam(trainable, rate)
+            for module in probe.model.modules():  # cuDNN refuses their backward under eval()
+                module.training = isinstance(module, torch.nn.RNNBase)
+            for update in range(OVERFIT_UPDATES):
+                sums = [probe.summed_loss(batch) for batch in batches]
+                weight = float(sum(probe.task.weight(batch) for batch in batches))
+                loss = torch.stack(sums).sum() / max(1e-12, weight)
+                if update == 0:
+                    goal = _goal(probe, probe.fetch(ids), loss.item())
+                if (reached := min(reached, loss.item())) <= goal:
+                    return
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    yield Finding(
+        "fault" if isinstance(probe.task, CrossEntropy | Regression) else "warning",
+        "the model",
+        "It can't overfit one batch of two examples: "
+        f"the loss stops at {reached:.3g}, not below {goal:.3g}.",
+        "Check that the output depends on the input, and that no last activation bounds it.",
+    )
+
+
+def _unlike_pair(probe: Probe) -> Tensor:
+    ids = probe.spread_ids(64)
+    batch = probe.data.splits["train"].fetch(ids, 0)
+    inputs, targets = _as_rows(batch.inputs, ids), _as_rows(batch.targets, ids)
+    gap = torch.cdist(targets, targets)
+    apart = torch.cdist(inputs, inputs) * (gap if isinstance(probe.task, Regression) else gap > 0)
+    return ids[list(divmod(int(apart.argmax()), len(ids)))]
+
+
+def _as_rows(part: object, ids: Tensor) -> Tensor:
+    """Its first tensor with a row for each example; failing that, the examples' numbers."""
+    rows = (t for t in tensors_in(part) if t.shape[:1] == ids.shape and not t.is_complex())
+    return next(rows, ids).reshape(len(ids), -1).cpu().double().nan_to_num()
+
+
+def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Finding]:
+    """A language model that can read its targets learns to do so within a few updates."""
+    if label_shift(probe.batch()) is None:
+        return
+    with new_trainer() as trainer, suppress(Diverged):
+        deadline = time.monotonic() + LONGEST_TRAINING
+        while trainer.history.step < OVERFIT_UPDATES and time.monotonic() < deadline:
+            trainer.update()
+        yield from loss_is_not_too_good(
+            replace(probe, model=trainer.model.module, task=trainer.task)
+        )
+
+
+def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
+    """Half of what the best answer gives that ignores the input, where that is known."""
+    if (
+        isinstance(probe.task, CrossEntropy)
+        and batch.targets.numel() == 2
+        and probe.task.soft_axis is None
+    ):
+        examples = [probe.fetch(example) for example in batch.ids.split(1)]
+        weights = torch.tensor([float(probe.task.weight(example)) for example in examples])
+        entropy = float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum())
+        return entropy / 2 or first_loss
+    if isinstance(probe.task, CrossEntropy) and probe.task.soft_axis is None:
+        return first_loss / 2
+    if isinstance(probe.task, Regression):
+        middle = batch.targets.float().mean(0).expand_as(batch.targets)
+        return (
+            float(summed(probe.task.loss(middle, batch))[0] / probe.task.weight(batch)) / 2
+            or first_loss
+        )
+    return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near

@@ -1,0 +1,151 @@
+"""Initialising weights, with the gain that suits each layer's activation."""
+
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from truestep.errors import UsageError
+from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
+from truestep.storage.state_dicts import (
+    Versions,
+    load_weights,
+    matching,
+    versions_in,
+    with_versions,
+)
+from truestep.utils.console import table_text
+
+WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.PReLU)
+
+
+def initialise(model: nn.Module, scheme: str) -> None:
+    """`kaiming`, `xavier` or `orthogonal` for linear and convolution layers; biases become 0."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the bits of an orthogonal start depend on the threads
+    for layer, gain in _gains(model).items():
+        if scheme == "kaiming":
+            nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
+        elif scheme == "xavier":
+            nn.init.xavier_uniform_(layer.weight, gain)
+        else:
+            # Into a copy, since it needs a contiguous tensor and channels-last weights aren't.
+            weight = nn.init.orthogonal_(layer.weight.new_empty(layer.weight.shape), gain)
+            layer.weight.data.copy_(weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+    torch.set_num_threads(threads)
+
+
+def _gains(model: nn.Module) -> dict[nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d, float]:
+    """A layer's activation is the first that is registered after it and before the next layer."""
+    gains, waiting = {}, None
+    for _, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, WEIGHTED):
+            gains[module], waiting = 1.0, module
+        elif waiting is not None and (gain := _gain_of(module)) is not None:
+            gains[waiting], waiting = gain, None
+    return gains
+
+
+def _gain_of(module: nn.Module) -> float | None:
+    if isinstance(module, nn.LeakyReLU):
+        return nn.init.calculate_gain("leaky_relu", module.negative_slope)
+    if isinstance(module, RECTIFIERS):
+        return nn.init.calculate_gain("relu")
+    return nn.init.calculate_gain("tanh") if isinstance(module, nn.Tanh) else None
+
+
+log = logging.getLogger(__name__)
+
+
+def load_initial_weights(
+    model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
+) -> None:
+    """`source` is a run, a checkpoint or a file of weights. With `partial`, misfits are skipped."""
+    exported = list(source.glob("*.safetensors"))
+    file = exported[0] if len(exported) == 1 else find_checkpoint(source)
+    content = _read_safetensors(file) if file.suffix == ".safetensors" else read_checkpoint(file)
+    own = model.state_dict()
+    given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
+    given |= matching(own, content.get("left_out", {}))
+    given |= _tied(model, given)
+    fitting = {k: v for k, v in given.items() if k in own and _shape(v) == _shape(own[k])}
+    if misfits := [key for key in own | given if key not in fitting]:
+        table = _table_of(misfits, own, given)
+        refusal = f"init_from: the weights in {file} don't fit.\n{table}\n"
+        if not fitting:
+            raise UsageError(f"{refusal}None fits.")
+        if not partial:
+            raise UsageError(f"{refusal}Add init_partial=true to load the {len(fitting)} that fit.")
+        log.info(f"init_from: these keys are not loaded.\n{table}")
+    load_weights(model, with_versions(fitting, _versions(content, own)), strict=False)
+    log.info(f"Starting from {len(fitting)} tensors in {file}.")
+    if not misfits and content.get("label_map") not in (None, labels):
+        log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
+
+
+def _read_safetensors(file: Path) -> dict[str, Any]:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise UsageError(
+            f"init_from: {file} is damaged, or no safetensors file ({error})."
+        ) from None
+
+
+def _tied(model: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
+    """A safetensors file holds a shared weight under one of its names."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    values = {weight: given[name] for name, weight in named.items() if name in given}
+    return {name: values[w] for name, w in named.items() if w in values and name not in given}
+
+
+def _weights_in(content: dict[str, Any]) -> dict[str, Any]:
+    if "model_state_dict" in content:
+        return scored_weights(content)
+    for key in ("state_dict", "model"):  # as other trainers save them
+        if isinstance(content.get(key), dict):
+            return content[key]
+    return content
+
+
+def _versions(content: dict[str, Any], own: dict[str, Any]) -> Versions | None:
+    """The file's, under the model's own names. Another program's file may have none."""
+    if (theirs := versions_in(_weights_in(content))) is None:
+        return None if "format_version" in content else {}
+    prefixes = {f"{name}.".lstrip("."): None for name in versions_in(own) or ()}
+    return {
+        _own_key(f"{name}.".lstrip("."), prefixes).removesuffix("."): entry
+        for name, entry in theirs.items()
+    }
+
+
+def _table_of(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) -> str:
+    rows = []
+    for key in misfits:
+        problem = "mis-shaped" if key in own else "unexpected"
+        if key not in given:
+            problem = "missing"
+        rows.append([key, problem, _shape(own.get(key)), _shape(given.get(key))])
+    return table_text(["key", "problem", "in the model", "in the file"], rows, most=40)
+
+
+def _own_key(key: str, own: dict[str, Any]) -> str:
+    """Without the prefixes of DDP and torch.compile, unless the model itself has such a name."""
+    key = key if key in own else re.sub(r"(^|(?<=\.))_orig_mod\.", "", key)
+    while key not in own and key.startswith("module."):
+        key = key.removeprefix("module.")
+    with_adapter = re.sub(r"\.(\w+)$", r".default.\1", key)  # peft's files leave its name out
+    return with_adapter if key not in own and with_adapter in own else key
+
+
+def _shape(value: Any) -> str:
+    return str(list(value.shape)) if isinstance(value, Tensor) else ""

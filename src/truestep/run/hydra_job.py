@@ -1,0 +1,221 @@
+"""Running a job as Hydra does: with `HydraConfig`, callbacks, logging and `hydra.job`'s settings.
+
+A single run, a resumed one and a trial under any launcher all come through here.
+"""
+
+import copy
+import logging
+import math
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra import version
+from hydra.conf import HydraConf
+from hydra.core import utils
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from truestep.config.compose import Composer, keeping_root_logger
+from truestep.config.hydra_internals import Callbacks
+from truestep.config.interpolation import escaped, place, relative_to
+from truestep.errors import UsageError
+from truestep.run.job import Job
+from truestep.storage.code.code_copy import saved_code
+from truestep.storage.code.importing import running
+from truestep.storage.files import made_if_used
+from truestep.storage.run_folder import RunFolder
+from truestep.utils.environment import importing_for_good, is_main_rank
+from truestep.utils.keys import flatten
+from truestep.utils.signals import StopRequest
+from truestep.utils.user_code import importable_from
+
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
+
+OF_ONE_TRIAL = {
+    "job": ("id", "num", "override_dirname"),
+    "overrides": ("task",),
+    "runtime": ("output_dir",),
+    "sweep": ("subdir",),
+}
+
+
+def make_job(
+    composer: Composer,
+    composed: DictConfig,
+    folder: Path,
+    known: "Config | None" = None,
+    **fields: Any,
+) -> Job:
+    """`known` is its config, where that is the same in any folder."""
+    place(composed, folder)
+    config, incidental = (known, []) if known else composer.settled(composed, folder)
+    hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
+    if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
+        raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
+    asks_for_saved = config.code == "saved" and "code" not in fields
+    if asks_for_saved and RunFolder(folder).has_trained():  # a new run has only one code
+        fields["code"] = saved_code(folder)
+    config.code = None  # it is said for one start, and never saved
+    hydra["job"]["chdir"] = bool(composed.hydra.job.chdir)
+    flat = flatten(config.plain())
+    templates = {key: relative_to(folder, flat[key]) for key in incidental}
+    return Job(config, folder, hydra=hydra, incidental=templates, **fields)
+
+
+def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
+    """Returns the run's summary. A failure is raised, after the callbacks have seen it."""
+    # Only now, so that a mistyped key need not wait for it.
+    with importing_for_good(is_first := "truestep.run.runner" not in sys.modules):
+        import torch
+
+        from truestep.run.runner import run_job
+
+        if is_first:
+            torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
+
+    if _needs_no_hydra(job):
+        with made_if_used(job.folder):
+            return run_job(job, stop)
+
+    outcomes: list[Any] = []
+
+    def task_function(_config: DictConfig) -> float:
+        _fix_logging(config.hydra)
+        try:
+            outcomes.append(run_job(job, stop))
+        except Exception as error:  # Hydra would put a line of its own before the message
+            outcomes.append(error)
+            raise
+        return objective(job, outcomes[0])
+
+    config = _hydra_config(job.config.plain(), job.hydra, job.folder)
+    # Hydra makes the folder, even for a refusal.
+    with made_if_used(job.folder), keeping_root_logger(), running(job.code):
+        callbacks = job.callbacks or _callbacks(config, job.directory)
+        names = {"config": config, "config_name": config.hydra.job.config_name}
+        if job.sweep is None:
+            callbacks.on_run_start(**names)
+        context = HydraContext(None, callbacks)  # type: ignore[arg-type]  # nothing is composed
+        result = utils.run_job(task_function, config, "hydra.run.dir", None, context)
+        if job.sweep is None:
+            callbacks.on_run_end(**names, job_return=result)
+    if isinstance(outcomes[0], Exception):
+        raise outcomes.pop()
+    return outcomes[0]
+
+
+def _needs_no_hydra(job: Job) -> bool:
+    """Whether nothing in this trial could notice Hydra's job, which copies the config thrice."""
+    hydra = job.hydra
+    if job.sweep is None or job.config.custom_options():
+        return False
+    settings = [hydra[key] for key in ("callbacks", "verbose", "output_subdir")]
+    logging_config = {key: value for key, value in hydra["job_logging"].items() if key != "version"}
+    return not any([*settings, *logging_config.values(), job.chdir, hydra["job"]["env_set"]])
+
+
+def objective(job: Job, summary: Mapping[str, Any]) -> float:
+    """What a job returns to Hydra: its monitored metric, or the worst value if it has none."""
+    trainer = job.config.trainer
+    if trainer.monitor is None:
+        return math.nan
+    score = (summary.get("best") or {}).get(trainer.monitor)
+    if summary["status"] == "finished" and score is not None and not math.isnan(score):
+        return score
+    return math.inf if trainer.chosen_monitor_mode() == "min" else -math.inf
+
+
+@contextmanager
+def as_in_job(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> Iterator[None]:
+    """The `HydraConfig` and environment of a run, for commands that only build its parts."""
+    config = _hydra_config(plain, hydra, folder)
+    HydraConfig.instance().set_config(config)
+    try:
+        with utils.env_override(config.hydra.job.env_set):
+            yield
+    finally:
+        HydraConfig.instance().cfg = None
+
+
+def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
+    """Own code that asked `HydraConfig` in training will ask again when it is rebuilt."""
+    try:
+        folder = RunFolder.open(run)
+        return as_in_job(folder.config(), folder.record().get("hydra", {}), folder.path)
+    except UsageError:  # a checkpoint alone is enough to rebuild it
+        return nullcontext()
+
+
+@contextmanager
+def rehearsing(job: Job) -> Iterator[None]:
+    """Own code finds all as in this job. Its folder stays only if something is written there."""
+    with ExitStack() as stack:
+        for folder in reversed([job.folder, *job.folder.parents]):
+            stack.enter_context(made_if_used(folder))
+        stack.enter_context(as_in_job(job.config.plain(), job.hydra, job.folder))
+        if job.chdir:
+            stack.enter_context(importable_from(job.directory))
+            stack.callback(os.chdir, job.directory)
+            os.chdir(job.folder)
+        yield
+
+
+def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> DictConfig:
+    if not OmegaConf.has_resolver("hydra"):  # in a launcher's worker, which composes nothing
+        version.setbase("1.3")
+        utils.setup_globals()
+    shared, own = _split_off_trial(hydra)
+    config = pickle.loads(_packed_hydra_node(pickle.dumps(shared)))
+    with open_dict(node := config.hydra):
+        node.merge_with(own)
+    node.run.dir = node.runtime.output_dir = escaped(str(folder))
+    if not is_main_rank():  # or the ranks would overwrite each other's files
+        node.output_subdir = None
+    config.update(escaped(dict(plain)))
+    utils.JobRuntime().set("name", config.hydra.job.get("name", "truestep"))
+    return config
+
+
+def _split_off_trial(hydra: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a sweep's trials have in common, and the rest."""
+    shared, own = copy.deepcopy(dict(hydra)), {}
+    for section, keys in OF_ONE_TRIAL.items():
+        values = shared.get(section, {})
+        own[section] = {key: values.pop(key) for key in keys if key in values}
+    return shared, own
+
+
+@lru_cache(maxsize=8)
+def _packed_hydra_node(settings: bytes) -> bytes:
+    """Making one takes several times as long as unpickling it."""
+    node = OmegaConf.structured(HydraConf)
+    with open_dict(node):  # as Hydra composes it
+        del node.defaults
+        node.merge_with(pickle.loads(settings))
+    return pickle.dumps(OmegaConf.create({"hydra": node}))
+
+
+def _callbacks(config: DictConfig, directory: Path) -> Callbacks:
+    try:
+        with importable_from(directory):
+            return Callbacks(config)
+    except HydraException as error:
+        raise UsageError(f"hydra.callbacks: {error}") from error
+
+
+def _fix_logging(hydra: DictConfig) -> None:
+    if hydra.verbose and hydra.job_logging.get("root") is None:  # there would be no handler
+        utils.simple_stdout_log_config(logging.DEBUG if hydra.verbose is True else logging.INFO)
+    # A logging config disables the existing loggers by default, and a run would lose its warnings.
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] == "truestep":
+            logging.getLogger(name).disabled = False

@@ -1,0 +1,200 @@
+"""The user's source files as they were at one moment, and their place in a run or a sweep.
+
+The first copy is `code/`. If a later start went on with other code, that is `code-2/`, and so on.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import yaml
+
+from truestep.errors import UsageError
+from truestep.storage import files
+from truestep.storage.code.meaning import meaning_of
+from truestep.storage.code.own_source import PACKAGE, OwnEdits, own_edits
+from truestep.storage.migrate import FORMAT_VERSION
+from truestep.storage.run_folder import RunFolder, read_versioned
+
+MANIFEST, OWN_DIFF = "code.json", "truestep.diff"
+CONFIGS = "conf"  # the folder in a copy that holds config files, from wherever they came
+BY_PATH = "by-path"  # and that for files which are loaded by their path, and not imported
+
+
+class SourceFile(NamedTuple):
+    origin: str  # where it was, as an absolute path
+    content: bytes
+
+
+@dataclass(frozen=True)
+class CodeCopy:
+    files: Mapping[str, SourceFile]  # a module stands where it would be imported from
+    own: OwnEdits = field(default_factory=own_edits)
+    left_out: tuple[str, ...] = ()  # for their size
+    folder: Path | None = None  # where it is kept
+    unused: frozenset[str] = frozenset()  # in a trial's copy: files that only other trials need
+
+    def extended(self, other: "CodeCopy") -> "CodeCopy":
+        """With those files of the other that it lacks."""
+        left_out = {*self.left_out, *other.left_out} - {*self.files, *other.files}
+        return replace(self, files={**other.files, **self.files}, left_out=tuple(sorted(left_out)))
+
+    def differing_files(self, other: "CodeCopy") -> list[str]:
+        """Those that both have, and that say something else."""
+        shared = sorted(self.files.keys() & other.files.keys())
+        return [name for name in shared if self._meaning(name) != other._meaning(name)]
+
+    def _meaning(self, name: str) -> str:
+        return meaning_of(name, self.files[name].content)
+
+    def write(self, folder: Path) -> None:
+        """The manifest comes last, so that a copy is whole if it has one."""
+        contents = {name: file.content for name, file in self.files.items()}
+        if self.own.diff:
+            contents[OWN_DIFF] = self.own.diff.encode()
+        listed = {
+            name: {
+                "origin": file.origin,
+                "meaning": self._meaning(name),
+                "without_seeds": meaning_of(name, file.content, with_seeds=False),
+                "used": name not in self.unused,
+            }
+            for name, file in sorted(self.files.items())
+        }
+        own = {"commit": self.own.commit, "edited": self.own.meanings, "digest": self.own.digest}
+        manifest = {"files": listed, "left_out": self.left_out, "truestep": own}
+        text = files.strict_json({"format_version": FORMAT_VERSION, **manifest}, indent=2)
+        for name, content in (contents | {MANIFEST: f"{text}\n".encode()}).items():
+            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
+                with files.atomic_write(folder / name, durable=name == MANIFEST) as file:
+                    file.write(content)
+
+
+def module_name(name_in_copy: str) -> str:
+    return name_in_copy.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def copies_in(owner: Path) -> list[Path]:
+    """Of a run or a sweep, the oldest first. Those of a release before copies have none."""
+    found: list[Path] = []
+    while ((folder := _numbered(owner, len(found) + 1)) / MANIFEST).is_file():
+        found.append(folder)
+    return found
+
+
+def next_copy_in(owner: Path) -> Path:
+    return _numbered(owner, len(copies_in(owner)) + 1)
+
+
+def _numbered(owner: Path, number: int) -> Path:
+    return owner / ("code" if number == 1 else f"code-{number}")
+
+
+def remove_copies(owner: Path) -> None:
+    for folder in reversed(copies_in(owner)):
+        (folder / MANIFEST).unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_copy(folder: Path) -> CodeCopy:
+    manifest = read_versioned(folder / MANIFEST)
+    try:
+        names = [PurePosixPath(name) for name in manifest["files"]]
+        if any(name.is_absolute() or ".." in name.parts for name in names):
+            raise ValueError("a file lies outside it")
+        sources = {
+            name: SourceFile(entry["origin"], (folder / name).read_bytes())
+            for name, entry in manifest["files"].items()
+        }
+        diff = (folder / OWN_DIFF).read_text("utf-8") if (folder / OWN_DIFF).exists() else ""
+        about = manifest["truestep"]
+        own = OwnEdits(about["commit"], diff, about["edited"], about.get("digest"))
+        unused = {name for name, entry in manifest["files"].items() if not entry.get("used", True)}
+        return CodeCopy(sources, own, tuple(manifest["left_out"]), folder, frozenset(unused))
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"The copy of the code in {folder} is damaged ({error!r}). "
+            "Remove that folder to go on with the current code."
+        ) from error
+
+
+def latest_copy(owner: Path) -> CodeCopy | None:
+    folders = copies_in(owner)
+    return read_copy(folders[-1]) if folders else None
+
+
+def copy_behind(run: Path, step: float) -> CodeCopy | None:
+    """The one that made the checkpoint of this step."""
+    starts = RunFolder(run).record().get("starts", [])
+    names = [start.get("code") for start in starts if start["step"] < step]
+    found = [folder for folder in copies_in(run) if names and folder.name == names[-1]]
+    return read_copy(found[0]) if found else latest_copy(run)
+
+
+def saved_code(folder: Path, step: float = math.inf) -> CodeCopy:
+    """For when it was asked for."""
+    if (copy := copy_behind(folder, step)) is None:
+        raise UsageError(
+            f"{folder} has no copy of its code, so there is no saved code to run. "
+            "Its run.json names the git commit, if there was one."
+        )
+    return copy
+
+
+def saved_options(owner: Path) -> Path | None:
+    """The folder with the config files of the latest copy."""
+    folders = [copy / CONFIGS for copy in copies_in(owner)[-1:]]
+    return next(filter(Path.is_dir, folders), None)
+
+
+def manifests_in(owner: Path) -> list[dict[str, Any]]:
+    return [files.read_json(folder / MANIFEST) for folder in copies_in(owner)]
+
+
+BUILT_IN = (PACKAGE / "conf", PACKAGE.parents[1] / "conf")
+
+
+def config_files(hydra: Mapping[str, Any]) -> CodeCopy:
+    """`hydra` is Hydra's own node, as plain values."""
+    runtime = hydra.get("runtime", {})
+    sources = [one for one in runtime.get("config_sources") or () if one["schema"] == "file"]
+    folders = [Path(source["path"]) for source in sources]
+    waiting = [f"{group.partition('@')[0]}/{name}" for group, name in _choices(runtime)]
+    waiting.append(str(hydra.get("job", {}).get("config_name")))
+    found: dict[str, SourceFile] = {}
+    while waiting:
+        name = PurePosixPath(waiting.pop().removesuffix(".yaml") + ".yaml")
+        folder = next((folder for folder in folders if (folder / name).is_file()), None)
+        is_visible = not any(part.startswith(".") for part in name.parts)
+        if folder is None or folder in BUILT_IN or not is_visible or f"{CONFIGS}/{name}" in found:
+            continue
+        if (folder / name).stat().st_size <= MOST_BYTES:
+            content = (folder / name).read_bytes()
+            found[f"{CONFIGS}/{name}"] = SourceFile(str(folder / name), content)
+            waiting += _included_by(name, content)
+    return CodeCopy(found)
+
+
+def _choices(runtime: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(group, name) for group, name in runtime.get("choices", {}).items() if name]
+
+
+def _included_by(name: PurePosixPath, content: bytes) -> Iterator[str]:
+    """The entries of its defaults list that Hydra doesn't count among the choices."""
+    with suppress(yaml.YAMLError, AttributeError):
+        for entry in yaml.safe_load(content).get("defaults") or ():
+            lists = entry.items() if isinstance(entry, dict) else ()
+            paths = [f"{g.split()[-1].partition('@')[0]}/{o}" for g, v in lists for o in _all(v)]
+            for path in [entry.partition("@")[0]] if isinstance(entry, str) else paths:
+                yield str(name.parent / path).lstrip("/")
+
+
+def _all(options: Any) -> list[Any]:
+    return options if isinstance(options, list) else []
+
+
+MOST_BYTES = 5 * 2**20

@@ -1,0 +1,239 @@
+"""Finding the user's modules that a config leads to, by reading them. None is imported."""
+
+import ast
+import os
+import re
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truestep.storage.code.code_copy import BY_PATH, MOST_BYTES, CodeCopy, SourceFile
+from truestep.storage.code.meaning import parsed
+
+OURS = ("truestep", "hydra_plugins")
+STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
+DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
+IMPORTS_BY_NAME = {"import_module", "__import__", "get_object", "get_class", "get_method"}
+LOADS_BY_PATH = {"spec_from_file_location", "SourceFileLoader", "load_source", "run_path", "exec"}
+COMPUTED_IMPORT, LOADING_BY_PATH = "<a name that is computed>", "<a file is loaded by its path>"
+
+
+class Module(NamedTuple):
+    name: str
+    path: Path
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.name == "__init__.py"
+
+    @property
+    def package(self) -> str:
+        return self.name if self.is_package else self.name.rpartition(".")[0]
+
+    @property
+    def name_in_copy(self) -> str:
+        if self.name == BY_PATH:
+            is_near = self.path.is_relative_to(Path.cwd())
+            return f"{BY_PATH}/{self.path.relative_to(Path.cwd() if is_near else self.path.anchor)}"
+        if self.name == "__main__":
+            return self.path.name
+        return self.name.replace(".", "/") + ("/__init__.py" if self.is_package else ".py")
+
+
+def dotted_names(value: Any) -> Iterator[str]:
+    """Text in a config that may name code: a `_target_`, a collate function, any argument."""
+    if isinstance(value, str) and (DOTTED_NAME.fullmatch(value) or value.endswith(".py")):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from dotted_names(item)
+
+
+def collect(names: Iterable[str], imported: Iterable[str] = ()) -> CodeCopy:
+    """The modules on the way to these names, and all that they import, the nearest first.
+
+    `imported` names modules that are in `sys.modules`.
+    """
+    names = list(dict.fromkeys(names))
+    waiting = deque(module for name in names for module in modules_along(name))
+    waiting += filter(None, map(_imported, imported))
+    sources: dict[str, SourceFile] = {}
+    left_out: list[str] = []
+    room = MOST_BYTES
+    while waiting:
+        module = waiting.popleft()
+        name = module.name_in_copy
+        if name in sources or name in left_out or not module.path.is_file():
+            continue
+        if module.path.stat().st_size > room:
+            left_out.append(name)
+            continue
+        sources[name] = SourceFile(str(module.path), content := module.path.read_bytes())
+        room -= len(content)
+        waiting += _imported_by(module, content)
+        waiting += _loaded_by(module, content, names)
+    return CodeCopy(sources, left_out=tuple(left_out))
+
+
+def modules_along(name: str, folders: Iterable[Path] = ()) -> Iterator[Module]:
+    """For `a.b.C`, the user's files of `a` and `a.b`. `folders` stand in for the import path."""
+    parts, folders = name.split("."), list(folders)
+    if not folders:
+        top, folders = _top_level(parts[0])
+        yield from top
+        parts, name = parts[1:], parts[0]
+    else:
+        name = ""
+    for part in parts:
+        name = f"{name}.{part}".lstrip(".")
+        files = [f for at in folders for f in (at / part / "__init__.py", at / f"{part}.py")]
+        found = next(filter(Path.is_file, files), None)
+        if found:
+            yield Module(name, found)
+        folders = [folder / part for folder in folders if (folder / part).is_dir()]
+
+
+def _top_level(name: str) -> tuple[list[Module], list[Path]]:
+    """Its file, if it has one, and the folders of its submodules."""
+    if name == "__main__":
+        return list(filter(None, [_imported(name)])), []
+    try:
+        spec = None if name in OURS else find_spec(name)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None:
+        return [], []
+    file = Path(spec.origin).absolute() if spec.origin and spec.origin.endswith(".py") else None
+    folders = [Path(folder).absolute() for folder in spec.submodule_search_locations or ()]
+    own = [Module(name, file)] if file and _is_users(file) else []
+    return own, list(filter(_is_users, folders))
+
+
+def _imported(name: str) -> Module | None:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] in OURS:
+        return None
+    return _module_in(name, file)
+
+
+@cache  # each trial of a sweep asks about every module
+def _module_in(name: str, file: str) -> Module | None:
+    is_named = all(part.isidentifier() for part in name.split("."))
+    is_visible = Path(file).is_absolute() or name == "__main__"
+    is_visible &= not Path(file).name.startswith(".")
+    path = Path(file).absolute()
+    return Module(name, path) if is_named and is_visible and _is_users(path) else None
+
+
+def is_users_module(name: str | None) -> bool:
+    return name == "__main__" or _imported(name or "") is not None
+
+
+def _is_users(path: Path) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_generated = path.name == "_remote_module_non_scriptable.py"  # by torch 2.9, on import
+    return not (is_installed or is_generated or path.is_relative_to(STANDARD_LIBRARY))
+
+
+def checkout_of(run: Path, began: Path, config: Mapping[str, Any]) -> Path:
+    """Where a run's current code is: where it began, unless it was copied here with that code."""
+    here, run = Path.cwd(), run.resolve()
+    if run.is_relative_to(began) or not run.is_relative_to(here):
+        return began
+    own = [name for name in dotted_names(config) if any(modules_along(name, [began]))]
+    return here if own and all(any(modules_along(name, [here])) for name in own) else began
+
+
+def _loaded_by(module: Module, content: bytes, in_config: list[str]) -> Iterator[Module]:
+    """The files that a module which loads by path may mean, by its own words and the config's."""
+    _, words = _scan(content, module.package)
+    if LOADING_BY_PATH not in words:
+        return
+    texts = [text for text in sorted({*words, *in_config}) if re.fullmatch(r"[^\0\n]{1,255}", text)]
+    bases = list(dict.fromkeys([Path.cwd(), module.path.parent]))
+    # Path.is_dir raises for a name that is too long.
+    inner = [b / t.strip("/") for b in bases for t in texts if os.path.isdir(b / t.strip("/"))]  # noqa: PTH112
+    inner = [folder for folder in inner if folder not in bases and ".." not in folder.parts]
+    for folder in dict.fromkeys([*bases, *inner]):
+        named = [folder / text for text in texts if text.endswith(".py")]
+        if not {".py", "*.py"}.isdisjoint(words):  # a name that is computed
+            named += sorted(folder.glob("*.py")) if folder in inner or not inner else []
+        for path in (Path(os.path.normpath(path)) for path in named):
+            is_visible = not path.name.startswith(".") and _is_users(path)
+            if is_visible and path != module.path and os.path.isfile(path):  # noqa: PTH113
+                yield Module(BY_PATH, path)
+
+
+def _imported_by(module: Module, content: bytes) -> Iterator[Module]:
+    names, words = _scan(content, package := module.package)
+    folder = module.path.parent
+    for name in names:
+        found = list(modules_along(name))
+        if not found and "sys.path" in words and not _is_importable(name):
+            found = _near(folder, name)
+        yield from found
+    if COMPUTED_IMPORT in words:  # any of its neighbours may be meant
+        for path in sorted([*folder.glob("*.py"), *folder.glob("*/*.py")]):
+            parts = [package, *path.relative_to(folder).with_suffix("").parts]
+            is_near = len(parts) == 2 or (path.parent / "__init__.py").exists() or parts[1] in words
+            if is_near and all(part.isidentifier() for part in parts[1:]):
+                yield from modules_along(".".join(filter(None, parts)).removesuffix(".__init__"))
+
+
+def _is_importable(name: str) -> bool:
+    with suppress(ImportError, ValueError):
+        return find_spec(name.partition(".")[0]) is not None
+    return True
+
+
+def _near(folder: Path, name: str) -> list[Module]:
+    """For a file that adds to `sys.path`: the one module of this name in a folder beside it."""
+    places = [folder.parent]
+    with suppress(OSError):
+        places += [path for around in (folder, folder.parent) for path in around.iterdir()]
+    visible = [place for place in places if not place.name.startswith(".") and place.is_dir()]
+    found: list[list[Module]] = []
+    for place in visible:
+        with suppress(OSError):  # someone else's folder
+            found += filter(None, [list(modules_along(name, [place]))])
+    return found[0] if len(found) == 1 else []
+
+
+@lru_cache(maxsize=1024)
+def _scan(content: bytes, package: str) -> tuple[list[str], set[str]]:
+    """The names that it imports, in functions too, and words that hint at further ones."""
+    try:
+        tree = parsed(content)
+    except (SyntaxError, ValueError, RecursionError):  # importing it will say so
+        return [], set()
+    names, words = [], set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):  # beyond the top of its package
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and _called(node) in IMPORTS_BY_NAME:
+            first = node.args[0] if node.args else None
+            if isinstance(first, ast.Constant) and not str(first.value).startswith("."):
+                names.append(str(first.value))
+            else:
+                words.add(COMPUTED_IMPORT)
+        elif isinstance(node, ast.Call) and _called(node) in LOADS_BY_PATH:
+            words.add(LOADING_BY_PATH)
+        elif isinstance(node, ast.Attribute):
+            words.add(f"{getattr(node.value, 'id', '')}.{node.attr}")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words |= {node.value, node.value.partition(".")[0]}
+    return list(dict.fromkeys(names)), words
+
+
+def _called(call: ast.Call) -> str | None:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)

@@ -1,0 +1,157 @@
+"""What a device can do, asked of the device wherever PyTorch allows that."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from truestep.errors import UsageError
+from truestep.utils.environment import local_world_size, usable_cores
+
+
+def ask(device: torch.device, question: str, default: Any = None) -> Any:
+    """The answer of a function in its module, such as `torch.cuda`, if that has the function."""
+    function = getattr(torch.get_device_module(device), question, None)
+    return function(device) if function else default
+
+
+def own_memory(device: torch.device) -> int:
+    """In bytes; 0 if it works in the main memory."""
+    return getattr(ask(device, "get_device_properties"), "total_memory", 0)
+
+
+@cache
+def has_streams(device: torch.device) -> bool:
+    """Whether a copy to it, from pinned memory, can overlap with its work."""
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "current_stream")
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):  # as on MPS
+        return torch.float32
+
+
+log = logging.getLogger(__name__)
+
+NVIDIA_DEVICE = Path("/dev/nvidia0")
+# Below this many multiply-adds per pass, waking another thread costs more than it saves.
+WORK_PER_THREAD = 4_000_000
+THREADS_BESIDE_A_GPU = 4  # they only prepare batches
+
+
+def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    """On CUDA each rank of a machine takes its own GPU."""
+    device = torch.device(_best_device_type(local_ranks) if name == "auto" else name)
+    if device.type == "cpu":
+        if name == "auto" and NVIDIA_DEVICE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            log.warning(f"This machine has an NVIDIA GPU, but the CPU is used. {_other_build()}")
+        return torch.device("cpu")
+    count = torch.get_device_module(device).device_count()
+    if device.index is not None and local_ranks > 1:
+        raise UsageError(f"device={name} would put all ranks on one GPU. Use device=auto.")
+    index = local_rank if device.index is None else device.index
+    if device.index is None and count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
+        index = 0  # SLURM has bound one GPU to each task, which sees only its own
+    if index < count:
+        if device.type == "cuda":
+            _refuse_without_kernels(index)
+        return torch.device(device.type, index)
+    found = f"PyTorch {torch.__version__} sees {count} {device.type} devices here"
+    if local_ranks > 1:
+        raise UsageError(
+            f"{local_ranks} ranks need a GPU each, but {found}. Use device=cpu or fewer ranks."
+        )
+    raise UsageError(f"device={name}, but {found}. Use device=cpu or device=auto.")
+
+
+def _other_build() -> str:
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    return (
+        f"PyTorch {torch.__version__} {build}. https://pytorch.org/get-started has builds for "
+        "other drivers and GPUs; or choose device=cpu."
+    )
+
+
+def _refuse_without_kernels(index: int) -> None:
+    """A GPU that is older than all in the build counts as available, and fails at its first use."""
+    built_for = [
+        int(found[0])
+        for one in torch.cuda.get_arch_list()
+        if (found := re.findall(r"sm_(\d+)", one))
+    ]
+    if not built_for:
+        return
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor < min(built_for):
+        name = torch.cuda.get_device_name(index)
+        raise UsageError(
+            f"There are no kernels for the {name} (sm_{major}{minor}). {_other_build()}"
+        )
+
+
+def _best_device_type(local_ranks: int) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() and local_ranks == 1 else "cpu"
+
+
+def choose_threads(work: int | None, cores: int | None = None, earlier: int | None = None) -> int:
+    """OMP_NUM_THREADS, else the number that the run has had, else one that suits the work.
+
+    `work` is the multiply-adds of one pass, or None if they are not done on the CPU.
+    """
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    # torchrun sets it to 1 by itself, which would leave most cores idle.
+    is_torchruns = stated == "1" and local_world_size() > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    if stated.isdigit() and int(stated) and not is_torchruns:
+        return int(stated)
+    cores = cores or max(1, usable_cores() // local_world_size())
+    if earlier and earlier <= cores:
+        return earlier
+    wanted = THREADS_BESIDE_A_GPU if work is None else work // WORK_PER_THREAD
+    return max(1, min(cores, wanted))
+
+
+@contextmanager
+def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Set torch's process-wide switches for one run, and put them back for the next."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        if deterministic and not torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        switches: list[tuple[object, str, bool]] = [
+            (torch.backends.cudnn, "deterministic", deterministic),
+            (torch.backends.cudnn, "benchmark", not deterministic),
+        ]
+        if device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats with it
+            undo.enter_context(torch.cuda.device(device))
+            allow_tf32(not deterministic, undo)
+        for owner, name, value in switches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def allow_tf32(allowed: bool, undo: ExitStack) -> None:
+    """PyTorch has two sets of switches, and raises if they are mixed. The user's set is used."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    users: list[tuple[Any, list[Any]]] = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]  # type: ignore[attr-defined]
+    for older, newer in users:
+        try:
+            undo.callback(setattr, older, "allow_tf32", older.allow_tf32)
+            older.allow_tf32 = allowed
+        except RuntimeError:
+            for owner in newer:
+                undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                owner.fp32_precision = "tf32" if allowed else "ieee"

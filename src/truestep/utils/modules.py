@@ -1,0 +1,86 @@
+"""Looking at the modules of any model, and replacing how one is called."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep.errors import UsageError, did_you_mean, listed
+
+
+def repeated_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The outermost members of the model's lists of layers that are made of several layers."""
+    blocks = {}
+    is_list = isinstance(model, nn.ModuleList | nn.Sequential)
+    for name, child in model.named_children():
+        callable_whole = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        composite = has_children(child) and has_parameters(child)
+        if is_list and callable_whole and composite:
+            blocks[prefix + name] = child
+        else:
+            blocks |= repeated_blocks(child, f"{prefix}{name}.")
+    return blocks
+
+
+def has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def has_parameters(module: nn.Module, *, recurse: bool = True) -> bool:
+    return next(module.parameters(recurse), None) is not None
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    """Unlike a wrapping module, this keeps the parameters' names."""
+    if "forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+    else:
+        undo.callback(delattr, module, "forward")
+    vars(forward)["__wrapped__"] = module.forward  # for its signature
+    module.forward = forward
+
+
+def set_training(model: nn.Module, kept_in_eval: Iterable[str]) -> None:
+    model.train()
+    for name in kept_in_eval:
+        model.get_submodule(name).eval()
+
+
+def parts_in_eval(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The outermost modules that are in eval(), as from_pretrained or their user left them."""
+    parts: dict[str, nn.Module] = {}
+    for name, child in model.named_children():
+        if child.training:
+            parts |= parts_in_eval(child, f"{prefix}{name}.")
+        elif model.training or has_parameters(child):
+            parts[prefix + name] = child
+    return parts
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    model.train(modes[model])
+    for module, training in modes.items():
+        module.training = training
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return next(floats, torch.float32)
+
+
+def select(pattern: str, names: Collection[str], key: str) -> list[str]:
+    """The names that match a shell-style pattern, or lie in a module that does. Never none."""
+    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    if not found:
+        raise UsageError(
+            f"{key}: the pattern {pattern!r} matches no parameter.{did_you_mean(pattern, names)} "
+            f"There are {listed(list(names), 12)}."
+        )
+    return found

@@ -1,0 +1,150 @@
+"""Noticing that data doesn't come, saying where it is stuck, and getting out of there."""
+
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from truestep.errors import Interrupted
+from truestep.utils.console import say
+from truestep.utils.environment import LIBRARY_FOLDERS
+from truestep.utils.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+# In seconds.
+POLL, WARN_AFTER, GRACE = 0.25, 60.0, 5.0
+WAKE_UP = signal.SIGVTALRM  # which nothing else is likely to use
+
+
+@dataclass
+class _Wait:
+    what: str
+    since: float
+    allowance: float  # beyond the limit
+    has_warned: bool = False
+    verdict: Exception | None = None
+    judged_at: float = math.inf
+
+
+class _WakeUp(BaseException):
+    """No Exception, which a dataset that tries again on errors would swallow."""
+
+
+_current: _Wait | None = None
+_limit = math.inf
+
+
+@contextmanager
+def waiting_for(what: str, *, allowance: float = 0.0) -> Iterator[None]:
+    """Around code that may hang, and that can be left at any point."""
+    global _current
+    outer, wait = _current, _Wait(what, time.monotonic(), allowance)
+    try:
+        _current = wait
+        yield
+    except _WakeUp as wake_up:
+        raise (wait.verdict or wake_up).with_traceback(wake_up.__traceback__) from None
+    finally:
+        _current = outer
+    if wait.verdict:  # the wake-up was swallowed, so what came instead can't be trusted
+        raise wait.verdict
+
+
+def whereabouts() -> str:
+    """Of the main thread: its innermost line outside the libraries, and what it waits for."""
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    own = [one for one in frames if not one.filename.startswith((*LIBRARY_FOLDERS, "<", __file__))]
+    frame = (own or frames)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
+    return f"{wait.what} ({place})" if (wait := _current) else place
+
+
+@contextmanager
+def watching(
+    limit: float, stop: StopRequest | None, before_exit: Callable[[str], object]
+) -> Iterator[None]:
+    """Inside, a wait ends with a TimeoutError after `limit` seconds, or soon after a `stop`."""
+    global _limit
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    _limit, ended = limit, threading.Event()
+    earlier = signal.signal(WAKE_UP, _wake_up)
+    thread = threading.Thread(target=_watch, args=(ended, stop, before_exit), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        signal.signal(WAKE_UP, earlier or signal.SIG_DFL)
+        _limit = math.inf
+
+
+def watch_for_workers() -> Callable[[int], None]:
+    """A DataLoader's `worker_init_fn`."""
+    return partial(_watch_worker, _limit, os.getpid())
+
+
+def _watch_worker(limit: float, parent: int, _number: int) -> None:
+    global _limit, _current
+    _limit, _current = limit, None
+    signal.signal(WAKE_UP, _wake_up)
+    arguments = (threading.Event(), None, lambda reason: None)
+    threading.Thread(target=_watch, args=arguments, daemon=True).start()
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """PyTorch's workers look for their parent only between two batches."""
+    with suppress(ProcessLookupError):
+        first = os.getppid()  # which is not the parent under a fork server
+        while os.getppid() == first:
+            os.kill(parent, 0)
+            time.sleep(4 * POLL)
+    os._exit(1)
+
+
+def _wake_up(*_: object) -> None:
+    if _current and _current.verdict:
+        raise _WakeUp
+
+
+def _watch(
+    ended: threading.Event, stop: StopRequest | None, before_exit: Callable[[str], object]
+) -> None:
+    while not ended.wait(POLL):
+        if (wait := _current) is None:
+            continue
+        if wait.verdict is None:
+            _judge(wait, stop)
+        elif time.monotonic() > wait.judged_at + GRACE:  # in code that Python can't interrupt
+            say(f"{wait.verdict}. It can't be interrupted, so this process ends.", sys.stderr)
+            before_exit(str(wait.verdict))
+            os._exit(1)
+
+
+def _judge(wait: _Wait, stop: StopRequest | None) -> None:
+    seconds = time.monotonic() - wait.since
+    if stop and seconds > GRACE:
+        wait.verdict = Interrupted(f"{stop.interruption()} while stuck in {whereabouts()}")
+    elif seconds > _limit + wait.allowance:
+        wait.verdict = TimeoutError(
+            f"Stuck in {whereabouts()} for {seconds:.0f} s, beyond distributed.timeout_minutes"
+        )
+    elif seconds > WARN_AFTER + wait.allowance and not wait.has_warned:
+        wait.has_warned = True
+        log.warning(f"Stuck in {whereabouts()} for {seconds:.0f} s so far.")
+    if wait.verdict:
+        wait.judged_at = time.monotonic()
+        signal.pthread_kill(threading.main_thread().ident or 0, WAKE_UP)

@@ -1,0 +1,137 @@
+"""Helpers for tensors inside nested containers."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.errors import UsageError
+from truestep.utils.devices import has_streams, widest_float
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Of an object that carries data: a dataclass, a namespace, or anything with `.to()`."""
+    if isinstance(value, type | nn.Module):
+        return {}
+    if is_dataclass(value):
+        return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
+    if isinstance(value, SimpleNamespace) or hasattr(value, "to"):
+        return getattr(value, "__dict__", {})
+    return {}
+
+
+def map_tensors(
+    value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = _is_tensor
+) -> Any:
+    """A copy of `value` with `change` applied to each tensor. Containers keep their types."""
+    if is_leaf(value):
+        return change(value)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = map_tensors(item, change, is_leaf)
+        return mapped
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change, is_leaf) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    if attributes := _attributes(value):
+        value = copy.copy(value)
+        for name, item in attributes.items():
+            object.__setattr__(value, name, map_tensors(item, change, is_leaf))  # frozen ones too
+    return value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+        return
+    if not isinstance(value, Mapping | list | tuple):
+        value = _attributes(value)
+    for item in value.values() if isinstance(value, Mapping) else value:
+        yield from tensors_in(item)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """An object that has its own `.to()` moves itself."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device, non_blocking=has_streams(device))
+        return item.to(device)
+
+    return map_tensors(value, move, is_leaf=lambda item: hasattr(item, "to"))
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Sparse and nested tensors lack most operations."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor that is no more than its bytes."""
+    return type(value) is Tensor and is_dense(value) and not value.is_quantized
+
+
+def all_finite(value: Any) -> bool:
+    return all(bool(t.isfinite().all()) for t in tensors_in(value) if is_dense(t))
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(widest_float(values.device))
+
+
+def precise_sum(values: Tensor) -> Tensor:
+    return values.sum(dtype=widest_float(values.device))
+
+
+def main_output(outputs: Any) -> Tensor:
+    """The logits or predictions in what a model returned."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
+    logits = getattr(outputs, "logits", logits)
+    if isinstance(logits, Tensor):
+        return logits
+    found = list(tensors_in(outputs))
+    if len(found) == 1 or (found and isinstance(outputs, list | tuple)):
+        return found[0]
+    what = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
+    raise UsageError(
+        f"The model returned {what}, and it isn't clear which part is the prediction. Return a "
+        "tensor, a tuple that starts with it or a dict with 'logits', or use task=custom."
+    )
+
+
+def magnitude(value: Any) -> float:
+    """The largest root mean square of the float tensors in it."""
+    floats = [t for t in tensors_in(value) if is_dense(t) and t.is_floating_point() and t.numel()]
+    return max((t.float().square().mean().sqrt().item() for t in floats), default=0.0)
+
+
+def graph_nodes(tensor: Tensor) -> set[Any]:
+    """The operations through which autograd would go back from it."""
+    found, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """NaN equals NaN here."""
+    if a.layout != torch.strided:
+        a, b = a.to_dense(), b.to_dense()
+    return a.shape == b.shape and a.dtype == b.dtype and a.allclose(b, 0, 0, equal_nan=True)
