@@ -12,7 +12,7 @@ from sweep_tasks import Study, studies
 
 from truestep.analysis.ranking import RATE, Ranking, Setting
 from truestep.storage.runs import SweepFolder, Trial
-from truestep.utils.formatting import number
+from truestep.utils.console import number
 
 COMMON = "-m truestep train -m hydra/launcher=parallel device=cpu trainer.threads=1 report=false"
 HEADER = [

@@ -17,17 +17,16 @@ from truestep.data.user_dataset import CustomDataConfig
 from truestep.distributed.process_group import agree_on
 from truestep.errors import UsageError
 from truestep.observer import Observer
-from truestep.run.final_test import load_scored_state
+from truestep.run.finish import load_scored_state
 from truestep.run.given_objects import give, name_of
 from truestep.run.job import Job
-from truestep.run.loaded_run import GivenObjects, LoadedRun
 from truestep.run.runner import run_job
-from truestep.run.saved_run import open_saved_run
+from truestep.run.saved_run import GivenObjects, LoadedRun, open_saved_run
 from truestep.storage.checkpoint_files import read_run_checkpoint
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Task
 from truestep.utils.environment import expanded, is_launched, world_size
-from truestep.utils.metric_names import is_validation
+from truestep.utils.keys import is_validation
 from truestep.utils.signals import catching_signals
 
 _calls = count()

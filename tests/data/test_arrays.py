@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from support import assert_same_run, make_npz
 from truestep.config.schema import parse_config
-from truestep.data import npz
-from truestep.data.images.folder import read_images
-from truestep.data.images.pixels import Augmentation
+from truestep.data import array_files
+from truestep.data.image_folders import read_images
+from truestep.data.pixels import Augmentation
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
 from truestep.run.components import load_data
@@ -90,7 +90,7 @@ def test_bad_arrays_are_named(arrays, words):
 def test_large_arrays_are_mapped_and_give_the_same_run(train, monkeypatch):
     data, _ = make_npz("data.npz")
     in_memory = train(*data, "trainer.epochs=2")
-    monkeypatch.setattr(npz, "MAP_FROM", 1)
+    monkeypatch.setattr(array_files, "MAP_FROM", 1)
     assert isinstance(load("npz", "data.npz").splits["train"].inputs, np.memmap)
     assert_same_run(train(*data, "trainer.epochs=2"), in_memory)
 

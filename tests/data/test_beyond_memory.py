@@ -142,7 +142,7 @@ def test_lazy_splits_and_folds_share_out_every_row_once():
 
 
 def test_a_billion_items_need_no_array(train, resume, at_step, monkeypatch):
-    monkeypatch.setattr("truestep.data.dataset_splits.MOST_HELD_OUT", 50)
+    monkeypatch.setattr("truestep.data.user_dataset.MOST_HELD_OUT", 50)
     monkeypatch.setattr("truestep.data.labels.SAMPLED", 100)
     common = ("data._target_=support.streams.Billion", "model.width=4", "trainer.max_steps=6")
     streams.READS.clear()
@@ -166,7 +166,7 @@ def test_images_on_demand_train_as_those_in_memory(train, resume, at_step, cli, 
     at_step(4)
     began_in_memory = train(*common, expect=75)
 
-    monkeypatch.setattr("truestep.data.images.folder.MOST_HELD", 100)
+    monkeypatch.setattr("truestep.data.image_folders.MOST_HELD", 100)
     assert_same_run(resume(began_in_memory), held)
     at_step(4)
     on_demand = resume(train(*common, expect=75))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from support import assert_same_run, largest_difference
 from truestep.config.schema import parse_config
 from truestep.data.spec import DataRequest, DataSpec
-from truestep.data.text.tokens import Windows, read_new_text, spell
+from truestep.data.tokens import Windows, read_new_text, spell
 from truestep.errors import UsageError
 from truestep.models.gpt import GPT, GPTConfig
 

@@ -31,8 +31,8 @@ from support import (
     twin,
 )
 from support.research import habits  # noqa: F401
-from truestep.adapters import kept_tensors
-from truestep.data.npz import send_by_name
+from truestep.adapters import object_state
+from truestep.data.array_files import send_by_name
 from truestep.engine.loop import Trainer
 from truestep.storage.checkpoint_files import read_checkpoint
 from truestep.storage.state_dicts import load_weights
@@ -55,11 +55,11 @@ class LargestNewTensor(TorchDispatchMode):
 
 @pytest.fixture
 def all_is_large(monkeypatch):
-    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 0)
+    monkeypatch.setattr(object_state, "COPIED_BYTES", 0)
 
 
 def test_a_whole_run_and_its_resume_never_copy_a_large_frozen_weight(monkeypatch):
-    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 2**14)
+    monkeypatch.setattr(object_state, "COPIED_BYTES", 2**14)
     model = nn.Sequential(nn.Linear(3, 256), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 2))
     model[1].requires_grad_(False)
     with LargestNewTensor() as largest:
@@ -118,7 +118,7 @@ def test_a_write_that_cannot_be_put_back_is_named(all_is_large):
 
 
 def test_faults_are_still_found_in_a_large_model(monkeypatch, cli):
-    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 2**10)
+    monkeypatch.setattr(object_state, "COPIED_BYTES", 2**10)
     model = nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 2), nn.Softmax(1))
     with pytest.raises(truestep.UsageError, match="from a softmax"):
         truestep.fit(model, POINTS, settings=QUIET)
@@ -230,7 +230,7 @@ def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, large
 
 
 def test_pictures_cost_a_share_of_the_run(train, monkeypatch):
-    monkeypatch.setattr("truestep.observers.snapshots.FREE_WORK", 0)
+    monkeypatch.setattr("truestep.observers.samples.FREE_WORK", 0)
     common = (TINY[1], "trainer.batch_size=1000", "data.drop_last=true")
     longer = train(*common, "trainer.max_steps=20", report=True)
     regions = json.loads((longer.path / "details/final.json").read_text())["regions"]["winner"]

@@ -14,12 +14,12 @@ import yaml
 from scipy import stats
 
 from support import environment
-from truestep.analysis.config_differences import is_free
+from truestep.analysis.settings import is_free
 from truestep.analysis.significance import Verdict, lead_of
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
 from truestep.storage.code.code_copy import CodeCopy, SourceFile
-from truestep.storage.code.own_source import OwnEdits
+from truestep.storage.provenance import OwnEdits
 from truestep.utils.keys import flatten
 from truestep.utils.options import OnResume
 

@@ -11,7 +11,7 @@ from support import TINY, Killed, assert_same_run
 from support.sweeps import rows, table, trial
 from truestep.sweep import search
 from truestep.sweep.halving import Candidate
-from truestep.sweep.search_space import dimension_of
+from truestep.sweep.search import dimension_of
 
 SEARCH = (*TINY, "hydra/sweeper=search")
 RATE = "optimizer.lr=tag(log,interval(1e-4,1))"

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from support import make_npz, own, parts
 from support.engine import trainer_for
-from truestep.engine.metrics import Accumulator
+from truestep.engine.evaluation import Accumulator
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import Classification

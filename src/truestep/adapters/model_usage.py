@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import Trace, tracing
-from truestep.engine.metrics import Accumulator
+from truestep.engine.evaluation import Accumulator
 from truestep.hooks import hooks_of
 from truestep.utils.modules import has_children, repeated_blocks
 from truestep.utils.tensors import tensors_in

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.adapters.kept_tensors import keep, too_large_to_copy
-from truestep.adapters.object_state import ObjectState
+from truestep.adapters.object_state import ObjectState, keep, too_large_to_copy
 from truestep.data.examples import cast_floats
 from truestep.data.spec import Data
 from truestep.engine.loss_terms import summed

@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.analysis.config_differences import comparable, setting_keys, shown_key
+from truestep.analysis.settings import (
+    comparable,
+    held_out_data_differ,
+    mark_objects,
+    mark_versions,
+    setting_keys,
+    shown_key,
+)
 from truestep.analysis.significance import FoldMeans, Verdict, interval
-from truestep.analysis.versions import held_out_data_differ, mark_objects, mark_versions
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.runs import Trial
-from truestep.utils.formatting import counted
-from truestep.utils.keys import show
-from truestep.utils.metric_names import is_validation, usual_mode
+from truestep.utils.console import counted
+from truestep.utils.keys import is_validation, show, usual_mode
 
 
 def score_of(run: Trial, metric: str) -> float | None:

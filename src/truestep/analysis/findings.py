@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from truestep.analysis.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.analysis.settings import held_out_data_differ
 from truestep.analysis.significance import Verdict, folds_won
-from truestep.analysis.versions import held_out_data_differ
 from truestep.storage.runs import Trial
-from truestep.utils.formatting import counted, number
+from truestep.utils.console import counted, number
 from truestep.utils.keys import show
 
 SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")

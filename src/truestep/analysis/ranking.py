@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from truestep.analysis.config_differences import comparable
+from truestep.analysis.settings import comparable, mark_versions
 from truestep.analysis.significance import FoldMeans
-from truestep.analysis.versions import mark_versions
 from truestep.storage.files import write_text
 from truestep.storage.runs import SweepFolder, Trial, replicate_keys
-from truestep.utils.formatting import as_cell, nearby, number
+from truestep.utils.console import as_cell, nearby, number
 from truestep.utils.keys import key_of, show
 
 RATE, CLIP = "optimizer.lr", "trainer.clip_norm"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.storage.runs import SEED_KEYS, Trial
-from truestep.utils.formatting import counted, number
+from truestep.utils.console import counted, number
 
 Scores = Mapping[Any, float]  # of one setting, by seed and split
 FALSE_WINNERS = 0.05  # among equal settings, at most

@@ -13,7 +13,9 @@ from truestep.errors import AnotherRankFailed, UsageError
 from truestep.utils.console import routing_log, say
 from truestep.utils.environment import DEVICE_NAME, is_main_rank, quieten_torch
 
-USE_A_MODEL = ("evaluate", "predict", "export")
+# Any other command has a module of its own name.
+SHARED_MODULES = dict.fromkeys(["evaluate", "predict", "export"], "inference")
+SHARED_MODULES["lr_find"] = "doctor"
 FORMATS = ["table", "markdown", "latex", "csv", "json"]
 
 
@@ -31,8 +33,9 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
             name = arguments.pop("command").replace("-", "_")
             if name == "rerun":
                 arguments["exiting"] = exiting
-            command = getattr(import_module(f"truestep.commands.{name}"), name)
-            if name not in USE_A_MODEL:
+            module = SHARED_MODULES.get(name, name)
+            command = getattr(import_module(f"truestep.commands.{module}"), name)
+            if module != "inference":
                 return command(**arguments) or 0
             from truestep.run.hydra_job import as_in_saved_run
 

@@ -8,9 +8,8 @@ from truestep.errors import UsageError
 from truestep.reports.comparison_tables import WRITERS
 from truestep.storage.files import output_file, write_text
 from truestep.storage.runs import Trial, runs_under
-from truestep.utils.console import say
+from truestep.utils.console import nearby, say
 from truestep.utils.environment import expanded
-from truestep.utils.formatting import nearby
 
 BY_SUFFIX = {".txt": "table", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import yaml
 
-from truestep.analysis.config_differences import differing_keys, is_free, shown_key
+from truestep.analysis.settings import differing_keys, is_free, shown_key
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.files import strict_json
 from truestep.storage.runs import Trial, parsed_value, runs_under
-from truestep.utils.console import say, table_text
+from truestep.utils.console import counted, number, say, table_text
 from truestep.utils.environment import expanded
-from truestep.utils.formatting import counted, number
 from truestep.utils.keys import show
 
 MOST_KEYS, LONGEST_VALUE = 8, 30

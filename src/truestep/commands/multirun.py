@@ -2,14 +2,17 @@
 
 import re
 import shlex
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from truestep.commands.waiting_report import waiting_report
+from truestep.commands.report import waiting_report
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
@@ -21,12 +24,10 @@ from truestep.storage.code.discovery import dotted_names
 from truestep.storage.code.importing import running
 from truestep.storage.files import FolderLock
 from truestep.storage.run_folder import RunFolder
-from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.coordinator import Sweep, SweepStopped, checked_jobs, grid_of, run_grid
 from truestep.sweep.sweep_code import choose_code, mark_unused_files
-from truestep.sweep.sweepers import OWN_SWEEPERS, prepare_sweeper
-from truestep.utils.console import say
-from truestep.utils.environment import is_main_rank, world_size
-from truestep.utils.formatting import nearby
+from truestep.utils.console import counted, nearby, say
+from truestep.utils.environment import importing_for_good, is_main_rank, world_size
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
 from truestep.utils.signals import StopRequest
 
@@ -173,3 +174,55 @@ def _conclude(sweep: Sweep, command: str, *, is_cut_short: bool) -> int:
     if "failed" in statuses and not (is_incomplete and sweep.stop):
         return EXIT_STATUS["failed"]
     return EXIT_STATUS["interrupted" if is_incomplete else "finished"]
+
+
+OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
+
+
+def prepare_sweeper(
+    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
+) -> tuple[list[Job], str]:
+    """Returns the jobs that can be checked ahead, and the sweep's size in words."""
+    node = master.hydra.sweeper
+    if node._target_ == f"{OWN_SWEEPERS}.Search":
+        return _prepare_search(sweep, composer, master, overrides)
+    is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
+    if not (is_halving or node._target_.endswith(".BasicSweeper")):
+        return [], "a sweep"
+    jobs = checked_jobs(sweep, master, grid_of(composer, overrides))
+    size = counted(len({job.folder for job in jobs}), "trial")
+    if is_halving:
+        from truestep.sweep.halving import HalvingSettings, run_halving, sweeper_settings
+
+        _refuse_unranked(jobs, "halving")
+        sweep.conduct = partial(run_halving, sweep, jobs, sweeper_settings(HalvingSettings, node))
+        return jobs, f"halving a grid of {size}"
+    if node.max_batch_size is not None and node.max_batch_size < 1:
+        raise UsageError("hydra.sweeper.max_batch_size must be above 0, or null.")
+    sweep.conduct = partial(run_grid, sweep, jobs, node.max_batch_size)
+    return jobs, size
+
+
+def _prepare_search(
+    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
+) -> tuple[list[Job], str]:
+    with importing_for_good("torch" not in sys.modules):
+        from truestep.sweep.halving import SearchSettings, sweeper_settings
+        from truestep.sweep.search import Search
+
+    settings = sweeper_settings(SearchSettings, master.hydra.sweeper)
+    search = Search(sweep, composer, master, overrides, settings)
+    jobs = search.sample_jobs()
+    _refuse_unranked(jobs, "search")
+    sweep.conduct = search.run
+    return jobs, f"a search with {counted(settings.trials, 'trial')}"
+
+
+def _refuse_unranked(jobs: list[Job], sweeper: str) -> None:
+    trainers = [job.config.trainer for job in jobs]
+    monitors = {(trainer.monitor, trainer.chosen_monitor_mode()) for trainer in trainers}
+    if len(monitors) > 1 or trainers[0].monitor is None:
+        raise UsageError(
+            f"hydra/sweeper={sweeper} stops trials by their score, "
+            "so all need the same trainer.monitor, and not null."
+        )

@@ -1,6 +1,13 @@
 """The `report` command, and the end of a sweep. Nothing here imports torch."""
 
+import os
 import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from truestep.analysis.findings import findings
@@ -8,9 +15,8 @@ from truestep.analysis.ranking import Ranking, write_sweep_table
 from truestep.errors import UsageError
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder, Trial
-from truestep.utils.console import say, table_text
-from truestep.utils.environment import expanded
-from truestep.utils.formatting import metrics_rows, nearby
+from truestep.utils.console import metrics_rows, nearby, say, table_text
+from truestep.utils.environment import expanded, is_main_rank, usable_cores
 
 MOST_ROWS = 20
 
@@ -66,3 +72,41 @@ def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:
 
         write_sweep_page(ranking, sentences)
     say(f"Report: {nearby(folder.report_file if with_page else folder.table_file)}")
+
+
+@contextmanager
+def waiting_report(folder: SweepFolder, *, with_page: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function that reports the sweep."""
+    report_here = partial(report_sweep, folder, with_page=with_page)
+    if not (with_page and is_main_rank()) or usable_cores() == 1 or "matplotlib" in sys.modules:
+        yield report_here
+        return
+    with subprocess.Popen(
+        [sys.executable, "-m", __name__, str(folder.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        encoding="utf-8",
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+        start_new_session=True,  # a Ctrl-C is for the trials; it leaves when its input ends
+    ) as process:
+
+        def report() -> None:
+            text, _ = process.communicate("now")
+            if process.returncode:
+                report_here()  # which shows what is wrong
+            else:
+                say(text.removesuffix("\n"))
+
+        try:
+            yield report
+        finally:
+            process.kill()
+
+
+if __name__ == "__main__":
+    for name in ("scipy.stats", "truestep.reports.sweep_page", "matplotlib.backends.backend_agg"):
+        import_module(name)
+    if sys.stdin.read():
+        report_sweep(SweepFolder(Path(sys.argv[1])))
+        os._exit(0)  # the sweep is waiting, and all is written

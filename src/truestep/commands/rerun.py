@@ -14,9 +14,8 @@ from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import CodeCopy, copies_in, read_copy
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.storage.runs import read_trial
-from truestep.utils.console import say
+from truestep.utils.console import nearby, say
 from truestep.utils.environment import is_main_rank
-from truestep.utils.formatting import nearby
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
 
@@ -96,8 +95,8 @@ def _without_time(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
-    from truestep.analysis.versions import code_versions
-    from truestep.config.changes import changes_between
+    from truestep.analysis.settings import code_versions
+    from truestep.config.schema import changes_between
 
     changes = changes_between(original.config(), job.config, job.incidental)
     yield from (str(change) for change in changes if change.alters_experiment)

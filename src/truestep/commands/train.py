@@ -14,7 +14,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from truestep.commands.completion import complete
 from truestep.config.compose import Composer, composing
 from truestep.config.hydra_internals import command_line_parser
 from truestep.config.interpolation import Clock
@@ -25,6 +24,7 @@ from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.code.discovery import checkout_of
 from truestep.storage.run_folder import RunFolder, first_start
+from truestep.utils.console import say
 from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
@@ -232,3 +232,37 @@ def job_from_saved_run(
     job.incidental = kept | job.incidental
     job.config.check_launch(world_size())
     return job
+
+
+COMMANDS = "truestep python python3 train.sh"
+INSTALL = r"""
+_truestep_complete() {
+    local line=${COMP_LINE:0:COMP_POINT} words start choices
+    read -ra words <<< "$line"
+    case "${words[0]##*/} ${words[1]}" in
+        "truestep train" | "truestep doctor" | "truestep lr-find") start=("${words[0]}" train) ;;
+        python*train.py) grep -qs truestep "${words[1]}" && start=("${words[@]:0:2}") ;;
+        train.sh*) grep -qs TRUESTEP "${words[0]}" && start=("${words[0]}") ;;
+    esac
+    local word=${line##* } rest=${words[*]:${#start[@]}}
+    [[ -n $start && ( -z $word || -n $rest ) && $word != -* ]] || return 0
+    [[ -n $word ]] || rest+=" "
+    choices=$(COMP_LINE="truestep $rest" "${start[@]}" -sc query=bash 2> /dev/null)
+    read -ra COMPREPLY <<< "$choices"
+    # Where bash breaks words at =, it replaces only what follows.
+    [[ $word == *=* && $COMP_WORDBREAKS == *=* ]] && COMPREPLY=("${COMPREPLY[@]#*=}")
+    [[ -z $choices ]] || compopt -o nospace 2> /dev/null
+    return 0
+}
+complete -o default -F _truestep_complete"""
+
+
+def complete(composer: Composer, overrides: list[str]) -> None:
+    if overrides == ["install=bash"]:
+        say(f"{INSTALL} {COMMANDS}")
+    elif overrides == ["uninstall=bash"]:
+        say(f"complete -r {COMMANDS}; unset -f _truestep_complete")
+    elif overrides == ["query=bash"]:
+        composer.hydra.shell_completion(composer.config_name, overrides)
+    else:
+        raise UsageError("--shell-completion takes install=bash or uninstall=bash.")

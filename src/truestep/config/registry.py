@@ -10,10 +10,10 @@ GROUPS = {
     "data": {
         "spiral": "data.spiral:SpiralConfig",
         "csv": "data.tables.load:TableConfig",
-        "npz": "data.npz:NpzConfig",
-        "idx": "data.idx:IdxConfig",
-        "images": "data.images.folder:ImagesConfig",
-        "text": "data.text.corpus:TextConfig",
+        "npz": "data.array_files:NpzConfig",
+        "idx": "data.array_files:IdxConfig",
+        "images": "data.image_folders:ImagesConfig",
+        "text": "data.corpus:TextConfig",
         "custom": "data.user_dataset:CustomDataConfig",
     },
     "model": {
@@ -26,7 +26,7 @@ GROUPS = {
     "task": {
         "auto": "tasks.auto:AutoTaskConfig",
         "classification": "tasks.classification:ClassificationConfig",
-        "multilabel": "tasks.multilabel:MultilabelConfig",
+        "multilabel": "tasks.classification:MultilabelConfig",
         "regression": "tasks.regression:RegressionConfig",
         "language_model": "tasks.language_model:LanguageModelConfig",
         "model_loss": "tasks.model_loss:ModelLossConfig",
@@ -59,10 +59,10 @@ GROUPS = {
         "tensorboard": "observers.loggers:TensorBoardConfig",
     },
     "debug": {
-        "none": "observers.debug_config:DebugConfig",
-        "layers": "observers.layer_statistics:LayersConfig",
+        "none": "observers.debug:DebugConfig",
+        "layers": "observers.debug:LayersConfig",
         "profile": "observers.profiler:ProfileConfig",
-        "overfit": "observers.debug_config:OverfitConfig",
+        "overfit": "observers.debug:OverfitConfig",
     },
 }
 

@@ -1,6 +1,7 @@
 """A run's whole config: the keys outside the groups, and the checks that span several groups."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,14 +15,20 @@ from truestep.distributed.ranks import DistributedConfig
 from truestep.engine.precision import PrecisionConfig
 from truestep.errors import UsageError, did_you_mean, missing_extra
 from truestep.models.model_config import ModelConfig
-from truestep.observers.debug_config import DebugConfig
+from truestep.observers.debug import DebugConfig
 from truestep.observers.loggers import LoggerConfig
 from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.optim.schedulers import SchedulerConfig
 from truestep.tasks.task_config import TaskConfig
 from truestep.utils.environment import DEVICE_NAME
-from truestep.utils.keys import flatten, show
-from truestep.utils.metric_names import HIGHER_IS_BETTER, LOWER_IS_BETTER, is_validation, usual_mode
+from truestep.utils.keys import (
+    HIGHER_IS_BETTER,
+    LOWER_IS_BETTER,
+    flatten,
+    is_validation,
+    show,
+    usual_mode,
+)
 from truestep.utils.options import (
     NAME_ARGUMENT,
     Applied,
@@ -32,6 +39,7 @@ from truestep.utils.options import (
     Fraction,
     Free,
     Location,
+    OnResume,
     Option,
     Positive,
     Section,
@@ -220,3 +228,40 @@ def validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: A
                 first_key = next(iter(flatten({name: values[name]})))
                 problems.append(unknown_key(prefix + first_key, plain))
         raise UsageError("\n".join(problems)) from None
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+    rule: OnResume = OnResume.FREE
+
+    def __str__(self) -> str:
+        return f"{self.key.removesuffix('.name')}: {show(self.old)} → {show(self.new)}"
+
+    @property
+    def alters_experiment(self) -> bool:
+        return self.rule not in (OnResume.FREE, OnResume.MOVED)
+
+
+def changes_between(
+    saved: Mapping[str, Any], config: Config, incidental: Collection[str] = ()
+) -> list[Change]:
+    """The `incidental` keys follow the folder or the clock, and so may differ."""
+    earlier = parse_config(saved)
+    old, new = flatten(earlier.plain()), flatten(config.plain())
+    swapped = {group for group in GROUPS if old[f"{group}.name"] != new[f"{group}.name"]}
+    changes = []
+    for key in old | new:
+        follows_from_swap = key.partition(".")[0] in swapped and not key.endswith(".name")
+        if old.get(key) == new.get(key) or follows_from_swap:
+            continue
+        rule = max(earlier.on_resume(key), config.on_resume(key))
+        must_stay_set = rule in (OnResume.MOVED, OnResume.APPLIED_IF_SET)
+        if must_stay_set and None in (old.get(key), new.get(key)):
+            rule = OnResume.REFUSED
+        if key in incidental and key in old:
+            rule = OnResume.FREE
+        changes.append(Change(key, old.get(key), new.get(key), rule))
+    return changes

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
-from truestep.data.images.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
+from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan, one_to_stratify_by
 from truestep.errors import UsageError, listed

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.data.protocol import Examples
+from truestep.data.samplers import Examples
 from truestep.data.spec import Data
 from truestep.task import Batch
 from truestep.utils.calling import as_arguments

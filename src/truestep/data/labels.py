@@ -1,6 +1,7 @@
 """The classes of a user's Dataset: their labels, and their names."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from truestep.data.protocol import Examples
-from truestep.data.samplers import Permutation
-from truestep.data.spec import DataSpec
+from truestep.data.samplers import BalancedSampler, Examples, Permutation
+from truestep.data.spec import Data, DataSpec
+from truestep.errors import UsageError
 
 SCAN_BATCH, SAMPLED = 256, 10_000
 MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own
@@ -67,3 +68,22 @@ def sampled_labels(examples: Examples) -> np.ndarray:
 def _labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
     parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(SCAN_BATCH)]
     return torch.cat(parts).numpy()
+
+
+def balance(data: Data, ignore_index: int, *, shuffles: bool) -> None:
+    if not shuffles:
+        raise UsageError("data.sampler=balanced draws at random, so it needs data.shuffle=true.")
+    has_classes = data.spec.task == "classification" and "soft_axis" not in data.spec.encoding
+    labels = data.train_targets() if has_classes and data.train_targets else None
+    if labels is None or labels.size != (size := len(data.splits["train"])):
+        raise UsageError(
+            "data.sampler=balanced needs one class for each example, which this data doesn't have."
+        )
+    classes, counts = np.unique(labels, return_counts=True)
+    by_class = torch.from_numpy(np.argsort(labels.ravel(), kind="stable")).split(counts.tolist())
+    members = [own for label, own in zip(classes, by_class, strict=True) if label != ignore_index]
+    data.order = partial(BalancedSampler, members, size)
+    repeats = size / len(members) / min(map(len, members))
+    data.notes.append(
+        f"classes are drawn equally often: each of the rarest {repeats:.3g} times an epoch"
+    )

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from truestep.data.protocol import Examples
-from truestep.data.samplers import BatchSampler, GlobalBatch, Replaying
+from truestep.data.samplers import BatchSampler, Examples, GlobalBatch, Replaying
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Batch

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truestep.data.protocol import Examples
-from truestep.data.samplers import Sampler
+from truestep.data.samplers import Examples, Sampler
 from truestep.storage.migrate import ReadingRules, reading_rules
 from truestep.task import IGNORE_INDEX, Batch
-from truestep.utils.metric_names import is_validation
+from truestep.utils.keys import is_validation
 from truestep.utils.tensors import tensors_in
 
 SPLITS = ("train", "val", "test")

@@ -9,7 +9,7 @@ import torch
 
 from truestep.data.samplers import Permutation
 from truestep.errors import UsageError
-from truestep.utils.formatting import counted
+from truestep.utils.console import counted
 from truestep.utils.randomness import new_generator
 
 REGRESSION_STRATA = 10

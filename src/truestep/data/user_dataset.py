@@ -1,21 +1,224 @@
-"""`data=custom`: a user's own function, and the datasets that it returns."""
+"""From a user's datasets to a run's data: what they hold, and their splits."""
 
 import re
-from collections.abc import Mapping, Sized
-from functools import partial
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+import torch
 from pydantic import PrivateAttr, ValidationError
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from truestep.data.dataset_examples import Collate, DatasetExamples
-from truestep.data.dataset_splits import DatasetSplitter
+from truestep.data.arrays import name_labels, refuse_unless_answers, soft_label_axis
+from truestep.data.dataset_examples import (
+    TARGET_KEYS,
+    Collate,
+    DatasetExamples,
+    fingerprint,
+    narrow_doubles,
+    sample_of,
+)
+from truestep.data.examples import ArrayExamples
+from truestep.data.labels import name_classes, read_labels, sampled_labels
+from truestep.data.samplers import Examples
 from truestep.data.source import DataConfig, Sampling
-from truestep.data.spec import SPLITS, Data, DataRequest
-from truestep.errors import UsageError
+from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
+from truestep.data.splits import SplitPlan
+from truestep.data.streams import checks
+from truestep.data.streams.splits import (
+    StreamExamples,
+    describe_stream,
+    note_on_ready_batches,
+    open_stream,
+    reading,
+)
+from truestep.errors import UsageError, listed
+from truestep.task import Batch
 from truestep.utils import randomness, user_code
 from truestep.utils.keys import OWN_KEYS
 from truestep.utils.options import AtLeastTwo, CustomOption, Name, OnResume
+from truestep.utils.tensors import tensors_in
+
+OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
+LAZY_FROM = 2**24  # examples; a larger dataset gets no array of its rows or of its order
+USUAL_FRACTION, MOST_HELD_OUT = 0.15, 20_000  # the second replaces the first for such a one
+
+
+class DatasetSplitter:
+    def __init__(
+        self,
+        datasets: dict[str, Any],
+        reader: DatasetExamples,
+        plan: SplitPlan,
+        request: DataRequest,
+    ) -> None:
+        self._datasets, self._reader, self._plan, self._request = datasets, reader, plan, request
+        stored = request.stored.encoding if request.stored else {}
+        self._streams = {
+            split: open_stream(dataset, split, stored.get("streams", {}).get(split))
+            for split, dataset in datasets.items()
+            if isinstance(dataset, IterableDataset)
+        }
+        self._is_stream = "train" in self._streams
+        reader.dataset = self._streams["train"][1] if self._is_stream else datasets["train"]
+        reader.rules, reader.inputs_as = request.rules, stored.get("inputs_as")
+        reader.learn_structure()
+        self._given = {split: self._examples(split) for split in datasets}
+        self._whole = self._given["train"]
+        self._is_huge = isinstance(self._whole, DatasetExamples) and len(self._whole) > LAZY_FROM
+        if request.stored:
+            self._is_huge = request.stored.has_lazy_order
+        self._notes: list[str] = []
+
+    def data(self, classes: int | None) -> Data:
+        whole, request = self._whole, self._request
+        sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
+        spec = _describe(sample, whole, request)
+        spec.has_lazy_order = self._is_huge
+        spec.encoding |= {
+            "target_key": self._reader.target_key,
+            "inputs_as": self._reader.inputs_as,
+        }
+        if self._streams:
+            spec.encoding["streams"] = {
+                split: {"size": stream.size, "has_exact_state": stream.has_exact_state}
+                for split, (stream, _) in self._streams.items()
+            }
+        data = Data({}, spec, fingerprint(self._given, request.rules), notes=self._notes)
+
+        if self._is_stream and not request.stored:
+            train = self._streams["train"][0]
+            for other in [one for one, _ in self._streams.values() if one is not train]:
+                checks.refuse_entangled(train, other)
+                data.cautions += checks.caution_about_moving_split(train, other)
+
+        has_classes = spec.outputs is None and spec.task in ("classification", "language_model")
+        one_each = (
+            has_classes and spec.task == "classification" and sample.targets.numel() == len(sample)
+        )
+        if has_classes:
+            self._count_classes(spec, classes, one_each)
+        if request.task == "auto":
+            kind = "floats" if spec.task == "regression" else "whole numbers"
+            data.notes.append(f"{spec.task}, since the targets are {kind} (task= sets this)")
+
+        rows = self._cut(is_stratified=one_each and "val" not in self._datasets)
+        splits = self._given | {split: self._examples("train", own) for split, own in rows.items()}
+        data.splits = {split: splits[split] for split in SPLITS if split in splits} | splits
+        data.rows = {} if self._is_huge else rows
+        data.targets_are_in_memory = "_all_labels" in vars(self)
+
+        def train_targets() -> np.ndarray:
+            if len(self._all_labels) == len(whole):
+                return self._all_labels[rows["train"]]
+            return read_labels(data.splits["train"], None)
+
+        def locate(split: str, example: int) -> str:
+            if split in rows:
+                return f"item {rows[split][example]} of the dataset"
+            return f"item {example} of {split}"
+
+        data.train_targets, data.locate = train_targets, locate
+        return data
+
+    def check_rebuilding(self, rebuild: Callable[[], dict[str, Any]]) -> None:
+        """A stream may draw its seed when it is built, so that only its copies agree."""
+        if self._streams and not self._request.stored:
+            rebuilt = rebuild()
+            for split, (stream, _) in self._streams.items():
+                checks.refuse_other_on_rebuilding(stream, rebuilt[split])
+
+    @cached_property
+    def _all_labels(self) -> np.ndarray:
+        if self._is_stream or self._is_huge:
+            what = "a stream" if self._is_stream else f"a dataset of over {LAZY_FROM:,} items"
+            raise UsageError(
+                f"Balancing needs the labels of all examples, which aren't read for {what}. "
+                "List task.class_weights instead."
+            )
+        return read_labels(self._whole, self._datasets["train"])
+
+    def _count_classes(self, spec: DataSpec, count: int | None, one_each: bool) -> None:
+        request = self._request
+        count = request.stored.outputs if request.stored else count
+        if count is None and (one_each or request.task != "model_loss"):
+            if isinstance(self._whole, StreamExamples):
+                labels, where = self._whole.first_labels(), " at the start of the stream"
+            elif self._is_huge:
+                labels, where = sampled_labels(self._whole), " in a sample"
+            else:
+                labels, where = self._all_labels, ""
+            count = int(labels[labels != request.ignore_index].max(initial=0)) + 1
+            self._notes.append(f"labels from 0 to {count - 1:,}{where} (data.classes sets this)")
+        name_classes(spec, self._datasets["train"], count)
+        if request.stored:  # an earlier release counted and named them otherwise
+            spec.labels, spec.outputs = request.stored.labels, request.stored.outputs
+
+    def _cut(self, *, is_stratified: bool) -> dict[str, Any]:
+        """The rows of each split that comes out of `train`."""
+        plan, size, given = self._plan, len(self._whole), self._datasets.keys() & {"val", "test"}
+        if self._is_stream:
+            self._refuse_to_cut_a_stream(given)
+            return {}
+        if not self._is_huge:
+            return plan.cut(size, given=given, targets=self._all_labels if is_stratified else None)
+        if plan.val_fraction == USUAL_FRACTION and "val" not in given:
+            plan = replace(plan, val_fraction=min(USUAL_FRACTION, MOST_HELD_OUT / size))
+            self._notes.append("so large a dataset holds out few (data.val_fraction sets this)")
+        return plan.cut_lazily(size, given) if plan.folds or plan.fractions(given) else {}
+
+    def _refuse_to_cut_a_stream(self, given: set[str]) -> None:
+        plan = self._plan
+        is_asked = plan.val_fraction not in (0, USUAL_FRACTION) and "val" not in given
+        if plan.folds or is_asked or (plan.test_fraction and "test" not in given):
+            raise UsageError(
+                "Nothing is cut from a stream, so data.folds, data.val_fraction and "
+                "data.test_fraction don't apply. Return {'train': …, 'val': …, 'test': …}."
+            )
+        stream, head = self._streams["train"]
+        self._notes += [describe_stream(stream), *note_on_ready_batches(head[0])]
+        if plan.val_fraction and "val" not in given:
+            self._notes.append("no val split is cut from a stream; return {'train': …, 'val': …}")
+
+    def _examples(self, split: str, rows: Any = None) -> Examples:
+        reader, dataset = self._reader, self._datasets[split]
+        if split in self._streams:
+            return reading(*self._streams[split], reader)
+        if type(dataset) is not TensorDataset or len(dataset.tensors) != 2 or reader.collate:
+            return replace(reader, dataset=dataset, rows=rows)
+        x, y = dataset.tensors if reader.rules.keeps_float64 else narrow_doubles(dataset.tensors)
+        return ArrayExamples(x, y, None if rows is None else torch.from_numpy(rows))
+
+
+def _describe(sample: Batch, examples: Examples, request: DataRequest) -> DataSpec:
+    first = next((t for t in tensors_in(sample.inputs) if not t.is_nested), None)
+    spec = DataSpec("custom", request.task, None if first is None else list(first.shape[1:]), None)
+    targets = sample.targets
+    if not isinstance(targets, Tensor):
+        if request.task not in OWN_LOSS:
+            raise UsageError(
+                "An item of the dataset has no numeric target. Return (input, target) "
+                f"or a dict with one of {listed(TARGET_KEYS)}, name its key in data.target, "
+                "or use task=custom or task=model_loss. A list of numbers must be a tensor, "
+                'which with_format("torch") makes of it in `datasets`.'
+            )
+        return spec
+    if request.task in ("auto", *OWN_LOSS):
+        is_amount = targets.is_floating_point() or targets.is_complex()
+        spec.task = "regression" if is_amount else "classification"
+    if spec.task == "multilabel":
+        refuse_unless_answers(sample_of(examples).targets.cpu().float().numpy(), "the dataset")
+        name_labels(spec, targets.shape[1:].numel())
+    if spec.task == "regression":
+        spec.outputs = targets.shape[1:].numel()
+    may_be_soft = spec.task == "classification" and targets.is_floating_point()
+    if may_be_soft and (axis := soft_label_axis(sample_of(examples).targets)) is not None:
+        spec.encoding["soft_axis"] = axis
+        name_classes(spec, getattr(examples, "dataset", None), targets.shape[axis])
+    return spec
 
 
 class CustomDataConfig(DataConfig, CustomOption):

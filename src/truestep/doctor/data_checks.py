@@ -12,7 +12,7 @@ from truestep.adapters.probe import PROBE_SIZE, Probe
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
 from truestep.doctor.findings import Finding
-from truestep.engine.metrics import Accumulator
+from truestep.engine.evaluation import Accumulator
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy

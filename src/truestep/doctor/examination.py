@@ -9,9 +9,7 @@ from torch import Tensor
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import tracing
 from truestep.doctor import (
-    behaviour_checks,
     data_checks,
-    layout_checks,
     leak_checks,
     loss_checks,
     model_checks,
@@ -78,7 +76,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         needs=[first_loss],
     )
     evaluation = Stage(
-        "Evaluation is really evaluation", [behaviour_checks.evaluation_is_evaluation(probe)]
+        "Evaluation is really evaluation", [model_checks.evaluation_is_evaluation(probe)]
     )
     logits = Stage("Outputs are logits", [loss_checks.outputs_are_logits(probe)])
     # After a fatal finding in one of these, the model can't even run.
@@ -95,8 +93,8 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
             "The loss and the metrics suit any layout",
             [
                 task_checks.passes_stand_alone(probe),
-                layout_checks.loss_adds_up(probe),
-                layout_checks.metrics_are_means(probe),
+                loss_checks.loss_adds_up(probe),
+                loss_checks.metrics_are_means(probe),
                 model_checks.batch_norm_has_a_batch(probe),
             ],
         ),
@@ -111,12 +109,12 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
         Stage(
             "No example depends on another",
-            [behaviour_checks.examples_are_independent(probe)],
+            [model_checks.examples_are_independent(probe)],
             needs=[evaluation],
         ),
         Stage(
             "No token depends on later ones",
-            [behaviour_checks.no_look_ahead(probe)],
+            [model_checks.no_look_ahead(probe)],
             needs=[evaluation],
         ),
         Stage("Units are alive", [model_checks.units_are_alive(probe)]),

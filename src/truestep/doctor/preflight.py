@@ -4,14 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from truestep.adapters.probe import Probe
-from truestep.doctor import (
-    behaviour_checks,
-    layout_checks,
-    leak_checks,
-    loss_checks,
-    model_checks,
-    state_checks,
-)
+from truestep.doctor import leak_checks, loss_checks, model_checks, state_checks
 from truestep.doctor.data_checks import (
     cautions_of_the_reader,
     held_out_sets_fit,
@@ -21,8 +14,8 @@ from truestep.doctor.data_checks import (
 from truestep.doctor.findings import tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
 from truestep.doctor.task_checks import hooks_are_used, passes_stand_alone
+from truestep.engine.evaluation import Accumulator
 from truestep.engine.history import refuse_unmeasured
-from truestep.engine.metrics import Accumulator
 from truestep.errors import UsageError
 from truestep.hooks import hooks_of
 from truestep.task import Batch
@@ -37,12 +30,12 @@ CHEAP_CHECKS = (
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
     passes_stand_alone,
-    layout_checks.loss_adds_up,
-    layout_checks.metrics_are_means,
+    loss_checks.loss_adds_up,
+    loss_checks.metrics_are_means,
     model_checks.inputs_are_scaled,
     every_parameter_is_reached,
     leak_checks.targets_are_not_inputs,
-    behaviour_checks.no_look_ahead,
+    model_checks.no_look_ahead,
     state_checks.data_is_repeatable,
     state_checks.no_unsaved_state,
     inputs_reach_the_model,

@@ -10,9 +10,8 @@ import torch
 from truestep.adapters.object_state import Kept, ObjectState
 from truestep.adapters.pieces import collate_draws_numbers
 from truestep.adapters.probe import Probe
-from truestep.data.dataset_examples import DatasetExamples
+from truestep.data.dataset_examples import DatasetExamples, repeatable_digest, sample_of
 from truestep.data.examples import unwrapped
-from truestep.data.fingerprint import repeatable_digest, sample_of
 from truestep.doctor.findings import Finding
 from truestep.errors import listed
 from truestep.hooks import hooks_of

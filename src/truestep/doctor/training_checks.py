@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.adapters.probe import Probe
 from truestep.doctor.findings import Finding, Severity
@@ -15,9 +17,10 @@ from truestep.doctor.leak_checks import label_shift, loss_is_not_too_good
 from truestep.doctor.model_checks import modules_of
 from truestep.engine.loop import Trainer
 from truestep.engine.loss_terms import summed
-from truestep.errors import Diverged
+from truestep.engine.optimizers import Schedule
+from truestep.errors import Diverged, UsageError
 from truestep.hooks import hooks_of
-from truestep.observers.layer_statistics import unclipping_factor
+from truestep.observers.debug import unclipping_factor
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
@@ -235,3 +238,39 @@ def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
             or first_loss
         )
     return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near
+
+
+LOWEST, HIGHEST, RANGE_TEST_UPDATES = 1e-6, 100.0, 400
+SMOOTHING = 21  # updates in a centred mean, which unlike a running one doesn't lag
+
+
+@dataclass
+class RangeTest:
+    rates: list[float]
+    losses: list[float]  # smoothed
+    suggestion: float | None  # None if the loss never fell
+
+
+def range_test(trainer: Trainer) -> RangeTest:
+    """`trainer` must have a constant schedule at a rate of 1."""
+    rates = np.geomspace(LOWEST, HIGHEST, RANGE_TEST_UPDATES + 1).tolist()
+    trainer = replace(trainer, schedule=Schedule(LambdaLR(trainer.optimizer, rates.__getitem__)))
+    losses: list[float] = []
+    with suppress(Diverged):
+        while len(losses) < RANGE_TEST_UPDATES:
+            trainer.update()
+            losses.append(trainer.history.close_step(0, {}, with_training=True)["train/loss"])  # type: ignore[index]
+            start = np.mean(losses[:SMOOTHING])
+            if len(losses) > SMOOTHING and np.median(losses[-5:]) > start + 2 * abs(start):
+                break
+    if len(losses) <= SMOOTHING:
+        problem = "The loss is not finite even at tiny rates."
+        raise UsageError(f"{problem} `truestep doctor` looks for why.")
+    half = SMOOTHING // 2
+    smooth = [float(np.mean(losses[max(0, i - half) : i + half + 1])) for i in range(len(losses))]
+    lowest, first = int(np.argmin(smooth)), losses[: 2 * SMOOTHING]
+    noise = np.std(first) / SMOOTHING**0.5
+    fell = smooth[lowest] < np.mean(first) - 4 * noise - 1e-3 * abs(np.mean(first))
+    # At the lowest loss the rate is already about to break training; a tenth of it is safe.
+    suggestion = float(f"{rates[lowest] / 10:.2g}") if fell else None
+    return RangeTest(rates[: len(smooth)], smooth, suggestion)

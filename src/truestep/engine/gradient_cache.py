@@ -14,8 +14,7 @@ from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.loss_terms import LossSum, Terms
 from truestep.engine.precision import Precision
-from truestep.engine.running_state import RunningState
-from truestep.engine.virtual_ranks import VirtualRanks
+from truestep.engine.running_state import RunningState, VirtualRanks
 from truestep.errors import UsageError
 from truestep.task import Batch, Task
 from truestep.utils import randomness

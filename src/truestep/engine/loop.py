@@ -20,8 +20,7 @@ from truestep.engine.loss_terms import LossSum, Terms
 from truestep.engine.optimizers import ClosureUse, NamedOptimizerState, Schedule, step_with_closure
 from truestep.engine.phases import AfterUpdate, Phase, Phases
 from truestep.engine.precision import Precision
-from truestep.engine.running_state import NotFinite, Rewind, RunningState
-from truestep.engine.virtual_ranks import VirtualRanks
+from truestep.engine.running_state import NotFinite, Rewind, RunningState, VirtualRanks
 from truestep.errors import Interrupted
 from truestep.hooks import hooks_of
 from truestep.observer import Observer

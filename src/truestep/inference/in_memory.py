@@ -12,13 +12,12 @@ from pyarrow import parquet
 from torch import Tensor
 
 from truestep.data.examples import cast_floats
-from truestep.data.images.pixels import PixelTransform
-from truestep.data.protocol import Examples
+from truestep.data.pixels import PixelTransform
+from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
-from truestep.inference.outputs import outputs_of, prediction_columns
-from truestep.inference.trained_model import TrainedModel
+from truestep.inference.trained_model import TrainedModel, outputs_of, prediction_columns
 from truestep.task import Batch
 from truestep.utils.calling import as_arguments
 from truestep.utils.tensors import tensors_in

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from truestep.data import arrays
+from truestep.data.array_files import Archive, read_idx, read_idx_pair
 from truestep.data.encodings import new_file_encoding
 from truestep.data.examples import AdaptedExamples, ArrayExamples
-from truestep.data.idx import read_idx, read_idx_pair
-from truestep.data.images.folder import (
+from truestep.data.image_folders import (
     EXTENSIONS,
     as_names,
     files_by_class,
@@ -18,14 +18,13 @@ from truestep.data.images.folder import (
     read_classes,
     read_images,
 )
-from truestep.data.images.pixels import PixelTransform
-from truestep.data.npz import Archive
-from truestep.data.protocol import Examples
+from truestep.data.pixels import PixelTransform
+from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
 from truestep.data.tables.cells import Column
-from truestep.data.tables.matrix import encode_table
+from truestep.data.tables.features import encode_table
 from truestep.data.tables.reading import Conventions, read_table
-from truestep.data.text.tokens import Windows, read_like_training
+from truestep.data.tokens import Windows, read_like_training
 from truestep.errors import UsageError
 
 

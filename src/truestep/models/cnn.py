@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from truestep.data.images.pixels import channels_are_last
+from truestep.data.pixels import channels_are_last
 from truestep.errors import UsageError
 from truestep.models.mlp import ACTIVATIONS, Activation
 from truestep.models.model_config import ModelConfig

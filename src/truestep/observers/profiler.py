@@ -16,7 +16,7 @@ import torch
 
 from truestep.engine.loop import Trainer
 from truestep.observer import Observer
-from truestep.observers.debug_config import DebugConfig, WriteDetails
+from truestep.observers.debug import DebugConfig, WriteDetails
 from truestep.utils.devices import ask
 from truestep.utils.options import Count
 

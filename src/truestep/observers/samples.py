@@ -1,11 +1,11 @@
-"""A task's own `samples`, at a few moments and of the best checkpoint."""
+"""What the model answers at a few moments, for the report: decision regions, or some text."""
 
 import base64
 import io
 import logging
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,167 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from truestep.data.dataset_examples import evenly_spaced
+from truestep.data.spec import Data
+from truestep.data.tokens import spell
 from truestep.engine.evaluation import scoring
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError, reason_for
-from truestep.observers.snapshots import Snapshots
+from truestep.observer import Observer
+from truestep.observers.debug import WriteDetails
+from truestep.task import Batch
+from truestep.tasks.classification import Classification
+from truestep.tasks.language_model import LanguageModel, continue_tokens
+from truestep.tasks.model_loss import ModelLoss
+from truestep.utils.randomness import new_generator
+from truestep.utils.tensors import main_output
 
 log = logging.getLogger(__name__)
+
+GRID_SIDE, COARSEST_SIDE = 80, 16
+MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
+MOST_POINTS = 600
+SAMPLE_TOKENS, FEWEST_TOKENS, TEMPERATURE = 300, 20, 0.8
+SHARE_OF_TRAINING = 0.05
+FREE_WORK = 10**10  # multiply-adds, which take well under a second
+
+
+def affordable_examples(trainer: Trainer) -> int:
+    """How many the model may be run on for pictures. It follows from sizes, so ranks agree."""
+    parameters = sum(weight.numel() for weight in trainer.model.module.parameters())
+    free = FREE_WORK // (parameters * (trainer.tokens_per_example or 1))
+    per_rank = trainer.loader.sampler.batch_size / trainer.model.ranks.world_size
+    trained = 3 * trainer.total_steps * per_rank  # backward costs twice what forward does
+    return free + int(SHARE_OF_TRAINING * trained)
+
+
+def snapshots_for(
+    trainer: Trainer, data: Data, largest_micro_batch: int, write_details: WriteDetails
+) -> list[Observer]:
+    affordable = affordable_examples(trainer)
+    if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
+        if affordable < FEWEST_TOKENS:
+            return _too_costly("a sample of text")
+        return [TextSample(trainer, data, min(SAMPLE_TOKENS, affordable))]
+    natural = getattr(trainer.task, "natural", trainer.task)  # of a user's loss
+    has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
+    if has_logits and data.spec.input_shape == [2]:
+        train = data.splits["train"]
+        points = train.fetch(evenly_spaced(len(train), MOST_POINTS), 0)
+        is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
+        if is_plane and points.targets.ndim == 1:
+            side = min(GRID_SIDE, math.isqrt(affordable // (len(MOMENTS) + 2)))
+            if side < COARSEST_SIDE:
+                return _too_costly("the decision regions")
+            return [
+                DecisionRegions(trainer, data, points, side, largest_micro_batch, write_details)
+            ]
+    return []
+
+
+def _too_costly(what: str) -> list[Observer]:
+    log.info(f"The report leaves out {what}, which would take too much of so short a run.")
+    return []
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    """A model that trains on its data needn't take made-up inputs, such as a shorter prompt."""
+    try:
+        yield
+    except Exception as error:
+        log.debug(f"The report leaves out a picture of the model's answers: {error!r}")
+
+
+class Snapshots(Observer):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        model = self._trainer.model
+        batch = Batch(inputs.to(model.ranks.device), None, torch.arange(len(inputs)))
+        outputs = model.evaluation_pass(lambda: self._trainer.task.forward(model.module, batch))
+        return main_output(outputs).detach().float().cpu()
+
+    def of_best(self) -> dict[str, Any]:
+        """Details for the report, taken while the model holds the best checkpoint's weights."""
+        raise NotImplementedError
+
+
+class DecisionRegions(Snapshots):
+    def __init__(
+        self,
+        trainer: Trainer,
+        data: Data,
+        points: Batch,
+        side: int,
+        largest_micro_batch: int,
+        write_details: WriteDetails,
+    ) -> None:
+        super().__init__(trainer)
+        self._write_details, self._largest_pass, self._side = (
+            write_details,
+            largest_micro_batch,
+            side,
+        )
+        low, high = points.inputs.aminmax(dim=0)
+        margin = 0.08 * (high - low).clamp(min=1e-6)
+        corners = torch.stack([low - margin, high + margin])
+        xs, ys = (torch.linspace(first, last, side) for first, last in corners.T.tolist())
+        self._grid = torch.cartesian_prod(ys, xs).flip(1).to(points.inputs.dtype)
+        # The axes show a table's own units, not the standardised ones.
+        columns = [f for f in data.spec.encoding.get("features", []) if "std" in f]
+        columns = columns if len(columns) == 2 else [{"mean": 0.0, "std": 1.0}] * 2
+        mean, std = (torch.tensor([column[key] for column in columns]) for key in ("mean", "std"))
+        self._plane = {
+            "axes": data.feature_names or ["input 0", "input 1"],
+            "corners": (corners * std + mean).tolist(),
+            "points": (points.inputs * std + mean).tolist(),
+            "labels": points.targets.tolist(),
+        }
+
+    def on_start(self, step: int, total_steps: int) -> None:
+        self._moments = {0, *(round(share * total_steps) for share in MOMENTS)}
+        self._write_details("plane", self._plane)
+        self.on_update(step)
+
+    def on_update(self, step: int) -> None:
+        if step in self._moments:
+            with _optional(), scoring(self._trainer.model, self._trainer.average):
+                self._write_details(f"regions/{step}", self._regions())
+
+    def of_best(self) -> dict[str, Any]:
+        with _optional(), self._trainer.model.evaluating():
+            return {"regions": self._regions()}
+        return {}
+
+    def _regions(self) -> dict[str, Any]:
+        parts = self._grid.split(self._largest_pass)
+        likeliest = [self._logits(part).softmax(1).nan_to_num().max(1) for part in parts]
+        confidence, winner = (torch.cat(column) for column in zip(*likeliest, strict=True))
+        percent = (100 * confidence).round().long()
+        return {
+            "winner": winner.view(self._side, -1).tolist(),
+            "percent": percent.view(self._side, -1).tolist(),
+        }
+
+
+class TextSample(Snapshots):
+    def __init__(self, trainer: Trainer, data: Data, length: int) -> None:
+        super().__init__(trainer)
+        self._encoding, self._length = data.spec.encoding, length
+        opening = data.splits.get("val", data.splits["train"]).fetch(torch.tensor([0]), 0)
+        self._prompt = opening.inputs[0, :16].tolist()
+
+    def of_best(self) -> dict[str, Any]:
+        prompt, encoding, generator = self._prompt, self._encoding, new_generator("sample")
+        with _optional(), self._trainer.model.evaluating():
+            tokens = continue_tokens(
+                self._logits, prompt, self._length, encoding["context"], TEMPERATURE, generator
+            )
+            return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}
+        return {}
+
 
 Encoded = dict[str, dict[str, str]]  # per name, its "text", or its "png" in base64
 SHARES = (0.02, 0.1, 0.3, 0.6)  # of the run; most of the change comes early

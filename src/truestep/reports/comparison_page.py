@@ -5,13 +5,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from truestep.analysis.comparison import Comparison, Variant
-from truestep.analysis.config_differences import shown_key
-from truestep.analysis.versions import CODE
+from truestep.analysis.settings import CODE, shown_key
 from truestep.reports import curves
 from truestep.reports.comparison_tables import LEGEND, rows_of
 from truestep.reports.page import COLOURS, drawing, write_page
 from truestep.storage.code.code_copy import CodeCopy, latest_copy
-from truestep.storage.code.own_source import unified_diff
+from truestep.storage.provenance import unified_diff
 from truestep.storage.runs import Trial
 from truestep.utils.keys import show
 

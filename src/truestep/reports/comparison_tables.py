@@ -9,8 +9,7 @@ from typing import Any
 
 from truestep.analysis.comparison import Comparison, Variant
 from truestep.storage.files import strict_json
-from truestep.utils.console import table_text
-from truestep.utils.formatting import as_cell
+from truestep.utils.console import as_cell, table_text
 
 LEGEND = "Means over the runs, ± half of a 95% interval."
 LAST_LATIN = 0x17F

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.reports import classes, curves, instruments, predictions
+from truestep.reports import curves, predictions
 from truestep.reports.page import COLOURS, Gallery, drawing, write_page
 from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.formatting import describe_sizes, metrics_rows
+from truestep.utils.console import describe_sizes, metrics_rows
 from truestep.utils.keys import show
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
@@ -142,8 +142,8 @@ def _classes(final: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any
     if "classes" not in final:
         return None
     labels, split = data.get("labels") or [], _split_of(final)
-    rows = classes.class_rows(final["classes"], labels)
-    return {"split": split, "rows": rows, "remarks": classes.remarks(final, labels, split)}
+    rows = predictions.class_rows(final["classes"], labels)
+    return {"split": split, "rows": rows, "remarks": predictions.remarks(final, labels, split)}
 
 
 def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[str, Any]) -> None:
@@ -153,7 +153,7 @@ def _add_predictions(gallery: Gallery, final: Mapping[str, Any], data: Mapping[s
         figure = predictions.confusion_figure(final["confusion"], data.get("labels") or [], split)
         gallery.add("confusion_matrix", figure, f"{caption} The numbers count examples.")
     if curved := [entry for entry in final.get("classes", ()) if "recall" in entry]:
-        figure = classes.precision_recall_figure(curved, data.get("labels") or [], split)
+        figure = predictions.precision_recall_figure(curved, data.get("labels") or [], split)
         which = (
             "Each class" if len(curved) <= len(COLOURS) else f"The {len(COLOURS)} rarest classes"
         )
@@ -171,11 +171,11 @@ def _add_instruments(
     gallery: Gallery, layers: Mapping[int, Any], profile: Mapping[str, Any]
 ) -> None:
     if profile:
-        gallery.add("profile", instruments.profile_figure(profile["shares"]), "Under the profiler.")
+        gallery.add("profile", curves.profile_figure(profile["shares"]), "Under the profiler.")
     if layers:
         gallery.add(
             "layers",
-            instruments.layers_figure(layers),
+            curves.layers_figure(layers),
             "Per layer, from the input (blue) to the output (red). "
             "A unit is dead if it is zero for the whole batch. "
             "Gradients are before clipping. A ratio near 0.001 is usual.",

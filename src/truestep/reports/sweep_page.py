@@ -4,10 +4,10 @@ import re
 from urllib.parse import quote
 
 from truestep.analysis.ranking import Ranking
-from truestep.reports import curves, stopping_figures, sweep_figures
+from truestep.reports import curves, sweep_figures
 from truestep.reports.page import Gallery, drawing, write_page
 from truestep.storage.runs import Trial
-from truestep.utils.formatting import number
+from truestep.utils.console import number
 from truestep.utils.keys import show
 
 PICTURES = r"heat_map|clipped_updates|(metric|against)(_\d+)?|stops|budget|validation_curves"
@@ -84,16 +84,16 @@ def _add_pictures_of_stops(gallery: Gallery, ranking: Ranking) -> None:
     if ranking.is_search:
         caption = "A stopped trial stands at its score so far, which says little about its end."
         for index, key in enumerate(keys, start=1):
-            gallery.add(f"against_{index}", stopping_figures.trials_against(ranking, key), caption)
+            gallery.add(f"against_{index}", sweep_figures.trials_against(ranking, key), caption)
         caption = (
             "On the first seed. A trial's updates count in the order in which it was proposed."
         )
         if any(setting.finished for setting in ranking.settings):
-            gallery.add("budget", stopping_figures.budget_figure(ranking), caption)
+            gallery.add("budget", sweep_figures.budget_figure(ranking), caption)
     elif len(keys) == 2:
         figure = sweep_figures.score_map(ranking, *sweep_figures.main_keys(ranking))
         gallery.add("heat_map", figure, "Only settings that ran on all seeds are in colour.")
     caption = "The first seed of each setting. Scores that exploded are drawn at the top."
     if any(setting.finished or setting.stopped for setting in ranking.settings):
-        gallery.add("stops", stopping_figures.stops_figure(ranking), caption)
+        gallery.add("stops", sweep_figures.stops_figure(ranking), caption)
     _add_validation_curves(gallery, ranking)

@@ -13,8 +13,8 @@ from truestep.adapters.inputs import calibrate
 from truestep.adapters.model_usage import self_contained_layers
 from truestep.adapters.probe import TYPICAL_SIZE, Probe
 from truestep.config.schema import Config
-from truestep.data.balancing import balance
 from truestep.data.examples import with_casts
+from truestep.data.labels import balance
 from truestep.data.spec import Caution, Data, DataSpec
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import REPLICAS, Replica

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep.utils.console import nearby
 from truestep.utils.environment import program, world_size
-from truestep.utils.formatting import nearby
 from truestep.utils.keys import quoted
 
 if TYPE_CHECKING:

@@ -6,14 +6,18 @@ import time
 from typing import Any
 
 from truestep.config.schema import Config
+from truestep.data.array_files import send_by_name
 from truestep.data.examples import usual_workers
 from truestep.data.loader import Layout, Loader
-from truestep.data.npz import send_by_name
-from truestep.data.protocol import Examples
-from truestep.data.samplers import BatchSampler, IndexBatchSampler, LazyRandomSampler, Replaying
+from truestep.data.samplers import (
+    BatchSampler,
+    Examples,
+    IndexBatchSampler,
+    LazyRandomSampler,
+    Replaying,
+)
 from truestep.data.spec import Data, DataSpec
-from truestep.data.streams.as_split import size_of, stream_of
-from truestep.data.streams.batches import StreamBatchSampler
+from truestep.data.streams.splits import StreamBatchSampler, size_of, stream_of
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Task

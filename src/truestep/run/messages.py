@@ -6,16 +6,15 @@ from typing import Any
 
 from torch.optim import LBFGS
 
-from truestep.config.changes import Change
+from truestep.config.schema import Change
 from truestep.data.spec import Data
-from truestep.data.streams.as_split import size_of
+from truestep.data.streams.splits import size_of
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
 from truestep.run.job import Job
 from truestep.run.start import Start
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.console import table_text
-from truestep.utils.formatting import counted, describe_sizes, metrics_rows
+from truestep.utils.console import counted, describe_sizes, metrics_rows, table_text
 from truestep.utils.keys import show
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from truestep.data.spec import Data
-from truestep.data.streams.as_split import size_of
+from truestep.data.streams.splits import size_of
 from truestep.distributed.ranks import Ranks, announced
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.history import Best, History
@@ -22,7 +22,7 @@ from truestep.run.job import Job
 from truestep.run.run_code import RunCode, code_of
 from truestep.run.start import Start, plan_start
 from truestep.storage.checkpoint_files import CheckpointFiles
-from truestep.storage.code.differences import refuse_changed_paths
+from truestep.storage.code.discovery import refuse_changed_paths
 from truestep.storage.code.importing import ignoring_edits
 from truestep.storage.files import FolderLock, made_if_used
 from truestep.storage.migrate import FORMAT_VERSION

@@ -18,9 +18,13 @@ from truestep.storage.code.code_copy import (
     next_copy_in,
     remove_copies,
 )
-from truestep.storage.code.differences import changed_in_truestep, changed_modules
-from truestep.storage.code.discovery import collect, dotted_names
-from truestep.storage.code.own_source import own_edits
+from truestep.storage.code.discovery import (
+    changed_in_truestep,
+    changed_modules,
+    collect,
+    dotted_names,
+)
+from truestep.storage.provenance import own_edits
 
 log = logging.getLogger(__name__)
 

@@ -14,17 +14,15 @@ from truestep.engine.loop import Trainer
 from truestep.errors import Diverged, Interrupted, Paused
 from truestep.observer import Observer
 from truestep.observers.progress import progress_display
-from truestep.observers.samples import Samples
-from truestep.observers.snapshots import snapshots_for
+from truestep.observers.samples import Samples, snapshots_for
 from truestep.run import components, messages
-from truestep.run.data_changes import changed_data
-from truestep.run.final_test import test_best_checkpoint
+from truestep.run.finish import end_paused, step_to_pause_at, test_best_checkpoint
 from truestep.run.job import Job
 from truestep.run.loaders import largest_evaluation_micro_batch
-from truestep.run.pausing import end_paused, step_to_pause_at
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
 from truestep.run.shared_checks import examined
+from truestep.run.start import changed_data
 from truestep.utils import randomness
 from truestep.utils.devices import choose_threads
 from truestep.utils.signals import StopRequest

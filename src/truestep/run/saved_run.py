@@ -1,21 +1,38 @@
 """A run's model and task, rebuilt from a checkpoint alone: its folder or data may be gone."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from truestep.config.schema import Config, parse_config
+from truestep.data.dataset_examples import DatasetExamples
+from truestep.data.examples import AdaptedExamples
+from truestep.data.samplers import Examples
+from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
+from truestep.data.streams.splits import open_stream, reading
 from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import Replica
+from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError
 from truestep.hooks import modules_of_task
-from truestep.inference.trained_model import TrainedModel
-from truestep.run.final_test import load_scored_state
-from truestep.run.loaders import largest_evaluation_micro_batch
+from truestep.inference import exporters, in_memory
+from truestep.inference.exporters import export_pretrained
+from truestep.inference.inputs import labelled_examples, unlabelled_examples
+from truestep.inference.trained_model import TrainedModel, outputs_of
+from truestep.run.components import new_model
+from truestep.run.finish import load_scored_state
+from truestep.run.given_objects import describe, differs, give
+from truestep.run.loaders import evaluation_loader, largest_evaluation_micro_batch
 from truestep.run.run_code import warn_of_changes
 from truestep.run.start import naming_changed_model
 from truestep.storage.checkpoint_files import (
@@ -25,12 +42,17 @@ from truestep.storage.checkpoint_files import (
     read_run_checkpoint,
 )
 from truestep.storage.code.code_copy import CodeCopy, copy_behind, saved_code
-from truestep.storage.code.differences import refuse_changed_paths
-from truestep.storage.code.discovery import checkout_of
+from truestep.storage.code.discovery import checkout_of, refuse_changed_paths
 from truestep.storage.code.importing import running
-from truestep.utils import randomness
+from truestep.storage.files import output_file
+from truestep.storage.run_folder import RunFolder
+from truestep.task import Task
+from truestep.utils import randomness, user_code
 from truestep.utils.devices import choose_device, global_switches
-from truestep.utils.environment import usable_cores
+from truestep.utils.environment import expanded, usable_cores
+from truestep.utils.modules import restore_modes
+from truestep.utils.options import CustomOption
+from truestep.utils.randomness import CPU
 from truestep.utils.user_code import working_in
 
 # Takes the config and whether `fit` made it. It adds what the config can't rebuild, and returns
@@ -98,3 +120,157 @@ def open_saved_run(
         batch_size = largest_evaluation_micro_batch(config, spec, Ranks(device))
         trained = TrainedModel(model, task, spec, device, batch_size, *moment_of(checkpoint))
         yield SavedRun(trained, config, checkpoint)
+
+
+log = logging.getLogger(__name__)
+
+
+class LoadedRun:
+    """A run's best model, with its preprocessing. It works on the device where `model` is."""
+
+    def __init__(
+        self,
+        trained: TrainedModel,
+        config: Config,
+        given: "GivenObjects",
+        from_fit: bool,
+    ) -> None:
+        self.model: nn.Module = trained.model
+        self.config: dict[str, Any] = config.plain()
+        self._trained, self._config, self._collate = trained, config, given.collate
+        self._lacking, self._from_fit = given.lacking, from_fit
+
+    def predict(self, inputs: Any) -> Any:
+        """A tensor gives the raw outputs. A table, or the path of one, gives a table."""
+        spec = self._trained.spec
+        if not spec.loss_usage:  # else the task only wraps a loss, and has no say in the call
+            self._require("task")
+        with self._in_use() as trained:
+            if isinstance(inputs, str | PathLike):
+                examples, _ = unlabelled_examples(existing_path(str(inputs), "inputs"), spec)
+                if spec.kind != "table":
+                    return outputs_of(trained, trained.batches(examples), None)
+            elif in_memory.is_table(inputs, spec):
+                examples = in_memory.table_examples(inputs, spec)
+            else:
+                return in_memory.predict_tensors(trained, inputs)
+            return in_memory.predict_table(trained, examples, inputs)
+
+    def evaluate(self, dataset: Any) -> dict[str, float]:
+        """Of a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
+        self._require("task", "collate")
+        with self._in_use() as trained:
+            model = Replica(self.model, Ranks(trained.device))
+            examples = self._labelled(dataset)
+            loader = evaluation_loader(
+                self._config, trained.spec, trained.task, examples, model.ranks
+            )
+            with closing(loader):
+                evaluator = Evaluator("test", model, trained.task, loader)
+                return evaluator.score(trained.step, trained.total_steps).metrics
+
+    def export(self, path: str | PathLike[str], format: str = "pt2") -> None:
+        """As `truestep export` does."""
+        if format not in (formats := [*exporters.WRITERS, "hf"]):
+            raise UsageError(f"format={format!r} is none of {', '.join(formats)}.")
+        if not self._trained.spec.loss_usage:
+            self._require("task")
+        with self._in_use() as trained:
+            if trained.device != CPU:
+                trained = replace(trained, model=copy.deepcopy(self.model).cpu(), device=CPU)
+            if format == "hf":
+                export_pretrained(trained, expanded(Path(path)), self._untrained)
+            else:
+                exporters.export_model(trained, format, output_file(Path(path), ""))
+
+    def _untrained(self) -> nn.Module:
+        if not self._from_fit:
+            return new_model(self._config, self._trained.spec, Ranks())
+        model = copy.deepcopy(self.model).cpu()
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.detach().zero_()
+        return model
+
+    def _require(self, *roles: str) -> None:
+        for role in (role for role in roles if role in self._lacking):
+            raise UsageError(
+                f"This run's {role} was an object that can't be rebuilt from its name. "
+                f"Give it as truestep.load(…, {role}=…)."
+            )
+
+    @contextmanager
+    def _in_use(self) -> Iterator[TrainedModel]:
+        modes = {module: module.training for module in self.model.modules()}
+        device = next((weight.device for weight in self.model.parameters()), CPU)
+        for module in modules_of_task(self._trained.task):
+            module.to(device)
+        try:
+            with global_switches(device, self._config.trainer.deterministic):
+                yield replace(self._trained, model=self.model.eval(), device=device)
+        finally:
+            restore_modes(self.model, modes)
+
+    def _labelled(self, dataset: Any) -> Examples:
+        spec, ignore_index = self._trained.spec, self._config.task.data_request().ignore_index
+        if isinstance(dataset, str | PathLike):
+            return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
+        if spec.kind == "table" and in_memory.is_table(dataset, spec):
+            return in_memory.table_examples(dataset, spec, ignore_index)
+        is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
+        if isinstance(dataset, IterableDataset):
+            reader = reading(*open_stream(dataset, "test", None), reader)
+        elif not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
+            raise UsageError(
+                f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
+                "examples in it, an IterableDataset, a table, or the path of a labelled file."
+            )
+        reader.inputs_as, reader.rules = (
+            spec.encoding.get("inputs_as"),
+            spec.rules,
+        )
+        reader.learn_structure()
+        return AdaptedExamples(reader, spec.casts)
+
+
+class GivenObjects:
+    """What the caller of `load` gave, completed with what can be rebuilt from its name."""
+
+    def __init__(self, run: Path, model: nn.Module | None, task: Any, collate: Any) -> None:
+        self.model, self.task, self.collate = model, task, collate
+        self.lacking: list[str] = []
+        self._run = run
+
+    def complete(self, config: Config, from_fit: bool) -> nn.Module | None:
+        """Returns the model to fill."""
+        if from_fit:
+            self._complete_from_fit(config)
+        if self.task is not None or "task" in self.lacking:
+            give(config, "task", self.task or Task())
+        if self.collate is None and (name := getattr(config.data, "collate", None)):
+            self.collate = user_code.locate(name, "data.collate")
+        return self.model
+
+    def _complete_from_fit(self, config: Config) -> None:
+        if self.model is None:
+            raise UsageError(f"truestep.fit made {self._run}. Give the module to fill as model=….")
+        folder = folder_of(find_checkpoint(self._run))
+        known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
+        described = describe(self.model)
+        for aspect, what in (("structure", "layers or settings"), ("code", "code")):
+            if differs(aspect, described, "model", known):
+                log.warning(f"This model has other {what} than the one that was trained.")
+        had = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
+        for role in (role for role in had if had[role] and getattr(self, role) is None):
+            setattr(self, role, _rebuilt(known[0].get(role, {}), role))
+            if getattr(self, role) is None:
+                self.lacking.append(role)
+
+
+def _rebuilt(described: Mapping[str, str], role: str) -> Callable[..., Any] | None:
+    """An object that `fit` was given, if its name alone makes one that is just like it."""
+    with suppress(Exception):
+        found = user_code.locate(described["name"], role)
+        made = found() if isinstance(found, type) else found
+        return made if describe(made) == described else None
+    return None

@@ -1,20 +1,24 @@
 """Deciding what a job does with its folder: begin, resume, or leave it as it is. Only reads."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truestep.config.changes import Change, changes_between
+from truestep.config.schema import Change, Config, changes_between
 from truestep.data.spec import DataSpec
 from truestep.distributed.ranks import Ranks
 from truestep.engine.loop import Trainer
-from truestep.errors import UsageError, listed
+from truestep.errors import UsageError, listed, reason_for
+from truestep.run.components import load_data
 from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
-from truestep.storage.checkpoint_files import CheckpointFiles
+from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
+from truestep.storage.migrate import ReadingRules
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import nearby
 from truestep.utils.keys import quoted
 from truestep.utils.options import OnResume
 
@@ -130,3 +134,23 @@ def plan_start(job: Job, files: CheckpointFiles) -> Start:
         known = start.record.get("objects", [])
         refuse_other_objects(describe_all(job.objects), known, job.shown, is_over=start.is_over)
     return start
+
+
+log = logging.getLogger(__name__)
+
+
+def changed_data(config: Config, run: Path) -> list[str]:
+    """The sources that differ. Data that is gone can't tell, and gives none."""
+    folder = RunFolder(run)
+    last = CheckpointFiles(folder).last
+    about = folder.record().get("data", {})
+    has_todays_rules = about.get("reading_version") == ReadingRules().version
+    is_there = all(Path(path).exists() for path in config.data.paths().values())
+    if not (is_there and "fingerprint" in about and (last.exists() or has_todays_rules)):
+        return []
+    try:
+        stored = DataSpec.from_checkpoint(read_run_checkpoint(last)) if last.exists() else None
+        return differing_sources(about["fingerprint"], load_data(config, stored).fingerprint)
+    except Exception as error:  # the user's own code may raise anything
+        log.warning(f"The data can't be compared with that of {nearby(run)}: {reason_for(error)}")
+        return []

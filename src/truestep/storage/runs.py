@@ -12,7 +12,7 @@ from truestep.errors import UsageError
 from truestep.storage.files import write_json
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.run_folder import RunFolder, first_start, read_versioned
-from truestep.utils.formatting import nearby
+from truestep.utils.console import nearby
 from truestep.utils.keys import OWN_KEYS, flatten, key_of, quoted, show
 
 SEED_KEYS = ("seed", "data.split_seed")

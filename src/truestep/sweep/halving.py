@@ -1,8 +1,4 @@
-"""Successive halving: settings run part of their schedule, and only the better ones go on.
-
-Every decision follows from what the trials' folders hold, so a sweep that is started again makes
-the same ones.
-"""
+"""How a trial stood at one point of its run, read from its folder."""
 
 import logging
 import math
@@ -10,18 +6,76 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Annotated, Any
 
-from truestep.config.sweeper_settings import HalvingSettings
+from omegaconf import DictConfig, OmegaConf
+from pydantic import Field
+
+from truestep.config.schema import validated
 from truestep.distributed.process_group import as_on_main_rank
+from truestep.errors import UsageError
+from truestep.run.finish import NOT_PAUSED
 from truestep.run.job import Job
-from truestep.run.pausing import NOT_PAUSED
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.run_folder import RunFolder, pause_step
 from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
-from truestep.sweep.standing import END, UNKNOWN, Standing, standing_of
+from truestep.utils.console import counted, nearby
 from truestep.utils.environment import is_main_rank
-from truestep.utils.formatting import counted, nearby
-from truestep.utils.keys import flatten, key_of
+from truestep.utils.keys import flatten, key_of, show
+from truestep.utils.options import Count, Section, Seed
+
+# The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
+Standing = list[float]
+UNKNOWN: Standing = []  # it ran past this point unscored, as in an earlier grid, and so goes on
+END = 1.0
+
+
+def standing_of(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
+    """As it was after this share of its updates, however far it has come since. None if broken."""
+    is_broken = summary["status"] in ("diverged", "failed")
+    if not summary.get("total_steps") or (is_broken and share == END):
+        return None
+    folder, monitor = RunFolder(job.folder), str(job.config.trainer.monitor)
+    step = pause_step(share, summary["total_steps"])
+    at_pause = folder.step_details("pauses").get(step) if share < END else None
+    if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
+        return None
+    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
+    if at_pause:
+        so_far.append(at_pause)
+    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
+        return UNKNOWN
+    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
+    scored = [line for line in so_far if line.get(monitor) is not None]
+    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
+    return min(standings, default=None)
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class HalvingSettings(Section):
+    pauses: list[Share]
+    keep: Annotated[float, Field(gt=0, le=1)]
+    finalists: Count
+
+
+class SearchSettings(HalvingSettings):
+    trials: Count
+    batch: Count
+    seed: Seed
+
+
+def sweeper_settings(kind: type[HalvingSettings], node: DictConfig) -> Any:
+    plain: Any = OmegaConf.to_container(node, resolve=False)
+    values = {key: value for key, value in plain.items() if key not in ("_target_", "params")}
+    if unknown := [key for key in values if key not in kind.model_fields]:
+        raise UsageError(f"This sweeper has no key hydra.sweeper.{unknown[0]}.")
+    settings = validated(kind, values, "hydra.sweeper.", {})
+    if settings.pauses != sorted(set(settings.pauses)):
+        raise UsageError(f"hydra.sweeper.pauses={show(settings.pauses)} must rise.")
+    return settings
+
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from truestep.analysis.versions import asked_data
-from truestep.config.changes import changes_between
-from truestep.config.schema import Config, parse_config
+from truestep.analysis.settings import asked_data
+from truestep.config.schema import Config, changes_between, parse_config
 from truestep.errors import UsageError, listed
 from truestep.run import components
-from truestep.run.data_changes import changed_data
+from truestep.run.finish import NO_VALIDATION
 from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
-from truestep.run.pausing import NO_VALIDATION
+from truestep.run.start import changed_data
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
 from truestep.sweep.trial import blaming

@@ -20,9 +20,8 @@ from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.trial import has_come_so_far, record_lost, run_trial
-from truestep.utils.console import say
+from truestep.utils.console import counted, say
 from truestep.utils.environment import is_main_rank, quieten_torch, usable_cores
-from truestep.utils.formatting import counted
 from truestep.utils.signals import StopRequest, catching_signals
 
 # submitit takes these without the prefix that it wants on SLURM's own settings.

@@ -15,16 +15,17 @@ from truestep.storage.code.code_copy import (
     manifests_in,
     next_copy_in,
 )
-from truestep.storage.code.differences import (
+from truestep.storage.code.discovery import (
     changed_configs,
     changed_in_truestep,
     changed_modules,
+    collect,
+    dotted_names,
     refuse_changed_paths,
 )
-from truestep.storage.code.discovery import collect, dotted_names
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
-from truestep.utils.formatting import nearby
+from truestep.utils.console import nearby
 from truestep.utils.user_code import importable_from
 
 log = logging.getLogger(__name__)

@@ -1,16 +1,27 @@
 """One trial of a sweep, wherever it runs. Its failure is a result, not the sweep's end."""
 
 import gc
+import hashlib
+import json
+import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from truestep.errors import AnotherRankFailed, UsageError, reason_for
 from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import Job
+from truestep.storage.files import read_json
 from truestep.storage.migrate import FORMAT_VERSION
-from truestep.storage.run_folder import RunFolder, RunWriter, pause_step
+from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
+from truestep.storage.runs import SweepFolder
+from truestep.utils.console import nearby, number, say
+from truestep.utils.environment import is_main_rank
+from truestep.utils.keys import flatten
+from truestep.utils.options import OnResume
 from truestep.utils.signals import StopRequest
 
 
@@ -64,3 +75,88 @@ def record_lost(job: Job, reason: str) -> dict[str, Any]:
         with folder.log_file(0).open("a", encoding="utf-8") as log:
             print(reason, file=log)
     return summary
+
+
+class TrialLines:
+    """For one round of trials. A sweeper that chooses as it goes has no `total`."""
+
+    def __init__(self, total: int | None = None) -> None:
+        self._total = total
+        self._began = time.monotonic()
+        self._done = self._trained = 0
+
+    def show(self, job: Job, summary: dict[str, Any]) -> None:
+        self._done += 1
+        status = "paused" if summary["status"] == "stopped" else summary["status"]
+        if summary.get("skipped"):
+            status += " earlier"
+        else:
+            self._trained += 1
+        if is_main_rank():
+            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary)}")
+
+    def _progress(self) -> str:
+        if self._total is None:
+            return f"[{self._done}]"
+        count = f"{self._done:>{len(str(self._total))}}/{self._total}"
+        if not self._trained:
+            return f"[{count}]"
+        each = (time.monotonic() - self._began) / self._trained
+        minutes, seconds = divmod(round(each * (self._total - self._done)), 60)
+        return f"[{count}, {minutes}:{seconds:02} left]"
+
+
+def _outcome(job: Job, summary: dict[str, Any]) -> str:
+    if summary["status"] == "finished" and (monitor := job.config.trainer.monitor):
+        return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
+    if summary["status"] == "failed":
+        log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))
+        return f"{str(summary['reason']).splitlines()[0][:200]}  (see {log})"
+    if summary["status"] == "stopped":
+        return str(summary["reason"]).replace("At", "at", 1).removesuffix(".")
+    return f"at step {summary.get('step', 0):,}"
+
+
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
+
+LONGEST_NAME = 120
+
+
+class TrialNames:
+    def __init__(self, folder: SweepFolder) -> None:
+        planned = folder.plan()["trials"]
+        self._by_digest = {name.rpartition("-")[2]: name for name in planned}
+        records = [read_json(RunFolder(folder.path / name).record_file) for name in planned]
+        began = {first_start(record).get("directory", "") for record in records}
+        self._earlier_directories = sorted(began - {"", str(Path.cwd())})
+
+    def of(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
+        """Keys that follow the folder or the clock count by their `expressions`."""
+        # Without defaults, so that a key that a later release adds renames no trial.
+        flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
+        identity = {}
+        for key, value in flat.items():
+            is_swept = key in values or key.partition(".")[0] in values
+            if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
+                identity[key] = value
+        known_as = [identity | expressions, identity]  # older sweeps counted all keys by value
+        movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
+        for directory in self._earlier_directories:  # the checkout has moved, with its data
+            then = {key: _as_seen_from(directory, identity[key]) for key in movable}
+            known_as.append(identity | then | expressions)
+        digests = list(map(_digest, known_as))
+        if name := next(filter(None, map(self._by_digest.get, digests)), None):
+            return name
+        words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
+        readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
+        return self._by_digest.setdefault(digests[0], f"{readable}-{digests[0]}")
+
+
+def _as_seen_from(directory: str, path: Any) -> Any:
+    is_here = isinstance(path, str) and Path(path).is_relative_to(Path.cwd())
+    return str(directory / Path(path).relative_to(Path.cwd())) if is_here else path
+
+
+def _digest(identity: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]

@@ -5,9 +5,8 @@ from typing import Any
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 from truestep.task import Task
-from truestep.tasks.classification import ClassificationConfig
+from truestep.tasks.classification import ClassificationConfig, MultilabelConfig
 from truestep.tasks.language_model import LanguageModelConfig
-from truestep.tasks.multilabel import MultilabelConfig
 from truestep.tasks.regression import RegressionConfig
 from truestep.tasks.task_config import TaskConfig
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 # Under data=custom these may also be arguments of the user's function. The ones that are
 # truestep's, since they were typed without a +, are listed under OWN_KEYS.
@@ -48,3 +48,22 @@ def quoted(text: str) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
+HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
+
+
+def usual_mode(metric: str) -> Literal["min", "max"] | None:
+    first, *others = metric.partition("/")[2].lower().split("_")
+    # What follows in r2_error is the name of a target.
+    words = {first} if first == "r2" else {first, *others}
+    if words & LOWER_IS_BETTER:
+        return "min"
+    return "max" if words & HIGHER_IS_BETTER else None
+
+
+def is_validation(name: str) -> bool:
+    """Of a split, such as val or val_shifted, or of one of its metrics."""
+    split = name.partition("/")[0]
+    return split == "val" or split.startswith("val_")

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from truestep.data.fingerprint import bytes_of
+from truestep.data.dataset_examples import bytes_of
 from truestep.errors import UsageError, add_note
 from truestep.task import Stateful
 from truestep.utils import randomness

@@ -1,6 +1,7 @@
 """What a column's cells mean: numbers, dates or words, however they are spelled."""
 
 import re
+import shlex
 from collections.abc import Collection
 from functools import cached_property
 
@@ -8,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from truestep.data.spec import Caution
 from truestep.data.tables.dates import UnclearDates, may_be_dates, parse_dates, parse_times
+from truestep.data.tables.dialect import tidy
 from truestep.data.tables.reading import PLAIN_NUMBER, RawTable
-from truestep.data.tables.spelling import tidy
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
+from truestep.utils.keys import quoted
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "<na>", "nat", "missing", "\\n"}
@@ -232,3 +235,44 @@ class Column:
 
 def spell_number(number: float) -> str:
     return str(int(number)) if float(number).is_integer() else repr(number)
+
+
+USUAL = re.compile(r"-?(9{2,}|8{3,})(\.9+)?|-9(\.9+)?|-[1-9]0{2,}|-1")
+FEWEST_OTHER_VALUES = 10
+
+
+def likely_code(numbers: np.ndarray) -> str | None:
+    """A round extreme that recurs, and lies apart from all else."""
+    for code in (np.fmin.reduce(numbers), np.fmax.reduce(numbers)):
+        if not USUAL.fullmatch(word := spell_number(float(code))):
+            continue
+        others = np.unique(numbers[(numbers != code) & ~np.isnan(numbers)])
+        if len(others) < FEWEST_OTHER_VALUES or np.count_nonzero(numbers == code) < 2:
+            continue
+        gap = np.abs(others - code).min()
+        has_the_only_minus = code < 0 <= others[0] and gap > 10 * np.median(np.diff(others))
+        if gap > np.ptp(others) or has_the_only_minus:
+            return word
+    return None
+
+
+def likely_code_among(labels: list[str]) -> str | None:
+    """Of classes that are numbered, such as 0, 1 and -999."""
+    *others, last = sorted(labels, key=lambda label: abs(float(label)))
+    is_apart = abs(float(last)) > 10 * max(1.0, *(abs(float(label)) for label in others))
+    return last if is_apart and len(others) > 1 and USUAL.fullmatch(last) else None
+
+
+def caution_about(codes: dict[str, str], stated: list[str]) -> list[Caution]:
+    """`codes` has each column's; `stated` is data.missing."""
+    if not codes:
+        return []
+    distinct = list(dict.fromkeys(codes.values()))
+    override = f"data.missing=[{','.join(map(quoted, [*stated, *distinct]))}]"
+    return [
+        Caution(
+            f"column {listed(list(codes), 4)}",
+            f"{listed(distinct)} recurs far from all other values, and is trained on as a value.",
+            f"If it stands for a gap, set {shlex.quote(override)}.",
+        )
+    ]

@@ -16,27 +16,25 @@ from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.source import PATH_KEYS, digest_file, existing_file
 from truestep.data.spec import Caution, Data, DataRequest, DataSpec
 from truestep.data.splits import one_to_stratify_by
-from truestep.data.tables import features, ordering
-from truestep.data.tables.cells import Column
+from truestep.data.tables import features, splitting
+from truestep.data.tables.cells import Column, caution_about, likely_code, likely_code_among
 from truestep.data.tables.dates import UnclearDates
-from truestep.data.tables.features import Feature
-from truestep.data.tables.gap_codes import caution_about, likely_code, likely_code_among
-from truestep.data.tables.groups import caution_about_lone_rows, groups_in
-from truestep.data.tables.matrix import (
+from truestep.data.tables.dialect import name_key
+from truestep.data.tables.features import (
     MOST_THREADS,
+    Feature,
     block_of,
     encode_table,
     examples_of,
     side_by_side,
 )
 from truestep.data.tables.reading import Conventions, RawTable, read_table
-from truestep.data.tables.rows import rows_with_target
-from truestep.data.tables.series import caution_about_series
-from truestep.data.tables.spelling import name_key
+from truestep.data.tables.splitting import caution_about_lone_rows, caution_about_series, groups_in
 from truestep.data.tables.targets import (
     as_tensor,
     describe_targets,
     read_targets,
+    rows_with_target,
     standardise,
     target_notes,
 )
@@ -98,7 +96,7 @@ class TableConfig(EncodedFilesConfig):
             table.conventions.numbered, table.conventions.optional = list(notes), roles.targets
         if roles.order_by and files:
             training = Column(table, roles.order_by)
-            end = ordering.times_to_split_by(training, rows["train"]).max()
+            end = splitting.times_to_split_by(training, rows["train"]).max()
             for split, file in files.items():
                 encoding_of = partial(encodings.choose, PATH_KEYS[split])
                 data.cautions += _check_order_of(file, encoding_of, training, end)
@@ -155,10 +153,10 @@ class TableConfig(EncodedFilesConfig):
         """Each split's positions among the `usable` rows. What there is to say goes into `data`."""
         if roles.order_by:
             column = Column(table, roles.order_by)
-            times = ordering.times_to_split_by(column, usable)
+            times = splitting.times_to_split_by(column, usable)
             cut = self.split_plan.cut_by_time(times, given)
-            data.notes.append(ordering.describe_order(column, times, usable, cut))
-            data.cautions += ordering.caution_about_midnight(column, times, usable)
+            data.notes.append(splitting.describe_order(column, times, usable, cut))
+            data.cautions += splitting.caution_about_midnight(column, times, usable)
             return cut
         groups = None
         if roles.group:
@@ -206,7 +204,7 @@ def _check_order_of(
     if name_key(training.name) not in map(name_key, table.columns):
         return []
     column = Column(table, table.require(training.name, "data.order_by"))
-    return ordering.caution_about_overlap(column, end_of_training)
+    return splitting.caution_about_overlap(column, end_of_training)
 
 
 def _fit_features(

@@ -11,9 +11,17 @@ from pyarrow import csv, parquet
 
 from truestep.data.encodings import UTF_8
 from truestep.data.source import is_gzipped, refuse_if_too_large
-from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, sniff
-from truestep.data.tables.header import column_names, refuse_missing_header, refuse_title_row
-from truestep.data.tables.spelling import name_key, tidy
+from truestep.data.tables.dialect import (
+    ROW_NAMES,
+    Dialect,
+    TableText,
+    column_names,
+    name_key,
+    refuse_missing_header,
+    refuse_title_row,
+    sniff,
+    tidy,
+)
 from truestep.errors import UsageError, did_you_mean, listed
 
 BYTES_PER_CELL = 16  # at the peak of reading

@@ -16,8 +16,8 @@ import yaml
 from truestep.errors import UsageError
 from truestep.storage import files
 from truestep.storage.code.meaning import meaning_of
-from truestep.storage.code.own_source import PACKAGE, OwnEdits, own_edits
 from truestep.storage.migrate import FORMAT_VERSION
+from truestep.storage.provenance import PACKAGE, OwnEdits, own_edits
 from truestep.storage.run_folder import RunFolder, read_versioned
 
 MANIFEST, OWN_DIFF = "code.json", "truestep.diff"

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from truestep.data.arrays import Pair, assemble
 from truestep.data.examples import OnDemand, usual_workers
-from truestep.data.images.pixels import AugmentedConfig
+from truestep.data.pixels import AugmentedConfig
 from truestep.data.source import (
     SplitFilesConfig,
     digest,
@@ -25,8 +25,8 @@ from truestep.data.source import (
 )
 from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
+from truestep.utils.console import counted
 from truestep.utils.environment import usable_cores
-from truestep.utils.formatting import counted
 from truestep.utils.options import Count
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from truestep.data import encodings
 from truestep.data.samplers import MixtureSampler
 from truestep.data.source import PATH_KEYS, WHOLE_FILE_LIMIT, digest, digest_file, existing_file
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.text.tokens import (
+from truestep.data.tokens import (
     SUFFIXES,
     JoinedWindows,
     TokenFiles,

@@ -1,6 +1,7 @@
 """After the last update: the best checkpoint is tested, once."""
 
 import logging
+import math
 from contextlib import closing
 from typing import Any
 
@@ -10,11 +11,14 @@ from truestep.config.schema import Config
 from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks, announced, received
 from truestep.distributed.replica import Replica
+from truestep.doctor.state_checks import RESUME_DIFFERS
 from truestep.engine.checkpoint import Checkpointer, fill_in
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
-from truestep.observers.snapshots import Snapshots
+from truestep.errors import Interrupted, UsageError
+from truestep.observers.samples import Snapshots
 from truestep.run.components import new_model
+from truestep.run.job import Job
 from truestep.run.loaders import evaluation_loader
 from truestep.run.recorder import Recorder
 from truestep.storage.checkpoint_files import (
@@ -23,9 +27,11 @@ from truestep.storage.checkpoint_files import (
     read_run_checkpoint,
     scored_weights,
 )
+from truestep.storage.run_folder import pause_step
 from truestep.storage.state_dicts import load_weights
 from truestep.task import Stateful
-from truestep.utils.metric_names import is_validation
+from truestep.utils.console import number
+from truestep.utils.keys import is_validation
 
 log = logging.getLogger(__name__)
 
@@ -92,3 +98,34 @@ def _best_state(recorder: Recorder) -> dict[str, Any] | None:
         return None
     checkpoint.pop("optimizer_state_dict", None)  # the other ranks have no use for it
     return checkpoint
+
+
+NO_VALIDATION = (
+    "This sweeper stops trials by their validation score. Set data.val_fraction above 0."
+)
+NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
+
+
+def step_to_pause_at(job: Job, trainer: Trainer, warnings: list[str]) -> float:
+    if job.pause_at is None:
+        return math.inf
+    if trainer.validation is None:
+        raise UsageError(NO_VALIDATION)
+    if trainer.model.ranks.any(any(RESUME_DIFFERS in warning for warning in warnings))[0]:
+        log.warning(NOT_PAUSED)
+        return math.inf
+    return pause_step(job.pause_at, trainer.total_steps)
+
+
+def end_paused(trainer: Trainer, recorder: Recorder) -> dict[str, Any]:
+    """The checkpoint is saved by now, so an evaluation that wasn't due leaves no trace in it."""
+    assert trainer.validation is not None
+    step, scores = trainer.history.step, trainer.history.latest
+    try:
+        if step % trainer.eval_every:
+            scores = trainer.validation.score(step, trainer.total_steps).metrics
+    except Interrupted as interruption:
+        return recorder.end("interrupted", str(interruption))
+    recorder.write_details(f"pauses/{step}", {k: v for k, v in scores.items() if is_validation(k)})
+    score = f"{trainer.best.monitor} {number(scores.get(trainer.best.monitor or ''))}"
+    return recorder.end("stopped", f"At step {step:,} of {trainer.total_steps:,}, with {score}.")

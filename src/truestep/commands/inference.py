@@ -1,0 +1,187 @@
+"""The `evaluate` command."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from truestep.config.schema import Config
+from truestep.data.samplers import Examples
+from truestep.data.source import existing_path
+from truestep.data.spec import DataSpec
+from truestep.data.streams.splits import size_of
+from truestep.data.tokens import read_new_text
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import Replica
+from truestep.engine.evaluation import Evaluator
+from truestep.errors import UsageError, listed
+from truestep.inference import trained_model
+from truestep.inference.exporters import CHECKED_AT, export_model, export_pretrained, sidecar_of
+from truestep.inference.inputs import labelled_examples, unlabelled_examples
+from truestep.inference.trained_model import TrainedModel
+from truestep.run.components import load_data, new_model
+from truestep.run.loaders import evaluation_loader
+from truestep.run.saved_run import open_saved_run
+from truestep.storage.checkpoint_files import find_checkpoint
+from truestep.storage.files import output_file, strict_json
+from truestep.storage.run_folder import RunFolder
+from truestep.task import Batch
+from truestep.utils.console import counted, nearby, number, say, table_text
+from truestep.utils.environment import expanded
+from truestep.utils.keys import is_validation
+
+log = logging.getLogger(__name__)
+
+ROUNDING = 1e-4  # relative
+
+
+def evaluate(
+    run: Path,
+    split: str | None,
+    data: Path | None,
+    checkpoint: str | None,
+    json: bool,
+    device: str,
+    code: str,
+) -> None:
+    data = data and existing_path(str(data), "--data").absolute()
+    split = split or ("test" if data else "val")
+    if not (split == "test" or is_validation(split)):
+        raise UsageError(f"--split must be val, test or val_NAME, not {split}.")
+    with open_saved_run(run, checkpoint, device, code) as (trained, config, saved):
+        if data:
+            ignore_index = config.task.data_request().ignore_index
+            examples = labelled_examples(data, trained.spec, ignore_index)
+        else:
+            examples = _own_split(config, trained.spec, saved["data"], split)
+        model = Replica(trained.model, Ranks(trained.device))
+        with closing(
+            evaluation_loader(config, trained.spec, trained.task, examples, model.ranks)
+        ) as loader:
+            evaluator = Evaluator(split, model, trained.task, loader)
+            metrics = evaluator.score(trained.step, trained.total_steps).metrics
+    if not data:
+        _warn_of_other_scores(metrics, _logged_scores(run, saved))
+    if json:
+        say(strict_json(metrics))
+    else:
+        size = counted(size_of(examples) or 0, "example")
+        say(f"The checkpoint of step {saved['step']:,}, on {size}:")
+        say(table_text(list(metrics), [list(map(number, metrics.values()))]))
+
+
+def _logged_scores(run: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What the run measured on this checkpoint's weights."""
+    step, best = checkpoint["step"], checkpoint["best_state_dict"]
+    logged = dict(best["scores"]) if best["step"] == step else {}
+    with suppress(UsageError):  # a checkpoint without its folder
+        folder = RunFolder.open(run)
+        logged |= next((line for line in folder.metrics() if line["step"] == step), {})
+        if (summary := folder.summary()).get("best", {}).get("step") == step:
+            logged |= summary["test"]
+    return logged
+
+
+def _warn_of_other_scores(metrics: dict[str, float], logged: dict[str, Any]) -> None:
+    differing = [
+        f"{key} is {number(value)}, but the run logged {number(logged[key])}"
+        for key, value in metrics.items()
+        if logged.get(key) is not None
+        and abs(value - logged[key]) > ROUNDING * max(abs(logged[key]), 0.01)
+    ]
+    if differing:
+        log.warning(
+            f"{'; '.join(differing[:3])}. The code or a library has changed, "
+            "or the score depends on the device or on random numbers."
+        )
+
+
+def _own_split(config: Config, spec: DataSpec, fingerprint: dict[str, str], split: str) -> Examples:
+    fix = "To score another file, name it in --data."
+    try:
+        config.data.check_paths()
+    except UsageError as missing:
+        raise UsageError(f"The run's data is gone ({missing}) {fix}") from None
+    data = load_data(config, spec)
+    if data.fingerprint != fingerprint:
+        raise UsageError(f"The run's data has changed, so its {split} split is unknown. {fix}")
+    if split not in data.splits:
+        raise UsageError(f"This run has no {split} split, only {listed(list(data.splits))}. {fix}")
+    return data.splits[split]
+
+
+def predict(
+    run: Path,
+    source: str,
+    out: Path,
+    layer: str | None,
+    checkpoint: str | None,
+    device: str,
+    code: str,
+    **sampling: Any,
+) -> None:
+    out = output_file(out, source)
+    suffix = out.suffix.lower()
+    with open_saved_run(run, checkpoint, device, code) as (trained, _, _):
+        if trained.spec.kind == "text" and suffix != ".npy" and not layer:
+            trained_model.write_continuation(out, trained, _prompt(source, trained), **sampling)
+            say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
+            return
+        if suffix not in (".csv", ".npy"):
+            raise UsageError(
+                f"--out must end in .csv (predictions) or .npy (raw outputs), not {out.name}."
+            )
+        batches, files = _batches(source, trained)
+        values = trained_model.outputs_of(trained, batches, layer)
+
+    if suffix == ".npy":
+        trained_model.write_array(out, values)
+    else:
+        columns: dict[str, Any] = {"file": [str(nearby(file)) for file in files]} if files else {}
+        if layer:
+            columns |= trained_model.numbered_columns(layer, values)
+        else:
+            columns |= trained_model.prediction_columns(trained, values)
+        trained_model.write_table(out, columns)
+    say(f"Wrote {counted(len(values), 'row')} to {nearby(out)}.")
+
+
+def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[Path]]:
+    """Images come with their files, in the same order."""
+    if trained.spec.kind == "text":
+        window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
+        return [trained_model.as_batch(torch.tensor([window]))], []
+    path = existing_path(str(expanded(source)), "INPUT")
+    examples, files = unlabelled_examples(path, trained.spec)
+    return trained.batches(examples), files
+
+
+def _prompt(source: str, trained: TrainedModel) -> list[int]:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
+    is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
+    return trained_model.prompt_tokens(
+        read_new_text(path, trained.spec) if is_file else source, trained
+    )
+
+
+def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str) -> None:
+    if format == "hf":
+        _export_folder(run, expanded(out).absolute(), checkpoint, code)
+        return
+    out = output_file(out, find_checkpoint(run, checkpoint))
+    with open_saved_run(run, checkpoint, "cpu", code) as (trained, _, _):
+        difference = export_model(trained, format, out)
+    sizes = ", ".join(map(str, CHECKED_AT))
+    say(f"Wrote {nearby(out)}, with its preprocessing and labels in {sidecar_of(out).name}.")
+    say(f"Loaded again, it is within {difference:.1g} of the eager model at batch sizes {sizes}.")
+
+
+def _export_folder(run: Path, out: Path, checkpoint: str | None, code: str) -> None:
+    with open_saved_run(run, checkpoint, "cpu", code) as (trained, config, _):
+        call = export_pretrained(trained, out, partial(new_model, config, trained.spec, Ranks()))
+    say(f"Wrote {nearby(out)}. Loaded again, it has the trained weights. To use it:\n  {call}")

@@ -1,1 +1,0 @@
-"""Image folders, and the transforms of pixels."""
