@@ -99,8 +99,8 @@ def test_notebook():
 
 
 @pytest.mark.skipif(
-    not (os.environ.get("TRUESTEP_SLOW") and find_spec("transformers")),
-    reason="downloads DistilBERT: install transformers and set TRUESTEP_SLOW=1",
+    not (os.environ.get("TRUESTEP_LONG_TESTS") and find_spec("transformers")),
+    reason="downloads DistilBERT: install transformers and set TRUESTEP_LONG_TESTS=1",
 )
 def test_fine_tune(train, beside_the_examples):
     assert train("experiment=fine_tune").summary["best"]["val/accuracy"] > 0.9

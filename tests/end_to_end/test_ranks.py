@@ -191,7 +191,8 @@ def test_gradients_are_reduced_once_per_update():
 
 
 @pytest.mark.skipif(
-    not os.environ.get("TRUESTEP_SLOW"), reason="compiles for a minute: set TRUESTEP_SLOW=1"
+    not os.environ.get("TRUESTEP_LONG_TESTS"),
+    reason="compiles for a minute: set TRUESTEP_LONG_TESTS=1",
 )
 def test_compiled_ranks_are_the_same_experiment(train):
     data, _ = make_npz("data.npz", train=32)

@@ -149,7 +149,7 @@ def test_trials_end_on_the_code_as_submitted_through_an_edit_and_a_requeue(
 
 
 @pytest.mark.skipif(
-    not os.environ.get("TRUESTEP_SLOW"), reason="takes minutes: set TRUESTEP_SLOW=1"
+    not os.environ.get("TRUESTEP_LONG_TESTS"), reason="takes minutes: set TRUESTEP_LONG_TESTS=1"
 )
 @pytest.mark.timeout(900)
 def test_a_two_rank_trial_survives_a_real_time_limit(cluster):
