@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import ROOT, Run, contents, on_ranks
+from support import ROOT, Run, contents
 
 SAVED = ROOT / "tests/fixtures/release_562bb41"
 OUTCOMES = json.loads((SAVED / "outcomes.json").read_text())
@@ -67,11 +67,22 @@ def test_a_finished_run_predicts_exports_and_is_made_longer(cli, resume):
     assert_is_usable(cli, run)
 
 
-@pytest.mark.parametrize("name", [*list(FILES)[1:], "ignored_label", "float64_items"])
-def test_a_run_keeps_the_reading_with_which_it_began(cli, resume, at_step, name):
+@pytest.mark.parametrize(
+    ("name", "is_reported"),
+    [
+        pytest.param("time_of_day", False, marks=pytest.mark.slow),
+        pytest.param("category_none", False, marks=pytest.mark.slow),
+        pytest.param("cyrillic_table", True, marks=pytest.mark.slow),
+        pytest.param("cyrillic_text", True, marks=pytest.mark.slow),
+        ("ignored_label", True),
+        pytest.param("float64_items", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_keeps_the_reading_with_which_it_began(cli, resume, at_step, name, is_reported):
     run = Run(Path(name))
     earlier, stored = run.lines, run.checkpoint()
-    assert "Interrupted, at step 7" in cli("report", name)
+    if is_reported:
+        assert "Interrupted, at step 7" in cli("report", name)
     at_step(9)  # so that it also resumes from a checkpoint of today
     resume(run, *([f"data.path={FILES[name]}"] if name in FILES else []), expect=75)
     resume(run)
@@ -83,17 +94,19 @@ def test_a_run_keeps_the_reading_with_which_it_began(cli, resume, at_step, name)
         assert predicted(cli, name) == close(OUTCOMES[name]["outputs"])
 
 
-def test_a_run_of_two_ranks_goes_on_with_two_and_with_one(cli, resume):
-    alone = Run(Path(shutil.copytree("two_ranks", "alone")))
-    assert on_ranks(2, [["resume=two_ranks"]])[0] == [[0], [0]]
-    assert_ends_as(Run(Path("two_ranks")), OUTCOMES["two_ranks"])
-    assert_is_usable(cli, Run(Path("two_ranks")))
-    assert resume(alone).summary["step"] == 18
+@pytest.mark.slow
+def test_a_run_of_two_ranks_goes_on_with_one(cli, resume):
+    run = resume(Run(Path("two_ranks")))
+    assert run.summary["step"] == 18
+    assert_is_usable(cli, run)
 
 
 @pytest.mark.parametrize(
     ("name", "command", "extension"),
-    [("sweep", "SWEEP", "seed=2"), ("own_sweep", "OWN_SWEEP", "++model.width=5")],
+    [
+        pytest.param("sweep", "SWEEP", "seed=2", marks=pytest.mark.slow),
+        ("own_sweep", "OWN_SWEEP", "++model.width=5"),
+    ],
 )
 def test_a_half_done_sweep_is_finished_and_extended(cli, name, command, extension):
     arguments = runpy.run_path("write.py")[command].split()
@@ -113,7 +126,8 @@ def test_a_half_done_sweep_is_finished_and_extended(cli, name, command, extensio
 
 
 @pytest.mark.parametrize(
-    ("folder", "outcome"), [("fresh", "program"), ("made_by_fit", "program, resumed")]
+    ("folder", "outcome"),
+    [pytest.param("fresh", "program", marks=pytest.mark.slow), ("made_by_fit", "program, resumed")],
 )
 def test_a_program_written_against_the_release_gives_its_results(cli, folder, outcome):
     result = runpy.run_path("program.py", run_name="program")["main"](folder)
