@@ -5,7 +5,12 @@ from typing import Any
 
 
 class Observer:
-    """Watches a run. It must not change weights or draw random numbers."""
+    """Watches a run on rank 0. It must not change weights or draw random numbers.
+
+    class PrintLines(truestep.Observer):
+        def on_record(self, record):
+            print(record)
+    """
 
     def on_start(self, step: int, total_steps: int) -> None:
         """Training begins, or resumes, with `step` updates done."""
@@ -17,4 +22,4 @@ class Observer:
         """A line of metrics.jsonl is complete."""
 
     def on_end(self, summary: Mapping[str, Any]) -> None:
-        """The run has ended, in whatever way; `summary` is what summary.json holds."""
+        """The run has ended, in whatever way. `summary` is what summary.json holds."""

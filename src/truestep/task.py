@@ -1,33 +1,42 @@
-"""What the engine asks of data, tasks and observers. A user's code may depend on these."""
+"""`Task`, which says how a model is called, trained and scored, and the `Batch` that it gets."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from truestep.errors import add_note
-from truestep.utils.calling import arguments_for, explain_call
+from truestep.errors import UsageError, add_note
+from truestep.utils.calling import accepts, arguments_for, explain_call
 from truestep.utils.tensors import map_tensors, to_device
 
 IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
+# The methods of Task that do nothing until a subclass overrides them.
+HOOKS = (
+    "phases",
+    "after_update",
+    "collect",
+    "score",
+    "derived_metrics",
+    "report_details",
+    "samples",
+)
 Loss = Tensor | Mapping[str, Tensor]
 
 
 @dataclass(slots=True)
 class Batch:
-    """The examples of one forward pass."""
+    """The examples of one forward pass. `len(batch)` is their number."""
 
     inputs: Any  # a tensor, a tuple of positional arguments or a dict of keyword arguments
     targets: Any
     ids: Tensor  # each example's position in its split
-    is_dummy: bool = (
-        False  # only keeps an idle rank in step with the others, and counts for nothing
-    )
-    step: int = 0  # the updates done
-    progress: float = 0.0  # that, over the run's length
+    is_dummy: bool = False  # it keeps an idle rank in step with the others, and counts for nothing
+    step: int = 0  # the number of updates done
+    progress: float = 0.0  # the step, divided by the run's length
     phase: str | None = None  # None in evaluation, and for a task without phases
 
     def __len__(self) -> int:
@@ -42,7 +51,7 @@ class Batch:
         return replace(self, inputs=inputs, targets=targets)
 
     def rows(self, rows: slice) -> "Batch":
-        """Some of its examples, as they were collated. Each tensor must have a row for each."""
+        """Return some of the examples, as they were collated. Each tensor needs a row for each."""
 
         def has_rows(value: Any) -> bool:
             is_plain_list = type(value) is list and all(type(v) in (int, float, str) for v in value)
@@ -52,20 +61,24 @@ class Batch:
         return replace(self, inputs=inputs, targets=targets, ids=self.ids[rows])
 
     def clone(self) -> "Batch":
-        """For a second pass over it, since a model may write to its inputs."""
+        """Copy the tensors for a second forward pass, since a model may write to its inputs."""
         inputs, targets = map_tensors((self.inputs, self.targets), Tensor.clone)
         return replace(self, inputs=inputs, targets=targets)
 
 
 class Task:
-    """How a model is called and scored. Subclass it and write `loss`; the rest is optional.
+    """How a model is called, trained and scored. Subclass it and write `loss`.
 
-    A subclass may also define `phases(step)`, `after_update(model, step)`, `samples(model)`, and
-    `collect(model, outputs, batch)` with `score(items)`. `hooks.py` finds them.
+        class Squared(truestep.Task):
+            def loss(self, outputs, batch):
+                return (outputs - batch.targets).square().sum()
+
+    All other methods are optional. `model` is always the user's own module, never a wrapper.
+    A task with `state_dict` and `load_state_dict` is saved with the run.
     """
 
     compares_examples = False  # if true, `loss` gets the whole global batch at once
-    divides_by_weight = True  # not for a loss whose reduction is the sum
+    divides_by_weight = True  # if false, the loss stays a sum
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model. A dict of inputs gives it the keyword arguments that it takes."""
@@ -79,38 +92,55 @@ class Task:
             raise
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
-        """The batch's summed loss, or values to be summed, or a dict of such. Never a mean."""
+        """Return the batch's summed loss, or values to sum, or a dict of those. Never a mean."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, batch)")
 
     def weight(self, batch: Batch) -> float | Tensor:
-        """What the summed loss is divided by: this batch's examples, tokens or class weights."""
+        """Return what the summed loss is divided by, such as the number of examples or tokens."""
         return len(batch)
 
     def validation_loss(self, outputs: Any, batch: Batch) -> Loss:
-        """Like `loss`, without terms that only serve training."""
+        """Return the loss without the terms that only serve training."""
         return self.loss(outputs, batch)
 
     def metrics(self, outputs: Any, batch: Batch) -> Mapping[str, Tensor]:
-        """Per name, one value for each example (or token). Their exact mean is reported."""
+        """Return, by name, a value for each example or token. Their exact mean is logged."""
         return {}
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        """Rows to keep for the built-in metrics that aren't means."""
+    def phases(self, step: int) -> Mapping[str, str | Sequence[str]]:
+        """Map the name of each optimizer step of this update to patterns of its parameters.
+
+        Unless this is overridden, an update is one step on all parameters.
+        """
         return {}
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> "Scores":
-        """Those metrics, from the rows of all batches and ranks."""
-        return Scores()
+    def after_update(self, model: nn.Module, step: int) -> None:
+        """Change the weights after an update, without gradients. `step` updates are done."""
 
-    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
-        """For the report alone, and too costly for every evaluation."""
+    def collect(
+        self, model: nn.Module, outputs: Any, batch: Batch
+    ) -> Sequence[Any] | Mapping[str, Tensor]:
+        """Return what `score` needs of a batch: an item for each example, or a dict of tensors."""
         return {}
 
+    def score(self, items: Any) -> Mapping[str, float]:
+        """Return metrics of a whole split, from what `collect` returned, in the split's order.
 
-@dataclass
-class Scores:
-    metrics: dict[str, float] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)  # for pictures: a confusion matrix, ...
+        `items` is one list of all items, or one dict of the concatenated tensors, on the CPU.
+        """
+        return {}
+
+    def derived_metrics(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        """Return metrics that follow from a split's `loss` and `metrics`, as perplexity does."""
+        return {}
+
+    def report_details(self, items: Any) -> Mapping[str, Any]:
+        """Return JSON values for the report's figures. It gets `score`'s items, once in a run."""
+        return {}
+
+    def samples(self, model: nn.Module) -> Mapping[str, Any]:
+        """Return, by name, text or images (N, C, H, W, from 0 to 1) for the report."""
+        return {}
 
 
 @runtime_checkable
@@ -120,3 +150,57 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+def overrides(task: Task, hook: str) -> bool:
+    return getattr(type(task), hook) is not getattr(Task, hook)
+
+
+def is_built_in(task: Task) -> bool:
+    """Return whether the class is truestep's. It may still wrap a user's loss."""
+    return type(task).__module__.startswith("truestep.")
+
+
+def user_hooks(task: Task) -> list[str]:
+    """Return the hooks that a user's subclass overrides."""
+    return [] if is_built_in(task) else [hook for hook in HOOKS if overrides(task, hook)]
+
+
+def hook_arguments(hook: str) -> list[str]:
+    return list(inspect.signature(getattr(Task, hook)).parameters)[1:]
+
+
+def misused_hook(task: Task, hook: str, problem: str) -> UsageError:
+    return UsageError(
+        f"{type(task).__name__}.{hook} {problem}. truestep calls the method "
+        f"{hook}({', '.join(hook_arguments(hook))}) of a Task. Rename yours if it is another thing."
+    )
+
+
+def refuse_misused_hooks(task: Task, hooks: Iterable[str] = HOOKS) -> None:
+    """Raise if a hook's name stands for something that can't be called as that hook."""
+    attributes = set(vars(task))
+    if isinstance(task, nn.Module):  # which keeps these apart
+        members = (task.named_children(), task.named_parameters(), task.named_buffers())
+        attributes |= {name for named in members for name, _ in named}
+    for hook in hooks:
+        owners = [base for base in type(task).__mro__ if hook in vars(base)]
+        is_method = inspect.isroutine(getattr(type(task), hook)) and callable(getattr(task, hook))
+        if hook in attributes or not is_method:
+            raise misused_hook(task, hook, "is not a method")
+        if owners[0] is Task and owners[1:]:
+            problem = f"is hidden by Task's own, since {owners[1].__name__} is a later base class"
+            raise misused_hook(task, hook, problem)
+        if not accepts(inspect.signature(getattr(task, hook)), *hook_arguments(hook)):
+            raise misused_hook(task, hook, "takes other arguments")
+    if overrides(task, "collect") != overrides(task, "score"):
+        has, lacks = ("collect", "score") if overrides(task, "collect") else ("score", "collect")
+        raise misused_hook(task, has, f"needs {lacks}({', '.join(hook_arguments(lacks))}) too")
+
+
+def modules_of_task(task: Any) -> list[nn.Module]:
+    """Return the modules that a task, or a loss, is or holds."""
+    if isinstance(task, nn.Module):
+        return [task]
+    held = vars(task).values() if isinstance(task, Task) else ()
+    return [value for value in held if isinstance(value, nn.Module)]

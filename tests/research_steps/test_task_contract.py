@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +21,6 @@ import truestep
 from support import assert_same_bits, assert_same_run, steps
 from truestep.config.schema import parse_config
 from truestep.data.loader import Layout
-from truestep.hooks import hooks_of
 
 
 class Squared(truestep.Task):
@@ -120,37 +120,69 @@ def test_a_head_that_joins_the_loss_late_is_no_fault():
     assert not steps.fit(line(task_with(forward=forward), model), "run").summary["warnings"]
 
 
-class FromTheRelease(Squared, nn.Module):
+class WithModule(Squared, nn.Module):
     def __init__(self):
         super().__init__()
-        self.samples, self.score = 8, nn.MSELoss(reduction="sum")
-
-    def phases(self, signal):
-        return signal.cos()
-
-    def collect(self, outputs):
-        return outputs
-
-    def loss(self, outputs, batch):
-        return sum(self.score(self.phases(x), batch.targets) for x in [self.collect(outputs)])
+        self.score = nn.MSELoss(reduction="sum")
 
 
-def test_names_that_a_task_uses_for_itself_are_left_alone():
-    assert not any(vars(hooks_of(FromTheRelease())).values())
-    run = steps.fit(line(FromTheRelease()), "run")
-    assert run.summary["status"] == "finished" and not run.summary["warnings"]
+class WithAttribute(Squared):
+    def __init__(self):
+        self.samples = 8
 
 
-def test_a_hook_may_rename_its_arguments_and_a_near_miss_is_said():
-    task = task_with(
-        phases=staticmethod(lambda i: {"all": "*"}),
-        after_update=lambda self, model: None,
-        score=lambda self, items: {},
-    )
+class Mixin:
+    def after_update(self, model, step):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [
+        (WithModule(), "WithModule.score is not a method"),
+        (WithAttribute(), "WithAttribute.samples is not a method"),
+        (task_with(samples=8), "Mine.samples is not a method"),
+        (task_with(phases=property(lambda self: 2)), "Mine.phases is not a method"),
+        (task_with(after_update=lambda self, model: None), "after_update takes other arguments"),
+        (task_with(collect=lambda self, outputs: outputs), "collect takes other arguments"),
+        (task_with(score=lambda self, items: {}), "score needs collect(model, outputs, batch)"),
+        (task_with(phases=lambda self, signal: signal.cos()), "Mine.phases fails as a hook"),
+        (task_with(phases=lambda self, angle: 2 * angle), "Mine.phases returns int"),
+        (task_with(samples=lambda self, n: torch.randn(n)), "Mine.samples fails as a hook"),
+        (task_with(after_update=lambda self, a, b: a + b), "Mine.after_update fails as a hook"),
+        (type("Mine", (Squared, Mixin), {})(), "after_update is hidden by Task's own"),
+    ],
+)
+def test_a_hooks_name_on_something_else_is_refused(task, words, tmp_path):
+    assert words in refusal(line(task), {"trainer.checks": False})
+    assert not (tmp_path / "refused").exists()
+
+
+def test_a_hook_may_rename_its_arguments_and_call_the_default():
+    def after_update(self, net, done):
+        Squared.after_update(self, net, done)
+        net[0].bias.fill_(done)
+
+    task = task_with(phases=staticmethod(lambda i: {"all": "*"}), after_update=after_update)
     run = steps.fit(line(task), "run")
-    assert run.logged("train/all") == run.logged("train/loss")
-    first, second = run.summary["warnings"]
-    assert "the hook is after_update(model, step)" in first and "needs collect(" in second
+    assert run.logged("train/all") == run.logged("train/loss") and not run.summary["warnings"]
+    assert run.weights["0.bias"].unique().tolist() == [run.summary["step"]]
+
+
+def test_a_task_can_collect_tensors_and_derive_a_metric_as_the_built_in_ones_do():
+    task = task_with(
+        collect=lambda self, model, outputs, batch: {"ids": batch.ids},
+        score=lambda self, items: {"rises": items["ids"].diff().eq(1).sum()},
+        derived_metrics=lambda self, means: {"root": means["loss"] ** 0.5},
+    )
+    study = line(task)
+    run = steps.fit(study, "run", {"trainer.eval_batch_size": 3, "trainer.virtual_ranks": 2})
+    last = run.summary["last"]
+    assert last["val/root"] == last["val/loss"] ** 0.5
+    assert (
+        last["val/rises"]
+        == json.loads(Path("run/run.json").read_text())["data"]["sizes"]["val"] - 1
+    )
 
 
 def test_after_update_runs_once_without_gradients_and_before_the_ema():

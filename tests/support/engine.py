@@ -9,6 +9,7 @@ from truestep.api import _nested
 from truestep.config.schema import parse_config
 from truestep.distributed.ranks import Ranks
 from truestep.run import components
+from truestep.run.assembly import build_trainer
 from truestep.utils.signals import StopRequest
 
 
@@ -22,17 +23,13 @@ def trainer_for(model, dataset, settings, *, task=None, collate=None, device="cp
     config = parse_config(_nested({}, keys | settings))
     config.data.give({"train": dataset, "val": dataset})
     config.data.give_collate(collate)
+    config.model.give(model)
     if task:
         config.task.give(task)
     ranks, cleanup = Ranks(torch.device(device)), ExitStack()
-    data = components.load_data(config)
-    torch.manual_seed(0)
-    task = config.task.build(data.spec, config.task.settings(data))
-    probe = components.prepare(config, data, model, task, ranks, cleanup)
-    data = probe.data
-    replica = components.replicate(config, probe, ranks, cleanup)
-    optimizer = config.optimizer.build(replica)
-    return components.build_trainer(config, data, replica, task, optimizer, cleanup, StopRequest())
+    objects = components.build_objects(config, components.load_data(config), ranks, cleanup)
+    plan = components.infer_plan(config, objects, ranks)
+    return build_trainer(config, objects.following(plan), plan, ranks, cleanup, StopRequest())
 
 
 def flat(tensors):

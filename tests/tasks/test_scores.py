@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from support import make_npz, own, parts
 from support.engine import trainer_for
-from truestep.engine.evaluation import Accumulator
+from truestep.engine.evaluation import Totals, finalise
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import Classification
@@ -18,10 +18,10 @@ def scores(task, outputs, targets, cuts):
     """As ranks that each see two batches would find them. A rank may have nothing."""
     tallies = []
     for rank in torch.arange(len(targets)).tensor_split(cuts):
-        tallies.append(Accumulator(task))
+        tallies.append(Totals())
         for ids in filter(len, rank.tensor_split(2)):
-            tallies[-1].add(outputs[ids], Batch(None, targets[ids], ids))
-    return tallies[0].finalise([accumulator.state() for accumulator in tallies], "val")
+            tallies[-1].add(task, None, outputs[ids], Batch(None, targets[ids], ids))
+    return finalise(task, [totals.on_cpu() for totals in tallies], "val", in_detail=True)
 
 
 def test_five_rows_in_batches_of_four_with_only_the_last_right(train):

@@ -19,14 +19,14 @@ from truestep.task import IGNORE_INDEX, Batch
 from truestep.tasks.classification import as_rows
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.model_loss import ModelLoss
-from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
+from truestep.tasks.reduced_loss import LossUsage, Metrics, ReducedLoss
 from truestep.tasks.user_loss import LossFunction
 from truestep.utils.tensors import is_dense, main_output, tensors_in
 
 USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
 
 
-def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
+def find_loss_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
     """If the loss can't be run at all, training will say why."""
     usage = replace(task.usage, metrics=None)
     if isinstance(task, ModelLoss) and task.mean_over != "auto":
@@ -42,19 +42,20 @@ def find_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
             candidates = list(_candidates(probe, task, pieces.whole, entropies))
             usage = replace(usage, divisor=candidates[0])
             usage = replace(usage, divisor=_fitting(probe, task, pieces, candidates))
-        task.use(usage)
+        task = task.with_usage(usage)
+        probe = replace(probe, task=task)
         usage = replace(usage, metrics=_find_metrics(probe, task, pieces.whole, entropies))
     return usage
 
 
-def find_arguments(probe: Probe, task: LossFunction) -> LossUsage:
+def find_loss_arguments(probe: Probe, task: LossFunction) -> LossUsage:
     """As plain PyTorch would call it, if that works. Else with the least help that does."""
     as_written = LossUsage()
     helped = [replace(as_written, aligns_targets=True), replace(as_written, takes_rows=True)]
     usages = [as_written, *helped]
     usages += [replace(usage, takes_main_output=True) for usage in usages]
     for usage in usages:
-        task.use(usage)
+        task = task.with_usage(usage)
         with suppress(Exception):
             for training in (True, False):
                 with probe.sandbox(training=training):
@@ -158,7 +159,9 @@ def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[D
     return candidates[0]
 
 
-def _find_metrics(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> str | None:
+def _find_metrics(
+    probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
+) -> Metrics | None:
     if not isinstance(batch.targets, Tensor):
         return None
     outputs = probe.outputs(batch.clone())
@@ -204,12 +207,12 @@ def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tenso
     return not any(loss < losses[0] - 1e-6 for loss in losses)
 
 
-def _metrics_of_model_loss(task: ModelLoss, outputs: Any, batch: Batch) -> str | None:
+def _metrics_of_model_loss(task: ModelLoss, outputs: Any, batch: Batch) -> Metrics | None:
     """Only if the model's loss is the plain one of its outputs, so that we pair them rightly."""
     predictions, scored = task.predictions(outputs, batch)
     if scored.targets.is_floating_point():
         plain = functional.mse_loss(predictions.flatten(), scored.targets.flatten())
-        metrics = "regression"
+        metrics: Metrics = "regression"
     else:
         logits, labels = as_rows(predictions.float(), scored.targets)
         plain = functional.cross_entropy(

@@ -1,29 +1,61 @@
-"""How large a pass is, and which layers can be sharded by themselves, each from a trial."""
+"""What a model does when it runs: its frozen parts, moving weights, size and shardable layers."""
 
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from truestep.adapters.object_state import keep
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import Trace, tracing
-from truestep.engine.evaluation import Accumulator
-from truestep.hooks import hooks_of
-from truestep.utils.modules import has_children, repeated_blocks
+from truestep.models.batch_norm import BatchNorm
+from truestep.utils.modules import has_children, is_frozen, parts_in_eval, repeated_blocks
 from truestep.utils.tensors import tensors_in
 
-LARGE_LAYER = 2**19  # parameters; smaller layers aren't worth an exchange of their own
+LARGE_LAYER = 2**19  # parameters; smaller layers aren't worth a collective of their own
 
 
-@dataclass(frozen=True)
-class PassSize:
-    work: int = 0  # roughly, the multiply-adds of a training pass's forward
-    widest_output: int = 0  # the most values that a module gives for one example
+def find_kept_in_eval(model: nn.Module, frozen: Mapping[str, bool]) -> tuple[str, ...]:
+    """Name the parts that arrived frozen and in eval(), and the BatchNorms in model.freeze."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    named = {parameters[name] for name in frozen}
+    newly_frozen = {parameters[name] for name, was_trainable in frozen.items() if was_trainable}
+    parts = [
+        name
+        for name, part in parts_in_eval(model).items()
+        if is_frozen(part) and newly_frozen.isdisjoint(part.parameters())
+    ]
+    norms = [
+        name
+        for name, norm in model.named_modules()
+        if isinstance(norm, BatchNorm) and norm.affine and named.issuperset(norm.parameters())
+    ]
+    return (*parts, *norms)
 
 
-def measure_pass(probe: Probe) -> PassSize:
+def find_moving_weights(probe: Probe) -> tuple[str, ...]:
+    """Name the weights that a forward pass changes as if they were buffers, as in some codebooks.
+
+    A trainable one, as when it is set from the first batch, matters only where ranks would drift.
+    """
+    weights = dict(probe.model.named_parameters())
+    if not (probe.setup.uses_ddp or probe.setup.has_virtual_ranks):
+        weights = {name: weight for name, weight in weights.items() if not weight.requires_grad}
+    if not (weights and probe.setup.splits_batches):
+        return ()
+    with suppress(Exception), probe.sandbox(training=True), ExitStack() as undo:
+        kept = keep(list(weights.values()), undo)
+        for in_phase in probe.each_phase():
+            in_phase.summed_loss(probe.batch())
+        pairs = zip(weights, kept, strict=True)
+        return tuple(name for name, one in pairs if not one.has_its_value())
+    return ()
+
+
+def measure_forward(probe: Probe) -> tuple[int, int]:
+    """Return about how many multiply-adds a micro-batch takes, and the widest module output."""
     calls = []
     with suppress(Exception), probe.sandbox(training=False):
         with tracing(probe.model, Tensor.numel) as trace:
@@ -35,11 +67,11 @@ def measure_pass(probe: Probe) -> PassSize:
         if weight is not None and weight.ndim > 1 and not isinstance(call.module, nn.Embedding):
             per_example += max(0, sum(call.outputs) * weight[0].numel() - weight.numel())
     widest = max((sum(call.outputs) for call in calls), default=0)
-    return PassSize(per_example * probe.largest_micro_batch, widest)
+    return per_example * probe.setup.largest_micro_batch, widest
 
 
-def self_contained_layers(probe: Probe) -> list[str]:
-    """Large layers outside the repeated blocks, whose weights only their own forward uses."""
+def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
+    """Name large layers outside the repeated blocks, whose weights only their own forward uses."""
     in_blocks = {one for block in repeated_blocks(probe.model).values() for one in block.modules()}
     layers = {
         name: module
@@ -50,36 +82,36 @@ def self_contained_layers(probe: Probe) -> list[str]:
         and not has_children(module)
     }
     if not layers:
-        return []
+        return ()
     called, from_outside = set(), set()
     try:
         for training in (True, False):
             with (
                 probe.sandbox(training=training),
                 tracing(probe.model, lambda tensor: None) as trace,
-                _Uses(layers, trace) as uses,
+                _OutsideUses(layers, trace) as uses,
             ):
-                _try_passes(probe)
+                _use_the_model(probe)
             called |= {call.name for call in trace.calls}
             from_outside |= uses.from_outside
     except Exception:  # they stay with the rest of the model, which is always right
-        return []
-    return [name for name in layers if name in called - from_outside]
+        return ()
+    return tuple(name for name in layers if name in called - from_outside)
 
 
-def _try_passes(probe: Probe) -> None:
+def _use_the_model(probe: Probe) -> None:
+    """Do all that training does with the model or, in evaluation mode, that validation does."""
     if probe.model.training:
         for moment in probe.moments:
-            probe.moment = moment
-            probe.mean_loss(probe.batch(2))
-        return
-    batch = probe.batch(2)
-    Accumulator(probe.task, probe.model).add(probe.outputs(batch), batch)
-    if samples := hooks_of(probe.task).samples:
-        samples(probe.model)
+            probe.at(moment).mean_loss(probe.batch(2))
+    else:
+        probe.evaluate([probe.batch(2)])
+        probe.task.samples(probe.model)
 
 
-class _Uses(TorchFunctionMode):
+class _OutsideUses(TorchFunctionMode):
+    """Records which of these layers have their weights used while they aren't running."""
+
     def __init__(self, layers: dict[str, nn.Module], trace: Trace) -> None:
         super().__init__()
         self._owners = {id(w): name for name, one in layers.items() for w in one.parameters()}

@@ -53,9 +53,11 @@ class Pieces:
 
 def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
     """Each part is collated by itself, as a micro-batch is, unless it is to keep its padding."""
-    singles = _unlike_examples(probe, min(PIECES, EVALUATION_ROOM * probe.largest_micro_batch))
+    singles = _unlike_examples(
+        probe, min(PIECES, EVALUATION_ROOM * probe.setup.largest_micro_batch)
+    )
     whole = probe.fetch(torch.cat([single.ids for single in singles]))
-    has_same_padding = same_padding or probe.data.spec.collates_whole
+    has_same_padding = same_padding or probe.plan.collates_whole
     if _has_rows(whole) and (has_same_padding or _is_drawn_anew(probe, singles[0])):
         singles = _rows_of(whole)
     return Pieces(whole, singles)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,13 @@ from truestep.data.spec import DataSpec
 from truestep.data.streams.splits import size_of
 from truestep.data.tokens import read_new_text
 from truestep.distributed.ranks import Ranks
-from truestep.distributed.replica import Replica
-from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError, listed
 from truestep.inference import trained_model
 from truestep.inference.exporters import CHECKED_AT, export_model, export_pretrained, sidecar_of
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import load_data, new_model
-from truestep.run.loaders import evaluation_loader
-from truestep.run.saved_run import open_saved_run
+from truestep.run.saved_run import open_saved_run, score_examples
 from truestep.storage.checkpoint_files import find_checkpoint
 from truestep.storage.files import output_file, strict_json
 from truestep.storage.run_folder import RunFolder
@@ -59,12 +56,7 @@ def evaluate(
             examples = labelled_examples(data, trained.spec, ignore_index)
         else:
             examples = _own_split(config, trained.spec, saved["data"], split)
-        model = Replica(trained.model, Ranks(trained.device))
-        with closing(
-            evaluation_loader(config, trained.spec, trained.task, examples, model.ranks)
-        ) as loader:
-            evaluator = Evaluator(split, model, trained.task, loader)
-            metrics = evaluator.score(trained.step, trained.total_steps).metrics
+        metrics = score_examples(trained, config, examples, split)
     if not data:
         _warn_of_other_scores(metrics, _logged_scores(run, saved))
     if json:

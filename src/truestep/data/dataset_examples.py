@@ -16,7 +16,7 @@ from truestep.errors import UsageError, add_note, listed
 from truestep.storage.migrate import ReadingRules
 from truestep.task import Batch
 from truestep.utils import randomness
-from truestep.utils.calling import PerExample, as_arguments
+from truestep.utils.calling import PerExample
 from truestep.utils.stalls import waiting_for
 from truestep.utils.tensors import map_tensors, tensors_in
 
@@ -33,7 +33,6 @@ class DatasetExamples:
     collate: Collate | None = None
     target_key: str | None = None
     per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs
-    inputs_as: str | None = None  # see `as_arguments`
     rules: ReadingRules = field(default_factory=ReadingRules)
     in_memory: bool = False
 
@@ -48,7 +47,7 @@ class DatasetExamples:
         inputs, targets = self._taken_apart(collated)
         if self.per_example_depth is not None and type(inputs) is tuple:
             inputs = PerExample(inputs)
-        return Batch(as_arguments(inputs, self.inputs_as), targets, ids)
+        return Batch(inputs, targets, ids)
 
     def _items(self, ids: Tensor, seed: int) -> list[Any]:
         items = []

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.data.samplers import Examples
-from truestep.data.spec import Data
 from truestep.task import Batch
-from truestep.utils.calling import as_arguments
 from truestep.utils.devices import own_memory
 from truestep.utils.environment import local_world_size, usable_cores
 from truestep.utils.tensors import map_tensors, to_device
@@ -52,7 +50,6 @@ class ArrayExamples:
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
     transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
     keyword: str | None = None  # under which the model takes the inputs
-    inputs_as: str | None = None  # see `as_arguments`
 
     @property
     def in_memory(self) -> bool:
@@ -71,7 +68,7 @@ class ArrayExamples:
             inputs = as_model_input(self.inputs[rows.numpy()])
         if self.transform is not None:
             inputs = self.transform(inputs, ids, seed)
-        arguments = as_arguments({self.keyword: inputs}, self.inputs_as) if self.keyword else inputs
+        arguments = {self.keyword: inputs} if self.keyword else inputs
         return Batch(arguments, self.targets.index_select(0, rows), ids)
 
     def near(self, device: torch.device) -> "ArrayExamples":
@@ -111,10 +108,10 @@ class FixedExamples:
 
 @dataclass
 class AdaptedExamples(Examples):
-    """Examples whose float inputs, or targets, get another type."""
+    """Examples whose floats are cast, or whose inputs are regrouped, as the run's plan says."""
 
     source: Examples
-    casts: dict[str, str]
+    adapt: Callable[[Batch], Batch]
 
     @property
     def in_memory(self) -> bool:
@@ -124,10 +121,7 @@ class AdaptedExamples(Examples):
         return len(self.source)
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
-        batch = self.source.fetch(ids, seed)
-        for role, name in self.casts.items():
-            setattr(batch, role, cast_floats(getattr(batch, role), getattr(torch, name)))
-        return batch
+        return self.adapt(self.source.fetch(ids, seed))
 
     def near(self, device: torch.device) -> "AdaptedExamples":
         return replace(self, source=self.source.near(device))
@@ -135,15 +129,6 @@ class AdaptedExamples(Examples):
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)
-
-
-def with_casts(data: Data, casts: dict[str, str]) -> Data:
-    if not casts:
-        return data
-    splits = {name: AdaptedExamples(examples, casts) for name, examples in data.splits.items()}
-    spec, train = replace(data.spec, casts=casts), splits["train"]
-    spec.describe_inputs(train.fetch(torch.arange(min(2, len(train))), 0))
-    return replace(data, splits=dict(splits), spec=spec)
 
 
 def unwrapped(examples: Examples) -> Examples:

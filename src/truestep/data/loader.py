@@ -98,6 +98,10 @@ class LocalBatch:
             batch.step, batch.progress, batch.phase = step, step / total_steps, phase
         return self
 
+    def weighed_batches(self) -> list[Batch]:
+        """Return the batches whose weight divides this rank's loss."""
+        return [self.whole] if self.whole else self.micro_batches
+
     def to(self, device: torch.device) -> "LocalBatch":
         return self._map(lambda batch: batch.to(device))
 

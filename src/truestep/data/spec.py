@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from truestep.data.samplers import Examples, Sampler
 from truestep.storage.migrate import ReadingRules, reading_rules
-from truestep.task import IGNORE_INDEX, Batch
+from truestep.task import IGNORE_INDEX
 from truestep.utils.keys import is_validation
 from truestep.utils.tensors import tensors_in
 
@@ -35,25 +35,8 @@ class DataSpec:
     encoding: dict[str, Any] = field(default_factory=dict)  # the reader's own settings
     inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
-    casts: dict[str, str] = field(default_factory=dict)  # of float `inputs` and `targets`
-    loss_usage: dict[str, Any] = field(default_factory=dict)  # how a user's loss was seen to work
-    collates_whole: bool = False  # a batch is split after it is collated, not before
     has_lazy_order: bool = False  # so many examples that no array holds their order
-    widest_output: int = 0  # of a module, for one example; it limits the passes of evaluation
     rules: ReadingRules = field(default_factory=ReadingRules)  # those with which the run began
-
-    def describe_inputs(self, batch: Batch) -> None:
-        """Enough to make up a batch without the data, as exporting must."""
-        named = batch.inputs.items() if isinstance(batch.inputs, dict) else [(None, batch.inputs)]
-        self.inputs = []
-        for keyword, value in named:
-            for tensor in tensors_in(value):
-                dtype = str(tensor.dtype).removeprefix("torch.")
-                entry = {"keyword": keyword, "shape": list(tensor.shape[1:]), "dtype": dtype}
-                is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-                if is_whole and tensor.numel() and tensor.layout == torch.strided:
-                    entry |= {"min": int(tensor.min()), "max": int(tensor.max())}
-                self.inputs.append(entry)
 
     def sizes(self) -> dict[str, Any]:
         """The arguments of a user's constructor that are filled from the data."""
@@ -72,9 +55,26 @@ class DataSpec:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "DataSpec":
-        preprocessing = dict(checkpoint["preprocessing"])
-        rules = reading_rules(preprocessing.pop("reading_version"))
-        return cls(labels=checkpoint["label_map"], rules=rules, **preprocessing)
+        stored = checkpoint["preprocessing"]  # which also holds the run's Plan
+        own = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        return cls(
+            **own, labels=checkpoint["label_map"], rules=reading_rules(stored["reading_version"])
+        )
+
+
+def describe_inputs(examples: Examples) -> list[dict[str, Any]]:
+    """Describe each input tensor well enough to make up a batch, as exporting must."""
+    inputs = examples.fetch(torch.arange(min(2, len(examples))), 0).inputs
+    entries = []
+    for keyword, value in inputs.items() if isinstance(inputs, dict) else [(None, inputs)]:
+        for tensor in tensors_in(value):
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            entry = {"keyword": keyword, "shape": list(tensor.shape[1:]), "dtype": dtype}
+            is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+            if is_whole and tensor.numel() and tensor.layout == torch.strided:
+                entry |= {"min": int(tensor.min()), "max": int(tensor.max())}
+            entries.append(entry)
+    return entries
 
 
 @dataclass(frozen=True)

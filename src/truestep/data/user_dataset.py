@@ -64,7 +64,7 @@ class DatasetSplitter:
         }
         self._is_stream = "train" in self._streams
         reader.dataset = self._streams["train"][1] if self._is_stream else datasets["train"]
-        reader.rules, reader.inputs_as = request.rules, stored.get("inputs_as")
+        reader.rules = request.rules
         reader.learn_structure()
         self._given = {split: self._examples(split) for split in datasets}
         self._whole = self._given["train"]
@@ -78,10 +78,7 @@ class DatasetSplitter:
         sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
         spec = _describe(sample, whole, request)
         spec.has_lazy_order = self._is_huge
-        spec.encoding |= {
-            "target_key": self._reader.target_key,
-            "inputs_as": self._reader.inputs_as,
-        }
+        spec.encoding["target_key"] = self._reader.target_key
         if self._streams:
             spec.encoding["streams"] = {
                 split: {"size": stream.size, "has_exact_state": stream.has_exact_state}

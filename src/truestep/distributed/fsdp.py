@@ -52,8 +52,8 @@ class FullySharded(DistributedReplica):
         self._replaced.after_sharding()
         return scope
 
-    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        return self._scope(partial(self._watched, compute_loss))
+    def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
+        return self._scope(partial(self._watched, partial(compute_loss, *args)))
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
         return self._scope(partial(self._watched, compute))

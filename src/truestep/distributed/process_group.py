@@ -19,8 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from truestep.config.schema import Config
-from truestep.distributed.ranks import Ranks
+from truestep.distributed.ranks import DistributedConfig, Ranks
 from truestep.errors import UsageError, add_note, listed
 from truestep.utils.console import say
 from truestep.utils.devices import choose_device
@@ -83,8 +82,8 @@ def as_on_main_rank(value: Any) -> Any:
 class SingleProcess:
     rank = 0
 
-    def join(self, config: Config) -> Ranks:
-        return Ranks(choose_device(config.device))
+    def join(self, device_name: str, settings: DistributedConfig) -> Ranks:
+        return Ranks(choose_device(device_name))
 
     def first_failure(self, reason: str) -> tuple[int, str]:
         """Report a failure; returns the rank that failed first, and its reason."""
@@ -108,27 +107,27 @@ class ProcessGroup(SingleProcess):
         self._watchdog = threading.Thread(target=self._watch, args=[own_connection], daemon=True)
         self._watchdog.start()
 
-    def join(self, config: Config) -> Ranks:
+    def join(self, device_name: str, settings: DistributedConfig) -> Ranks:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        device = choose_device(config.device, local_rank, local_world_size())
+        device = choose_device(device_name, local_rank, local_world_size())
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"Ranks can't share device={device.type}. Use device=cpu or cuda.")
         try:
-            self._meet(device, config)
+            self._meet(device, settings)
         except RuntimeError as error:
             if world_size() > local_world_size() and "gloo" in str(error).lower():
                 add_note(error, UNREACHABLE)
             raise
         return Ranks(device, self.rank, world_size())
 
-    def _meet(self, device: torch.device, config: Config) -> None:
-        prepare_group(config.distributed.mode(world_size()))
+    def _meet(self, device: torch.device, settings: DistributedConfig) -> None:
+        prepare_group(settings.mode(world_size()))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", self._store),
             rank=self.rank,
             world_size=world_size(),
-            timeout=timedelta(minutes=config.distributed.timeout_minutes),
+            timeout=timedelta(minutes=settings.timeout_minutes),
         )
 
     def first_failure(self, reason: str) -> tuple[int, str]:

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truestep.distributed.ranks import Ranks, received
-from truestep.engine.history import Outcome
-from truestep.engine.loss_terms import Terms
 from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import load_weights, versions_in, with_versions
 from truestep.task import Batch, Task
@@ -55,9 +53,9 @@ class Replica:
         replace_forward(self.module, forward, undo)
         undo.callback(torch.compiler.reset)
 
-    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        """Run code that uses the model, inside whatever shares it among the ranks."""
-        return compute_loss()
+    def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Run code that uses the model, inside the wrapper that shares it among the ranks."""
+        return compute_loss(*args)
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
         return compute()
@@ -82,13 +80,13 @@ class Replica:
     def gradients(self) -> list[Tensor]:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
-    def inverse_weight(self, task: Task, micro_batches: list[Batch]) -> Tensor:
+    def inverse_weight(self, task: Task, batches: list[Batch]) -> Tensor:
         """One over the global batch's weight per rank, since ranks average their gradients.
         A batch without weight counts as 1, and gives a zero gradient."""
         ranks, dtype = self.ranks, self._dtype
         if not task.divides_by_weight:
             return _scalar(ranks.world_size, dtype, ranks.device)
-        weight = sum([task.weight(batch) for batch in micro_batches if not batch.is_dummy])
+        weight = sum([task.weight(batch) for batch in batches if not batch.is_dummy])
         if isinstance(weight, Tensor):
             total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
         elif ranks.world_size > 1:
@@ -101,12 +99,14 @@ class Replica:
         """The context of one pass. Ranks exchange gradients only in an update's last one."""
         return nullcontext()
 
-    def measure(self, own_loss: Tensor, own_terms: Terms) -> Outcome:
-        """The global batch's loss, from each rank's estimate of it, and the gradient's norm."""
+    def measure(
+        self, own_loss: Tensor, own_terms: dict[str, Tensor]
+    ) -> tuple[float, float, dict[str, float]]:
+        """Return the global batch's loss, the gradient's norm, and the terms of the loss."""
         values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
         loss, *others = torch.stack(values).tolist()
         terms = self._mean_over_ranks(dict(zip(own_terms, others, strict=False)))
-        return Outcome(loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms)
+        return loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms
 
     def _mean_over_ranks(self, terms: dict[str, float]) -> dict[str, float]:
         """By name, since a term may be missing on a rank whose examples don't give it."""
@@ -198,8 +198,8 @@ class DistributedReplica(Replica):
     def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
         raise NotImplementedError
 
-    def training_pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        return self._scope(compute_loss)
+    def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
+        return self._scope(partial(compute_loss, *args))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(received(state, self.ranks))

@@ -12,7 +12,6 @@ from truestep.adapters.probe import PROBE_SIZE, Probe
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
 from truestep.doctor.findings import Finding
-from truestep.engine.evaluation import Accumulator
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
@@ -86,9 +85,7 @@ def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
 def _error_in_evaluating(probe: Probe, split: str) -> Exception | None:
     with probe.sandbox(training=False):
         try:
-            accumulator = Accumulator(probe.task, probe.model)
-            for batch in probe.batches(min(PROBE_SIZE, probe.largest_micro_batch), split):
-                accumulator.add(probe.outputs(batch), batch)
+            probe.evaluate(probe.batches(min(PROBE_SIZE, probe.setup.largest_micro_batch), split))
         except UsageError:
             raise
         except Exception as error:
@@ -193,10 +190,10 @@ def _runs_without(probe: Probe, key: str) -> bool:
     batch = replace(batch, inputs=batch.inputs | {key: Unusable()})
     try:
         if probe.model.training:
-            for _ in probe.each_phase():
-                probe.mean_loss(batch)
+            for in_phase in probe.each_phase():
+                in_phase.mean_loss(batch)
         else:
-            Accumulator(probe.task, probe.model).add(probe.outputs(batch), batch)
+            probe.evaluate([batch])
     except Exception:
         return False
     return True

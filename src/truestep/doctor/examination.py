@@ -23,7 +23,7 @@ from truestep.doctor.gradient_checks import every_parameter_is_reached
 from truestep.doctor.preflight import validation_metrics
 from truestep.doctor.training_checks import NewTrainer
 from truestep.errors import UsageError
-from truestep.hooks import hooks_of
+from truestep.task import user_hooks
 from truestep.utils.tensors import tensors_in
 
 
@@ -101,7 +101,6 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         Stage(
             "The task's hooks work",
             [
-                task_checks.hooks_are_used(probe),
                 validation_runs(probe),
                 task_checks.samples_can_be_shown(probe),
             ],
@@ -213,15 +212,15 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
             return
         for training in (True, False):
             with probe.sandbox(training=training):
-                for _ in probe.each_phase() if training else [None]:
-                    probe.mean_loss(probe.batch())
+                for in_phase in probe.each_phase() if training else [probe]:
+                    in_phase.mean_loss(probe.batch())
     except Exception as error:
         yield finding_from(error, "the model's output and the loss")
 
 
 def validation_runs(probe: Probe) -> Iterator[Finding]:
     """A score may need the whole split, as a vote of twenty neighbours does."""
-    if hooks_of(probe.task).score and "val" in probe.data.splits:
+    if "score" in user_hooks(probe.task) and "val" in probe.data.splits:
         try:
             validation_metrics(probe, probe.batches(len(probe.data.splits["val"]), "val"))
         except Exception as error:

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from truestep.adapters.probe import Probe
 from truestep.errors import UsageError, reason_for
+from truestep.tasks.reduced_loss import ReducedLoss
 
 # The doctor fails on a fault too, but only a fatal finding stops `train`.
 Severity = Literal["untested", "warning", "fault", "fatal"]
@@ -16,6 +18,7 @@ class Finding:
     place: str
     evidence: str
     fix: str
+    breaks_resume: bool = False  # a resumed run would differ from an unbroken one
 
     def __str__(self) -> str:
         return f"{self.place}: {self.evidence} {self.fix}".rstrip()
@@ -28,5 +31,19 @@ def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
     except UsageError:
         raise
     except Exception as error:
-        problem = reason_for(error).partition("\n")[0]
+        problem = first_line(error)
         yield Finding("untested", "this check", f"It can't be run on this code ({problem}).", "")
+
+
+def place_of_loss(probe: Probe, term: str | None = None) -> str:
+    """Name the loss for a message, with its term and phase if it has any."""
+    place = "the loss"
+    if not isinstance(probe.task, ReducedLoss):
+        place = f"the task's loss ({type(probe.task).__name__})"
+    if term:
+        place = f"the term {term} of {place}"
+    return f"{place} in the phase {probe.moment.phase.name}" if probe.moment.phase.name else place
+
+
+def first_line(error: Exception) -> str:
+    return reason_for(error).partition("\n")[0]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from truestep.adapters.probe import PROBE_SIZE, Probe
 from truestep.adapters.trace import tracing
-from truestep.doctor.findings import Finding, Severity
+from truestep.doctor.findings import Finding, Severity, first_line
 from truestep.doctor.model_checks import modules_of
-from truestep.errors import UsageError, reason_for
+from truestep.errors import UsageError
 from truestep.models.recompute import checkpoint_activations
 from truestep.task import Batch
 from truestep.utils import randomness
@@ -31,11 +31,10 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
         reached: set[str] = set()
         passes = ((batch, moment) for batch in _growing_sample(probe) for moment in probe.moments)
         for batch, moment in passes:
-            probe.moment = moment
             with tracing(probe.model, lambda tensor: None) as trace:
-                loss = probe.mean_loss(batch.clone())
+                loss = probe.at(moment).mean_loss(batch.clone())
             called |= {call.name for call in trace.calls}
-            nodes = {node.name() for node in graph_nodes(loss)} if probe.uses_ddp else ()
+            nodes = {node.name() for node in graph_nodes(loss)} if probe.setup.uses_ddp else ()
             if "CheckpointFunctionBackward" in nodes:
                 raise UsageError(REENTRANT)
             try:
@@ -43,9 +42,9 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
                 if loss.requires_grad:
                     loss.backward()
             except RuntimeError as error:
-                if "inplace operation" not in str(error):
+                if "inplace operation" not in str(error):  # autograd has no type for it
                     raise
-                yield _in_place_culprit(probe, batch)
+                yield _in_place_culprit(probe.at(moment), batch)
                 return
             moment.phase.drop_other_gradients()
             gradients = {name: p.grad for name, p in trainable.items() if p.grad is not None}
@@ -92,7 +91,7 @@ def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
 
 
 def _growing_sample(probe: Probe) -> Iterator[Batch]:
-    size = min(PROBE_SIZE, probe.largest_micro_batch)
+    size = min(PROBE_SIZE, probe.setup.largest_micro_batch)
     ids = probe.spread_ids(MOST_PASSES * size)
     passes = math.ceil(len(ids) / size)
     for number in range(passes):
@@ -140,8 +139,8 @@ def refuse_unsound_recomputation(probe: Probe) -> None:
             if recomputed:
                 checkpoint_activations(probe.model, undo)
             randomness.seed_all(0, probe.device)
-            for _ in probe.each_phase():
-                probe.mean_loss(probe.batch(2)).backward()
+            for in_phase in probe.each_phase():
+                in_phase.mean_loss(probe.batch(2)).backward()
             return [widened(p.grad.norm()) for p in probe.model.parameters() if p.grad is not None]
 
     try:
@@ -154,7 +153,7 @@ def refuse_unsound_recomputation(probe: Probe) -> None:
             return
         problem = "its gradients change"
     except Exception as error:
-        problem = reason_for(error).partition("\n")[0]
+        problem = first_line(error)
     raise UsageError(
         f"trainer.activation_checkpointing doesn't work with this model ({problem}). It runs each "
         "block twice, so a block must not change its arguments or attributes, as a cache does."

@@ -130,7 +130,7 @@ def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
     """Of a trained language model. On shuffled tokens, none can beat their own entropy."""
     split = "val" if "val" in probe.data.splits else "train"
     batch = probe.fetch(
-        probe.spread_ids(min(TYPICAL_SIZE, probe.largest_micro_batch), split), split
+        probe.spread_ids(min(TYPICAL_SIZE, probe.setup.largest_micro_batch), split), split
     )
     shift, tokens = label_shift(batch, getattr(probe.task, "ignore_index", -1)), tokens_of(batch)
     if shift is None or tokens is None or tokens.shape[1] < 4:

@@ -10,13 +10,12 @@ from torch.nn import functional
 from truestep.adapters.pieces import Pieces, cut_pieces, has_own_collate
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import CallsOf, size_only, tracing
-from truestep.doctor.findings import Finding
+from truestep.doctor.findings import Finding, place_of_loss
 from truestep.doctor.task_checks import compared_loss_is_a_sum
 from truestep.engine.loss_terms import summed
 from truestep.errors import UsageError
-from truestep.task import Batch
+from truestep.task import Batch, is_built_in
 from truestep.tasks.classification import CrossEntropy
-from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.regression import Regression
 from truestep.utils.modules import has_children
 from truestep.utils.tensors import all_finite, magnitude, main_output, tensors_in
@@ -108,8 +107,8 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
     ):
         batch = probe.batch(64)
         outputs = probe.outputs(batch)
-        is_built_in = isinstance(probe.task, CrossEntropy | Regression)
-        method = probe.task.validation_loss if is_built_in else probe.task.loss
+        is_standard = isinstance(probe.task, CrossEntropy | Regression)
+        method = probe.task.validation_loss if is_standard else probe.task.loss
         loss = (summed(method(outputs, batch))[0] / max(1e-12, probe.task.weight(batch))).item()
     if not math.isfinite(loss):
         broken = (call.place for call in trace.calls if not all_finite(call.outputs))
@@ -148,25 +147,24 @@ DRAWS = 3  # of a loss that is random, or of weights under which a metric may ha
 def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
     task = probe.task
-    is_built_in = isinstance(task, CrossEntropy | Regression)
+    is_standard = isinstance(task, CrossEntropy | Regression)
     if task.compares_examples:
         yield from compared_loss_is_a_sum(probe)
-    elif not is_built_in or (probe.splits_batches and has_own_collate(probe)):
+    elif not is_standard or (probe.setup.splits_batches and has_own_collate(probe)):
         with probe.sandbox(training=False):
             probe.shake_weights()
             # On one pass a loss may well depend on the padding: it is that of the whole batch.
-            pieces = cut_pieces(probe, same_padding=not probe.splits_batches)
+            pieces = cut_pieces(probe, same_padding=not probe.setup.splits_batches)
             findings: dict[str, Finding] = {}
-            for moment in probe.moments:
-                probe.moment = moment
-                for term in probe.each_loss(pieces.whole.clone()):
-                    findings |= {f.place: f for f in _term_adds_up(probe, pieces, term)}
+            for then in map(probe.at, probe.moments):
+                for term in then.loss_terms(pieces.whole.clone()):
+                    findings |= {f.place: f for f in _term_adds_up(then, pieces, term)}
         yield from findings.values()
 
 
 def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Finding]:
     def summed(batch: Batch) -> float:
-        return float(probe.each_loss(batch).get(term, 0.0))
+        return float(probe.loss_terms(batch).get(term, 0.0))
 
     is_random = pieces.is_random(summed)
     draws = [pieces.measure(summed) for _ in range(DRAWS if is_random else 1)]
@@ -179,9 +177,9 @@ def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Fi
     size = sum(map(abs, values)) / len(draws)
     if abs(whole - parts) <= min(MARGIN * probe.rounding(), 0.05) * size + 1e-7:
         return
-    place = probe.place_of_loss(term)
+    place = place_of_loss(probe, term)
     evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
-    is_users_task = not isinstance(probe.task, CrossEntropy | Regression | ReducedLoss)
+    is_users_task = not is_built_in(probe.task)
     if is_users_task and _is_a_mean(whole, values, parts, is_random):
         fix = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
         if term:

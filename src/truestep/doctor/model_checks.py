@@ -88,7 +88,7 @@ def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
 
 
 def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
-    if probe.largest_micro_batch > 1 or not batch_norms(probe.model):
+    if probe.setup.largest_micro_batch > 1 or not batch_norms(probe.model):
         return
     with probe.sandbox(training=True), tracing(probe.model, Tensor.size) as trace:
         probe.outputs(probe.batch())

@@ -1,7 +1,11 @@
-"""The cheap checks that run before every training. No bit of the run changes."""
+"""The cheap checks before every training, and what the start of a run says of the plan."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
 
 from truestep.adapters.probe import Probe
 from truestep.doctor import leak_checks, loss_checks, model_checks, state_checks
@@ -9,16 +13,23 @@ from truestep.doctor.data_checks import (
     cautions_of_the_reader,
     held_out_sets_fit,
     inputs_reach_the_model,
+    meant_argument,
+    unused_inputs,
     values_in_batch,
 )
-from truestep.doctor.findings import tolerantly
+from truestep.doctor.findings import Finding, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
-from truestep.doctor.task_checks import hooks_are_used, passes_stand_alone
-from truestep.engine.evaluation import Accumulator
+from truestep.doctor.model_checks import modules_of
+from truestep.doctor.task_checks import passes_stand_alone
+from truestep.engine.evaluation import finalise
 from truestep.engine.history import refuse_unmeasured
-from truestep.errors import UsageError
-from truestep.hooks import hooks_of
-from truestep.task import Batch
+from truestep.errors import UsageError, listed
+from truestep.task import Batch, user_hooks
+from truestep.tasks.classification import Classification
+from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.utils.modules import parts_in_eval
+from truestep.utils.tensors import are_equal, main_output
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +50,29 @@ CHEAP_CHECKS = (
     state_checks.data_is_repeatable,
     state_checks.no_unsaved_state,
     inputs_reach_the_model,
-    hooks_are_used,
 )
 
 
-def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> list[str]:
-    """Raises on what would make training pointless, and returns the rest as warnings."""
+@dataclass(frozen=True)
+class Preflight:
+    """What the checks found in a run that may go ahead."""
+
+    notes: list[str]  # on what was inferred, for the banner
+    warnings: list[Finding]
+
+    @property
+    def resumes_exactly(self) -> bool:
+        return not any(warning.breaks_resume for warning in self.warnings)
+
+
+def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight:
+    """Raise on what would make training pointless, and return the rest. Nothing is changed."""
+    notes = _describe_plan(probe)
     state_checks.refuse_unloadable_state(probe)  # as the first save would
-    warnings = list(map(str, cautions_of_the_reader(probe)))  # which are known by now
+    warnings = list(cautions_of_the_reader(probe))
     if not with_checks:
-        return warnings
+        return Preflight(notes, warnings)
+    notes += _describe_behaviour(probe)
     for check in CHEAP_CHECKS:
         for finding in tolerantly(check(probe)):
             if finding.severity == "fatal":
@@ -56,22 +80,22 @@ def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> list[str]
             if finding.severity == "untested":
                 log.debug(str(finding))
             else:
-                warnings.append(str(finding))
+                warnings.append(finding)
     _try_validation(probe, monitor)
-    return warnings
+    return Preflight(notes, warnings)
 
 
 def _try_validation(probe: Probe, monitor: str | None) -> None:
     try:
         names = validation_metrics(probe, [probe.batch()])
-        if monitor and monitor not in names and hooks_of(probe.task).score:
+        if monitor and monitor not in names and "score" in user_hooks(probe.task):
             split = monitor.partition("/")[0]  # a name may need all of it
             split = split if split in probe.data.splits else "train"
             names = validation_metrics(probe, probe.batches(len(probe.data.splits[split]), split))
     except UsageError:
         raise
     except Exception as error:
-        if "does not require grad" in str(error) and "val" in probe.data.splits:
+        if "val" in probe.data.splits and _validates_with_gradients(probe):
             raise UsageError(
                 "Validation runs under no_grad, but the model or the task takes a derivative. "
                 "Put that code under torch.enable_grad()."
@@ -81,17 +105,24 @@ def _try_validation(probe: Probe, monitor: str | None) -> None:
         refuse_unmeasured(monitor, names)
 
 
+def _validates_with_gradients(probe: Probe) -> bool:
+    """Return whether a batch that fails under no_grad can be evaluated without it."""
+
+    def works(grad_enabled: bool) -> bool:
+        with suppress(Exception), probe.sandbox(training=False):
+            with torch.set_grad_enabled(grad_enabled):
+                probe.evaluate([probe.batch()])
+            return True
+        return False
+
+    return works(True) and not works(False)
+
+
 def validation_metrics(probe: Probe, batches: Iterable[Batch]) -> list[str]:
+    """Evaluate these batches, and return the names of all metrics that validation will log."""
     with probe.sandbox(training=False):
-        accumulator = Accumulator(probe.task, probe.model)
-        for batch in batches:
-            accumulator.add(probe.outputs(batch), batch)
-        names = [
-            key.partition("/")[2] for key in accumulator.finalise([accumulator.state()], "").metrics
-        ]
-    return [
-        f"{split}/{name}" for split in probe.data.validation_sets() or ["val"] for name in names
-    ]
+        keys = finalise(probe.task, [probe.evaluate(batches).on_cpu()], "").metrics
+    return [split + key for split in probe.data.validation_sets() or ["val"] for key in keys]
 
 
 def warn_if_loss_is_too_good(probe: Probe) -> None:
@@ -99,3 +130,92 @@ def warn_if_loss_is_too_good(probe: Probe) -> None:
     for finding in tolerantly(leak_checks.loss_is_not_too_good(probe)):
         if finding.severity != "untested":
             log.warning(str(finding))
+
+
+def _describe_plan(probe: Probe) -> list[str]:
+    """Say what truestep took the user's code to mean."""
+    plan = probe.plan
+    lines = [
+        f"the {role}' floats are cast to {kind}, for the model"
+        for role, kind in plan.casts.by_role().items()
+    ]
+    if plan.kept_in_eval:
+        lines.append(f"frozen, and kept in eval(): {listed(plan.kept_in_eval)}")
+    switched = [name for name in parts_in_eval(probe.model) if name not in plan.kept_in_eval]
+    if switched and probe.model.training:
+        lines.append(f"not frozen, so taken out of eval() to train: {listed(switched)}")
+    if isinstance(probe.task, ReducedLoss):
+        lines += _about_the_loss(probe.task)
+    lines += _about_the_task(probe)
+    if probe.setup.splits_batches and plan.collates_whole:
+        lines.append(
+            "each rank collates whole batches and then cuts them: padding or chance matters"
+        )
+    if plan.inputs_as:
+        arguments = "one argument" if plan.inputs_as == "one" else "several arguments"
+        lines.append(f"the model gets its inputs as {arguments}, since it fails otherwise")
+    return lines
+
+
+def _describe_behaviour(probe: Probe) -> list[str]:
+    """Say what is harmless but worth knowing. Each line takes a forward pass to find."""
+    lines = []
+    if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
+        lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
+    for describe in (_about_the_classes, _about_running_statistics):
+        with suppress(Exception):
+            lines += describe(probe)
+    return lines
+
+
+def _about_the_task(probe: Probe) -> Iterator[str]:
+    if hooks := user_hooks(probe.task):
+        yield f"the task's hooks: {listed(hooks)}"
+    sizes = {m.phase.name: sum(weight.numel() for weight in m.phase.weights) for m in probe.moments}
+    if None not in sizes:
+        yield f"phases: {listed([f'{name} ({size:,} parameters)' for name, size in sizes.items()])}"
+    if probe.task.compares_examples:
+        yield "the loss gets whole batches of trainer.batch_size, in evaluation too"
+
+
+def _about_the_loss(task: ReducedLoss) -> Iterator[str]:
+    usage = task.usage
+    way_out = "task.mean_over sets this" if isinstance(task, ModelLoss) else "a Task can say else"
+    yield f"the loss is {usage.divisor} ({way_out})"
+    if usage.takes_main_output:
+        yield "the loss gets the model's logits or first output, since it doesn't take all of them"
+    if usage.aligns_targets:
+        yield "the targets get the shape of the outputs"
+    if usage.takes_rows:
+        yield "the loss gets a row of logits for each label"
+
+
+def _about_the_classes(probe: Probe) -> Iterator[str]:
+    batch = probe.batch(1)
+    if isinstance(probe.task, Classification) and batch.targets.ndim > 1:
+        with probe.sandbox(training=False):
+            logits = main_output(probe.outputs(batch))
+        if logits.shape[:-1] == logits.movedim(1, -1).shape[:-1] == batch.targets.shape:
+            yield (
+                "the outputs' last dimension is taken for the classes "
+                "(task._target_=torch.nn.CrossEntropyLoss takes the second)"
+            )
+
+
+def _about_running_statistics(probe: Probe) -> Iterator[str]:
+    has_buffers = next(probe.model.buffers(), None) is not None
+    if not (probe.setup.splits_batches and (has_buffers or probe.plan.moving_weights)):
+        return
+    with probe.sandbox(training=True):
+        before = {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
+        probe.outputs(probe.batch())
+        after = dict(probe.model.named_buffers())
+        moved = [name for name, value in before.items() if not are_equal(value, after[name])]
+    moved += probe.plan.moving_weights
+    if moved and probe.setup.has_virtual_ranks:
+        yield f"buffers that follow the first virtual rank: {modules_of(moved)}"
+    elif moved:
+        yield (
+            f"buffers that move in each pass, and so depend on the layout: {modules_of(moved)} "
+            "(trainer.virtual_ranks fixes the parts)"
+        )

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from truestep.adapters.trace import Call, tracing
+from truestep.engine.history import Outcome
 from truestep.engine.loop import Trainer
+from truestep.engine.phases import NotFinite
 from truestep.engine.precision import Precision
-from truestep.engine.running_state import NotFinite
 from truestep.errors import Diverged, listed, reason_for
 from truestep.task import Batch
+from truestep.utils.modules import replace_method
 from truestep.utils.tensors import all_finite, tensors_in
 
 HUGE = 1e4  # no weight or standardised input of a healthy run comes near it
@@ -65,11 +67,19 @@ def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
         return f"{failure} The update can't be replayed to find out why ({reason_for(error)})."
 
 
+def _redo(trainer: Trainer, failure: NotFinite) -> Outcome:
+    """Compute the failed update's gradient again, without a step."""
+    trainer.rewind.restore()
+    try:
+        return trainer.optimize(failure.phase, step=False)
+    except NotFinite as again:
+        return again.outcome
+
+
 def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     was_fp16 = trainer.precision.name == "fp16"
     if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
         trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
-    trainer.rewind.restore()
     starts: list[tuple[int, Batch]] = []  # each pass, beside the number of calls before it
     forward = trainer.task.forward
 
@@ -77,11 +87,9 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
         starts.append((len(trace.calls), batch))
         return forward(model, batch)
 
-    with (
-        tracing(trainer.model.module, _watch) as trace,
-        patch.object(trainer.task, "forward", noted_forward),
-    ):
-        loss = trainer.model.measure(*trainer.backward(failure.phase)).loss
+    with tracing(trainer.model.module, _watch) as trace, ExitStack() as undo:
+        replace_method(trainer.task, "forward", noted_forward, undo)
+        loss = _redo(trainer, failure).loss
     ends = [start for start, _ in starts[1:]] + [len(trace.calls)]
     calls = [
         (call, batch)
@@ -95,10 +103,8 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
 
     is_fine_in_fp32 = False
     if was_fp16:
-        trainer.rewind.restore()
         trainer.precision = Precision("fp32")
-        outcome = trainer.model.measure(*trainer.backward(failure.phase))
-        is_fine_in_fp32 = math.isfinite(outcome.loss) and math.isfinite(outcome.norm)
+        is_fine_in_fp32 = _redo(trainer, failure).is_finite()
     parts = map(trainer.model.own_part, trainer.model.trainable.values())
     own_largest = [float(part.abs().max()) for part in parts if part.numel()]
     by_rank = trainer.model.ranks.gather(own_largest)

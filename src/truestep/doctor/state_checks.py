@@ -14,13 +14,11 @@ from truestep.data.dataset_examples import DatasetExamples, repeatable_digest, s
 from truestep.data.examples import unwrapped
 from truestep.doctor.findings import Finding
 from truestep.errors import listed
-from truestep.hooks import hooks_of
 from truestep.storage.state_dicts import refuse_unloadable, versions_in, with_versions
-from truestep.task import Batch, Stateful
+from truestep.task import Batch, Stateful, overrides
 from truestep.utils import randomness
 
 FAR_ON = 10**6  # for a counter, so that a warm-up or a switch that depends on it shows
-RESUME_DIFFERS = "No checkpoint holds that, so a resumed run will differ."
 USE_GLOBAL_GENERATORS = (
     "Draw from the global generators of torch, NumPy or Python, which truestep seeds and saves."
 )
@@ -36,20 +34,28 @@ def data_is_repeatable(probe: Probe) -> Iterator[Finding]:
             sample_of(source)
             names = [change.name for change in state.changes()]
             cause = "this generator" if names else "an unseeded generator or running state"
-            yield Finding(
-                "fault",
+            yield _resume_differs(
                 listed(names) or f"the {split} dataset",
-                f"An example comes out differently each time, through {cause}. {RESUME_DIFFERS}",
+                f"An example comes out differently each time, through {cause}.",
                 USE_GLOBAL_GENERATORS,
             )
             break
-    if probe.splits_batches and not probe.data.spec.collates_whole and collate_draws_numbers(probe):
+    if (
+        probe.setup.splits_batches
+        and not probe.plan.collates_whole
+        and collate_draws_numbers(probe)
+    ):
         yield Finding(
             "warning",
             "data.collate",
             "It draws random numbers for each micro-batch, so they depend on the layout.",
             "Draw them in the dataset's __getitem__, where they follow the example.",
         )
+
+
+def _resume_differs(place: str, evidence: str, fix: str) -> Finding:
+    evidence += " No checkpoint holds that, so a resumed run will differ."
+    return Finding("fault", place, evidence, fix, breaks_resume=True)
 
 
 def _stateful(probe: Probe) -> dict[str, Any]:
@@ -65,21 +71,20 @@ def refuse_unloadable_state(probe: Probe) -> None:
 
 def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
     """A resume in small: a few passes, and then the same from what a checkpoint would hold."""
-    ids = probe.spread_ids(2 * min(4, probe.largest_micro_batch))
+    ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
     with probe.sandbox(training=True), closing(probe.state()) as fresh:
         parameters = dict(probe.model.named_parameters())
-        after_update = hooks_of(probe.task).after_update
-        if after_update:  # a teacher moves only once its student has
+        has_after_update = overrides(probe.task, "after_update")
+        if has_after_update:  # a teacher moves only once its student has
             probe.shake_weights(only_trainable=True)
         _losses(probe, earlier, 1)
         with closing(probe.state()) as once:
             _losses(probe, earlier, 1)
             counters = [change for change in once.changes() if _is_counter(change)]
-        if after_update:
-            with torch.no_grad():
-                for step in _telling_steps(probe.total_steps):
-                    after_update(probe.model, step)
+        with torch.no_grad():
+            for step in _telling_steps(probe.setup.total_steps):
+                probe.task.after_update(probe.model, step)
         changed = [change.name for change in fresh.changes()]
         if late := [name for name, _ in probe.model.named_parameters() if name not in parameters]:
             evidence = "It is made in forward, too late for the optimizer, and would never train."
@@ -123,16 +128,15 @@ def _unsaved(
 ) -> Finding:
     if is_unseeded:
         evidence = "Equal passes differ, through an unseeded generator or state outside the two."
-        place = "the model or the task"
-        return Finding("fault", place, f"{evidence} {RESUME_DIFFERS}", USE_GLOBAL_GENERATORS)
+        return _resume_differs("the model or the task", evidence, USE_GLOBAL_GENERATORS)
     held = {f"{owner}.{key}" for owner, state in saved.items() for key in state}
     names = counters or [name for name in changed if name not in held]
     fix = (
         "Make it a buffer, or save it in the task's state_dict and load_state_dict. "
         "For random numbers, use the global generators."
     )
-    evidence = f"It changes in training, and the loss depends on it. {RESUME_DIFFERS}"
-    return Finding("fault", listed(names, 4) or "the model or the task", evidence, fix)
+    evidence = "It changes in training, and the loss depends on it."
+    return _resume_differs(listed(names, 4) or "the model or the task", evidence, fix)
 
 
 def _is_counter(change: Kept) -> bool:
@@ -141,12 +145,11 @@ def _is_counter(change: Kept) -> bool:
 
 def _losses(probe: Probe, batch: Batch, passes: int) -> list[float]:
     randomness.seed_all(0, probe.device)
-    after_update, losses = hooks_of(probe.task).after_update, []
+    losses = []
     for step in range(1, passes + 1):
-        losses += [probe.mean_loss(batch.clone()).item() for _ in probe.each_phase()]
-        if after_update:
-            with torch.no_grad():
-                after_update(probe.model, step)
+        losses += [in_phase.mean_loss(batch.clone()).item() for in_phase in probe.each_phase()]
+        with torch.no_grad():
+            probe.task.after_update(probe.model, step)
     return losses
 
 

@@ -1,8 +1,9 @@
 """Checks of a task's optional parts, and of what they can't be combined with."""
 
+import inspect
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,13 +16,12 @@ from truestep.adapters.probe import Moment, Probe
 from truestep.adapters.trace import tracing
 from truestep.data.loader import LocalBatch, MicroBatchSlice
 from truestep.distributed.ranks import Ranks
-from truestep.doctor.findings import Finding
+from truestep.doctor.findings import Finding, first_line, place_of_loss
 from truestep.engine.gradient_cache import NEEDS_ROWS, JoinedOutputs
 from truestep.engine.loss_terms import summed
 from truestep.errors import UsageError, listed, reason_for
-from truestep.hooks import hooks_of, near_misses
 from truestep.observers.samples import encode_samples
-from truestep.task import Batch
+from truestep.task import Batch, hook_arguments, misused_hook, overrides, user_hooks
 from truestep.utils import randomness
 from truestep.utils.tensors import map_tensors
 
@@ -31,16 +31,29 @@ USE_ANOTHER = "Use distributed=zero or ddp."
 COMPARED = 16  # enough for a contrastive loss to grow little with twice as many
 
 
-def hooks_are_used(probe: Probe) -> Iterator[Finding]:
-    for problem in near_misses(probe.task):
-        yield Finding("warning", type(probe.task).__name__, problem, "")
+def refuse_helpers_named_like_hooks(probe: Probe) -> None:
+    """Try each hook whose arguments have other names, as the helper `samples(n)` would have."""
+    task = probe.task
+    values = {"model": probe.model, "step": 1}
+    for hook in ("phases", "after_update", "samples"):
+        method, expected = getattr(task, hook), hook_arguments(hook)
+        names = [name.lstrip("_") for name in inspect.signature(method).parameters]
+        if names[: len(expected)] == expected:
+            continue
+        try:
+            with probe.sandbox(training=False):
+                result = method(*(values[name] for name in expected))
+        except Exception as error:
+            raise misused_hook(task, hook, f"fails as a hook ({first_line(error)})") from error
+        if hook != "after_update" and not isinstance(result, Mapping):
+            raise misused_hook(task, hook, f"returns {type(result).__name__}, not a dict")
 
 
 def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
-    if samples := hooks_of(probe.task).samples:
+    if overrides(probe.task, "samples"):
         try:
             with probe.sandbox(training=False):
-                _, remarks = encode_samples(samples(probe.model))
+                _, remarks = encode_samples(probe.task.samples(probe.model))
         except Exception as error:
             yield Finding("fault", "the task's samples", reason_for(error), "")
         else:
@@ -53,56 +66,57 @@ def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
         probe.shake_weights()
         ids = probe.spread_ids(COMPARED)
         findings = []
-        for _ in probe.each_phase():
-            once, twice = (_mean_terms(probe, ids.repeat(times)) for times in (1, 2))
+        for in_phase in probe.each_phase():
+            once, twice = (_mean_terms(in_phase, ids.repeat(times)) for times in (1, 2))
             for term in (term for term in once if 0 < twice[term] < 0.75 * once[term]):
                 evidence = (
                     f"Divided by weight(), it is {once[term]:.3g} for {len(ids)} examples, but "
                     f"{twice[term]:.3g} with each of them twice. So it seems to be a mean already."
                 )
                 fix = "Return the sum, or multiply it by len(batch)."
-                findings.append(Finding("fault", probe.place_of_loss(term), evidence, fix))
+                findings.append(Finding("fault", place_of_loss(in_phase, term), evidence, fix))
     yield from findings
 
 
 def passes_stand_alone(probe: Probe) -> Iterator[Finding]:
     """What `forward` keeps in an attribute is, by the time it is read, that of the last pass."""
-    if probe.task.compares_examples and probe.splits_batches:
+    if probe.task.compares_examples and probe.setup.splits_batches:
         yield from _joined_loss_is_the_whole(probe)
-    if probe.has_micro_batches and hooks_of(probe.task).phases:
+    if probe.setup.has_micro_batches and overrides(probe.task, "phases"):
         yield from _phases_keep_nothing(probe)
 
 
 def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
-    def loss_in_passes(size: int) -> float:
-        whole, outputs = _in_passes(probe, probe.spread_ids(5), size)
+    def loss_in_passes(in_phase: Probe, size: int) -> float:
+        whole, outputs = _in_passes(in_phase, probe.spread_ids(5), size)
         return float(summed(probe.task.loss(outputs, whole))[0])
 
     with probe.sandbox(training=False):
         probe.shake_weights()
         with WithoutNoise():
-            trials = [[loss_in_passes(size) for size in (5, 5, 3)] for _ in probe.each_phase()]
+            trials = [
+                [loss_in_passes(one, size) for size in (5, 5, 3)] for one in probe.each_phase()
+            ]
     for once, again, joined in trials:
         if once == again and _differ(once, joined, probe):
             yield Finding(
                 "fatal",
-                probe.place_of_loss(),
+                place_of_loss(probe.at(Moment())),
                 f"It is {once:.5g} for five examples in one pass, but {joined:.5g} in two.",
                 "Return all that it needs from forward: an attribute holds only the last pass's.",
             )
 
 
 def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
-    ids = probe.spread_ids(2 * min(4, probe.largest_micro_batch))
+    ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
     own, other = (probe.fetch(part) for part in ids[: len(ids) // 2 * 2].view(-1, 2).T)
 
     def loss_after(moment: Moment, earlier: Batch) -> float:
         with probe.sandbox(training=False):
-            probe.moment = moment
-            probe.run_earlier_phases(earlier)
-            probe.moment = replace(moment, earlier=())
+            probe.at(moment).run_earlier_phases(earlier)
+            alone = probe.at(replace(moment, earlier=()))
             randomness.seed_all(0, probe.device)
-            return float(sum(probe.each_loss(own.clone()).values()))
+            return float(sum(alone.loss_terms(own.clone()).values()))
 
     for moment in (moment for moment in probe.moments if moment.earlier):
         if _differ(loss_after(moment, own), loss_after(moment, other), probe):
@@ -120,8 +134,8 @@ def _differ(first: float, second: float, probe: Probe) -> bool:
 
 
 def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
-    if probe.splits_batches:
-        whole, outputs = _in_passes(probe, ids, probe.largest_micro_batch)
+    if probe.setup.splits_batches:
+        whole, outputs = _in_passes(probe, ids, probe.setup.largest_micro_batch)
     else:  # its outputs may have any shape
         outputs = probe.outputs(whole := probe.fetch(ids))
     loss, terms = summed(probe.task.loss(outputs, whole))
@@ -133,7 +147,7 @@ def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
     """A batch, and its outputs as they are joined from passes of this size."""
     whole = probe.fetch(ids)
     rows = [slice(start, start + size) for start in range(0, len(ids), size)]
-    if probe.data.spec.collates_whole:
+    if probe.plan.collates_whole:
         batches = [whole.rows(part).clone() for part in rows]
     else:
         batches = [probe.fetch(ids[part]) for part in rows]
@@ -142,21 +156,21 @@ def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
     if len(set(rests)) > 1:
         raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
     local = LocalBatch(batches, list(map(MicroBatchSlice, rows)), whole)
-    local.at(probe.moment.step, probe.total_steps, probe.moment.phase.name)
+    local.at(probe.moment.step, probe.setup.total_steps, probe.moment.phase.name)
     return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs
 
 
-def refuse_misfits(probe: Probe) -> None:
+def refuse_unsplittable(probe: Probe) -> None:
     is_synchronised = any(isinstance(m, nn.SyncBatchNorm) for m in probe.model.modules())
-    if probe.has_virtual_ranks and is_synchronised:
+    if probe.setup.has_virtual_ranks and is_synchronised:
         raise UsageError(
             "With trainer.virtual_ranks each part is normalised by itself, but the model has a "
             "SyncBatchNorm, which would mix the parts that run at the same time. Use BatchNorm."
         )
-    if probe.task.compares_examples and probe.splits_batches:
+    if probe.task.compares_examples and probe.setup.splits_batches:
         with probe.sandbox(training=True):
-            for _ in probe.each_phase():
-                _in_passes(probe, probe.spread_ids(5), 3)  # two sizes show what has rows
+            for in_phase in probe.each_phase():
+                _in_passes(in_phase, probe.spread_ids(5), 3)  # two sizes show what has rows
 
 
 def refuse_under_fsdp(probe: Probe) -> None:
@@ -165,18 +179,18 @@ def refuse_under_fsdp(probe: Probe) -> None:
             "distributed=fsdp can't run a pass twice with an exchange between the two, "
             f"as compares_examples needs. {USE_ANOTHER}"
         )
-    if probe.moving_weights:
+    if probe.plan.moving_weights:
         raise UsageError(
-            f"A pass changes {listed(probe.moving_weights, 4)}, which distributed=fsdp "
+            f"A pass changes {listed(probe.plan.moving_weights, 4)}, which distributed=fsdp "
             f"would forget. If it is frozen, make it a buffer. {USE_ANOTHER}"
         )
     calls = []
-    if collect := hooks_of(probe.task).collect:
+    if "collect" in user_hooks(probe.task):
         with suppress(Exception), probe.sandbox(training=False):
             outputs = probe.outputs(batch := probe.batch(2))
             with tracing(probe.model, lambda tensor: None) as trace:
                 calls = trace.calls
-                collect(probe.model, outputs, batch)
+                probe.task.collect(probe.model, outputs, batch)
     if calls:
         raise UsageError(
             "Under distributed=fsdp all ranks must call the model equally often, "
@@ -189,7 +203,7 @@ def warn_unless_it_runs(probe: Probe) -> None:
         with probe.sandbox(training=False):
             probe.outputs(probe.batch(1))
     except Exception as error:
-        problem = reason_for(error).partition("\n")[0]
+        problem = first_line(error)
         log.warning(
             f"Under distributed=fsdp the model is tried on the CPU, and fails there ({problem}). "
             "So it goes unchecked, and the guesses above are untested."
@@ -198,13 +212,13 @@ def warn_unless_it_runs(probe: Probe) -> None:
 
 def try_after_update_on_shards(probe: Probe) -> None:
     """Collective, once the model is sharded."""
-    if (after_update := hooks_of(probe.task).after_update) is None:
+    if not overrides(probe.task, "after_update"):
         return
     with probe.sandbox(training=True), torch.no_grad():
         try:
-            after_update(probe.model, 1)
+            probe.task.after_update(probe.model, 1)
         except (RuntimeError, NotImplementedError, AssertionError) as error:
-            problem = reason_for(error).partition("\n")[0]
+            problem = first_line(error)
             raise UsageError(
                 "Under distributed=fsdp the task's after_update gets sharded weights, "
                 f"and fails on them ({problem}). {USE_ANOTHER}"

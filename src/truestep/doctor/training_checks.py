@@ -19,9 +19,8 @@ from truestep.engine.loop import Trainer
 from truestep.engine.loss_terms import summed
 from truestep.engine.optimizers import Schedule
 from truestep.errors import Diverged, UsageError
-from truestep.hooks import hooks_of
 from truestep.observers.debug import unclipping_factor
-from truestep.task import Batch
+from truestep.task import Batch, overrides
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.utils.tensors import are_equal, tensors_in, widened
@@ -158,14 +157,14 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
 
 def can_overfit(probe: Probe) -> Iterator[Finding]:
     """Two examples, which even a linear model or a head on a frozen backbone can fit."""
-    if hooks_of(probe.task).phases:
+    if overrides(probe.task, "phases"):
         yield Finding("untested", "the model", "Its phases have no one loss to bring down.", "")
         return
     ids = _unlike_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
         with probe.sandbox(training=False), torch.enable_grad():
-            batches = [probe.fetch(part) for part in ids.split(probe.largest_micro_batch)]
+            batches = [probe.fetch(part) for part in ids.split(probe.setup.largest_micro_batch)]
             trainable = [p for p in probe.model.parameters() if p.requires_grad]
             optimizer = torch.optim.Adam(trainable, rate)
             for module in probe.model.modules():  # cuDNN refuses their backward under eval()

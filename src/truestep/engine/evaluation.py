@@ -1,9 +1,9 @@
-"""Adding up a split's metrics so that every example, or token, counts once."""
+"""Scoring a split so that every example, or token, counts once."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from operator import itemgetter
@@ -20,81 +20,111 @@ from truestep.engine.gradient_cache import JoinedOutputs
 from truestep.engine.loss_terms import named_terms
 from truestep.engine.running_state import VirtualRanks
 from truestep.errors import Diverged, UsageError
-from truestep.hooks import hooks_of
-from truestep.task import Batch, Scores, Task
+from truestep.task import Batch, Task
 from truestep.utils import randomness
 from truestep.utils.signals import StopRequest
 from truestep.utils.tensors import map_tensors, precise_sum
 
+Average = Ema | ScheduleFree  # weights that are scored and shipped in place of the trained ones
 
-class Accumulator:
-    """One rank's running totals over a split."""
 
-    def __init__(self, task: Task, model: nn.Module | None = None) -> None:
-        self._task, self._hooks, self._model = task, hooks_of(task), model
-        self._rows: list[dict[str, Tensor]] = []
-        self._sums: dict[str, list[Any]] = {}  # per name, a total and what it is divided by
-        self._terms: dict[str, Tensor] = {}  # they share the loss's divisor
-        self._items: list[tuple[int, Any]] = []  # each beside its example's position
+@dataclass
+class Scores:
+    metrics: dict[str, float]
+    details: Mapping[str, Any]  # for the report's figures, such as a confusion matrix
 
-    def add(self, outputs: Any, batch: Batch) -> None:
-        loss: Any = self._task.validation_loss(outputs, batch)
+
+@dataclass
+class Totals:
+    """What one rank has added up over its share of a split."""
+
+    sums: dict[str, list[Any]] = field(default_factory=dict)  # a total, and what divides it
+    terms: dict[str, Tensor] = field(default_factory=dict)  # they share the loss's divisor
+    collected: list[tuple[Any, Any]] = field(default_factory=list)  # each batch's, by its position
+
+    def add(self, task: Task, model: nn.Module, outputs: Any, batch: Batch) -> None:
+        loss: Any = task.validation_loss(outputs, batch)
         terms = {name: precise_sum(values.detach()) for name, values in named_terms(loss).items()}
         for name, value in terms.items():
-            self._terms[name] = self._terms.get(name, 0) + value
-        total = torch.stack(list(terms.values())) if terms else loss
-        self._add("loss", total, self._task.weight(batch))
-        for name, values in self._task.metrics(outputs, batch).items():
+            self.terms[name] = self.terms.get(name, 0) + value
+        self._add("loss", torch.stack(list(terms.values())) if terms else loss, task.weight(batch))
+        for name, values in task.metrics(outputs, batch).items():
             values = torch.as_tensor(values)
             # A single number is taken as the mean over the batch's examples.
             values = values if values.ndim else values.expand(len(batch))
             self._add(name, values, values.numel())
-        self._rows.append(map_tensors(self._task._collect(outputs, batch), Tensor.detach))
-        if self._hooks.collect and self._model is not None:
-            items = _one_each(self._hooks.collect(self._model, outputs, batch), len(batch))
-            self._items += zip(batch.ids.tolist(), items, strict=True)
+        items = _checked_items(task.collect(model, outputs, batch), len(batch))
+        self.collected.append((int(batch.ids[0]), items))
 
     def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
-        pair = self._sums.setdefault(name, [0.0, 0.0])
+        pair = self.sums.setdefault(name, [0.0, 0.0])
         pair[0] += precise_sum(values.detach())
         pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
 
-    def state(self) -> dict[str, Any]:
-        on_device = {"sums": self._sums, "terms": self._terms, "rows": _joined(self._rows)}
-        return map_tensors(on_device, Tensor.cpu) | {"items": self._items}
+    def on_cpu(self) -> "Totals":
+        return map_tensors(self, Tensor.cpu)
 
-    def finalise(
-        self, states: list[dict[str, Any]], split: str, *, in_detail: bool = False
-    ) -> Scores:
-        means, divisors = {}, {}
-        for name in dict.fromkeys(name for state in states for name in state["sums"]):
-            pairs = [state["sums"][name] for state in states if name in state["sums"]]
-            total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
-            if name == "loss" and not self._task.divides_by_weight:
-                weight = 1
-            divisors[name] = weight or math.nan
-            means[name] = total / divisors[name]
-        for name in dict.fromkeys(name for state in states for name in state["terms"]):
-            _refuse_taken(name, means, "loss term")
-            total = math.fsum(float(state["terms"].get(name, 0)) for state in states)
-            means[name] = total / divisors["loss"]
-        for name, value in self._users_scores(states).items():
-            _refuse_taken(name, means, "score")
-            means[name] = value
-        rows = _joined([state["rows"] for state in states])
-        scores = self._task._score(rows, means["loss"])
-        named = {f"{split}/{name}": value for name, value in (means | scores.metrics).items()}
-        return Scores(named, scores.details | (self._task._details(rows) if in_detail else {}))
 
-    def _users_scores(self, states: list[dict[str, Any]]) -> dict[str, float]:
-        if self._hooks.score is None:
-            return {}
-        placed = sorted((pair for state in states for pair in state["items"]), key=itemgetter(0))
-        scores = self._hooks.score([item for _, item in placed])
+def _checked_items(items: Any, count: int) -> list[Any] | dict[str, Tensor]:
+    """Copy what `collect` returned. A view would take its whole base along to other ranks."""
+    if isinstance(items, Mapping) and all(torch.is_tensor(t) and t.ndim for t in items.values()):
+        # They stay on the device, so that evaluation doesn't wait for it after each batch.
+        return {name: tensor.detach().clone() for name, tensor in items.items()}
+    is_array = isinstance(items, Tensor | np.ndarray) and items.ndim > 0
+    is_sequence = is_array or (isinstance(items, Sequence) and not isinstance(items, str))
+    if not is_sequence or len(items) != count:
+        length = f" of length {len(items)}" if is_sequence else ""
+        raise UsageError(
+            f"The task's collect returned a {type(items).__name__}{length} for {count} examples. "
+            "Return a sequence with an item for each, such as list(zip(predictions, targets)), "
+            "or a dict of tensors to concatenate."
+        )
+    items = items.cpu() if isinstance(items, Tensor) else items
+    return map_tensors(list(items), lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def finalise(task: Task, totals: list[Totals], split: str, *, in_detail: bool = False) -> Scores:
+    """Turn the totals of all ranks into the split's metrics."""
+    metrics = _means(task, totals)
+    items = _joined_items(totals)
+    for hook, scores in (
+        ("derived_metrics", task.derived_metrics(dict(metrics))),
+        ("score", task.score(items)),
+    ):
         if not isinstance(scores, Mapping):
             kind = type(scores).__name__
-            raise UsageError(f"The task's score returned a {kind}. Return a dict of numbers.")
-        return {name: _as_number(name, value) for name, value in scores.items()}
+            raise UsageError(f"The task's {hook} returned a {kind}. Return a dict of numbers.")
+        for name, value in scores.items():
+            _refuse_taken(name, metrics, "score")
+            metrics[name] = _as_number(name, value)
+    named = {f"{split}/{name}": value for name, value in metrics.items()}
+    return Scores(named, task.report_details(items) if in_detail else {})
+
+
+def _means(task: Task, totals: list[Totals]) -> dict[str, float]:
+    """Return the mean of the loss, of each metric and of each term of the loss."""
+    means, divisors = {}, {}
+    for name in dict.fromkeys(name for own in totals for name in own.sums):
+        pairs = [own.sums[name] for own in totals if name in own.sums]
+        total, weight = (math.fsum(map(float, column)) for column in zip(*pairs, strict=True))
+        if name == "loss" and not task.divides_by_weight:
+            weight = 1
+        divisors[name] = weight or math.nan
+        means[name] = total / divisors[name]
+    for name in dict.fromkeys(name for own in totals for name in own.terms):
+        _refuse_taken(name, means, "loss term")
+        means[name] = math.fsum(float(own.terms.get(name, 0)) for own in totals) / divisors["loss"]
+    return means
+
+
+def _joined_items(totals: list[Totals]) -> list[Any] | dict[str, Tensor]:
+    """Join what was collected of all batches, in the order of the split."""
+    placed = sorted((pair for own in totals for pair in own.collected), key=itemgetter(0))
+    parts = [items for _, items in placed]
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
 
 
 def _as_number(name: str, value: Any) -> float:
@@ -110,32 +140,9 @@ def _refuse_taken(name: str, taken: Mapping[str, float], what: str) -> None:
         raise UsageError(f"The task's {what} {name} has the name of another metric. Rename one.")
 
 
-def _one_each(items: Any, count: int) -> list[Any]:
-    """On the CPU, and as copies: a row that is a view would take its whole batch to other ranks."""
-    is_array = isinstance(items, Tensor | np.ndarray) and items.ndim > 0
-    is_sequence = is_array or (isinstance(items, Sequence) and not isinstance(items, str))
-    if not is_sequence or len(items) != count:
-        length = f" of length {len(items)}" if is_sequence else ""
-        raise UsageError(
-            f"The task's collect returned a {type(items).__name__}{length} for {count} examples. "
-            "Return a sequence with an item for each, such as list(zip(predictions, targets))."
-        )
-    items = items.cpu() if isinstance(items, Tensor) else items
-    return map_tensors(list(items), lambda tensor: tensor.detach().to("cpu", copy=True))
-
-
-def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    names = dict.fromkeys(name for part in parts for name in part)
-    return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
-
-
-State = dict[str, Any]  # an accumulator's
-Average = Ema | ScheduleFree  # weights that are scored and shipped in place of those in training
-
-
 @contextmanager
 def scoring(model: Replica, average: Average | None) -> Iterator[None]:
-    """Inside, `model.module` is the model that is scored and shipped."""
+    """Put the model in evaluation mode, with the weights that are scored and shipped."""
     with average.applied() if average else nullcontext(), model.evaluating():
         yield
 
@@ -153,7 +160,7 @@ class Evaluator:
     further: Mapping[str, Loader] = field(default_factory=dict)
 
     def validate(self, step: int, total_steps: int) -> dict[str, float]:
-        """The metrics of a run in training, which a loss that is not finite ends."""
+        """Return the metrics of a run in training. Raise Diverged if a loss is not finite."""
         scores = self.score(step, total_steps).metrics
         for split in (self.split, *self.further):
             if not math.isfinite(loss := scores[f"{split}/loss"]):
@@ -161,62 +168,63 @@ class Evaluator:
         return scores
 
     def score(self, step: int, total_steps: int, *, in_detail: bool = False) -> Scores:
-        ranks = self.model.ranks
+        """Score all splits. Every rank must call this, and all get rank 0's result."""
         with scoring(self.model, self.average):
-            states = {
-                name: self._states(one, step, total_steps) for name, one in self.further.items()
+            further = {
+                name: self._gather(loader, step, total_steps)
+                for name, loader in self.further.items()
             }
-            own = self._states(self.loader, step, total_steps) if self.loader else _pooled(states)
+            own = self._gather(self.loader, step, total_steps) if self.loader else _pooled(further)
             scores = self._finalise(own, self.split, in_detail)
-            for name in self.further:
-                scores.metrics |= self._finalise(states[name], name, in_detail=False).metrics
-        return ranks.from_main(scores)  # the ranks must agree on the best and on stopping
+            for name, totals in further.items():
+                scores.metrics |= self._finalise(totals, name, in_detail=False).metrics
+        return self.model.ranks.from_main(scores)  # they must agree on the best and on stopping
 
-    def _finalise(self, states: list[State], split: str, in_detail: bool) -> Scores:
+    def _finalise(self, totals: list[Totals], split: str, in_detail: bool) -> Scores:
         randomness.seed_all(0, self.model.ranks.device)  # for a score that draws, as k-means does
-        return Accumulator(self.task).finalise(states, split, in_detail=in_detail)
+        return finalise(self.task, totals, split, in_detail=in_detail)
 
-    def _states(self, loader: Loader, step: int, total_steps: int) -> list[State]:
-        """Each rank's totals over one split."""
+    def _gather(self, loader: Loader, step: int, total_steps: int) -> list[Totals]:
+        """Return each rank's totals over one split."""
         while True:
             randomness.seed_all(0, self.model.ranks.device)  # whichever splits came before
             try:
-                return self.model.ranks.gather(self._accumulate(loader, step, total_steps).state())
+                return self.model.ranks.gather(self._add_up(loader, step, total_steps).on_cpu())
             except (RuntimeError, MemoryError) as error:
                 if not loader.shrink_after(error):
                     raise
 
-    def _accumulate(self, loader: Loader, step: int, total_steps: int) -> Accumulator:
-        accumulator = Accumulator(self.task, self.model.module)
-        virtual_ranks = VirtualRanks(loader, self.model.ranks)
+    def _add_up(self, loader: Loader, step: int, total_steps: int) -> Totals:
+        totals, virtual_ranks = Totals(), VirtualRanks(loader, self.model.ranks)
         for index, local in enumerate(loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
             if index and self.model.ranks.any(bool(self.stop))[0]:
                 raise self.stop.interruption()
-            passes = virtual_ranks.passes(local.at(step, total_steps), -1 - index)
+            batches = virtual_ranks.micro_batches(local.at(step, total_steps), -1 - index)
             if local.whole:
-                self._add_whole(local, passes, accumulator)
+                self._add_whole(local, batches, totals)
             else:
-                for batch in passes:
-                    self.model.evaluation_pass(partial(self._add, batch, accumulator))
-        return accumulator
+                for batch in batches:
+                    self.model.evaluation_pass(partial(self._add, batch, totals))
+        return totals
 
-    def _add(self, batch: Batch, accumulator: Accumulator) -> None:
+    def _add(self, batch: Batch, totals: Totals) -> None:
         outputs = self.task.forward(self.model.module, batch)
         if not batch.is_dummy:
-            accumulator.add(outputs, batch)
+            totals.add(self.task, self.model.module, outputs, batch)
 
-    def _add_whole(self, local: LocalBatch, passes: Iterable[Batch], into: Accumulator) -> None:
-        own_outputs = [self.task.forward(self.model.module, batch) for batch in passes]
+    def _add_whole(self, local: LocalBatch, batches: Iterable[Batch], totals: Totals) -> None:
+        """Join the outputs of all ranks, for a loss that compares examples. Rank 0 counts them."""
+        own_outputs = [self.task.forward(self.model.module, batch) for batch in batches]
         joined = JoinedOutputs(local, own_outputs, self.model.ranks)
         if self.model.ranks.is_main and local.whole:
-            into.add(joined.outputs, local.whole)
+            totals.add(self.task, self.model.module, joined.outputs, local.whole)
 
 
-def _pooled(by_split: Mapping[str, list[State]]) -> list[State]:
-    """As one split's, with the items of each after those of the one before."""
+def _pooled(by_split: Mapping[str, list[Totals]]) -> list[Totals]:
+    """Treat several splits as one, with the items of each after those of the one before."""
     return [
-        state | {"items": [((number, position), item) for position, item in state["items"]]}
-        for number, states in enumerate(by_split.values())
-        for state in states
+        replace(own, collected=[((number, place), items) for place, items in own.collected])
+        for number, totals in enumerate(by_split.values())
+        for own in totals
     ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from truestep.data.loader import LocalBatch
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
-from truestep.engine.loss_terms import LossSum, Terms
+from truestep.engine.loss_terms import LossSum
 from truestep.engine.precision import Precision
 from truestep.engine.running_state import RunningState, VirtualRanks
 from truestep.errors import UsageError
@@ -109,11 +109,10 @@ class GradientCache:
     running: RunningState
     virtual_ranks: VirtualRanks
 
-    def backward(self, local: LocalBatch, precision: Precision) -> tuple[Tensor, Terms]:
-        """As `Trainer.backward`."""
+    def backward(self, local: LocalBatch, precision: Precision, losses: LossSum) -> None:
+        """Leave the gradient of the whole batch's loss, and add that loss to `losses`."""
         assert local.whole is not None
-        whole, loss_sum = local.whole, LossSum()
-        per_weight = self.model.inverse_weight(self.task, [whole])  # each rank counts the whole
+        whole = local.whole
 
         def forward(batch: Batch) -> Any:
             with precision.autocast():
@@ -121,26 +120,25 @@ class GradientCache:
 
         def differentiate(own_outputs: list[Any]) -> JoinedOutputs:
             joined = JoinedOutputs(local, own_outputs, self.model.ranks)
-            with self._same_on_all_ranks(whole), precision.autocast():
-                loss = loss_sum.add(self.task.loss(joined.outputs, whole))
+            with self._shared_randomness(whole), precision.autocast():
+                loss = losses.add(self.task.loss(joined.outputs, whole))
             # A weight that the loss uses directly gets its gradient here, alike on all ranks.
-            precision.scale(loss).backward(per_weight)
+            precision.scale(loss).backward(losses.factor)
             return joined
 
         if len(local.slices) == 1:
-            self._in_one_pass(local, forward, differentiate)
+            self._in_one_round(local, forward, differentiate)
         else:
             self._in_two_rounds(local, forward, differentiate)
-        return loss_sum.times(per_weight)
 
-    def _same_on_all_ranks(self, whole: Batch) -> AbstractContextManager[None]:
+    def _shared_randomness(self, whole: Batch) -> AbstractContextManager[None]:
         """Random numbers that the loss draws. One rank alone goes on with its own."""
         if self.model.ranks.world_size == 1 and not self.virtual_ranks.count:
             return nullcontext()
         seed = self.virtual_ranks.seed_of(whole.step, whole.phase, "the loss")
         return randomness.forked(self.model.ranks.device, seed)
 
-    def _in_one_pass(
+    def _in_one_round(
         self, local: LocalBatch, forward: Forward, differentiate: Differentiate
     ) -> None:
         """This rank can keep its only graph."""
@@ -149,17 +147,17 @@ class GradientCache:
             outputs = forward(batch)
             return differentiate([outputs]).surrogate(outputs, local.slices[0].rows)
 
-        for batch in self._passes(local):
-            self._hand_on(partial(surrogate, batch), is_last=True)
+        for batch in self._micro_batches(local):
+            self._backward_through(partial(surrogate, batch), is_last=True)
 
     def _in_two_rounds(
         self, local: LocalBatch, forward: Forward, differentiate: Differentiate
     ) -> None:
         self.model.share_buffers()  # as the second round will
-        go_back = self._bookmark()
-        first = [without_graph(forward(batch)) for batch in self._passes(local)]
+        go_back = self._save_state()
+        first = [without_graph(forward(batch)) for batch in self._micro_batches(local)]
         joined = differentiate(first)
-        go_on = self._bookmark()
+        go_on = self._save_state()
         go_back()
         differences: list[Tensor] = []
 
@@ -168,8 +166,10 @@ class GradientCache:
             differences.extend(_differences(first[index], outputs))
             return joined.surrogate(outputs, local.slices[index].rows)
 
-        for index, batch in enumerate(self._passes(local)):
-            self._hand_on(partial(surrogate, batch, index), is_last=index == len(first) - 1)
+        for index, batch in enumerate(self._micro_batches(local)):
+            self._backward_through(
+                partial(surrogate, batch, index), is_last=index == len(first) - 1
+            )
         go_on()
         if differences and torch.stack(differences).any():
             raise UsageError(
@@ -178,14 +178,14 @@ class GradientCache:
                 "pass changes in buffers. Or leave trainer.micro_batch_size out."
             )
 
-    def _passes(self, local: LocalBatch) -> Iterable[Batch]:
-        return self.virtual_ranks.passes(local, local.micro_batches[0].step)
+    def _micro_batches(self, local: LocalBatch) -> Iterable[Batch]:
+        return self.virtual_ranks.micro_batches(local, local.micro_batches[0].step)
 
-    def _hand_on(self, surrogate: Callable[[], Tensor], is_last: bool) -> None:
+    def _backward_through(self, surrogate: Callable[[], Tensor], is_last: bool) -> None:
         with self.model.sync_gradients(is_last):  # which takes the mean over the ranks
-            (self.model.training_pass(surrogate) * self.model.ranks.world_size).backward()
+            (self.model.run_training(surrogate) * self.model.ranks.world_size).backward()
 
-    def _bookmark(self) -> Callable[[], None]:
+    def _save_state(self) -> Callable[[], None]:
         device = self.model.ranks.device
         generators, captured = randomness.capture(device), self.running.capture()
 

@@ -29,6 +29,9 @@ class Outcome:
     clipped: bool = False
     limit: float | None = None  # of that norm
 
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
 
 @dataclass
 class _FieldsAsState:

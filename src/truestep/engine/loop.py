@@ -1,4 +1,9 @@
-"""The training loop. All that changes the weights is in this file, in the order it happens."""
+"""The training loop. `run` repeats `update`, and `optimize` is forward, backward, clip and step.
+
+Three kinds of work happen elsewhere, and are called from here: the forward and backward passes of a
+loss that compares examples (gradient_cache.py), the step of an optimizer that needs a closure
+(optimizers.py), and a task's `after_update` (phases.py).
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,19 +21,24 @@ from truestep.engine.clipping import ClipNorm, clipping_at
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
 from truestep.engine.history import Best, ExplosionGuard, History, Outcome, Throughput
-from truestep.engine.loss_terms import LossSum, Terms
+from truestep.engine.loss_terms import LossSum
 from truestep.engine.optimizers import ClosureUse, NamedOptimizerState, Schedule, step_with_closure
-from truestep.engine.phases import AfterUpdate, Phase, Phases
+from truestep.engine.phases import AfterUpdate, NotFinite, Phase, Phases
 from truestep.engine.precision import Precision
-from truestep.engine.running_state import NotFinite, Rewind, RunningState, VirtualRanks
+from truestep.engine.running_state import Rewind, RunningState, VirtualRanks
 from truestep.errors import Interrupted
-from truestep.hooks import hooks_of
 from truestep.observer import Observer
-from truestep.task import Batch, Task
+from truestep.task import Batch, Task, overrides
+
+
+class Retry(Exception):
+    """The micro-batches were made smaller, so the same batch is tried again."""
 
 
 @dataclass
 class Trainer:
+    """Trains a model. It takes ready objects, and never reads the config."""
+
     model: Replica
     task: Task
     optimizer: Optimizer
@@ -51,11 +61,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self.history = History()
         self.history.logs_limit = self.clip_norm == "auto"
-        self.hooks = hooks_of(self.task)
         self.clipping = clipping_at(self.clip_norm)
         self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
-        hook, seed = self.hooks.after_update, self.loader.sampler.seed
-        self.after_update = AfterUpdate(hook, self.model, seed) if hook else None
+        seed, has_hook = self.loader.sampler.seed, overrides(self.task, "after_update")
+        self.after_update = AfterUpdate(self.task, self.model, seed) if has_hook else None
         self.phases = Phases(self.task, self.model.module)
         self.running = RunningState(self.model, self.task)
         self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
@@ -82,10 +91,11 @@ class Trainer:
 
     @property
     def average(self) -> Average | None:
+        """Return what holds the weights to evaluate, if they aren't the trained ones."""
         return self.ema or self.schedule_free
 
     def run(self, checkpointer: Checkpointer, observers: Sequence[Observer] = ()) -> None:
-        """Train to the end. Raises Interrupted after saving, and Diverged without."""
+        """Train to the end. Raise Interrupted after saving, and Diverged without saving."""
         for observer in observers:
             observer.on_start(self.history.step, self.total_steps)
         self.throughput.restart()
@@ -105,9 +115,9 @@ class Trainer:
             checkpointer.save_last(self.state)
 
     def update(self, observers: Sequence[Observer] = ()) -> None:
-        """One global batch, with an optimizer step for each phase. Most tasks have just one."""
+        """Do one update: an optimizer step for each phase. Most tasks have just one phase."""
         phases = self.phases.at(self.history.step)
-        outcome = self.phases.conclude(phases, [self.optimize(phase) for phase in phases])
+        outcome = self.phases.conclude(phases, [self.run_phase(phase) for phase in phases])
         self.history.add_update(outcome, self.schedule.lr)
         self.schedule.step()
         self.loader.advance()
@@ -120,64 +130,72 @@ class Trainer:
             observer.on_update(step)
         self.guard.check(outcome.loss, step, self.total_steps)
 
-    def optimize(self, phase: Phase) -> Outcome:
-        if self.closure_use:
-            compute = partial(self.compute_gradient, phase)
-            outcome = step_with_closure(self.optimizer, self.closure_use, compute)
-        else:
-            outcome = self.compute_gradient(phase)
+    def optimize(self, phase: Phase, *, step: bool = True) -> Outcome:
+        """Train on the next global batch. A closure leaves the `step` to its optimizer."""
+        model, task, precision = self.model, self.task, self.precision
+        model.zero_grad()
+        local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
+        losses = LossSum(model.inverse_weight(task, local.weighed_batches()))
+
+        def forward(batch: Batch) -> Tensor:
+            with precision.autocast():
+                outputs = task.forward(model.module, batch)
+                loss = task.loss(outputs, batch)
+            return losses.add(loss, batch.is_dummy)
+
+        try:
+            if local.whole:  # the loss compares examples, and no micro-batch holds them all
+                self.gradient_cache.backward(local, precision, losses)
+            else:
+                for batch in self.virtual_ranks.micro_batches(local, self.history.step):
+                    with model.sync_gradients(batch is local.micro_batches[-1]):
+                        loss = model.run_training(forward, batch)  # inside DDP or FSDP, if any
+                        precision.scale(loss).backward(losses.factor)  # (loss / weight).backward()
+        except (RuntimeError, MemoryError) as error:
+            if self.loader.shrink_after(error):  # out of memory, with micro_batch_size=auto
+                raise Retry from error
+            raise
+        phase.drop_other_gradients()
+
+        precision.unscale(self.optimizer)
+        outcome = Outcome(*model.measure(*losses.means()))  # the one wait for the device
+        if not outcome.is_finite():
+            raise NotFinite(self.history.step + 1, phase, outcome)
+        precision.accept_scale()
+        model.refuse_unfrozen()
+
+        outcome.limit = self.clipping.limit(phase.name, outcome.norm)
+        outcome.clipped = model.clip(outcome.norm, outcome.limit)
+        if step:
             self.optimizer.step()
+        return outcome
+
+    def run_phase(self, phase: Phase) -> Outcome:
+        """Take one optimizer step, and remember its gradient's norm."""
+        if self.closure_use:
+            compute_gradient = partial(self.optimize_with_retries, phase, step=False)
+            outcome = step_with_closure(self.optimizer, self.closure_use, compute_gradient)
+        else:
+            outcome = self.optimize_with_retries(phase)
         self.phases.remember(phase, outcome)
         self.clipping.remember(phase.name, outcome.norm)
         return outcome
 
-    def compute_gradient(self, phase: Phase) -> Outcome:
-        """Leave the next batch's clipped gradient. A try that failed is no step, and is redone."""
+    def optimize_with_retries(self, phase: Phase, *, step: bool = True) -> Outcome:
+        """Redo `optimize` after it ran out of memory or overflowed fp16. No batch is skipped."""
         self.rewind.mark()
         while True:
             try:
-                own_loss, own_terms = self.backward(phase)
-            except (RuntimeError, MemoryError) as error:
-                if not self.loader.shrink_after(error):  # micro_batch_size=auto, out of memory
+                return self.optimize(phase, step=step)
+            except Retry:
+                pass
+            except NotFinite as failure:
+                if not (math.isfinite(failure.outcome.loss) and self.precision.lower_scale()):
                     raise
-            else:
-                self.precision.unscale(self.optimizer)
-                outcome = self.model.measure(own_loss, own_terms)  # the one wait for the device
-                if math.isfinite(outcome.loss) and math.isfinite(outcome.norm):
-                    break
-                if not (math.isfinite(outcome.loss) and self.precision.lower_scale()):  # fp16
-                    raise NotFinite(self.history.step + 1, phase, outcome)
             self.rewind.restore()
-        self.precision.accept_scale()
-        self.model.refuse_unfrozen()
-        outcome.limit = self.clipping.limit(phase.name, outcome.norm)
-        outcome.clipped = self.model.clip(outcome.norm, outcome.limit)
-        return outcome
-
-    def backward(self, phase: Phase) -> tuple[Tensor, Terms]:
-        """Leave the gradient of the global batch's mean loss; return this rank's estimate of it."""
-        self.model.zero_grad()
-        local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
-        if local.whole:  # the loss compares examples, and no pass holds them all
-            losses = self.gradient_cache.backward(local, self.precision)
-        else:
-            loss_sum = LossSum()
-            per_weight = self.model.inverse_weight(self.task, local.micro_batches)
-            for batch in self.virtual_ranks.passes(local, self.history.step):
-                with self.model.sync_gradients(batch is local.micro_batches[-1]):
-                    loss = self.model.training_pass(partial(self.summed_loss, batch, loss_sum))
-                    self.precision.scale(loss).backward(per_weight)  # as (loss / weight).backward()
-            losses = loss_sum.times(per_weight)
-        phase.drop_other_gradients()
-        return losses
-
-    def summed_loss(self, batch: Batch, loss_sum: LossSum) -> Tensor:
-        with self.precision.autocast():
-            loss = self.task.loss(self.task.forward(self.model.module, batch), batch)
-        return loss_sum.add(loss, batch.is_dummy)
 
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
-        """Evaluate and log where due. It precedes every save, so that a checkpoint knows both."""
+        """Evaluate and log, if that is due. This precedes every save, so checkpoints know both."""
         step, is_last = self.history.step, self.history.step == self.total_steps
         scores, improved = {}, False
         if step % self.log_every == 0 or is_last:

@@ -12,7 +12,7 @@ Terms = dict[str, Tensor]
 
 
 def summed(loss: Any) -> tuple[Tensor, Terms]:
-    """What a task's loss returned, as one number and one for each of its terms."""
+    """Reduce what a task's loss returned to one number, and one for each of its terms."""
     if isinstance(loss, Tensor):
         return loss.sum() if loss.ndim else loss, {}
     terms = {name: values.sum() for name, values in named_terms(loss).items()}
@@ -21,7 +21,7 @@ def summed(loss: Any) -> tuple[Tensor, Terms]:
 
 
 def named_terms(loss: Any) -> Terms:
-    """Empty for a loss that is one tensor."""
+    """Check a loss that is a dict, and return its terms. A single tensor has none."""
     if isinstance(loss, Tensor):
         return {}
     if not isinstance(loss, Mapping):
@@ -43,14 +43,15 @@ def named_terms(loss: Any) -> Terms:
 
 
 class LossSum:
-    """The loss and its terms, added up over the passes of one rank."""
+    """The loss and its terms, added up over the micro-batches of one rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, factor: Tensor) -> None:
+        self.factor = factor  # turns this rank's sum into its estimate of the global mean
         self._losses: list[Tensor] = []
         self._terms: Terms = {}
 
     def add(self, returned: Any, is_dummy: bool = False) -> Tensor:
-        """Returns the number to call backward on."""
+        """Add what a task's loss returned, and return the number to call backward on."""
         loss, terms = summed(returned)
         if is_dummy:
             loss, terms = 0 * loss, {name: 0 * value for name, value in terms.items()}
@@ -59,6 +60,7 @@ class LossSum:
             self._terms[name] = self._terms.get(name, 0) + value.detach()
         return loss
 
-    def times(self, factor: Tensor) -> tuple[Tensor, Terms]:
-        terms = {name: factor * value for name, value in self._terms.items()}
-        return factor * sum(self._losses[1:], self._losses[0]), terms
+    def means(self) -> tuple[Tensor, Terms]:
+        """Return this rank's estimate of the mean loss, and of each term."""
+        terms = {name: self.factor * value for name, value in self._terms.items()}
+        return self.factor * sum(self._losses[1:], self._losses[0]), terms

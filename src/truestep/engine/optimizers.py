@@ -51,6 +51,7 @@ class Schedule:
 class ClosureUse(Enum):
     FROM_THE_START = "its first call is at the weights as they are, as in LBFGS"
     AFTER_A_GRADIENT = "it moves the weights along the gradient that it finds, as SAM does"
+    UNSUPPORTED = "it has SAM's first_step, but its own step fails"
 
 
 def step_with_closure(

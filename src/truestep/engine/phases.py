@@ -1,7 +1,8 @@
 """An update in several phases, each of which steps its own parameters."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,8 @@ from torch import Tensor, nn
 
 from truestep.distributed.replica import Replica
 from truestep.engine.history import Outcome
-from truestep.errors import UsageError, listed
-from truestep.hooks import hooks_of
-from truestep.task import Task
+from truestep.errors import Diverged, UsageError, listed
+from truestep.task import Task, overrides
 from truestep.utils import randomness
 from truestep.utils.modules import select
 from truestep.utils.tensors import precise_sum
@@ -35,7 +35,7 @@ SOLE_PHASE = Phase()
 
 class Phases:
     def __init__(self, task: Task, model: nn.Module) -> None:
-        self._of_step = hooks_of(task).phases
+        self._of_step = task.phases if overrides(task, "phases") else None
         self._named = dict(model.named_parameters(remove_duplicate=False))
         self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._known: dict[tuple[str, ...], Phase] = {}
@@ -107,8 +107,8 @@ log = logging.getLogger(__name__)
 
 
 class AfterUpdate:
-    def __init__(self, hook: Callable[[nn.Module, int], object], model: Replica, seed: int) -> None:
-        self._hook, self._model, self._seed = hook, model, seed
+    def __init__(self, task: Task, model: Replica, seed: int) -> None:
+        self._task, self._model, self._seed = task, model, seed
         self._has_warned = False
 
     @torch.no_grad()
@@ -116,14 +116,14 @@ class AfterUpdate:
         model, seed = self._model, randomness.derive_seed("after update", self._seed, step)
         model.share_buffers()
         with randomness.forked(model.ranks.device, seed):
-            self._hook(model.module, step)
+            self._task.after_update(model.module, step)
         if model.ranks.world_size > 1 and not model.is_sharded:
             self._share_what_differs()
 
     def _share_what_differs(self) -> None:
         """It may have used this rank's own examples, as in restarting a codebook's dead entries."""
-        ranks, bare = self._model.ranks, self._model.module
-        named = [*bare.named_parameters(), *bare.named_buffers()]
+        ranks, module = self._model.ranks, self._model.module
+        named = [*module.named_parameters(), *module.named_buffers()]
         tensors = {name: tensor for name, tensor in named if not tensor.is_complex()}
         sums = torch.stack([precise_sum(tensor) for tensor in tensors.values()]).nan_to_num()
         by_tensor = zip(tensors, zip(*ranks.gather(sums.tolist()), strict=True), strict=True)
@@ -143,3 +143,17 @@ class AfterUpdate:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in state["frozen"]:
             self._model.trainable[name].requires_grad_(False)
+
+
+class NotFinite(Diverged):
+    """A loss or gradient is not finite. The weights are still those that gave it."""
+
+    def __init__(self, step: int, phase: Phase, outcome: Outcome) -> None:
+        when = f"At step {step}, in the phase {phase.name}," if phase.name else f"At step {step}"
+        what = "gradient is not finite"
+        if not math.isfinite(outcome.loss):
+            what = f"loss is not finite ({outcome.loss})"
+        if terms := [name for name, value in outcome.terms.items() if not math.isfinite(value)]:
+            what += f", through its term {listed(terms)}"
+        super().__init__(f"{when} the {what}.")
+        self.phase, self.outcome = phase, outcome

@@ -1,7 +1,6 @@
 """What a forward pass may change besides the generators: buffers, and a task's own state."""
 
 import copy
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,11 +12,7 @@ from torch import Tensor, nn
 from truestep.data.loader import Loader, LocalBatch
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
-from truestep.engine.history import Outcome
-from truestep.engine.phases import Phase
-from truestep.errors import Diverged, listed
-from truestep.hooks import modules_of_task
-from truestep.task import Batch, Stateful, Task
+from truestep.task import Batch, Stateful, Task, modules_of_task
 from truestep.utils import randomness
 from truestep.utils.randomness import CPU
 from truestep.utils.tensors import is_dense, map_tensors
@@ -80,20 +75,6 @@ class RunningState:
             self._task.load_state_dict(state)
 
 
-class NotFinite(Diverged):
-    """A loss or gradient is not finite. The weights are still those that gave it."""
-
-    def __init__(self, step: int, phase: Phase, outcome: Outcome) -> None:
-        when = f"At step {step}, in the phase {phase.name}," if phase.name else f"At step {step}"
-        what = "gradient is not finite"
-        if not math.isfinite(outcome.loss):
-            what = f"loss is not finite ({outcome.loss})"
-        if terms := [name for name, value in outcome.terms.items() if not math.isfinite(value)]:
-            what += f", through its term {listed(terms)}"
-        super().__init__(f"{when} the {what}.")
-        self.phase = phase
-
-
 class Rewind:
     """Keeps what a forward pass changes: torch's generators and, if it is given, running state."""
 
@@ -126,7 +107,7 @@ class VirtualRanks:
         self.count, self._seed = loader.layout.virtual_ranks, loader.sampler.seed
         self._ranks, self._running = ranks, running
 
-    def passes(self, local: LocalBatch, number: int) -> Iterable[Batch]:
+    def micro_batches(self, local: LocalBatch, number: int) -> Iterable[Batch]:
         """Its micro-batches, each when all is set for it. `number` counts the global batches."""
         return self._by_parts(local, number) if self.count else local.micro_batches
 

@@ -38,7 +38,7 @@ class PositionalModel(nn.Module):
         self.model = trained.model
         self._call, self._in_time = trained.task.forward, trained.in_time
         self._keywords = [entry["keyword"] for entry in trained.spec.inputs]
-        self._inputs_as = trained.spec.encoding.get("inputs_as")
+        self._inputs_as = trained.plan.inputs_as
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs: Any = tensors[0] if len(tensors) == 1 else tensors
@@ -77,9 +77,14 @@ def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:
             )
         with files.atomic_write(path) as file:
             file.write(draft.read_bytes())
-    sidecar = {"format_version": FORMAT_VERSION, **trained.spec.to_checkpoint()}
-    files.write_json(sidecar_of(path), sidecar)
+    _write_sidecar(trained, sidecar_of(path))
     return difference
+
+
+def _write_sidecar(trained: TrainedModel, path: Path) -> None:
+    """Write the preprocessing and the labels, which an exported model doesn't hold."""
+    stored = trained.plan.to_checkpoint(trained.spec)
+    files.write_json(path, {"format_version": FORMAT_VERSION, **stored})
 
 
 def sidecar_of(path: Path) -> Path:
@@ -195,8 +200,7 @@ def export_pretrained(
             tokenizer: Any = getattr(holder, "tokenizer", None)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(draft)
-        sidecar = {"format_version": FORMAT_VERSION, **trained.spec.to_checkpoint()}
-        files.write_json(draft / SIDECAR, sidecar)
+        _write_sidecar(trained, draft / SIDECAR)
         _move_into(draft, folder)
     except OSError as error:
         raise files.WriteFailed(folder, error) from error

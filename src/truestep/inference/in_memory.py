@@ -19,7 +19,6 @@ from truestep.errors import UsageError
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
 from truestep.inference.trained_model import TrainedModel, outputs_of, prediction_columns
 from truestep.task import Batch
-from truestep.utils.calling import as_arguments
 from truestep.utils.tensors import tensors_in
 
 
@@ -84,9 +83,7 @@ def predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
             raise UsageError(f"An example has the shape {shape}. Add a dimension for the batch.")
         if len(spec.inputs) == 1 and spec.inputs[0]["keyword"]:
             inputs = {spec.inputs[0]["keyword"]: inputs}
-    if "inputs" in spec.casts:
-        inputs = cast_floats(inputs, getattr(torch, spec.casts["inputs"]))
-    whole = Batch(as_arguments(inputs, spec.encoding.get("inputs_as")), None, ids)
+    whole = trained.plan.adapt_batch(Batch(inputs, None, ids))
     starts = range(0, len(ids), trained.batch_size)
     rows = [slice(start, start + trained.batch_size) for start in starts]
     return outputs_of(trained, (whole.rows(part).clone() for part in rows), None)

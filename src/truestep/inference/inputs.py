@@ -9,7 +9,7 @@ import torch
 from truestep.data import arrays
 from truestep.data.array_files import Archive, read_idx, read_idx_pair
 from truestep.data.encodings import new_file_encoding
-from truestep.data.examples import AdaptedExamples, ArrayExamples
+from truestep.data.examples import ArrayExamples
 from truestep.data.image_folders import (
     EXTENSIONS,
     as_names,
@@ -112,6 +112,4 @@ def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     inputs = arrays.held(x)
     if spec.kind == "custom" and x.dtype.kind == "f" and isinstance(inputs, torch.Tensor):
         inputs = torch.tensor(x, dtype=getattr(torch, spec.inputs[0]["dtype"]))  # float64 stays so
-    examples = ArrayExamples(inputs, targets, transform=transform, keyword=keyword)
-    examples.inputs_as = spec.encoding.get("inputs_as")
-    return AdaptedExamples(examples, spec.casts)
+    return ArrayExamples(inputs, targets, transform=transform, keyword=keyword)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truestep.adapters.plan import Plan
 from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
 from truestep.data.tokens import encode_text, plain_text, spell
@@ -29,6 +30,7 @@ class TrainedModel:
     model: nn.Module  # in evaluation mode, with the EMA's weights if the run had one
     task: Task
     spec: DataSpec
+    plan: Plan
     device: torch.device
     batch_size: int
     step: int  # of its checkpoint
@@ -46,7 +48,7 @@ class TrainedModel:
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         for ids in torch.arange(len(examples)).split(self.batch_size):
-            yield examples.fetch(ids, 0)
+            yield self.plan.adapt_batch(examples.fetch(ids, 0))
 
 
 def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:

@@ -10,9 +10,8 @@ from torch import nn
 from truestep.data.source import DataConfig
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
-from truestep.models.batch_norm import BatchNorm
 from truestep.models.initial_weights import initialise
-from truestep.utils.modules import is_frozen, parts_in_eval, select
+from truestep.utils.modules import select
 from truestep.utils.options import CustomOption, Names, Option
 
 
@@ -64,22 +63,16 @@ class CustomModelConfig(ModelConfig, CustomOption):
         """Only a first batch can tell."""
 
 
-def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> list[str]:
-    """Stop training the matching parameters. Returns the modules that stay in eval().
-
-    Those are the frozen parts that arrive so, and the BatchNorms that are frozen here.
-    """
-    kept_in_eval = [name for name, part in parts_in_eval(model).items() if is_frozen(part)]
+def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> dict[str, bool]:
+    """Stop training the matching parameters. Return, by name, whether each was trainable."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     names = [name for pattern in patterns for name in select(pattern, parameters, "model.freeze")]
-    frozen = {parameters[name] for name in names}
-    for name in (name for name in names if parameters[name].requires_grad):
-        undo.callback(_thaw, model, name)  # by name, since sharding replaces the parameter
-        parameters[name].requires_grad_(False)
-    for name, norm in model.named_modules():
-        if isinstance(norm, BatchNorm) and norm.affine and frozen.issuperset(norm.parameters()):
-            kept_in_eval.append(name)
-    return kept_in_eval
+    was_trainable = {name: parameters[name].requires_grad for name in names}
+    for name in names:
+        if parameters[name].requires_grad:
+            undo.callback(_thaw, model, name)  # by name, since sharding replaces the parameter
+            parameters[name].requires_grad_(False)
+    return was_trainable
 
 
 def _thaw(model: nn.Module, name: str) -> None:

@@ -6,11 +6,10 @@ import resource
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -18,13 +17,14 @@ from truestep.engine.loop import Trainer
 from truestep.observer import Observer
 from truestep.observers.debug import DebugConfig, WriteDetails
 from truestep.utils.devices import ask
+from truestep.utils.modules import replace_method
 from truestep.utils.options import Count
 
 log = logging.getLogger(__name__)
 
 WARM_UP = 3  # updates, in which kernels are chosen and workers start
 TOP_OPERATORS = 10
-MENDS = {
+ADVICE = {
     "data": "Raise data.num_workers, or do less in the dataset's __getitem__.",
     "forward": "Try precision=amp or trainer.compile=true.",
     "backward": "Try precision=amp or trainer.compile=true.",
@@ -57,6 +57,7 @@ class Profiler(Observer):
         self._device = trainer.model.ranks.device
         self._running = cleanup.enter_context(ExitStack())
         self._seconds: dict[str, float] = defaultdict(float)
+        self._open: list[str] = []  # the phases whose methods are running, outermost first
         self._lines: list[str] = []
 
     def on_start(self, step: int, total_steps: int) -> None:
@@ -76,7 +77,7 @@ class Profiler(Observer):
         self._time(trainer.loader, "take", "data")
         self._time(trainer.task, "forward", "forward")
         self._time(trainer.task, "loss", "forward")
-        self._time(trainer, "backward", "passes")
+        self._time(trainer, "optimize", "backward")  # what is left of it without the others
         self._time(trainer.model, "measure", "optimizer")
         self._time(trainer.model, "clip", "optimizer")
         self._time(trainer.optimizer, "step", "optimizer")
@@ -91,13 +92,23 @@ class Profiler(Observer):
         def timed(*args: Any, **kwargs: Any) -> Any:
             if not self._trainer.model.module.training:
                 return original(*args, **kwargs)
-            with torch.profiler.record_function(f"truestep: {phase}"):
-                began = self._now()
-                result = original(*args, **kwargs)
-                self._seconds[phase] += self._now() - began
-            return result
+            with torch.profiler.record_function(f"truestep: {phase}"), self._timing(phase):
+                return original(*args, **kwargs)
 
-        self._running.enter_context(patch.object(owner, method, timed))
+        replace_method(owner, method, timed, self._running)
+
+    @contextmanager
+    def _timing(self, phase: str) -> Iterator[None]:
+        """Count the time inside for this phase, and not for the one that encloses it."""
+        self._open.append(phase)
+        began = self._now()
+        try:
+            yield
+        finally:
+            seconds = self._now() - began
+            self._seconds[self._open.pop()] += seconds
+            if self._open:
+                self._seconds[self._open[-1]] -= seconds
 
     def _now(self) -> float:
         if self._device.type != "cpu":
@@ -108,11 +119,8 @@ class Profiler(Observer):
         self._folder.mkdir(parents=True, exist_ok=True)
         trace = self._folder / "trace.json"
         self._profile.export_chrome_trace(str(trace))
-        self._seconds["backward"] = self._seconds["passes"] - sum(
-            self._seconds[one] for one in ("data", "forward")
-        )
-        total, updates = sum(self._seconds[phase] for phase in MENDS), self._last - self._first
-        shares = {phase: self._seconds[phase] / total for phase in MENDS}
+        total, updates = sum(self._seconds[phase] for phase in ADVICE), self._last - self._first
+        shares = {phase: self._seconds[phase] / total for phase in ADVICE}
         slowest = max(shares, key=shares.__getitem__)
         operators = self._top_operators(updates)
         each = f"{1e3 * total / updates:.2f} ms each under the profiler"
@@ -120,7 +128,7 @@ class Profiler(Observer):
         sentences = [
             f"Profile of {updates} updates, {each}: {phases}.",
             f"The bottleneck is {slowest}, with {shares[slowest]:.0%} of the time. "
-            f"{MENDS[slowest]}",
+            f"{ADVICE[slowest]}",
             f"Top operators: {', '.join(operator[0] for operator in operators[:4])}.",
             self._peak_memory(trace),
         ]

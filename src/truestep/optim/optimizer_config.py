@@ -9,10 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truestep.distributed.replica import Replica
-from truestep.engine.averaging import has_modes
-from truestep.engine.optimizers import ClosureUse
 from truestep.errors import UsageError, add_note
-from truestep.optim.closure_trial import closure_use
 from truestep.utils import user_code
 from truestep.utils.modules import select
 from truestep.utils.options import (
@@ -61,7 +58,8 @@ class OptimizerConfig(Option):
         """Further entries for a parameter's group. Parameters with other marks get other groups."""
         return {}
 
-    def closure_use(self, model: Replica) -> ClosureUse | None:
+    def users_class(self) -> type[Optimizer] | None:
+        """Return the optimizer's class if the user has named one."""
         return None
 
     def is_from_bitsandbytes(self) -> bool:
@@ -90,7 +88,7 @@ class OptimizerConfig(Option):
         except ValueError as error:
             raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
         except TypeError as error:
-            if "'str' object is not callable" in str(error):
+            if any(isinstance(value, str) and "." in value for value in arguments.values()):
                 add_note(error, "A class as an argument is written {_target_:NAME,_partial_:true}.")
             raise
         if decays and not _takes_decay(kind):
@@ -165,33 +163,20 @@ class CustomOptimizerConfig(OptimizerConfig, CustomOption):
 
     lr: Applied[NonNegative] = 1e-3
 
-    def optimizer_class(self, model: Replica) -> type[Optimizer]:
+    def users_class(self) -> type[Optimizer]:
         kind = self.locate("optimizer")
         if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
             raise UsageError(f"optimizer._target_={self.code} is not a torch.optim.Optimizer.")
         if issubclass(kind, torch.optim.SparseAdam):
             raise UsageError(f"{kind.__name__} needs sparse gradients, and the loop's are dense.")
-        if (model.is_sharded or model.shards_optimizer) and (
-            has_modes(kind) or self.closure_use(model)
-        ):
-            need = "switches all weights for evaluation" if has_modes(kind) else "needs a closure"
-            raise UsageError(
-                f"{kind.__name__} {need}, which doesn't work on a share of the weights. "
-                "Use distributed=ddp."
-            )
         return kind
+
+    def optimizer_class(self, model: Replica) -> type[Optimizer]:
+        return self.users_class()
 
     def is_from_bitsandbytes(self) -> bool:
         bases = getattr(self.locate("optimizer"), "__mro__", ())
         return any(base.__module__.startswith("bitsandbytes.") for base in bases)
-
-    def closure_use(self, model: Replica) -> ClosureUse | None:
-        kind = self.locate("optimizer")
-
-        def make(groups: list[dict[str, Any]]) -> Any:  # at a rate that moves the toy
-            return kind(groups, lr=0.1, **self.constructor_arguments())
-
-        return closure_use(kind, make, model.ranks.device)
 
     def constructor_arguments(self) -> dict[str, Any]:
         kind, arguments = self.locate("optimizer"), self.arguments("optimizer")

@@ -5,18 +5,19 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
-from truestep.adapters.model_usage import measure_pass
+from truestep.adapters.plan import Plan
 from truestep.adapters.probe import Probe
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks
+from truestep.doctor.leak_checks import refuse_copying
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError
 from truestep.run import components
+from truestep.run.assembly import build_trainer, set_threads
+from truestep.run.components import Objects
 from truestep.utils import randomness
-from truestep.utils.devices import choose_device, choose_threads, global_switches
+from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.options import CustomOption
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
@@ -39,36 +40,27 @@ class DryRun:
         cleanup.enter_context(global_switches(self._ranks.device, config.trainer.deterministic))
         cleanup.enter_context(randomness.forked(self._ranks.device))
 
-    def _load_data(self) -> Data:
-        config = self.config
-        data = components.load_data(config)
-        return config.debug.restrict(data, config.trainer.batch_size, config.seed)
-
     @cached_property
     def data(self) -> Data:
-        return self._load_data()
+        return components.load_data(self.config)
 
-    def new_probe(self, data: Data | None = None) -> Probe:
-        config, data = self.config, data or self.data
-        task_settings = config.task.settings(data)
-        randomness.seed_all(config.seed, self._ranks.device)
-        model = config.model.build(data.spec)
-        task = config.task.build(data.spec, task_settings)
-        return components.prepare(config, data, model, task, self._ranks, ExitStack())
+    def _planned(self, data: Data) -> tuple[Objects, Plan]:
+        objects = components.build_objects(self.config, data, self._ranks, ExitStack())
+        plan = components.infer_plan(self.config, objects, self._ranks)
+        return objects.following(plan), plan
+
+    def new_probe(self) -> Probe:
+        probe = components.new_probe(self.config, *self._planned(self.data), self._ranks)
+        refuse_copying(probe)
+        return probe
 
     @contextmanager
     def new_trainer(self) -> Iterator[Trainer]:
-        config, threads = self.config, self.config.trainer.threads
+        config, ranks = self.config, self._ranks
         # The user's own data is made again, since that too may differ between two runs.
-        data = self._load_data() if isinstance(config.data, CustomOption) else self.data
-        probe = self.new_probe(data)
+        is_users = isinstance(config.data, CustomOption)
+        objects, plan = self._planned(components.load_data(config) if is_users else self.data)
+        components.refuse_misfits(config, components.new_probe(config, objects, plan, ranks))
+        set_threads(config, plan, ranks)
         with ExitStack() as cleanup:
-            if threads == "auto":
-                on_cpu = self._ranks.device.type == "cpu"
-                threads = choose_threads(measure_pass(probe).work if on_cpu else None)
-            torch.set_num_threads(threads)
-            replica = components.replicate(config, probe, self._ranks, cleanup)
-            optimizer = config.optimizer.build(replica)
-            yield components.build_trainer(
-                config, probe.data, replica, probe.task, optimizer, cleanup, StopRequest()
-            )
+            yield build_trainer(config, objects, plan, ranks, cleanup, StopRequest())

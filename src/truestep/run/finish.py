@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks, announced, received
 from truestep.distributed.replica import Replica
-from truestep.doctor.state_checks import RESUME_DIFFERS
 from truestep.engine.checkpoint import Checkpointer, fill_in
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
@@ -37,7 +37,12 @@ log = logging.getLogger(__name__)
 
 
 def test_best_checkpoint(
-    config: Config, trainer: Trainer, data: Data, checkpointer: Checkpointer, recorder: Recorder
+    config: Config,
+    trainer: Trainer,
+    data: Data,
+    plan: Plan,
+    checkpointer: Checkpointer,
+    recorder: Recorder,
 ) -> dict[str, float]:
     """The test metrics. It leaves the best weights in the model, and details for the report."""
     model, ranks = trainer.model, trainer.model.ranks
@@ -65,11 +70,11 @@ def test_best_checkpoint(
     metrics: dict[str, float] = {}
     split = "val" if config.report and "test" not in data.splits else "test"  # for its pictures
     if split in data.splits:
-        loader = evaluation_loader(config, data.spec, trainer.task, data.splits[split], ranks)
+        loader = evaluation_loader(config, plan, trainer.task, data.splits[split], ranks)
         with closing(loader):
             evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
             scores = evaluator.score(*moment_of(best), in_detail=True)
-        details |= scores.details | {"split": split}
+        details |= {**scores.details, "split": split}
         metrics = scores.metrics if split == "test" else {}
     for observer in recorder.observers:
         if isinstance(observer, Snapshots):
@@ -106,12 +111,12 @@ NO_VALIDATION = (
 NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
 
 
-def step_to_pause_at(job: Job, trainer: Trainer, warnings: list[str]) -> float:
+def step_to_pause_at(job: Job, trainer: Trainer, resumes_exactly: bool) -> float:
     if job.pause_at is None:
         return math.inf
     if trainer.validation is None:
         raise UsageError(NO_VALIDATION)
-    if trainer.model.ranks.any(any(RESUME_DIFFERS in warning for warning in warnings))[0]:
+    if not resumes_exactly:
         log.warning(NOT_PAUSED)
         return math.inf
     return pause_step(job.pause_at, trainer.total_steps)

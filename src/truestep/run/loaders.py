@@ -5,6 +5,7 @@ import math
 import time
 from typing import Any
 
+from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.data.array_files import send_by_name
 from truestep.data.examples import usual_workers
@@ -16,7 +17,7 @@ from truestep.data.samplers import (
     LazyRandomSampler,
     Replaying,
 )
-from truestep.data.spec import Data, DataSpec
+from truestep.data.spec import Data
 from truestep.data.streams.splits import StreamBatchSampler, size_of, stream_of
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
@@ -52,11 +53,11 @@ def training_sampler(config: Config, data: Data) -> BatchSampler:
 
 
 def training_loader(
-    config: Config, data: Data, task: Task, ranks: Ranks, stop: StopRequest
+    config: Config, data: Data, task: Task, plan: Plan, ranks: Ranks, stop: StopRequest
 ) -> Loader:
     examples, batches = data.splits["train"], training_sampler(config, data)
     return _new_loader(
-        config, data.spec, task, examples, batches, ranks, on_replay=ReplayProgress(ranks, stop)
+        config, plan, task, examples, batches, ranks, on_replay=ReplayProgress(ranks, stop)
     )
 
 
@@ -76,23 +77,23 @@ class ReplayProgress:
 
 
 def evaluation_loader(
-    config: Config, spec: DataSpec, task: Task, examples: Examples, ranks: Ranks
+    config: Config, plan: Plan, task: Task, examples: Examples, ranks: Ranks
 ) -> Loader:
     """One pass, in order."""
-    size = _evaluation_batch_size(config, spec, ranks)
+    size = _evaluation_batch_size(config, plan, ranks)
     if task.compares_examples:  # its loss depends on how many there are
         size = config.trainer.batch_size
     batches: BatchSampler = IndexBatchSampler(len(examples), size, endless=False)
     if stream := stream_of(examples):
         batches = StreamBatchSampler(stream, examples, size, endless=False)
-    return _new_loader(config, spec, task, examples, batches, ranks)
+    return _new_loader(config, plan, task, examples, batches, ranks)
 
 
-def largest_evaluation_micro_batch(config: Config, spec: DataSpec, ranks: Ranks) -> int:
-    return largest_micro_batch(config, _evaluation_batch_size(config, spec, ranks), ranks)
+def largest_evaluation_micro_batch(config: Config, plan: Plan, ranks: Ranks) -> int:
+    return largest_micro_batch(config, _evaluation_batch_size(config, plan, ranks), ranks)
 
 
-def _evaluation_batch_size(config: Config, spec: DataSpec, ranks: Ranks) -> int:
+def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
     settings = config.trainer
     if settings.eval_batch_size != "auto":
         return settings.eval_batch_size
@@ -103,7 +104,7 @@ def _evaluation_batch_size(config: Config, spec: DataSpec, ranks: Ranks) -> int:
         size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
     # Logits over a large vocabulary, in fp32, can outweigh all that training keeps for backward.
     is_small = (
-        largest_micro_batch(config, size, ranks) * spec.widest_output <= MOST_EVALUATED_VALUES
+        largest_micro_batch(config, size, ranks) * plan.widest_output <= MOST_EVALUATED_VALUES
     )
     return size if is_small else settings.batch_size
 
@@ -116,7 +117,7 @@ def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
 
 def _new_loader(
     config: Config,
-    spec: DataSpec,
+    plan: Plan,
     task: Task,
     examples: Examples,
     stream: BatchSampler,
@@ -139,7 +140,7 @@ def _new_loader(
         ranks.device,
         workers=workers,
         may_shrink=limit == "auto",
-        collates_whole=spec.collates_whole,
+        collates_whole=plan.collates_whole,
         keeps_whole=task.compares_examples,
         **options,
     )

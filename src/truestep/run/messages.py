@@ -9,11 +9,13 @@ from torch.optim import LBFGS
 from truestep.config.schema import Change
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
+from truestep.doctor.preflight import Preflight
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
 from truestep.run.job import Job
 from truestep.run.start import Start
 from truestep.storage.run_folder import RunFolder
+from truestep.task import overrides
 from truestep.utils.console import counted, describe_sizes, metrics_rows, table_text
 from truestep.utils.keys import show
 
@@ -29,18 +31,17 @@ def print_start(
     data: Data,
     start: Start,
     machine: dict[str, Any],
-    guesses: list[str],
-    warnings: list[str],
+    checks: Preflight,
 ) -> None:
-    banner = [f"truestep: {job.shown}", *_banner(job, trainer, data, machine), *guesses]
+    banner = [f"truestep: {job.shown}", *_banner(job, trainer, data, machine), *checks.notes]
     log.info("\n  ".join(banner))
     if data.column_notes and start.checkpoint is None:
         notes = data.column_notes
         if len(notes) > MOST_COLUMNS:  # what was left out matters more than yet another number
             notes = sorted(notes, key=lambda note: not note[1].startswith(("target", "left out")))
         log.info(table_text(["column", "read as"], notes, MOST_COLUMNS))
-    for warning in warnings:
-        log.warning(warning)
+    for warning in checks.warnings:
+        log.warning(str(warning))
     if isinstance(trainer.optimizer, LBFGS) and trainer.clip_norm:
         log.warning(
             "Clipped gradients mislead LBFGS about the curvature. Set trainer.clip_norm=null."
@@ -115,7 +116,7 @@ def early_stop_reason(trainer: Trainer) -> str | None:
 
 def warn_if_nothing_was_learnt(trainer: Trainer) -> None:
     first, last = trainer.guard.first_loss, trainer.history.latest["train/loss"]
-    if trainer.hooks.phases:  # the losses of rivals needn't fall
+    if overrides(trainer.task, "phases"):  # the losses of rivals needn't fall
         return
     if trainer.history.step >= 100 and first is not None and last >= first - 0.02 * abs(first):
         log.warning(

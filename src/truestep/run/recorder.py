@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 
+from truestep.adapters.plan import Plan
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
 from truestep.distributed.ranks import Ranks, announced
+from truestep.doctor.preflight import Preflight
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.history import Best, History
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError
 from truestep.observer import Observer
 from truestep.observers.loggers import GuardedLogger
+from truestep.run.components import Objects
 from truestep.run.given_objects import describe_all
 from truestep.run.job import Job
 from truestep.run.run_code import RunCode, code_of
@@ -46,6 +49,7 @@ class Recorder(Observer):
         self._lock = FolderLock(job.folder)
         self._start: Start | None = None  # set while the folder is this job's to write
         self._trainer: Trainer | None = None  # set once the run has begun
+        self._resumes_exactly = True
         self._code: RunCode | None = None  # on the main rank
         self._objects = describe_all(job.objects)  # before anything is done to them
 
@@ -78,8 +82,9 @@ class Recorder(Observer):
     def begin(
         self,
         trainer: Trainer,
-        data: Data,
-        task_settings: dict[str, Any],
+        objects: Objects,
+        plan: Plan,
+        checks: Preflight,
         start: Start,
         stop: StopRequest,
         constructed: dict[str, str],
@@ -89,7 +94,8 @@ class Recorder(Observer):
         `constructed` has the digests of weights that those may leave out, if they are frozen.
         """
         job, config, ranks = self._job, self._job.config, trainer.model.ranks
-        self._trainer = trainer
+        self._trainer, data = trainer, objects.data
+        self._resumes_exactly = checks.resumes_exactly
         self.machine = {
             "device": ranks.device.type,
             "precision": trainer.precision.name,
@@ -104,8 +110,8 @@ class Recorder(Observer):
             self._write_beginning(trainer, data, start)
         metadata = {
             "config": config.plain(),
-            **data.spec.to_checkpoint(),
-            "task_settings": task_settings,
+            **plan.to_checkpoint(data.spec),
+            "task_settings": objects.task_settings,
             "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
             "data": data.fingerprint,
             "machine": self.machine,
@@ -234,6 +240,7 @@ class Recorder(Observer):
             "world_size": self.machine.get("ranks"),
             "train_seconds": history.seconds,
             "warnings": list(self._handler.warnings),
+            **({} if self._resumes_exactly else {"resumes_exactly": False}),
         }
 
     def end(

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from truestep.adapters.plan import Plan
 from truestep.config.schema import Config, parse_config
 from truestep.data.dataset_examples import DatasetExamples
-from truestep.data.examples import AdaptedExamples
 from truestep.data.samplers import Examples
 from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
@@ -24,7 +24,6 @@ from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError
-from truestep.hooks import modules_of_task
 from truestep.inference import exporters, in_memory
 from truestep.inference.exporters import export_pretrained
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
@@ -46,7 +45,7 @@ from truestep.storage.code.discovery import checkout_of, refuse_changed_paths
 from truestep.storage.code.importing import running
 from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
-from truestep.task import Task
+from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness, user_code
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
@@ -88,7 +87,7 @@ def open_saved_run(
             "In Python, truestep.load(folder, model=…) fills your model with its weights."
         )
     config, spec = parse_config(checkpoint["config"]), DataSpec.from_checkpoint(checkpoint)
-    device = choose_device(device_name)
+    plan, device = Plan.from_checkpoint(checkpoint), choose_device(device_name)
     way_back = "--code saved runs the copy"
     if given:
         way_back = f"the copy is in {copy.folder}" if copy else "go back to the code of then"
@@ -111,18 +110,32 @@ def open_saved_run(
             naming = naming_changed_model(
                 "give one like it", "This is not the model that was trained"
             )
-        task = config.task.build(spec, checkpoint["task_settings"])
+        task = plan.adapt_task(config.task.build(spec, checkpoint["task_settings"]))
         with naming:
             load_scored_state(checkpoint, model, task)
         for module in (model, *modules_of_task(task)):
             module.to(device)
         model.eval()
-        batch_size = largest_evaluation_micro_batch(config, spec, Ranks(device))
-        trained = TrainedModel(model, task, spec, device, batch_size, *moment_of(checkpoint))
+        batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
+        trained = TrainedModel(model, task, spec, plan, device, batch_size, *moment_of(checkpoint))
         yield SavedRun(trained, config, checkpoint)
 
 
 log = logging.getLogger(__name__)
+
+
+def score_examples(
+    trained: TrainedModel, config: Config, examples: Examples, split: str
+) -> dict[str, float]:
+    """Evaluate a trained model as its run did, with metrics named after `split`."""
+    refuse_misused_hooks(trained.task, ["collect", "score", "derived_metrics"])
+    model, plan = Replica(trained.model, Ranks(trained.device)), trained.plan
+    loader = evaluation_loader(
+        config, plan, trained.task, plan.adapt_examples(examples), model.ranks
+    )
+    with closing(loader):
+        evaluator = Evaluator(split, model, trained.task, loader)
+        return evaluator.score(trained.step, trained.total_steps).metrics
 
 
 class LoadedRun:
@@ -143,7 +156,9 @@ class LoadedRun:
     def predict(self, inputs: Any) -> Any:
         """A tensor gives the raw outputs. A table, or the path of one, gives a table."""
         spec = self._trained.spec
-        if not spec.loss_usage:  # else the task only wraps a loss, and has no say in the call
+        if (
+            not self._trained.plan.loss_usage
+        ):  # else the task only wraps a loss, and has no say in the call
             self._require("task")
         with self._in_use() as trained:
             if isinstance(inputs, str | PathLike):
@@ -160,20 +175,13 @@ class LoadedRun:
         """Of a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
         self._require("task", "collate")
         with self._in_use() as trained:
-            model = Replica(self.model, Ranks(trained.device))
-            examples = self._labelled(dataset)
-            loader = evaluation_loader(
-                self._config, trained.spec, trained.task, examples, model.ranks
-            )
-            with closing(loader):
-                evaluator = Evaluator("test", model, trained.task, loader)
-                return evaluator.score(trained.step, trained.total_steps).metrics
+            return score_examples(trained, self._config, self._labelled(dataset), "test")
 
     def export(self, path: str | PathLike[str], format: str = "pt2") -> None:
         """As `truestep export` does."""
         if format not in (formats := [*exporters.WRITERS, "hf"]):
             raise UsageError(f"format={format!r} is none of {', '.join(formats)}.")
-        if not self._trained.spec.loss_usage:
+        if not self._trained.plan.loss_usage:
             self._require("task")
         with self._in_use() as trained:
             if trained.device != CPU:
@@ -225,12 +233,9 @@ class LoadedRun:
                 f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
                 "examples in it, an IterableDataset, a table, or the path of a labelled file."
             )
-        reader.inputs_as, reader.rules = (
-            spec.encoding.get("inputs_as"),
-            spec.rules,
-        )
+        reader.rules = spec.rules
         reader.learn_structure()
-        return AdaptedExamples(reader, spec.casts)
+        return reader
 
 
 class GivenObjects:

@@ -51,7 +51,7 @@ def open_session(
             _explaining_failure(job.config),
             group.naming_absent_ranks(),
         ):
-            ranks = group.join(job.config)
+            ranks = group.join(job.config.device, job.config.distributed)
             limit = 60 * job.config.distributed.timeout_minutes
             alone = stop if ranks.world_size == 1 else None  # ranks can only save together
             cleanup.enter_context(stalls.watching(limit, alone, recorder.write_failure))

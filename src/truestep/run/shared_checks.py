@@ -1,35 +1,33 @@
-"""The checks before training, which a sweep's trials share where they would find the same."""
+"""The plan and the checks, which a sweep's trials share where they would find the same."""
 
 from typing import Any
 
-from truestep.adapters.model_usage import PassSize, measure_pass
-from truestep.adapters.probe import Probe
+from truestep.adapters.plan import Plan
 from truestep.distributed.ranks import Ranks
-from truestep.doctor.preflight import preflight
+from truestep.doctor.preflight import Preflight
+from truestep.run.components import Objects, check_objects, infer_plan
 from truestep.run.job import Job
 
-_found: dict[str, tuple[list[str], PassSize]] = {}  # by the config that was checked
+_found: dict[str, tuple[Plan, Preflight]] = {}  # by the config that was checked
 
 
-def examined(job: Job, probe: Probe, ranks: Ranks) -> tuple[list[str], PassSize]:
-    """Collective: the warnings, and the size of a pass. Neither depends on the optimizer."""
-    unseen: Any = {"optimizer": True, "scheduler": True, "trainer": {"clip_norm"}}
-    key = repr(job.config.model_dump(exclude=unseen))
+def plan_and_check(
+    job: Job, objects: Objects, stored: Plan | None, ranks: Ranks
+) -> tuple[Plan, Preflight]:
+    """Infer the plan, and check the objects as they follow it. Every rank must call this."""
+    config = job.config
+    unseen: Any = {"scheduler": True, "trainer": {"clip_norm"}}
+    unseen["optimizer"] = {"lr"} if "optimizer" in config.custom_options() else True
+    key = repr((config.model_dump(exclude=unseen), stored))
     known = _found if job.sweep else {}
     if key not in known:
-        # The whole model's gradient is more than a rank of a sharded run should ever hold.
-        takes_part = ranks.is_main or job.config.distributed.name != "fsdp"
-        known[key] = ranks.from_main(_examine(job, probe) if takes_part else ([], PassSize()))
+        plan = infer_plan(config, objects, ranks, stored)
+        resuming = stored is not None
+        checked = check_objects(config, objects.following(plan), plan, ranks, resuming=resuming)
+        known[key] = plan, checked
     return known[key]
 
 
-def _examine(job: Job, probe: Probe) -> tuple[list[str], PassSize]:
-    settings = job.config.trainer
-    warnings = preflight(probe, settings.monitor, settings.checks)
-    is_needed = "auto" in (settings.threads, settings.eval_batch_size)
-    return warnings, measure_pass(probe) if is_needed else PassSize()
-
-
 def forget_checks() -> None:
-    """The next sweep in this process may have other code or data under the same names."""
+    """Empty the cache: the next sweep may have other code or data under the same names."""
     _found.clear()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truestep.adapters.plan import Plan
 from truestep.config.schema import Change, Config, changes_between
 from truestep.data.spec import DataSpec
 from truestep.distributed.ranks import Ranks
@@ -41,6 +42,10 @@ class Start:
     @property
     def stored_spec(self) -> DataSpec | None:
         return DataSpec.from_checkpoint(self.checkpoint) if self.checkpoint else None
+
+    @property
+    def stored_plan(self) -> Plan | None:
+        return Plan.from_checkpoint(self.checkpoint) if self.checkpoint else None
 
     def earlier_threads(self, ranks: Ranks) -> int | None:
         machine = self.checkpoint["machine"] if self.checkpoint else {}

@@ -77,7 +77,9 @@ def refuse_newer_format(content: dict[str, Any], source: Path) -> None:
 
 def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Give a run's checkpoint the keys that today's have."""
-    checkpoint.get("preprocessing", {}).setdefault("reading_version", 1)
+    added: dict[str, Any] = {"reading_version": 1, "casts": {}, "loss_usage": {}}
+    added |= {"collates_whole": False, "widest_output": 0}
+    checkpoint["preprocessing"] = added | checkpoint.get("preprocessing", {})
     if "steps_per_epoch" not in checkpoint:  # so that batch.progress is about 1
         epochs = checkpoint["config"]["trainer"]["epochs"]
         checkpoint["steps_per_epoch"] = max(1, math.ceil(checkpoint["step"] / epochs))

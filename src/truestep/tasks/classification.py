@@ -1,16 +1,16 @@
 """Cross-entropy, with accuracy, macro F1 and AUROC."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
-from truestep.task import IGNORE_INDEX, Batch, Scores, Task
+from truestep.task import IGNORE_INDEX, Batch, Task
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
@@ -125,32 +125,32 @@ class CrossEntropy(Task):
 
 
 class Classification(CrossEntropy):
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         logits, labels = self.rows(outputs, batch)
         rows = {"labels": labels, "guesses": logits.argmax(1)}
         return rows | {"logits": logits} if logits.shape[1] <= MOST_CLASSES_KEPT else rows
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        labels, guesses, by_class = self._counted(rows)
+    def score(self, items: dict[str, Tensor]) -> dict[str, float]:
+        labels, guesses, by_class = self._counted(items)
         actual, guessed, right = _counts(labels, guesses)
         occurs = actual + guessed > 0  # as scikit-learn does, F1 averages over these
         metrics = {
             "accuracy": _mean(labels == guesses),
             "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
         }
-        details: dict[str, Any] = {"examples": len(labels)}
         if by_class is not None:
-            metrics["auroc"] = macro_auroc(by_class, labels)
-            cells = np.bincount(labels * len(by_class) + guesses, minlength=len(by_class) ** 2)
-            details["confusion"] = cells.reshape(len(by_class), -1).tolist()
-        return Scores(metrics, details)
+            metrics["auroc"] = macro_auroc(by_class, (labels == n for n in range(len(by_class))))
+        return metrics
 
-    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
-        labels, guesses, by_class = self._counted(rows)
-        counts = _counts(labels, guesses, 0 if by_class is None else len(by_class))
-        details = class_details(*counts)
-        for entry in details["classes"] if by_class is not None else ():
-            entry |= precision_and_recall(by_class[entry["class"]], labels == entry["class"])
+    def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
+        labels, guesses, by_class = self._counted(items)
+        classes = 0 if by_class is None else len(by_class)
+        details = {"examples": len(labels), **class_details(*_counts(labels, guesses, classes))}
+        if by_class is not None:
+            cells = np.bincount(labels * classes + guesses, minlength=classes**2)
+            details["confusion"] = cells.reshape(classes, -1).tolist()
+            for entry in details["classes"]:
+                entry |= precision_and_recall(by_class[entry["class"]], labels == entry["class"])
         return details
 
     def _counted(self, rows: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, Any]:
@@ -173,9 +173,9 @@ def _mean(values: Any) -> float:
     return float(np.mean(values)) if len(values) else math.nan
 
 
-def macro_auroc(scores_by_class: np.ndarray, labels: np.ndarray) -> float:
-    """Each class against the rest."""
-    areas = [area_under_roc(own, labels == number) for number, own in enumerate(scores_by_class)]
+def macro_auroc(scores_by_class: np.ndarray, members_by_class: Iterable[np.ndarray]) -> float:
+    """Return the mean AUROC of each class against the rest, where it is defined."""
+    areas = map(area_under_roc, scores_by_class, members_by_class)
     return _mean([area for area in areas if area is not None])
 
 
@@ -239,24 +239,22 @@ class Multilabel(Task):
     def weight(self, batch: Batch) -> float:
         return batch.targets.numel()
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         logits, targets = (t.reshape(len(t), -1) for t in aligned(outputs, batch.targets))
         return {"logits": logits, "answers": targets > 0.5}
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        logits, answers = rows["logits"].T.numpy(), rows["answers"].T.numpy()
+    def score(self, items: dict[str, Tensor]) -> dict[str, float]:
+        logits, answers = items["logits"].T.numpy(), items["answers"].T.numpy()
         actual, guessed, right = _label_counts(logits, answers)
-        areas = [area for area in map(area_under_roc, logits, answers) if area is not None]
-        metrics = {
-            "accuracy": float(np.mean((logits > 0) == answers)),
-            "f1": float(np.mean(2 * right / np.maximum(1, actual + guessed))),
-            "auroc": float(np.mean(areas)) if areas else math.nan,
+        return {
+            "accuracy": _mean((logits > 0) == answers),
+            "f1": _mean(2 * right / np.maximum(1, actual + guessed)),
+            "auroc": macro_auroc(logits, answers),
         }
-        return Scores(metrics, {"examples": answers.shape[1]})
 
-    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
-        logits, answers = rows["logits"].T.numpy(), rows["answers"].T.numpy()
-        details = class_details(*_label_counts(logits, answers))
+    def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
+        logits, answers = items["logits"].T.numpy(), items["answers"].T.numpy()
+        details = {"examples": answers.shape[1], **class_details(*_label_counts(logits, answers))}
         for entry in details["classes"]:
             entry |= precision_and_recall(logits[entry["class"]], answers[entry["class"]])
         return details

@@ -1,14 +1,14 @@
 """Predicting the next token: loss per token, perplexity, and sampling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.data.spec import DataSpec
-from truestep.task import Batch, Scores, Task
+from truestep.task import Batch, Task
 from truestep.tasks.classification import CrossEntropy, CrossEntropyConfig
 
 
@@ -18,17 +18,21 @@ class LanguageModelConfig(CrossEntropyConfig):
 
 
 class LanguageModel(CrossEntropy):
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         logits, tokens = self.rows(outputs, batch)
         counted = tokens != self.ignore_index
         right = (logits.argmax(1) == tokens) & counted
         return {"right": right.sum()[None], "tokens": counted.sum()[None]}
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        right, tokens = int(rows["right"].sum()), int(rows["tokens"].sum())
-        perplexity = math.exp(loss) if loss < 700 else math.inf
-        accuracy = right / tokens if tokens else math.nan
-        return Scores({"perplexity": perplexity, "accuracy": accuracy}, {"examples": tokens})
+    def score(self, items: dict[str, Tensor]) -> dict[str, float]:
+        right, tokens = int(items["right"].sum()), int(items["tokens"].sum())
+        return {"accuracy": right / tokens if tokens else math.nan}
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(means["loss"]) if means["loss"] < 700 else math.inf}
+
+    def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
+        return {"examples": int(items["tokens"].sum())}
 
 
 def continue_tokens(

@@ -84,8 +84,8 @@ class ModelLoss(ReducedLoss):
             return logits, batch
         return logits[:, :-1], replace(batch, targets=batch.targets[:, 1:])
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        return super()._collect(*self.predictions(outputs, batch)) if self.natural else {}
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        return super().collect(model, *self.predictions(outputs, batch)) if self.natural else {}
 
 
 def _without_labels(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

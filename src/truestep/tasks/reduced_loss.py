@@ -1,55 +1,58 @@
-"""What a mean loss is divided by. Knowing that makes it exact over micro-batches and ranks."""
+"""A loss that the user's code has already reduced to one number, as a task."""
 
+import copy
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
-from truestep.task import Batch, Scores, Task
+from truestep.task import Batch, Task
 from truestep.tasks.classification import Classification
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.regression import regression_on
 from truestep.utils.tensors import at_least_float32, main_output
 
+Metrics = Literal["classification", "classes_second", "soft_labels", "language_model", "regression"]
+
 
 @dataclass(frozen=True)
 class LossUsage:
-    """How a user's loss works. `adapters/loss_usage.py` finds it out, and checkpoints keep it."""
+    """How a user's loss is called and averaged. `adapters/loss_usage.py` infers it."""
 
     divisor: Divisor = field(default_factory=Divisor)
-    metrics: str | None = None  # the built-in task whose metrics suit the model's outputs
+    metrics: Metrics | None = None  # which built-in metrics suit the model's outputs
     takes_main_output: bool = False  # and not all that the model returns
     aligns_targets: bool = False  # or (n,) would broadcast with (n, 1)
     takes_rows: bool = False  # a row of logits for each label, wherever the classes were
-    divides_a_sum: bool = False  # as runs of reading version 1 did
-
-    def to_plain(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "LossUsage":
-        return cls(**{**plain, "divisor": Divisor(**plain["divisor"])})
+    divides_a_sum: bool = False  # a loss with reduction="sum" is divided by the examples
 
 
 class ReducedLoss(Task):
-    """A mean is multiplied by what it is over, which gives the sum that the loop needs."""
+    """Multiplies a mean by what it is a mean over, which gives the sum that the loop needs."""
 
     def __init__(self, spec: DataSpec, usage: LossUsage) -> None:
         self._spec = spec
-        self.use(LossUsage.from_plain(spec.loss_usage) if spec.loss_usage else usage)
+        self._set_usage(usage)
 
-    def use(self, usage: LossUsage) -> None:
+    def _set_usage(self, usage: LossUsage) -> None:
         self.usage = usage
         self.divides_by_weight = usage.divisor.kind != "nothing"
-        self.natural = self._natural_task()
+        self.natural = _task_for_metrics(usage, self._spec)
+
+    def with_usage(self, usage: LossUsage) -> Any:
+        """Return a copy that treats the same loss in another way."""
+        task = copy.copy(self)
+        task._set_usage(usage)
+        return task
 
     def reduced(self, outputs: Any, batch: Batch) -> Tensor:
-        """The number that plain PyTorch would call backward on."""
+        """Return the number that plain PyTorch would call backward on."""
         raise NotImplementedError
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
@@ -64,38 +67,42 @@ class ReducedLoss(Task):
     def weight(self, batch: Batch) -> float | Tensor:
         return self.usage.divisor.of(batch)
 
-    def _natural_task(self) -> Task | None:
-        usage, spec = self.usage, self._spec
-        ignored = usage.divisor.ignore_index
-        if usage.metrics == "regression":
-            return regression_on(spec)
-        if usage.metrics == "language_model":
-            return LanguageModel(ignore_index=ignored)
-        if usage.metrics == "soft_labels":
-            return Classification(soft_axis=1)
-        if usage.metrics in ("classification", "classes_second"):
-            is_second = usage.metrics == "classes_second"
-            return Classification(ignore_index=ignored, classes_second=is_second)
-        return None
-
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        """The natural task's rows, unless the outputs are not what that takes them for."""
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> Any:
         if self.natural is not None:
-            with suppress(UsageError):
-                return self.natural._collect(main_output(outputs), batch)
+            with suppress(UsageError):  # the outputs are not what that task takes them for
+                return self.natural.collect(model, main_output(outputs), batch)
         return {"misfit": torch.ones(1)}
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        return self.natural._score(rows, loss) if self.natural and self._suits(rows) else Scores()
+    def score(self, items: dict[str, Tensor]) -> Mapping[str, float]:
+        return self.natural.score(items) if self.natural and self._suit(items) else {}
 
-    def _details(self, rows: dict[str, Tensor]) -> dict[str, Any]:
-        return self.natural._details(rows) if self.natural and self._suits(rows) else {}
+    def derived_metrics(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        return self.natural.derived_metrics(means) if self.natural else {}
 
-    def _suits(self, rows: dict[str, Tensor]) -> bool:
-        if "misfit" in rows:
+    def report_details(self, items: dict[str, Tensor]) -> Mapping[str, Any]:
+        return self.natural.report_details(items) if self.natural and self._suit(items) else {}
+
+    def _suit(self, items: dict[str, Tensor]) -> bool:
+        """Return whether the built-in metrics mean something on all of a split."""
+        if "misfit" in items:
             return False
-        if "labels" in rows:
-            labels = rows["labels"][rows["labels"] != self.usage.divisor.ignore_index]
-            classes = rows["logits"].shape[1] if "logits" in rows else torch.inf
+        if "labels" in items:
+            labels = items["labels"][items["labels"] != self.usage.divisor.ignore_index]
+            classes = items["logits"].shape[1] if "logits" in items else torch.inf
             return classes != 1 and not ((labels < 0) | (labels >= classes)).any()
         return True
+
+
+def _task_for_metrics(usage: LossUsage, spec: DataSpec) -> Task | None:
+    """Return the built-in task whose metrics are logged beside the user's loss."""
+    ignored = usage.divisor.ignore_index
+    if usage.metrics == "regression":
+        return regression_on(spec)
+    if usage.metrics == "language_model":
+        return LanguageModel(ignore_index=ignored)
+    if usage.metrics == "soft_labels":
+        return Classification(soft_axis=1)
+    if usage.metrics in ("classification", "classes_second"):
+        is_second = usage.metrics == "classes_second"
+        return Classification(ignore_index=ignored, classes_second=is_second)
+    return None

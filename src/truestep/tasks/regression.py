@@ -1,16 +1,17 @@
 """Squared or absolute error, with metrics in the target's own units."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError
-from truestep.task import Batch, Scores, Task
+from truestep.task import Batch, Task
 from truestep.tasks.task_config import TaskConfig
 from truestep.utils.tensors import at_least_float32, main_output, widened
 
@@ -60,7 +61,7 @@ class Regression(Task):
     def weight(self, batch: Batch) -> float:
         return batch.targets.numel()
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         pair = torch.stack([t.flatten() for t in aligned(outputs, batch.targets)], dim=1)
         predicted, target = widened(pair).T
         error, count = predicted - target, target.new_full((), len(target))
@@ -68,17 +69,19 @@ class Regression(Task):
         sums.append((target - target.mean()).square().sum())  # a large mean can't swamp this
         return {"sums": torch.stack(sums)[None], "plotted": pair[:MOST_PLOTTED].clone()}
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        counts, squared, absolute, means, within = rows["sums"].double().T
+    def score(self, items: dict[str, Tensor]) -> dict[str, float]:
+        counts, squared, absolute, means, within = items["sums"].double().T
         between = counts * (means - (counts * means).sum() / counts.sum()).square()
         variation = float((within + between).sum())
-        metrics = {
+        return {
             "rmse": self.std * math.sqrt(squared.sum() / counts.sum()),
             "mae": self.std * float(absolute.sum() / counts.sum()),
             "r2": 1 - float(squared.sum()) / variation if variation > 0 else math.nan,
         }
-        predicted, actual = (rows["plotted"][:MOST_PLOTTED].T * self.std + self.mean).tolist()
-        return Scores(metrics, {"predicted": predicted, "actual": actual})
+
+    def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
+        predicted, actual = (items["plotted"][:MOST_PLOTTED].T * self.std + self.mean).tolist()
+        return {"predicted": predicted, "actual": actual}
 
 
 class SeveralTargets(Regression):
@@ -88,20 +91,30 @@ class SeveralTargets(Regression):
         super().__init__(loss)
         self._columns = columns
 
-    def _collect(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         predictions, targets = aligned(outputs, batch.targets)
         rows: dict[str, Tensor] = {}
         for index, column in enumerate(self._columns.values()):
-            own = column._collect(predictions[:, index], replace(batch, targets=targets[:, index]))
+            own = column.collect(
+                model, predictions[:, index], replace(batch, targets=targets[:, index])
+            )
             rows |= {f"{key} {index}": values for key, values in own.items()}
         return rows
 
-    def _score(self, rows: dict[str, Tensor], loss: float) -> Scores:
-        metrics: dict[str, float] = {}
-        details = {}
-        for index, (name, column) in enumerate(self._columns.items()):
-            own = column._score({key: rows[f"{key} {index}"] for key in ("sums", "plotted")}, loss)
-            metrics |= {f"{key}_{name}": value for key, value in own.metrics.items()}
-            details[name] = own.details
+    def score(self, items: dict[str, Tensor]) -> dict[str, float]:
+        metrics = {
+            f"{metric}_{name}": value
+            for name, column, own in self._by_column(items)
+            for metric, value in column.score(own).items()
+        }
         mean_r2 = sum(metrics[f"r2_{name}"] for name in self._columns) / len(self._columns)
-        return Scores({"r2": mean_r2} | metrics, {"targets": details})
+        return {"r2": mean_r2} | metrics
+
+    def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
+        columns = self._by_column(items)
+        return {"targets": {name: column.report_details(own) for name, column, own in columns}}
+
+    def _by_column(self, items: dict[str, Tensor]) -> Iterator[tuple[str, Regression, Any]]:
+        """Yield each target's name and task, with what was collected of it."""
+        for index, (name, column) in enumerate(self._columns.items()):
+            yield name, column, {key: items[f"{key} {index}"] for key in ("sums", "plotted")}

@@ -3,17 +3,16 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
-from truestep.hooks import modules_of_task
 from truestep.storage.state_dicts import load_weights
-from truestep.task import IGNORE_INDEX, Batch, Task
+from truestep.task import IGNORE_INDEX, Batch, Task, modules_of_task
 from truestep.tasks.classification import Classification, as_rows
-from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
+from truestep.tasks.reduced_loss import LossUsage, Metrics, ReducedLoss
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
 from truestep.utils import user_code
@@ -44,12 +43,10 @@ class CustomTaskConfig(TaskConfig, CustomOption):
             )
         if isinstance(made, Task):
             return made
-        if not spec.rules.calls_loss_as_written and type(made) is nn.CrossEntropyLoss:
-            weights = None if made.weight is None else made.weight.tolist()
-            return Classification(weights, made.label_smoothing, made.ignore_index)
+        if not spec.rules.calls_loss_as_written:
+            return _adapted_to_the_data(made, spec)
         has_buffers = isinstance(made, nn.Module) and next(made.buffers(), None) is not None
-        is_saved = has_buffers and spec.rules.calls_loss_as_written
-        return LossWithBuffers(made, spec) if is_saved else LossFunction(made, spec)
+        return (LossWithBuffers if has_buffers else LossFunction)(made, spec, LossUsage())
 
     def _loss_function(self, spec: DataSpec) -> Callable[..., Tensor] | None:
         """With its settings bound; None if `_target_` is something that makes a task."""
@@ -65,6 +62,20 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         return partial(target, *positional, **settings)
 
 
+def _adapted_to_the_data(loss: Callable[..., Any], spec: DataSpec) -> Task:
+    """Wrap a loss by what the data's task suggests, for a run whose reading rules say so."""
+    if type(loss) is nn.CrossEntropyLoss:
+        weights = None if loss.weight is None else loss.weight.tolist()
+        return Classification(weights, loss.label_smoothing, loss.ignore_index)
+    usage = LossUsage(
+        metrics=cast(Metrics, spec.task),
+        takes_main_output=isinstance(loss, nn.Module),
+        aligns_targets=spec.task == "regression",
+        divides_a_sum=getattr(loss, "reduction", None) == "sum",
+    )
+    return LossFunction(loss, spec, usage)
+
+
 def _required(function: Callable[..., Any]) -> list[str]:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
@@ -77,16 +88,10 @@ def _required(function: Callable[..., Any]) -> list[str]:
 class LossFunction(ReducedLoss):
     """`function(outputs, targets)`. If it gives several values, the loss is their mean."""
 
-    def __init__(self, function: Callable[..., Any], spec: DataSpec) -> None:
+    def __init__(self, function: Callable[..., Any], spec: DataSpec, usage: LossUsage) -> None:
         self.function = function
         self._names = _required(function)
-        as_in_version_1 = LossUsage(
-            metrics=spec.task,
-            takes_main_output=isinstance(function, nn.Module),
-            aligns_targets=spec.task == "regression",
-            divides_a_sum=getattr(function, "reduction", None) == "sum",
-        )
-        super().__init__(spec, as_in_version_1)
+        super().__init__(spec, usage)
 
     def values(self, outputs: Any, targets: Any) -> Tensor:
         if len(self._names) > 2:

@@ -33,14 +33,19 @@ def has_parameters(module: nn.Module, *, recurse: bool = True) -> bool:
     return next(module.parameters(recurse), None) is not None
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    """Unlike a wrapping module, this keeps the parameters' names."""
-    if "forward" in vars(module):
-        undo.callback(setattr, module, "forward", module.forward)
+def replace_method(owner: Any, name: str, method: Callable[..., Any], undo: ExitStack) -> None:
+    """Replace a method of one object until `undo` closes."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, getattr(owner, name))
     else:
-        undo.callback(delattr, module, "forward")
-    vars(forward)["__wrapped__"] = module.forward  # for its signature
-    module.forward = forward
+        undo.callback(delattr, owner, name)
+    vars(method)["__wrapped__"] = getattr(owner, name)  # for its signature
+    setattr(owner, name, method)
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    """Change how a module is called. Unlike a wrapping module, this keeps the parameters' names."""
+    replace_method(module, "forward", forward, undo)
 
 
 def set_training(model: nn.Module, kept_in_eval: Iterable[str]) -> None:

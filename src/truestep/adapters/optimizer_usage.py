@@ -7,26 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from truestep.engine.optimizers import ClosureUse
-from truestep.errors import UsageError
+from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.utils import randomness
 
 Make = Callable[[list[dict[str, Any]]], Any]
 
 
-def closure_use(kind: type[Optimizer], make: Make, device: torch.device) -> ClosureUse | None:
-    """From a step on a toy matrix: None if a gradient that was computed beforehand does as well."""
+def find_closure_use(config: OptimizerConfig, device: torch.device) -> ClosureUse | None:
+    """Step a toy matrix. Return None if a gradient that was computed beforehand does as well."""
+    kind: Any = config.users_class()
+    if kind is None:
+        return None
+
+    def make(groups: list[dict[str, Any]]) -> Any:  # at a rate that moves the toy
+        return kind(groups, lr=0.1, **config.constructor_arguments())
+
     with randomness.forked(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         without, moved = (_try_step(make, device, with_closure) for with_closure in (False, True))
     if moved is None:  # the toy doesn't suit it
         if without is None and hasattr(kind, "first_step"):
-            raise UsageError(
-                f"{kind.__name__}.step fails, and the loop calls nothing else. Give it a "
-                "step(closure) that calls first_step, the closure and second_step."
-            )
+            return ClosureUse.UNSUPPORTED
         closure = inspect.signature(kind.step).parameters.get("closure")
         is_required = closure is not None and closure.default is closure.empty
         return ClosureUse.FROM_THE_START if is_required else None

@@ -1,0 +1,95 @@
+"""The plan: all that truestep has inferred about a user's objects. `make_plan.py` finds it."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from truestep.data.examples import AdaptedExamples, cast_floats, unwrapped
+from truestep.data.samplers import Examples
+from truestep.data.spec import Data, DataSpec, describe_inputs
+from truestep.engine.optimizers import ClosureUse
+from truestep.task import Batch, Task
+from truestep.tasks.divisor import Divisor
+from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
+from truestep.utils.calling import as_arguments
+
+
+class Casts(NamedTuple):
+    """The types that a batch's floats get, by name. None leaves them as they are."""
+
+    inputs: str | None = None
+    targets: str | None = None
+
+    def by_role(self) -> dict[str, str]:
+        return {role: name for role, name in self._asdict().items() if name}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model, a task, their data and an optimizer fit together."""
+
+    # Checkpoints keep these, so that a run goes on, and is used, as it began.
+    casts: Casts = field(default_factory=Casts)
+    inputs_as: Literal["one", "several"] | None = None  # argument, despite forward's signature
+    collates_whole: bool = False  # a global batch is split after it is collated, not before
+    loss_usage: LossUsage | None = None  # of a loss that the user's code has reduced
+    widest_output: int = 0  # the most values that a module gives for one example
+
+    # Each start finds these anew.
+    kept_in_eval: tuple[str, ...] = ()  # frozen modules
+    moving_weights: tuple[str, ...] = ()  # a forward pass changes them, as if they were buffers
+    work: int = 0  # roughly, the multiply-adds of a micro-batch's forward pass
+    fsdp_layers: tuple[str, ...] = ()  # large layers that can be sharded by themselves
+    closure_use: ClosureUse | None = None
+
+    def adapt_batch(self, batch: Batch) -> Batch:
+        for role, name in self.casts.by_role().items():
+            batch = replace(
+                batch, **{role: cast_floats(getattr(batch, role), getattr(torch, name))}
+            )
+        return replace(batch, inputs=as_arguments(batch.inputs, self.inputs_as))
+
+    def adapt_examples(self, examples: Examples) -> Examples:
+        if not (any(self.casts) or self.inputs_as):
+            return unwrapped(examples)
+        return AdaptedExamples(unwrapped(examples), self.adapt_batch)
+
+    def adapt_data(self, data: Data) -> Data:
+        """Return the data with batches as the model takes them. This replaces an earlier plan."""
+        splits = {name: self.adapt_examples(examples) for name, examples in data.splits.items()}
+        if splits["train"] is data.splits["train"]:
+            return data
+        spec = replace(data.spec, inputs=describe_inputs(splits["train"]))
+        return replace(data, splits=splits, spec=spec)
+
+    def adapt_task(self, task: Task) -> Task:
+        if self.loss_usage and isinstance(task, ReducedLoss):
+            return task.with_usage(self.loss_usage)
+        return task
+
+    def to_checkpoint(self, spec: DataSpec) -> dict[str, Any]:
+        """Return the spec's keys of a checkpoint, with the lasting part of this plan among them."""
+        stored = spec.to_checkpoint()
+        preprocessing = stored["preprocessing"]
+        preprocessing["casts"] = self.casts.by_role()
+        preprocessing["collates_whole"] = self.collates_whole
+        preprocessing["loss_usage"] = asdict(self.loss_usage) if self.loss_usage else {}
+        preprocessing["widest_output"] = self.widest_output
+        if spec.kind == "custom":
+            preprocessing["encoding"]["inputs_as"] = self.inputs_as
+        return stored
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "Plan":
+        stored = checkpoint["preprocessing"]
+        usage = stored["loss_usage"]
+        return cls(
+            casts=Casts(**stored["casts"]),
+            inputs_as=stored["encoding"].get("inputs_as"),
+            collates_whole=stored["collates_whole"],
+            loss_usage=LossUsage(**usage | {"divisor": Divisor(**usage["divisor"])})
+            if usage
+            else None,
+            widest_output=stored["widest_output"],
+        )

@@ -1,0 +1,181 @@
+"""Putting a Trainer together from a run's objects and their plan."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truestep.adapters.plan import Plan
+from truestep.config.schema import Config
+from truestep.distributed.ranks import Ranks
+from truestep.distributed.replica import REPLICAS, Replica
+from truestep.doctor.task_checks import try_after_update_on_shards
+from truestep.engine.averaging import Ema, ScheduleFree, has_modes
+from truestep.engine.evaluation import Average, Evaluator
+from truestep.engine.history import Best, ExplosionGuard
+from truestep.engine.loop import Trainer
+from truestep.engine.optimizers import ClosureUse
+from truestep.errors import UsageError, listed
+from truestep.models.batch_norm import allow_lone_examples, synchronise
+from truestep.models.recompute import checkpoint_activations
+from truestep.run.components import Objects, new_probe, training_plan
+from truestep.run.loaders import evaluation_loader, training_loader
+from truestep.task import Task, modules_of_task, overrides
+from truestep.utils.devices import choose_threads
+from truestep.utils.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+def build_trainer(
+    config: Config,
+    objects: Objects,
+    plan: Plan,
+    ranks: Ranks,
+    cleanup: ExitStack,
+    stop: StopRequest,
+    typical_loss: float = 0.0,
+) -> Trainer:
+    data, task, settings = objects.data, objects.task, config.trainer
+    model = _replicate(config, objects, plan, ranks, cleanup)
+    optimizer = _build_optimizer(config, model, task, plan)
+    length = training_plan(config, data)
+    loader = training_loader(config, data, task, plan, ranks, stop)
+    cleanup.callback(loader.close)
+    ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
+    schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
+    validation = _validation(config, objects, plan, model, ema or schedule_free, cleanup, stop)
+    if not validation and (settings.patience or config.scheduler.name == "plateau"):
+        raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
+    return Trainer(
+        model=model,
+        task=task,
+        optimizer=optimizer,
+        schedule=config.scheduler.build(optimizer, length),
+        loader=loader,
+        total_steps=length.total_steps,
+        clip_norm=settings.clip_norm,
+        precision=config.precision.build(ranks.device),
+        ema=ema,
+        schedule_free=schedule_free,
+        closure_use=plan.closure_use,
+        validation=validation,
+        log_every=settings.log_every,
+        eval_every=settings.eval_every or length.steps_per_epoch,
+        best=Best(settings.monitor, length.monitor_mode, settings.patience),
+        guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
+        optimizer_settings=config.optimizer.own_keys(),
+        tokens_per_example=data.spec.encoding.get("context"),
+    )
+
+
+def _replicate(
+    config: Config, objects: Objects, plan: Plan, ranks: Ranks, undo: ExitStack
+) -> Replica:
+    """Wrap the model for this rank, with recomputation and compilation if they are asked for."""
+    model, mode = objects.model, config.distributed.mode(ranks.world_size)
+    if config.trainer.activation_checkpointing and not checkpoint_activations(model, undo):
+        log.warning(
+            "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
+            "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
+        )
+    config.optimizer.lay_out(model)
+    # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
+    can_synchronise = ranks.device.type != "cpu" and not config.trainer.virtual_ranks
+    if mode != "single" and config.distributed.sync_batch_norm and can_synchronise:
+        _synchronise_batch_norm(model, undo)
+    if mode == "fsdp":
+        replica = _shard(config, objects, plan, ranks)
+    else:
+        replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
+    replica.moving_weights = [model.get_parameter(name) for name in plan.moving_weights]
+    allow_lone_examples(model, undo)
+    if config.trainer.compile:
+        replica.compile(undo)
+    return replica
+
+
+def _synchronise_batch_norm(model: nn.Module, undo: ExitStack) -> None:
+    if left := synchronise(model, undo):
+        log.warning(
+            f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
+            "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
+        )
+
+
+def _shard(config: Config, objects: Objects, plan: Plan, ranks: Ranks) -> Replica:
+    from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
+
+    replica = FullySharded(objects.model, ranks, plan.kept_in_eval, plan.fsdp_layers)
+    for module in modules_of_task(objects.task):
+        module.to(ranks.device)
+    sharded = replace(objects, device=ranks.device)
+    try_after_update_on_shards(new_probe(config, sharded, plan, ranks))
+    return replica
+
+
+def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> Optimizer:
+    """Build the optimizer, and raise if it doesn't work with the rest of the run."""
+    kind = config.optimizer.optimizer_class(model)
+    name, is_schedule_free = kind.__name__, has_modes(kind)
+    if (model.is_sharded or model.shards_optimizer) and (is_schedule_free or plan.closure_use):
+        need = "switches all weights for evaluation" if is_schedule_free else "needs a closure"
+        raise UsageError(
+            f"{name} {need}, which doesn't work on a share of the weights. Use distributed=ddp."
+        )
+    optimizer = config.optimizer.build(model)
+    if plan.closure_use is ClosureUse.UNSUPPORTED:
+        raise UsageError(
+            f"{name}.step fails, and the loop calls nothing else. Give it a "
+            "step(closure) that calls first_step, the closure and second_step."
+        )
+    if is_schedule_free and config.trainer.ema_decay is not None:
+        raise UsageError(
+            f"{name} has weights of its own for evaluation, and so has trainer.ema_decay. "
+            "Leave one out."
+        )
+    if overrides(task, "phases") and (is_schedule_free or issubclass(kind, torch.optim.LBFGS)):
+        raise UsageError(
+            f"{name} keeps one history for all weights, which the task's phases would mix up. "
+            "Use an optimizer with state for each weight, such as Adam or SGD."
+        )
+    return optimizer
+
+
+def _validation(
+    config: Config,
+    objects: Objects,
+    plan: Plan,
+    model: Replica,
+    average: Average | None,
+    cleanup: ExitStack,
+    stop: StopRequest,
+) -> Evaluator | None:
+    """Build the evaluator of all validation sets, if there are any."""
+    data, task = objects.data, objects.task
+    names, monitor = data.validation_sets(), config.trainer.monitor
+    if not names:
+        return None
+    if monitor and monitor.partition("/")[0] not in names:
+        raise UsageError(
+            f"trainer.monitor={monitor} is not measured in this run, whose validation sets are "
+            f"{listed(names)}."
+        )
+    loaders = {}
+    for name in names[1:] if data.val_is_pooled else names:
+        loaders[name] = evaluation_loader(config, plan, task, data.splits[name], model.ranks)
+        cleanup.callback(loaders[name].close)
+    return Evaluator(names[0], model, task, loaders.pop(names[0], None), average, stop, loaders)
+
+
+def set_threads(
+    config: Config, plan: Plan, ranks: Ranks, cores: int | None = None, earlier: int | None = None
+) -> None:
+    """Use trainer.threads, or as many as suit the model, the `cores` and an `earlier` start."""
+    threads = config.trainer.threads
+    if threads == "auto":
+        threads = choose_threads(plan.work if ranks.device.type == "cpu" else None, cores, earlier)
+    torch.set_num_threads(threads)
