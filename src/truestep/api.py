@@ -1,4 +1,4 @@
-"""Training plain PyTorch objects from Python, and using a run there."""
+"""`fit` trains plain PyTorch objects from Python, and `load` opens a run there."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _calls = count()
 
 @dataclass(frozen=True)
 class Result:
+    """How a call of `fit` ended."""
+
     status: str  # finished, diverged or interrupted
     reason: str | None
     folder: Path
@@ -59,9 +61,21 @@ def fit(
 ) -> Result:
     """Train `model` in place. After a finished run it holds the best checkpoint's weights.
 
-    `val` may map `val` and further names `val_NAME` to datasets.
-    `settings` takes the command line's keys, as in {"optimizer": "sgd", "trainer.clip_norm": None}.
-    The same call with the same `folder` resumes an interrupted run.
+        result = truestep.fit(model, train, val, epochs=10, settings={"optimizer": "sgd"})
+
+    Args:
+        model: Any module.
+        train: The training set. Unless `val` is given, a validation split is cut from it.
+        val: A validation set, or a mapping from `val` and further names `val_NAME` to such sets.
+        test: A set on which the best checkpoint is scored once.
+        task: A `Task`, or a loss function of outputs and targets. By default the targets decide.
+        collate: Turns a list of items into a batch, as in a DataLoader.
+        epochs: Short for the setting `trainer.epochs`.
+        batch_size: Short for `trainer.batch_size`, the global batch.
+        lr: Short for `optimizer.lr`.
+        folder: The run folder. The same call with the same folder resumes an interrupted run.
+        settings: The command line's groups and keys, as in {"trainer.clip_norm": None}.
+        observers: They watch the run on rank 0.
     """
     named: dict[str, Any] = {
         "trainer.epochs": epochs,
@@ -106,7 +120,9 @@ def load(
     task: Task | Callable[[Any, Any], Tensor] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
 ) -> LoadedRun:
-    """A run's best model, with its preprocessing.
+    """Open a run's best model, with its preprocessing, to predict, evaluate or export.
+
+        outputs = truestep.load("outputs/my_run").predict(inputs)
 
     A run that `fit` made needs the `model` to fill, and its `task` and `collate` unless their
     names are enough to rebuild them.
@@ -122,11 +138,13 @@ def load(
 
 
 def _new_folder() -> str:
+    """Name a new folder under outputs/, on which all ranks agree."""
     folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{token_hex(2)}"
     return agree_on(f"fit/{next(_calls)}", folder) if is_launched() else folder
 
 
 def _nested(named: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn fit's arguments and dotted settings into a nested config."""
     own = {key: value for key, value in named.items() if value is not None}
     if twice := own.keys() & settings.keys():
         raise UsageError(f"{twice.pop()} is given both as an argument and in settings.")

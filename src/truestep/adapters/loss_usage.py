@@ -1,4 +1,4 @@
-"""Finding out what a user's loss takes, what its mean is over, and which metrics suit it."""
+"""Inferring what a user's loss takes, what its mean is over, and which metrics suit it."""
 
 import copy
 import math
@@ -27,7 +27,7 @@ USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
 
 
 def find_loss_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
-    """If the loss can't be run at all, training will say why."""
+    """Infer the loss's divisor and metrics. If it can't be run at all, training will say why."""
     usage = replace(task.usage, metrics=None)
     if isinstance(task, ModelLoss) and task.mean_over != "auto":
         if task.mean_over != "examples" and not isinstance(probe.batch().targets, Tensor):
@@ -49,7 +49,7 @@ def find_loss_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
 
 
 def find_loss_arguments(probe: Probe, task: LossFunction) -> LossUsage:
-    """As plain PyTorch would call it, if that works. Else with the least help that does."""
+    """Call the loss as plain PyTorch would if that works, and else with the least reshaping."""
     as_written = LossUsage()
     helped = [replace(as_written, aligns_targets=True), replace(as_written, takes_rows=True)]
     usages = [as_written, *helped]
@@ -69,7 +69,7 @@ def find_loss_arguments(probe: Probe, task: LossFunction) -> LossUsage:
 
 
 def _broadcasts(task: LossFunction, outputs: Any, targets: Any) -> bool:
-    """Outputs of shape (n, 1) against targets of (n,) pair each output with every target."""
+    """Return whether outputs (n, 1) and targets (n,) pair each output with every target."""
     outputs = main_output(outputs) if task.usage.takes_main_output else outputs
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         return False
@@ -88,7 +88,7 @@ def _broadcasts(task: LossFunction, outputs: Any, targets: Any) -> bool:
 def _candidates(
     probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
 ) -> Iterator[Divisor]:
-    """The likeliest first. That one stands if a trial can't tell them apart."""
+    """Yield possible divisors, the likeliest first. That one wins if no trial tells them apart."""
     targets, function = batch.targets, getattr(task, "function", None)
     reduction = getattr(function, "reduction", None)
     if reduction == "sum":
@@ -117,7 +117,7 @@ def _candidates(
 
 
 def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> Divisor:
-    """With what PyTorch's cross-entropy was told, if the user's code calls it."""
+    """Return a divisor of labels, with the arguments that the user's code gave cross-entropy."""
     told = entropies.calls[0][1] if entropies.calls else {}
     ignored = told.get("ignore_index", IGNORE_INDEX)
     if isinstance(task, ModelLoss) and ignored == IGNORE_INDEX:
@@ -128,6 +128,7 @@ def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
 
 
 def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: int) -> bool:
+    """Return whether the loss ignores each row's first label, as one that shifts them does."""
     if batch.targets.ndim != 2 or batch.targets.shape[1] < 2:
         return False
     losses = []
@@ -140,7 +141,7 @@ def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: i
 
 
 def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[Divisor]) -> Divisor:
-    """The first by which the parts' losses, weighted, give the whole's."""
+    """Return the first divisor by which the single examples' losses give the whole batch's."""
 
     def value_of(batch: Batch) -> float:
         return task.reduced(probe.outputs(batch), batch).item()
@@ -162,6 +163,7 @@ def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[D
 def _find_metrics(
     probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
 ) -> Metrics | None:
+    """Choose the built-in metrics that mean something for these outputs and targets."""
     if not isinstance(batch.targets, Tensor):
         return None
     outputs = probe.outputs(batch.clone())
@@ -188,11 +190,12 @@ def _find_metrics(
 
 
 def _may_be_labels(targets: Tensor) -> bool:
-    """Or probabilities, or counts."""
+    """Return whether float targets look like labels, probabilities or counts."""
     return bool(((targets >= 0) & (targets <= 1)).all() or (targets == targets.round()).all())
 
 
 def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tensor) -> bool:
+    """Return whether the loss is lowest where the predictions equal the targets."""
     # On the CPU: a GPU answers a value outside a loss's domain by ending all further work.
     if isinstance(task.function, nn.Module) and not targets.is_cpu:
         function, task = copy.deepcopy(task.function).cpu(), copy.copy(task)
@@ -208,7 +211,7 @@ def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tenso
 
 
 def _metrics_of_model_loss(task: ModelLoss, outputs: Any, batch: Batch) -> Metrics | None:
-    """Only if the model's loss is the plain one of its outputs, so that we pair them rightly."""
+    """Choose metrics only if the model's loss is the plain one of its outputs and labels."""
     predictions, scored = task.predictions(outputs, batch)
     if scored.targets.is_floating_point():
         plain = functional.mse_loss(predictions.flatten(), scored.targets.flatten())

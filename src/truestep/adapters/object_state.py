@@ -1,4 +1,8 @@
-"""The values of a model's tensors, kept without a second copy of a large one."""
+"""A snapshot of all that a forward pass can change in the user's objects, to compare or restore.
+
+A deep copy won't do: a hook or a loss that closes over the model would still reach the original.
+Large tensors are copied only just before something writes to them.
+"""
 
 import copy
 import inspect
@@ -23,13 +27,16 @@ from truestep.distributed.fsdp_checks import StaleWeight
 from truestep.utils.environment import LIBRARY_FOLDERS
 from truestep.utils.tensors import are_equal, is_dense, is_plain, tensors_in
 
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+DEEPEST = 5  # containers and plain objects, from the nearest module
+MOST_ITEMS = 1000  # a longer container is data, and only its length and members are kept
 COPIED_BYTES = 2**24  # the smallest tensors are copied at once, up to this much
 SAMPLE_SIZE = 1024
 EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 def too_large_to_copy(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """Only matrices, since BatchNorm's kernels write to its vectors without saying so."""
+    """Choose the tensors to copy lazily. Only matrices: BatchNorm writes to its vectors unseen."""
     large, total = set(), 0
     for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes):
         total += tensor.nbytes
@@ -40,6 +47,8 @@ def too_large_to_copy(tensors: Iterable[Tensor]) -> set[Tensor]:
 
 
 class KeptTensor:
+    """A tensor, with what is needed to put back its value, gradient and requires_grad."""
+
     def __init__(self, tensor: Tensor, *, is_large: bool) -> None:
         self.tensor, self.data = tensor, tensor.data
         self._gradient, self._learns = tensor.grad, tensor.requires_grad
@@ -68,7 +77,7 @@ class KeptTensor:
         return not (is_as_before and self.has_its_value())
 
     def is_lost(self) -> bool:
-        """Whether it was written to behind PyTorch's back, as through an older NumPy view."""
+        """Return whether it was written to unseen, as through an older NumPy view."""
         return self._value is None and not are_equal(_sample_of(self.data), self._sample)
 
     def restore(self) -> None:
@@ -82,7 +91,7 @@ class KeptTensor:
 
 
 def keep(tensors: list[Tensor], undo: ExitStack) -> list[KeptTensor]:
-    """Until `undo` closes, a large one is copied just before anything writes to it."""
+    """Keep these tensors. Until `undo` closes, a large one is copied just before a write."""
     large = too_large_to_copy(tensors)
     kept = [KeptTensor(tensor, is_large=tensor in large) for tensor in tensors]
     if large:
@@ -113,7 +122,7 @@ class _CopyOnWrite(TorchDispatchMode):
 
 
 class _CopyOnExport(TorchFunctionMode):
-    """What another library does with a tensor can't be seen, so it counts as a write."""
+    """Copies a tensor that goes to another library, whose writes can't be seen."""
 
     def __init__(self, on_write: _CopyOnWrite) -> None:
         super().__init__()
@@ -126,6 +135,7 @@ class _CopyOnExport(TorchFunctionMode):
 
 
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that an operator writes to."""
     schema = getattr(func, "_schema", None)  # no public way
     if schema is None or not schema.is_mutable:
         return []
@@ -136,6 +146,7 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _are_one(a: Tensor, b: Any) -> bool:
+    """Return whether two tensors are the same view of the same memory."""
     return is_plain(b) and (a.device, a.layout) == (b.device, b.layout) and _is_set_to(a, b)
 
 
@@ -149,13 +160,10 @@ def _sample_of(tensor: Tensor) -> Tensor:
     return tensor[(slice(None, None, stride),) * tensor.ndim].clone()
 
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-DEEPEST = 5  # containers and plain objects, from the nearest module
-MOST_ITEMS = 1000  # a longer container is data, and only its length and members are kept
-
-
 @dataclass
 class Kept:
+    """One piece of state, with functions to compare it and to put it back."""
+
     name: str
     has_changed: Callable[[], bool]
     restore: Callable[[], object]
@@ -164,7 +172,7 @@ class Kept:
 
 
 class ObjectState:
-    """It must be closed, and can put things back only until then."""
+    """The state that can be reached from some objects. It can be restored until it is closed."""
 
     def __init__(self, roots: Mapping[str, object], *, generators_only: bool = False) -> None:
         self._found: dict[Tensor, str] = {}
@@ -183,11 +191,11 @@ class ObjectState:
         self._watching.close()
 
     def lost(self) -> list[str]:
-        """The tensors that have changed and can't be put back."""
+        """Name the tensors that have changed and can't be put back."""
         return [self._found[one.tensor] for one in self._tensors if one.is_lost()]
 
     def copy_of(self, state: Any) -> Any:
-        """A deep copy of a state dict, which shares the large tensors that nothing has touched."""
+        """Deep-copy a state dict, but share the large tensors that nothing has touched."""
         untouched = {one.data.untyped_storage() for one in self._tensors if not one.is_copied}
         plain = filter(is_plain, tensors_in(state))
         return copy.deepcopy(state, {id(t): t for t in plain if t.untyped_storage() in untouched})
@@ -300,6 +308,8 @@ class ObjectState:
 
 
 def _changed_entry(name: str, holder: dict[Any, Any], before: dict[Any, Any], key: Any) -> Kept:
+    """Describe an attribute or dict entry that was set, replaced or deleted."""
+
     def restore() -> None:
         if key in before:
             holder[key] = before[key]
@@ -324,7 +334,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _is_users(value: object) -> bool:
-    """A library's objects, such as a logger with a thread of its own, are not ours to set back."""
+    """Return whether an object is ours to restore. A library's logger, say, is not."""
     if not isinstance(getattr(value, "__dict__", None), dict) or inspect.ismodule(value):
         return False
     if isinstance(value, nn.Module | Dataset | SimpleNamespace) or is_dataclass(value):

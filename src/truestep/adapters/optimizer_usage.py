@@ -1,4 +1,4 @@
-"""Finding out whether a user's optimizer needs a closure. Its signature seldom tells."""
+"""Inferring whether a user's optimizer needs a closure. Its signature seldom tells."""
 
 import inspect
 import warnings
@@ -39,7 +39,7 @@ def find_closure_use(config: OptimizerConfig, device: torch.device) -> ClosureUs
 
 
 def _try_step(make: Make, device: torch.device, with_closure: bool) -> list[bool] | None:
-    """For each call of the closure, whether the weights had moved. None if the step fails."""
+    """Return, for each call of the closure, whether the weights had moved. None on failure."""
     start = torch.linspace(0.1, 1.0, 16, device=device).view(4, 4)
     weight, moved = nn.Parameter(start.clone()), []
 

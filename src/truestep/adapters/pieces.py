@@ -18,11 +18,11 @@ from truestep.utils.calling import PerExample
 from truestep.utils.tensors import are_equal, is_dense, tensors_in
 
 PIECES = 7  # a size that no other dimension is likely to have
-EVALUATION_ROOM = 4  # without gradients, a pass may hold this many training passes
+EVALUATION_ROOM = 4  # without gradients, a forward pass may hold this many micro-batches
 
 
 class WithoutNoise(TorchFunctionMode):
-    """Inside, the usual random draws give a constant, which is the same for any size of batch."""
+    """Makes the usual random draws give a constant, which is the same for any size of batch."""
 
     FLOATS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_)
 
@@ -38,21 +38,24 @@ class WithoutNoise(TorchFunctionMode):
 
 @dataclass
 class Pieces:
+    """A batch, and each of its examples as a batch of its own."""
+
     whole: Batch
     parts: list[Batch]
 
     def measure(self, value_of: Callable[[Batch], float]) -> tuple[float, list[float]]:
-        """The whole's value and each part's. Copies are used, since a model may write to them."""
+        """Return the whole's value and each part's, from copies that a model may write to."""
         with WithoutNoise():
             return value_of(self.whole.clone()), [value_of(part.clone()) for part in self.parts]
 
     def is_random(self, value_of: Callable[[Batch], float]) -> bool:
+        """Return whether the value differs between two calls, even without the usual noise."""
         with WithoutNoise():
             return value_of(self.whole.clone()) != value_of(self.whole.clone())
 
 
 def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
-    """Each part is collated by itself, as a micro-batch is, unless it is to keep its padding."""
+    """Collate each example by itself, as a micro-batch is, unless it is to keep its padding."""
     singles = _unlike_examples(
         probe, min(PIECES, EVALUATION_ROOM * probe.setup.largest_micro_batch)
     )
@@ -64,9 +67,10 @@ def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
 
 
 def needs_whole_batches(probe: Probe) -> bool:
-    """Whether an example's loss depends on what it is collated with, by padding or by chance.
+    """Return whether to collate a global batch before it is cut into micro-batches.
 
-    If it does, and a collated batch can be cut into rows, micro-batches are cut that way.
+    That is needed if an example's loss depends on what it is collated with, by padding or by
+    chance. It is possible if every tensor has a row for each example.
     """
     if not has_own_collate(probe):
         return False
@@ -76,7 +80,9 @@ def needs_whole_batches(probe: Probe) -> bool:
         whole = probe.fetch(torch.cat([single.ids for single in singles]))
         if not _has_rows(whole):
             return False
-        if probe.task.compares_examples:  # the outputs of its passes must have the same padding
+        if (
+            probe.task.compares_examples
+        ):  # the outputs of its micro-batches must have the same padding
             return True
         losses = []
         for batch in [*singles, *_rows_of(whole)]:
@@ -89,6 +95,7 @@ def needs_whole_batches(probe: Probe) -> bool:
 
 
 def _has_rows(batch: Batch) -> bool:
+    """Return whether every tensor in the batch has a row for each example."""
     tensors = list(tensors_in((batch.inputs, batch.targets)))
     is_stacked = bool(tensors) and not isinstance(batch.inputs, PerExample)
     return is_stacked and all(tensor.shape[:1] == (len(batch),) for tensor in tensors)
@@ -99,7 +106,7 @@ def _rows_of(batch: Batch) -> list[Batch]:
 
 
 def _unlike_examples(probe: Probe, count: int) -> list[Batch]:
-    """Those first that differ in shape or in padding, on which kinds of mean part ways."""
+    """Choose examples that differ in shape or padding, since kinds of mean differ on those."""
     kinds: dict[str, list[Batch]] = {}
     for ids in probe.spread_ids(TYPICAL_SIZE).split(1):
         try:
@@ -118,6 +125,7 @@ def _is_real(tensor: Tensor) -> bool:
 
 
 def _is_drawn_anew(probe: Probe, single: Batch) -> bool:
+    """Return whether an example comes out differently when it is fetched again."""
     again = probe.fetch(single.ids)
     pairs = zip(tensors_in(single.inputs), tensors_in(again.inputs), strict=True)
     return not all(are_equal(a, b) for a, b in pairs)

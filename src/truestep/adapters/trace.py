@@ -14,12 +14,15 @@ from truestep.utils.tensors import is_dense, tensors_in
 
 
 def place_of(name: str, module: nn.Module) -> str:
+    """Name a module for a message."""
     kind = type(module).__name__.removeprefix("FSDP")
     return f"{name} ({kind})" if name else f"the model's own forward ({kind})"
 
 
 @dataclass
 class Call:
+    """One call of a module."""
+
     name: str
     module: nn.Module
     inputs: list[Any]  # what was kept of each tensor
@@ -42,13 +45,13 @@ def _snapshot(tensor: Tensor) -> Tensor:
 
 
 def size_only(tensor: Tensor) -> Tensor:
-    """For `keep`, where copies of all activations would take more memory than training does."""
+    """Reduce a tensor to its root mean square, where copies of activations would be too large."""
     return tensor.detach().float().square().mean().sqrt() if tensor.is_floating_point() else tensor
 
 
 @contextmanager
 def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iterator[Trace]:
-    """`keep` says what to record of each dense tensor."""
+    """Record each module's calls inside. `keep` says what to record of each dense tensor."""
     trace = Trace()
 
     def kept(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The `doctor` command. It takes train's overrides, and writes no run."""
+"""The commands `doctor` and `lr-find`. They take train's overrides, and write no run."""
 
 from collections import Counter
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""The `evaluate` command."""
+"""The commands that use a trained model: `evaluate`, `predict` and `export`."""
 
 import logging
 import os
@@ -68,7 +68,7 @@ def evaluate(
 
 
 def _logged_scores(run: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """What the run measured on this checkpoint's weights."""
+    """Return what the run measured on this checkpoint's weights."""
     step, best = checkpoint["step"], checkpoint["best_state_dict"]
     logged = dict(best["scores"]) if best["step"] == step else {}
     with suppress(UsageError):  # a checkpoint without its folder
@@ -80,6 +80,7 @@ def _logged_scores(run: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _warn_of_other_scores(metrics: dict[str, float], logged: dict[str, Any]) -> None:
+    """Warn if today's scores differ from the logged ones by more than rounding."""
     differing = [
         f"{key} is {number(value)}, but the run logged {number(logged[key])}"
         for key, value in metrics.items()
@@ -94,6 +95,7 @@ def _warn_of_other_scores(metrics: dict[str, float], logged: dict[str, Any]) -> 
 
 
 def _own_split(config: Config, spec: DataSpec, fingerprint: dict[str, str], split: str) -> Examples:
+    """Read a split of the run's own data, which must be unchanged."""
     fix = "To score another file, name it in --data."
     try:
         config.data.check_paths()
@@ -144,7 +146,7 @@ def predict(
 
 
 def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[Path]]:
-    """Images come with their files, in the same order."""
+    """Read the input as batches. Images come with their files, in the same order."""
     if trained.spec.kind == "text":
         window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
         return [trained_model.as_batch(torch.tensor([window]))], []
@@ -154,6 +156,7 @@ def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[
 
 
 def _prompt(source: str, trained: TrainedModel) -> list[int]:
+    """Return the tokens of a prompt, which is typed text or the path of a file."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
     is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
     return trained_model.prompt_tokens(

@@ -1,4 +1,4 @@
-"""Batches from a user's own map-style Dataset."""
+"""Batches from a user's own map-style Dataset, and a fingerprint that notices when it changes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,12 +21,13 @@ from truestep.utils.stalls import waiting_for
 from truestep.utils.tensors import map_tensors, tensors_in
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+SAMPLE_SIZE = 16
 Collate = Callable[[list[Any]], Any]
 
 
 @dataclass
 class DatasetExamples:
-    """Random numbers drawn in `__getitem__` follow from the seed, the epoch and the example."""
+    """A user's Dataset. Random draws in `__getitem__` follow from the seed, epoch and example."""
 
     dataset: Any
     rows: np.ndarray | LazyRows | None = None
@@ -44,7 +45,7 @@ class DatasetExamples:
             collated = self._collated(self._items(ids, seed))
         if not self.rules.keeps_float64:
             collated = narrow_doubles(collated)
-        inputs, targets = self._taken_apart(collated)
+        inputs, targets = self._inputs_and_targets(collated)
         if self.per_example_depth is not None and type(inputs) is tuple:
             inputs = PerExample(inputs)
         return Batch(inputs, targets, ids)
@@ -62,7 +63,7 @@ class DatasetExamples:
         return items
 
     def _item(self, row: int) -> Any:
-        """A DataLoader prefers `__getitems__`. Here it gets one example, which has its own seed."""
+        """Fetch one example. Like a DataLoader, this prefers `__getitems__`."""
         if self.rules.uses_getitems and getattr(self.dataset, "__getitems__", None):
             items = self.dataset.__getitems__([row])
             if isinstance(items, list) and len(items) == 1:
@@ -81,8 +82,8 @@ class DatasetExamples:
                 "Name a function that does it, by padding for example, in data.collate."
             ) from error
 
-    def _taken_apart(self, collated: Any) -> tuple[Any, Any]:
-        """A tuple ends with the target; in a dict or an object it has one of the usual names."""
+    def _inputs_and_targets(self, collated: Any) -> tuple[Any, Any]:
+        """Split a batch into inputs and targets: a tuple's last part, or one with a usual name."""
         if isinstance(collated, Mapping):
             inputs = dict(collated)
             return inputs, inputs.pop(self.target_key) if self.target_key else None
@@ -102,7 +103,7 @@ class DatasetExamples:
         return fields.index(named[0]) if named else -1
 
     def learn_structure(self) -> None:
-        """From batches of two sizes: the target's key, and which tuple grows with the batch."""
+        """Collate two sizes of batch, to find the target's key and which tuple grows."""
         with randomness.forked():
             items = self._items(torch.arange(3) % len(self), 0)
             two, three = self._collated(items[:2]), self._collated(items)
@@ -126,6 +127,7 @@ class DatasetExamples:
             two, three = two[0], three[0]
 
     def collate_draws_numbers(self) -> bool:
+        """Return whether collating uses the global random generators."""
         with randomness.forked():
             items = self._items(torch.arange(min(8, len(self))), 0)
             before = map_tensors(randomness.capture(), Tensor.tolist)
@@ -137,7 +139,7 @@ class DatasetExamples:
 
 
 def narrow_doubles(value: Any) -> Any:
-    """Reading version 1 made float64 float32, whatever the model's type, except inside objects."""
+    """Cast float64 to float32, except inside objects, for runs whose reading rules say so."""
 
     def narrow(item: Any) -> Any:
         return item.float() if isinstance(item, Tensor) and item.dtype == torch.float64 else item
@@ -145,19 +147,18 @@ def narrow_doubles(value: Any) -> Any:
     return map_tensors(value, narrow, lambda item: not isinstance(item, Mapping | list | tuple))
 
 
-SAMPLE_SIZE = 16
-
-
 def sample_of(examples: Examples) -> Batch:
+    """Fetch a few examples from all over a split."""
     return examples.fetch(evenly_spaced(len(examples), SAMPLE_SIZE), 0)
 
 
 def evenly_spaced(size: int, count: int) -> Tensor:
-    """In float32, which may round up past the end, as saved fingerprints were taken."""
+    """Return ids across a split. Saved fingerprints need float32 here, which may round up."""
     return torch.linspace(0, size - 1, count).long().clamp(max=size - 1).unique()
 
 
 def fingerprint(splits: dict[str, Examples], rules: ReadingRules) -> dict[str, str]:
+    """Digest the sizes and a few examples of the splits. Reading all of them could take hours."""
     sizes = [len(examples) for examples in splits.values()]
     if not rules.fingerprints_every_split:
         batch = sample_of(splits["train"])
@@ -168,12 +169,13 @@ def fingerprint(splits: dict[str, Examples], rules: ReadingRules) -> dict[str, s
 
 
 def repeatable_digest(examples: Examples) -> str | None:
-    """None if the same examples come out differently a second time."""
+    """Digest a few examples. Return None if they come out differently a second time."""
     first, second = (digest(_content(sample_of(examples))) for _ in range(2))
     return first if first == second else None
 
 
 def _content(batch: Batch) -> Iterator[Any]:
+    """Yield the bytes of a batch that a fingerprint depends on."""
     # Beside tensors, text is often the name of a file, which may move.
     has_tensors = next(tensors_in(batch.inputs), None) is not None
     for leaf in _leaves((batch.inputs, batch.targets)):

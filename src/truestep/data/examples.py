@@ -1,4 +1,4 @@
-"""Examples that lie in two arrays, batched by indexing."""
+"""Examples that lie in arrays, and wrappers around any examples."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ MOST_USUAL_WORKERS = 4
 
 
 class OnDemand:
-    """As much of an array of bytes as data needs, for rows that are costly to make."""
+    """An array of bytes whose rows are costly to make, and are made when they are indexed."""
 
     dtype = np.dtype(np.uint8)
 
@@ -45,6 +45,8 @@ class OnDemand:
 
 @dataclass
 class ArrayExamples:
+    """Examples in two arrays, batched by indexing."""
+
     inputs: Tensor | np.ndarray | OnDemand  # a NumPy array here is memory-mapped
     targets: Tensor
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
@@ -81,7 +83,7 @@ class ArrayExamples:
 
 
 def as_model_input(array: np.ndarray) -> Tensor:
-    """Floats become float32 and whole numbers int64. Bytes stay, since they may be pixels."""
+    """Cast floats to float32 and integers to int64. Bytes stay, since they may be pixels."""
     dtype: type = np.int64 if array.dtype.kind in "iu" else np.float32
     if array.dtype == np.uint8:
         dtype = np.uint8
@@ -132,6 +134,7 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
 
 
 def unwrapped(examples: Examples) -> Examples:
+    """Return the examples as their source gives them, without the plan's changes."""
     return examples.source if isinstance(examples, AdaptedExamples) else examples
 
 
@@ -140,6 +143,6 @@ def is_made_on_demand(examples: Examples) -> bool:
 
 
 def usual_workers(examples: Examples) -> int:
-    """Where data.num_workers asks for none."""
+    """Return how many loader workers to use where data.num_workers is 0."""
     cores = max(1, usable_cores() // local_world_size())
     return min(MOST_USUAL_WORKERS, cores) if is_made_on_demand(examples) else 0

@@ -24,7 +24,7 @@ from truestep.utils.signals import children_shielded
 
 
 class MicroBatchSlice(NamedTuple):
-    """The examples of one forward pass. If there are none, a filler takes their place."""
+    """Where a micro-batch lies in the global batch. If it is empty, a dummy batch runs instead."""
 
     rows: slice  # of the global batch
     part: int | None = None  # the virtual rank
@@ -32,7 +32,7 @@ class MicroBatchSlice(NamedTuple):
 
 @dataclass
 class Layout:
-    """This rank's slices of a global batch."""
+    """How ranks and micro-batches divide a global batch."""
 
     rank: int = 0
     world_size: int = 1
@@ -40,31 +40,34 @@ class Layout:
     virtual_ranks: int | None = None
 
     def slices(self, size: int) -> list[MicroBatchSlice]:
-        """Equally many on every rank, so that collectives pair up. Some may be empty."""
+        """Return this rank's slices. All ranks get equally many, so that collectives pair up."""
         if self.virtual_ranks:
             own = self._by_parts(size, self.virtual_ranks, self.rank)
             most = len(self._by_parts(size, self.virtual_ranks, 0))
             return own + [MicroBatchSlice(slice(0, 0), self.rank)] * (most - len(own))
-        count = self.world_size * self._passes_for(math.ceil(size / self.world_size))
+        count = self.world_size * self._micro_batches_for(math.ceil(size / self.world_size))
         return [
             MicroBatchSlice(rows) for rows in _cut(0, size, count)[self.rank :: self.world_size]
         ]
 
     def _by_parts(self, size: int, parts: int, rank: int) -> list[MicroBatchSlice]:
+        """Return a rank's slices under virtual ranks, which fix the parts."""
         own = list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]
         return [
             MicroBatchSlice(rows, part)
             for part, whole in own
             if whole.stop > whole.start
-            for rows in _cut(whole.start, whole.stop, self._passes_for(whole.stop - whole.start))
+            for rows in _cut(
+                whole.start, whole.stop, self._micro_batches_for(whole.stop - whole.start)
+            )
         ]
 
-    def _passes_for(self, examples: int) -> int:
+    def _micro_batches_for(self, examples: int) -> int:
         return math.ceil(examples / (self.micro_batch_size or examples))
 
 
 def _cut(start: int, stop: int, count: int) -> list[slice]:
-    """As `torch.tensor_split` does: the longer ones come first."""
+    """Cut a range into `count` slices, with the longer ones first, as `torch.tensor_split` does."""
     length, longer_ones = divmod(stop - start, count)
     starts = [start + index * length + min(index, longer_ones) for index in range(count + 1)]
     return list(itertools.starmap(slice, itertools.pairwise(starts)))
@@ -89,11 +92,14 @@ class LocalBatch:
 
     micro_batches: list[Batch]
     slices: list[MicroBatchSlice]  # where each of them lies in the global batch
-    whole: Batch | None = None  # for a loss that compares examples, unless one pass holds them all
+    whole: Batch | None = (
+        None  # for a loss that compares examples, unless one micro-batch holds them all
+    )
     size: int = 0  # of the global batch
     bookmark: dict[str, Any] | None = None
 
     def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
+        """Tell each batch the step and the phase."""
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
             batch.step, batch.progress, batch.phase = step, step / total_steps, phase
         return self
@@ -123,16 +129,16 @@ class _Slices(Dataset[LocalBatch]):
     keeps_whole: bool
 
     def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
-        passes = self.layout.slices(drawn.ids.shape[0])
-        keeps_whole = self.keeps_whole and len(passes) * self.layout.world_size > 1
+        slices = self.layout.slices(drawn.ids.shape[0])
+        keeps_whole = self.keeps_whole and len(slices) * self.layout.world_size > 1
         whole = self._fetch(drawn, slice(None)) if self.collates_whole or keeps_whole else None
         take = whole.rows if whole and self.collates_whole else partial(self._fetch, drawn)
         micro_batches = [
             take(rows) if rows.stop > rows.start else replace(take(slice(1)), is_dummy=True)
-            for rows, _ in passes
+            for rows, _ in slices
         ]
         kept = whole if keeps_whole else None
-        return LocalBatch(micro_batches, passes, kept, drawn.ids.shape[0], drawn.bookmark)
+        return LocalBatch(micro_batches, slices, kept, drawn.ids.shape[0], drawn.bookmark)
 
     def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
         examples = self.examples if drawn.examples is None else drawn.examples
@@ -170,6 +176,8 @@ def _unchanged(local: Any) -> Any:
 
 
 class Loader:
+    """Gives this rank's share of each global batch, through workers if there are any."""
+
     def __init__(
         self,
         examples: Examples,
@@ -243,7 +251,7 @@ class Loader:
             return iter(self._data_loader)
 
     def take(self) -> LocalBatch:
-        """This rank's share of the next global batch, which stays the next until `advance`."""
+        """Return this rank's share of the next global batch. It stays the next until `advance`."""
         if self._ahead is None:
             self._ahead = iter(self)
         if self._taken is None:
@@ -253,14 +261,14 @@ class Loader:
         return self._taken
 
     def advance(self) -> None:
-        """The batch that was taken has become an update."""
+        """Move on, once the batch that was taken has become an update."""
         taken = self._taken or self.take()
         self.examples_done += taken.size
         self.sampler.advance(taken.bookmark)
         self._taken = None
 
     def refuse_drift(self, ranks: Ranks) -> None:
-        """Each rank reads a stream for itself, and may skip what it alone failed to read."""
+        """Raise if the ranks are at different places in a stream, which each reads for itself."""
         if not self.sampler.is_sequential:
             return
         state = self.sampler.state_dict()
@@ -274,7 +282,7 @@ class Loader:
             )
 
     def shrink_after(self, error: BaseException) -> bool:
-        """Halve the micro-batch if that is allowed and can fix `error`; whether it was."""
+        """Halve the micro-batch if allowed and `error` calls for it. Return whether it did."""
         largest = min(self.sampler.batch_size, self.sampler.size or self.sampler.batch_size)
         size = self.layout.micro_batch_size or largest
         if not (self.may_shrink and is_out_of_memory(error) and size > 1):

@@ -1,4 +1,4 @@
-"""The order in which an epoch visits the examples. Each is a pure function of a seed."""
+"""Which examples each update sees. All orders are pure functions of a seed and a position."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -22,19 +22,19 @@ class Examples(Protocol):
 
     @property
     def in_memory(self) -> bool:
-        """Cheap enough to fetch in the training process, without loader workers."""
+        """Return whether fetching is cheap enough to do without loader workers."""
 
     def __len__(self) -> int: ...
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
-        """`seed` stands for the run's seed and the epoch; augmentation draws from it alone."""
+        """Return a batch. Augmentation draws only from `seed`, which stands for run and epoch."""
 
     def near(self, device: torch.device) -> "Examples":
-        """These examples, kept on `device` if they fit there."""
+        """Return these examples, moved to `device` if they fit there."""
 
 
 class Permutation:
-    """Of any size, in constant memory: a Feistel network, walked until it lands inside."""
+    """A random permutation of any size in constant memory: a Feistel network with cycle walking."""
 
     def __init__(self, size: int, *seed_parts: int | str) -> None:
         self._size = size
@@ -58,16 +58,17 @@ class Permutation:
 
 
 class Sampler:
-    """By itself, the examples' own."""
+    """The order in which an epoch visits the examples. This base class keeps their own order."""
 
     variants = 1  # of an example's augmentation, in one epoch
 
     def ids(self, epoch: int, start: int, stop: int) -> Tensor:
+        """Return the examples at the positions from `start` to `stop` of an epoch."""
         return torch.arange(start, stop)
 
 
 class _WholeEpochs(Sampler):
-    """It makes all of an epoch's order at once, and keeps the last."""
+    """A sampler that makes a whole epoch's order at once, and caches the latest."""
 
     _last: tuple[int, Tensor] | None = None
 
@@ -91,6 +92,8 @@ class RandomSampler(_WholeEpochs):
 
 @dataclass
 class LazyRandomSampler(Sampler):
+    """Shuffles without an array of the order, for very large datasets."""
+
     size: int
     seed: int
 
@@ -101,7 +104,7 @@ class LazyRandomSampler(Sampler):
 
 @dataclass
 class BalancedSampler(_WholeEpochs):
-    """The classes take turns. None repeats an example before it has given all that it has."""
+    """Lets the classes take turns. None repeats an example before it has given all that it has."""
 
     variants = BALANCED_VARIANTS  # or a rare example would come many times in one form
 
@@ -124,9 +127,9 @@ class BalancedSampler(_WholeEpochs):
 
 @dataclass
 class MixtureSampler(Sampler):
-    """Sources that lie one after the other, drawn from in exact proportion.
+    """Draws in exact proportions from sources whose ids follow one another.
 
-    Each goes through its own examples at its own pace, in a new order each time round.
+    Each source goes through its own examples at its own pace, in a new order each time round.
     """
 
     sizes: Sequence[int]
@@ -149,6 +152,7 @@ class MixtureSampler(Sampler):
         return torch.from_numpy(ids)
 
     def _of_source(self, source: int, counts: np.ndarray) -> np.ndarray:
+        """Return the ids that a source gives at these numbers of its own draws."""
         laps, positions = np.divmod(counts, self.sizes[source])
         for lap in np.unique(laps).tolist() if self.shuffles else ():
             permutation = Permutation(self.sizes[source], "mixture", self.seed, source, lap)
@@ -166,7 +170,7 @@ class GlobalBatch(NamedTuple):
 
 
 class Replaying(NamedTuple):
-    """A stream is on its way back to where the run stopped."""
+    """The progress of a stream on its way back to where the run stopped."""
 
     done: int  # examples
     total: int
@@ -180,11 +184,11 @@ class BatchSampler(Protocol):
 
     @property
     def size(self) -> int | None:
-        """The examples of an epoch, if that is known."""
+        """Return the number of examples in an epoch, if that is known."""
 
     @property
     def is_sequential(self) -> bool:
-        """Whether going through it is the reading itself, which only one process can do."""
+        """Return whether iterating reads the data itself, which only one process can do."""
 
     @property
     def batches_per_epoch(self) -> int | None: ...
@@ -193,10 +197,10 @@ class BatchSampler(Protocol):
     def epoch(self) -> int: ...
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
-        """From the next update's on. Reading ahead changes nothing."""
+        """Yield the batches from the next update on. Reading ahead doesn't move the position."""
 
     def advance(self, bookmark: dict[str, Any] | None) -> None:
-        """The next batch, which had this bookmark, has become an update."""
+        """Move on by one batch, after which a stream has this state."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -209,7 +213,7 @@ def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
 
 @dataclass
 class IndexBatchSampler:
-    """Batches that are a pure function of the seed and one integer, the position."""
+    """Batches of ids that are a pure function of the seed and one integer, the position."""
 
     is_sequential = False
 

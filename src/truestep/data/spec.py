@@ -39,7 +39,7 @@ class DataSpec:
     rules: ReadingRules = field(default_factory=ReadingRules)  # those with which the run began
 
     def sizes(self) -> dict[str, Any]:
-        """The arguments of a user's constructor that are filled from the data."""
+        """Return the arguments of a user's constructor that are filled from the data."""
         sizes: dict[str, Any] = {"out_features": self.outputs}
         if self.input_shape is not None:
             sizes["input_shape"] = tuple(self.input_shape)
@@ -87,6 +87,7 @@ class DataRequest:
 
     @property
     def rules(self) -> ReadingRules:
+        """Return the rules for reading: those of the stored run, or today's."""
         return self.stored.rules if self.stored else ReadingRules()
 
 
@@ -104,6 +105,8 @@ def _by_number(split: str, example: int) -> str:
 
 @dataclass
 class Data:
+    """A run's splits, with all that its source knows about them."""
+
     splits: dict[str, Examples]  # train, and any of val, test and val_NAME
     spec: DataSpec
     fingerprint: dict[str, str]  # per source, a digest of its content
@@ -119,4 +122,5 @@ class Data:
     order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
 
     def validation_sets(self) -> list[str]:
+        """Name the validation splits, with `val` first."""
         return sorted(filter(is_validation, self.splits), key=lambda name: name != "val")

@@ -1,4 +1,4 @@
-"""From a user's datasets to a run's data: what they hold, and their splits."""
+"""`data=custom`: a user's own function, the datasets that it returns, and their splits."""
 
 import re
 from collections.abc import Callable, Mapping, Sized
@@ -48,6 +48,8 @@ USUAL_FRACTION, MOST_HELD_OUT = 0.15, 20_000  # the second replaces the first fo
 
 
 class DatasetSplitter:
+    """Finds out what a user's datasets hold, and cuts the splits that are missing."""
+
     def __init__(
         self,
         datasets: dict[str, Any],
@@ -122,7 +124,7 @@ class DatasetSplitter:
         return data
 
     def check_rebuilding(self, rebuild: Callable[[], dict[str, Any]]) -> None:
-        """A stream may draw its seed when it is built, so that only its copies agree."""
+        """Raise if a stream differs when it is built again, as when it draws its own seed."""
         if self._streams and not self._request.stored:
             rebuilt = rebuild()
             for split, (stream, _) in self._streams.items():
@@ -151,11 +153,11 @@ class DatasetSplitter:
             count = int(labels[labels != request.ignore_index].max(initial=0)) + 1
             self._notes.append(f"labels from 0 to {count - 1:,}{where} (data.classes sets this)")
         name_classes(spec, self._datasets["train"], count)
-        if request.stored:  # an earlier release counted and named them otherwise
+        if request.stored:  # a run keeps the classes with which it began
             spec.labels, spec.outputs = request.stored.labels, request.stored.outputs
 
     def _cut(self, *, is_stratified: bool) -> dict[str, Any]:
-        """The rows of each split that comes out of `train`."""
+        """Return the rows of each split that is cut from `train`."""
         plan, size, given = self._plan, len(self._whole), self._datasets.keys() & {"val", "test"}
         if self._is_stream:
             self._refuse_to_cut_a_stream(given)
@@ -181,6 +183,7 @@ class DatasetSplitter:
             self._notes.append("no val split is cut from a stream; return {'train': …, 'val': …}")
 
     def _examples(self, split: str, rows: Any = None) -> Examples:
+        """Wrap a split's dataset. A plain TensorDataset is indexed directly, which is faster."""
         reader, dataset = self._reader, self._datasets[split]
         if split in self._streams:
             return reading(*self._streams[split], reader)
@@ -191,6 +194,7 @@ class DatasetSplitter:
 
 
 def _describe(sample: Batch, examples: Examples, request: DataRequest) -> DataSpec:
+    """Make the spec from a first batch: the input's shape, and the task of the targets."""
     first = next((t for t in tensors_in(sample.inputs) if not t.is_nested), None)
     spec = DataSpec("custom", request.task, None if first is None else list(first.shape[1:]), None)
     targets = sample.targets
@@ -237,11 +241,12 @@ class CustomDataConfig(DataConfig, CustomOption):
         _validated(self._marked())
 
     def _marked(self) -> dict[str, Any]:
+        """Return the sampling keys that were typed without a +."""
         added = self.model_extra or {}
         return {name: added[name] for name in added.get(OWN_KEYS, ()) if name in added}
 
     def _own_keys(self) -> dict[str, Any]:
-        """Those that were typed without a +, and those that the function has no argument for."""
+        """Return the sampling keys that were typed without a +, or that the function lacks."""
         added = self.model_extra or {}
         unclear = (added.keys() & Sampling.model_fields.keys()) - self._marked().keys()
         if unclear and self._given is None:
@@ -284,6 +289,7 @@ def _validated(keys: dict[str, Any]) -> Sampling:
 
 
 def by_split(made: Any) -> dict[str, Any]:
+    """Check what the user's function returned, and give each dataset its split's name."""
     if isinstance(made, list | tuple) and made and all(isinstance(part, Dataset) for part in made):
         raise UsageError("The data is a sequence of datasets. Name them: {'train': …, 'val': …}.")
     datasets = dict(made) if isinstance(made, Mapping) else {"train": made}

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from truestep.distributed.fsdp_checks import Lockstep, ReplacedWeights
-from truestep.distributed.ranks import Ranks, received
+from truestep.distributed.ranks import Ranks, broadcast_tensors
 from truestep.distributed.replica import DistributedReplica, Scope
 from truestep.errors import UsageError
 from truestep.storage.state_dicts import versions_for, with_versions
@@ -26,14 +26,14 @@ ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
 class FullySharded(DistributedReplica):
-    """It takes the model on the CPU, and only one unit at a time is whole on the device."""
+    """Shards a model that is on the CPU. Only one unit at a time is whole on the device."""
 
     is_sharded = True
 
     def __init__(
         self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], layers: Sequence[str]
     ) -> None:
-        """The `layers` are units too, beside the model's repeated blocks."""
+        """Make a unit of each of the model's repeated blocks, and of each of the `layers`."""
         self._layers = {name: model.get_submodule(name) for name in layers}
         super().__init__(model, ranks, kept_in_eval)
 
@@ -59,15 +59,16 @@ class FullySharded(DistributedReplica):
         return self._scope(partial(self._watched, compute))
 
     def _watched(self, compute: Callable[[], Any]) -> Any:
+        """Run code that uses the model, and raise if it does what FSDP would get wrong."""
         self._replaced.begin_pass()
         result = self._lockstep.run(compute)
         self._replaced.end_pass()
         return result
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        if self._first_pass:  # as DDP does, so that only rank 0's buffers need saving
+        if self._is_first_micro_batch:  # as DDP does, so that only rank 0's buffers need saving
             self.share_buffers()
-        self._first_pass = now
+        self._is_first_micro_batch = now
         self._units[-1].set_requires_gradient_sync(now)
         return nullcontext()
 
@@ -116,7 +117,7 @@ class FullySharded(DistributedReplica):
         # Not set_model_state_dict, which cuts a weight of another shape to size without a word.
         own, shards = self.module.state_dict(), {}
         for key, value in state.items():
-            shards[key] = received(value, self.ranks)
+            shards[key] = broadcast_tensors(value, self.ranks)
             if isinstance(own.get(key), DTensor):
                 shards[key] = self.like(own[key], shards[key])
         self.module.load_state_dict(with_versions(shards, versions_for(self.module, state)))
@@ -155,13 +156,14 @@ def _has_hooks(weight: Tensor) -> bool:
 
 
 def _start_from_main(model: nn.Module) -> None:
+    """Give all ranks rank 0's weights, before they are sharded."""
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
         dist.broadcast(parameter.data, src=0)
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    """An in-place activation on a view would drop the hook with which FSDP begins backward."""
+    """Copy outputs that are views: an in-place activation would drop FSDP's backward hook."""
     if not any(map(_is_view, tensors_in(outputs))):
         return outputs
     return map_tensors(outputs, lambda tensor: tensor.clone() if _is_view(tensor) else tensor)
@@ -172,7 +174,7 @@ def _is_view(tensor: Tensor) -> bool:
 
 
 def _with_own_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """A weight that is tied to one outside its unit must be sharded with the rest of the model."""
+    """Keep the units without tied weights. A tied one is sharded with the rest of the model."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     separate = {}
     for name, unit in units.items():

@@ -1,4 +1,4 @@
-"""What a plain reference to a weight, as in a list, points at once FSDP has replaced the weight."""
+"""Stopping a run that does what FSDP would get wrong without an error."""
 
 import zlib
 from collections.abc import Callable
@@ -16,10 +16,15 @@ from truestep.errors import UsageError, listed
 from truestep.utils.tensors import graph_nodes, tensors_in
 
 FIX = "Use distributed=zero or ddp, under which this run can resume too."
+REACHES_IN = (
+    "distributed=fsdp gathers a block's weights only while that block is called, "
+    f"but the model or the task uses some from outside. {FIX}"
+)
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
 class StaleWeight(nn.Parameter):
-    """It never trains, so any use of its values stops the run."""
+    """What a plain reference to a weight points at once FSDP has replaced it. Using it raises."""
 
     stands_for: str
 
@@ -35,13 +40,12 @@ class StaleWeight(nn.Parameter):
         )
 
 
-REACHES_IN = (
-    "distributed=fsdp gathers a block's weights only while that block is called, "
-    f"but the model or the task uses some from outside. {FIX}"
-)
-
-
 class Lockstep:
+    """Raises if the ranks take different paths through the model.
+
+    FSDP pairs up the ranks' collectives by their order alone, so it would mix up their weights.
+    """
+
     def __init__(self, model: nn.Module, blocks: dict[str, nn.Module], ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
         self._names: dict[int, str] = {}  # of the gathered weights, which only exist in a pass
@@ -59,12 +63,13 @@ class Lockstep:
             self._names[id(weight)] = prefix + name
 
     def run(self, compute: Callable[[], Any]) -> Any:
+        """Run a forward pass, and compare the blocks and the weights that each rank used."""
         self._name_weights("", self._model)
         self._is_running = True
         try:
             result = compute()
         except RuntimeError as error:
-            if "DTensor" in str(error):
+            if "DTensor" in str(error):  # mixing it with a tensor raises a plain RuntimeError
                 raise UsageError(REACHES_IN) from error
             raise
         finally:
@@ -78,6 +83,7 @@ class Lockstep:
         return result
 
     def _agree(self, names: list[str], verb: str) -> None:
+        """Raise unless all ranks give the same names."""
         names = [name for name in names if name]
         checksum = zlib.crc32(repr(names).encode())
         extremes = torch.tensor([checksum, -checksum])
@@ -92,12 +98,14 @@ class Lockstep:
         )
 
 
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their size
-
-
 class ReplacedWeights:
+    """Follows the weights that FSDP replaces by shards, and in a forward pass by gathered copies.
+
+    It carries over the attributes that a model sets on them, and raises on a write to a copy.
+    """
+
     def __init__(self, model: nn.Module, units: dict[str, nn.Module], ranks: Ranks) -> None:
-        """Before the model is sharded."""
+        """Record the weights. Call this before the model is sharded."""
         self._model, self._ranks = model, ranks
         named = dict(model.named_parameters())
         self._attributes = {name: dict(vars(weight)) for name, weight in named.items()}
@@ -123,7 +131,7 @@ class ReplacedWeights:
         self._give_attributes("", self._model)
 
     def end_pass(self) -> None:
-        """By value, since a write through `.data` leaves no other trace."""
+        """Raise if a gathered weight has changed, even through `.data`."""
         self._compare("", self._model)
         differs, self._differs = self._differs or [], None
         flags = torch.stack([flag for _, flag in differs]).tolist() if differs else []
@@ -142,6 +150,7 @@ class ReplacedWeights:
     @torch.compiler.disable
     @torch.no_grad()
     def _compare(self, prefix: str, module: nn.Module, *_: Any) -> None:
+        """Record for each gathered weight whether it still equals its shard."""
         if self._differs is None:  # a recomputation in backward
             return
         for name, weight in module.named_parameters(prefix):
@@ -152,5 +161,5 @@ class ReplacedWeights:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """So that a NaN equals itself."""
+    """View a tensor as integers, so that a NaN equals itself."""
     return tensor.reshape(-1).view(INTEGERS.get(tensor.itemsize, torch.int64))

@@ -1,4 +1,8 @@
-"""Joining the other ranks for one job, and making sure that all leave when one fails."""
+"""Joining the other ranks for one job, and leaving without any rank getting stuck.
+
+Leaving is delicate: a gloo thread frees a collective's tensors some time after it has returned, and
+needs the GIL for that, while the group's destructor waits for that thread.
+"""
 
 import atexit
 import gc
@@ -32,28 +36,33 @@ UNREACHABLE = (
     "The nodes can't reach each other. If a node's name resolves to a loopback address, "
     "name the network's interface in GLOO_SOCKET_IFNAME, such as eth0."
 )
-# In gloo's errors. An exchange gets the second when another one has timed out just before.
+# gloo raises plain RuntimeErrors. The second comes when another collective has just timed out.
 LOST_CONTACT = ("gloo/transport", "Application timeout caused pair closure")
 _job_numbers, _value_numbers = count(), count()
+SECONDS_AT_EXIT = 0.1
+_last_group: dist.ProcessGroup | None = None
 
 
 @cache
 def _launchers_store() -> dist.Store:
-    """It outlives restarts by torchrun, and so do its keys."""
+    """Connect to the launcher's key-value store, which outlives restarts by torchrun."""
     store, _rank, _world_size = next(dist.rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))
     return dist.PrefixStore("truestep", store)
 
 
 def agree_on(name: str, proposal: str) -> str:
-    """The first proposal that any rank has made, in this attempt or an earlier one."""
+    """Return the first proposal that any rank has made, in this attempt or an earlier one."""
     key = f"{os.environ.get('TORCHELASTIC_RUN_ID')}/{name}"
     return _launchers_store().compare_set(key, "", proposal).decode()
 
 
 @cache
 def _attempts_store() -> dist.Store:
-    """Keys that no earlier attempt has used. Nodes count their restarts differently, so rank 0
-    answers each rank's fresh greeting with a fresh prefix."""
+    """Return a part of the store that no earlier attempt has used.
+
+    Nodes count their restarts differently, so rank 0 answers each rank's random greeting with a new
+    prefix.
+    """
     store, rank, token = _launchers_store(), own_rank(), secrets.token_hex(8)
     if rank:
         store.set(f"greeting/{rank}", token)
@@ -70,7 +79,7 @@ def _attempts_store() -> dist.Store:
 
 
 def as_on_main_rank(value: Any) -> Any:
-    """For plain values, between jobs. Another node may see a shared folder a little later."""
+    """Return rank 0's JSON value, between jobs. Other nodes may see a shared folder late."""
     if world_size() == 1:
         return value
     store, key = _attempts_store(), f"value/{next(_value_numbers)}"
@@ -80,21 +89,25 @@ def as_on_main_rank(value: Any) -> Any:
 
 
 class SingleProcess:
+    """Stands in for a process group where there is one process."""
+
     rank = 0
 
     def join(self, device_name: str, settings: DistributedConfig) -> Ranks:
         return Ranks(choose_device(device_name))
 
     def first_failure(self, reason: str) -> tuple[int, str]:
-        """Report a failure; returns the rank that failed first, and its reason."""
+        """Report a failure. Return the rank that failed first, and its reason."""
         return self.rank, reason
 
     def naming_absent_ranks(self) -> AbstractContextManager[None]:
-        """Inside, an exchange that fails says for which ranks it waited in vain."""
+        """Turn the failure of a collective into an error that names the missing ranks."""
         return nullcontext()
 
 
 class ProcessGroup(SingleProcess):
+    """One job's process group, with a watchdog that ends this rank if another has failed."""
+
     def __init__(self, grace_seconds: float, before_exit: Callable[[str], object]) -> None:
         self._before_exit = before_exit
         self.rank = own_rank()
@@ -121,7 +134,7 @@ class ProcessGroup(SingleProcess):
         return Ranks(device, self.rank, world_size())
 
     def _meet(self, device: torch.device, settings: DistributedConfig) -> None:
-        prepare_group(settings.mode(world_size()))
+        _import_before_the_group(settings.mode(world_size()))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", self._store),
@@ -134,7 +147,7 @@ class ProcessGroup(SingleProcess):
         self._noticed.set()
         self._has_failed = True
         with suppress(dist.DistError):  # the store may have died with its host
-            return _parsed(self._store.compare_set("failure", "", f"{self.rank} {reason}"))
+            return _parse_failure(self._store.compare_set("failure", "", f"{self.rank} {reason}"))
         return self.rank, reason
 
     @contextmanager
@@ -149,10 +162,10 @@ class ProcessGroup(SingleProcess):
             raise
 
     def _call_the_roll(self) -> str | None:
-        """Hanging up brings all ranks here that wait in an exchange. The rest are to blame."""
+        """Describe the ranks that never reached the collective. Hanging up frees the others."""
         self._store.set(f"waits/{self.rank}", "")
         self._store.set("roll call", "")
-        hang_up()
+        _hang_up()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while time.monotonic() < deadline:
             if self._store.check(["failure"]):  # which is the reason, then
@@ -166,13 +179,13 @@ class ProcessGroup(SingleProcess):
         return " ".join([*places[:4], waited]) if places else None
 
     def _watch(self, store: dist.Store) -> None:
-        """NCCL doesn't notice a peer that has gone, and would wait in a collective for long."""
+        """Answer roll calls, and exit if a peer has failed: NCCL would wait for it for long."""
         with suppress(dist.DistError):
             while not self._noticed.wait(0.5):
                 if store.check(["roll call"]):
                     store.set(f"at/{self.rank}", whereabouts())
                 if store.check(["failure"]) and not self._noticed.wait(self._grace_seconds):
-                    rank, reason = _parsed(store.get("failure"))
+                    rank, reason = _parse_failure(store.get("failure"))
                     say(f"Rank {self.rank} leaves, since rank {rank} failed: {reason}", sys.stderr)
                     self._before_exit(f"Rank {rank}: {reason}")
                     os._exit(1)
@@ -182,8 +195,8 @@ class ProcessGroup(SingleProcess):
         self._watchdog.join()
         if dist.is_initialized():
             if self._has_failed:
-                hang_up()
-            destroy_group()
+                _hang_up()
+            _destroy_group()
         # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
         deadline = time.monotonic() + 2 * self._grace_seconds
         with suppress(dist.DistError):
@@ -192,7 +205,8 @@ class ProcessGroup(SingleProcess):
                 time.sleep(POLL_SECONDS)
 
 
-def _parsed(failure: bytes) -> tuple[int, str]:
+def _parse_failure(failure: bytes) -> tuple[int, str]:
+    """Split a stored failure into its rank and its reason."""
     rank, _, reason = failure.decode().partition(" ")
     return int(rank), reason
 
@@ -201,11 +215,11 @@ def _parsed(failure: bytes) -> tuple[int, str]:
 def process_group(
     grace_seconds: float, before_exit: Callable[[str], object]
 ) -> Iterator[SingleProcess]:
-    """A rank that is still busy `grace_seconds` after another has failed ends its process."""
+    """Join a job's group. A rank that is still busy `grace_seconds` after a failure exits."""
     if not is_launched():
         yield SingleProcess()
         return
-    free_last_group()
+    _free_last_group()
     group = ProcessGroup(grace_seconds, before_exit)
     try:
         yield group
@@ -213,21 +227,19 @@ def process_group(
         group.leave()
 
 
-SECONDS_AT_EXIT = 0.1
-_last_group: dist.ProcessGroup | None = None
-
-
-def prepare_group(mode: str) -> None:
-    """Functions in these modules take the group at import as their default argument, and would keep
-    it forever. So they are imported while there is none."""
+def _import_before_the_group(mode: str) -> None:
+    """Import the modules that would otherwise keep the group forever, as a default argument."""
     importlib.import_module("torch.distributed.nn")
     if mode == "zero":  # half a second, which other modes needn't spend
         importlib.import_module("torch.distributed.optim")
 
 
-def hang_up() -> None:
-    """Release the ranks that wait for this one. Destroying the group doesn't, while anything
-    still refers to it, but gloo closes all its connections when a receive times out."""
+def _hang_up() -> None:
+    """Release the ranks that wait for this one.
+
+    Destroying the group doesn't do that while anything refers to it, but gloo closes all its
+    connections when a receive times out.
+    """
     for other in set(range(dist.get_world_size())) - {dist.get_rank()}:
         with suppress(RuntimeError):
             receiving = dist.irecv(torch.zeros(1), src=other, tag=1)
@@ -235,16 +247,19 @@ def hang_up() -> None:
             receiving.wait(timedelta(milliseconds=1))
 
 
-def destroy_group() -> None:
-    """Keeps a reference for `free_last_group`. Otherwise the last one would be DDP's, which runs
-    the destructor with the GIL held: a deadlock. Python's own reference releases the GIL."""
+def _destroy_group() -> None:
+    """Destroy the group, but keep a reference for `_free_last_group`.
+
+    Otherwise the last reference would be DDP's, which runs the destructor with the GIL held: a
+    deadlock. Python's own reference releases the GIL.
+    """
     global _last_group
     _last_group = dist.group.WORLD
     dist.destroy_process_group()
 
 
-def free_last_group() -> None:
-    """Waits for its threads. Done before the next job, so that no forked worker inherits it."""
+def _free_last_group() -> None:
+    """Free the previous job's group and wait for its threads, so that no worker inherits them."""
     global _last_group
     if _last_group is not None:
         gc.collect()  # ZeRO's optimizer refers to it from a cycle
@@ -253,7 +268,7 @@ def free_last_group() -> None:
 
 @atexit.register
 def _let_threads_end() -> None:
-    """A gloo thread that asks for the GIL while Python shuts down aborts the process."""
+    """Wait for gloo's threads. One that asks for the GIL during shutdown aborts the process."""
     if _last_group is not None:
-        free_last_group()
+        _free_last_group()
         time.sleep(SECONDS_AT_EXIT)  # a model that FSDP has sharded may still refer to the group

@@ -1,4 +1,8 @@
-"""The processes of one run, and the few things that they tell each other."""
+"""The processes of one run, and the collectives between them.
+
+State as large as a model travels in two steps. Only its outline is pickled, and its tensors follow
+one by one, so that a rank can keep just its share.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,6 +29,7 @@ class DistributedConfig(Option):
     sync_batch_norm: Free[bool] = True
 
     def mode(self, ranks: int) -> str:
+        """Return single, ddp, zero or fsdp, with `auto` resolved for this many ranks."""
         if self.name != "auto":
             return self.name
         return "ddp" if ranks > 1 else "single"
@@ -42,7 +47,7 @@ class DistributedConfig(Option):
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the others. With one process, every method is a no-op."""
+    """This process among the others. Its methods are collectives, and no-ops on one process."""
 
     device: torch.device = CPU
     rank: int = 0
@@ -58,13 +63,13 @@ class Ranks:
         return values
 
     def any(self, *flags: bool) -> tuple[bool, ...]:
-        """Per flag, whether any rank set it. Flags travel between CPUs, so no GPU is waited for."""
+        """Return, per flag, whether any rank set it. This runs on the CPU, and waits for no GPU."""
         if self.world_size == 1:
             return flags
         return tuple(map(bool, self.sum(torch.tensor(flags, dtype=torch.int32)).tolist()))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Tensors in it must be on the CPU."""
+        """Return every rank's value, on every rank. Tensors in it must be on the CPU."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
@@ -72,11 +77,12 @@ class Ranks:
         return values
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite them with the main rank's."""
+        """Overwrite the tensors with rank 0's."""
         for tensor in tensors if self.world_size > 1 else ():
             dist.broadcast(tensor, src=0)
 
     def from_main(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
         box = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(box, src=0)
@@ -84,20 +90,20 @@ class Ranks:
 
 
 def outline(value: Any) -> Any:
-    """With the shapes and types of its tensors, but without their values."""
+    """Copy a value with the shapes and types of its tensors, but without their data."""
     return map_tensors(value, lambda t: torch.empty_like(t, device="meta") if is_plain(t) else t)
 
 
-def announced(value: Any, ranks: Ranks) -> Any:
-    """Collective: the main rank keeps its value, and the others get the outline."""
+def broadcast_outline(value: Any, ranks: Ranks) -> Any:
+    """Return rank 0's value there, and its outline on the other ranks."""
     if ranks.world_size == 1:
         return value
     theirs = ranks.from_main(outline(value))
     return value if ranks.is_main else theirs
 
 
-def received(value: Any, ranks: Ranks) -> Any:
-    """Collective: a part of what was announced, whole and in each rank's own memory."""
+def broadcast_tensors(value: Any, ranks: Ranks) -> Any:
+    """Fill in a part of an outline with rank 0's tensors, copied into each rank's own memory."""
 
     def receive(tensor: Tensor) -> Tensor:
         if not is_plain(tensor):
@@ -109,8 +115,8 @@ def received(value: Any, ranks: Ranks) -> Any:
     return map_tensors(value, receive)
 
 
-def sent_to_main(value: Any, ranks: Ranks) -> list[Any]:
-    """Collective: every rank's value on the main one, and their outlines on the others."""
+def gather_on_main(value: Any, ranks: Ranks) -> list[Any]:
+    """Return every rank's value on rank 0, and their outlines on the other ranks."""
     values = ranks.gather(outline(value))
     if not ranks.is_main:
         for tensor in filter(is_plain, tensors_in(value)):
@@ -128,5 +134,5 @@ def sent_to_main(value: Any, ranks: Ranks) -> list[Any]:
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    """Of one without gaps. gloo doesn't know every type."""
+    """View a contiguous tensor as bytes, since gloo doesn't know every type."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""The model as one process holds it. `distributed.py` and `sharding.py` share it out."""
+"""The model as one process holds it: alone, under DDP, or with ZeRO. `fsdp.py` shards it."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truestep.distributed.ranks import Ranks, received
+from truestep.distributed.ranks import Ranks, broadcast_tensors
 from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import load_weights, versions_in, with_versions
 from truestep.task import Batch, Task
@@ -26,6 +26,8 @@ def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Replica:
+    """The user's model on this rank. Subclasses change how gradients and state are shared."""
+
     is_sharded = False
     shards_optimizer = False
 
@@ -38,12 +40,13 @@ class Replica:
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._parameters = list(self.trainable.values())
-        self.moving_weights: list[nn.Parameter] = []  # changed by a pass, like buffers
+        self.moving_weights: list[nn.Parameter] = []  # a forward pass changes them, like buffers
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)
 
     def compile(self, undo: ExitStack) -> None:
+        """Compile the forward pass of training. Evaluation stays eager."""
         # Static shapes, or the kernels would depend on which batch sizes this process has met.
         eager, compiled = self.module.forward, torch.compile(self.module.forward, dynamic=False)
 
@@ -58,9 +61,11 @@ class Replica:
         return compute_loss(*args)
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
+        """Run evaluation code inside the wrapper, where that has to gather the weights."""
         return compute()
 
     def refuse_unfrozen(self) -> None:
+        """Raise if a weight that was frozen at the start now wants a gradient."""
         if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
             raise UsageError(
                 f"{listed(unfrozen, 4)}: frozen when the run began, and unfrozen since. "
@@ -81,8 +86,11 @@ class Replica:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
     def inverse_weight(self, task: Task, batches: list[Batch]) -> Tensor:
-        """One over the global batch's weight per rank, since ranks average their gradients.
-        A batch without weight counts as 1, and gives a zero gradient."""
+        """Return the factor for this rank's summed loss: the ranks over the global batch's weight.
+
+        Ranks average their gradients, hence their number. A batch without weight counts as 1, and
+        gives a zero gradient.
+        """
         ranks, dtype = self.ranks, self._dtype
         if not task.divides_by_weight:
             return _scalar(ranks.world_size, dtype, ranks.device)
@@ -96,7 +104,7 @@ class Replica:
         return ranks.world_size / total.where(total != 0, 1.0)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        """The context of one pass. Ranks exchange gradients only in an update's last one."""
+        """Return the context of one micro-batch. Ranks reduce gradients only if it is `now`."""
         return nullcontext()
 
     def measure(
@@ -109,7 +117,7 @@ class Replica:
         return loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms
 
     def _mean_over_ranks(self, terms: dict[str, float]) -> dict[str, float]:
-        """By name, since a term may be missing on a rank whose examples don't give it."""
+        """Average the terms by name, since a rank's examples may not give every term."""
         if not terms:
             return terms
         by_rank = self.ranks.gather(terms)
@@ -121,18 +129,19 @@ class Replica:
         return torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
 
     def clip(self, norm: float, limit: float | None) -> bool:
-        """Scale the gradients down to the limit; whether they were above it."""
+        """Scale the gradients down to the limit, and return whether they were above it."""
         if limit is None or not norm > limit:
             return False
         torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
         return True
 
     def share_buffers(self) -> None:
+        """Give all ranks rank 0's buffers and moving weights."""
         self.ranks.broadcast([*self.module.buffers(), *(w.data for w in self.moving_weights)])
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, no graph, and no draw from the training generators."""
+        """Switch to evaluation mode, without a graph and without using training's generators."""
         self.share_buffers()  # all ranks must score the model that rank 0 saves
         self.module.eval()
         try:
@@ -143,29 +152,30 @@ class Replica:
             set_training(self.module, self.kept_in_eval)
 
     def own_part(self, tensor: Tensor) -> Tensor:
-        """What this rank holds of a weight, or of something that is shaped like one."""
+        """Return this rank's shard of a weight, or of a tensor that is shaped like one."""
         return tensor.detach()
 
     def norm(self, own_part: Tensor) -> float:
-        """Collective: that of the whole tensor."""
+        """Return the norm of a whole tensor from its shards. Every rank must call this."""
         return float(own_part.norm())
 
     def for_saving(self, state: Any) -> Any:
-        """Collective: whole tensors in rank 0's main memory. The others get only their shapes."""
+        """Gather whole tensors on rank 0's CPU. Every rank must call this; others get shapes."""
         return map_tensors(state, on_cpu if self.ranks.is_main else _shape_alone)
 
     def like(self, own: Tensor, value: Tensor) -> Tensor:
-        """A full value, laid out like `own`. Fused optimizers rely on equal strides."""
+        """Give a whole value the device, strides and sharding of `own`, as fused kernels need."""
         if (value.device, value.stride()) == (own.device, own.stride()):
             return value
         return torch.empty_like(own, dtype=value.dtype).copy_(value)
 
     def state_dict(self, replaced: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        """Return the model's state for a checkpoint, with some tensors `replaced`."""
         own = self.module.state_dict()
         return self.for_saving(with_versions({**own, **(replaced or {})}, versions_in(own)))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Collective, with what the main rank has announced."""
+        """Load weights. Every rank must call this, with what `broadcast_outline` gave it."""
         load_weights(self.module, state)
 
 
@@ -179,7 +189,7 @@ def _shape_alone(tensor: Tensor) -> Tensor:
 
 
 class Scope(nn.Module):
-    """What DDP and FSDP wrap. A task's whole pass runs inside it, on the user's own module."""
+    """What DDP and FSDP wrap. A task's forward and loss run inside it, on the user's own module."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -191,7 +201,7 @@ class Scope(nn.Module):
 
 class DistributedReplica(Replica):
     def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
-        self._first_pass = True  # of an update
+        self._is_first_micro_batch = True  # of an update
         self._scope = self._wrap(Scope(model), ranks)
         super().__init__(model, ranks, kept_in_eval)
 
@@ -202,7 +212,7 @@ class DistributedReplica(Replica):
         return self._scope(partial(compute_loss, *args))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(received(state, self.ranks))
+        super().load_state_dict(broadcast_tensors(state, self.ranks))
 
 
 class DataParallel(DistributedReplica):
@@ -212,13 +222,15 @@ class DataParallel(DistributedReplica):
         return nn.parallel.DistributedDataParallel(scope, find_unused_parameters=True)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        if self._first_pass:  # as DDP does with buffers
+        if self._is_first_micro_batch:  # as DDP does with buffers
             self.ranks.broadcast(weight.data for weight in self.moving_weights)
-        self._first_pass = now
+        self._is_first_micro_batch = now
         return nullcontext() if now else self._scope.no_sync()
 
 
 class ShardedOptimizer(DataParallel):
+    """DDP, with each rank holding a share of the optimizer's state (ZeRO)."""
+
     shards_optimizer = True
 
     def new_optimizer(

@@ -1,4 +1,4 @@
-"""Checks of the examples themselves."""
+"""Checks of the examples, and of whether the model gets all their inputs. Each yields findings."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,12 +22,14 @@ MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the 
 
 
 def _sample_ids(probe: Probe, split: str) -> Tensor:
+    """Return as many ids of a split as can be read within seconds."""
     examples = probe.data.splits[split]
     is_array = isinstance(unwrapped(examples), ArrayExamples) and not is_made_on_demand(examples)
     return probe.spread_ids(MOST_IN_MEMORY if is_array else MOST_FETCHED, split)
 
 
 def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterator[Finding]:
+    """Find an input or target that is not finite."""
     for role, value in (("input", batch.inputs), ("target", batch.targets)):
         for tensor in tensors_in(value):
             if tensor.shape[:1] == (len(batch),) and not all_finite(tensor):
@@ -42,12 +44,13 @@ def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterato
 
 
 def _copes(probe: Probe, batch: Batch) -> bool:
-    """Code may well take NaN for a gap, or infinity for a mask."""
+    """Return whether the loss is finite anyway. NaN or infinity may be meant as a mask."""
     with probe.sandbox(training=False):
         return all_finite(probe.mean_loss(batch))
 
 
 def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding]:
+    """Find a label that is out of range."""
     if not isinstance(probe.task, CrossEntropy) or probe.task.soft_axis is not None:
         return
     classes, labels = probe.data.spec.outputs or 0, batch.targets
@@ -61,6 +64,7 @@ def _labels_in_batch(probe: Probe, batch: Batch, split: str) -> Iterator[Finding
 
 
 def all_values(probe: Probe) -> Iterator[Finding]:
+    """Look for bad values and labels in a large sample of every split."""
     for split in probe.data.splits:
         for ids in _sample_ids(probe, split).split(256):
             batch = probe.fetch(ids, split)
@@ -71,7 +75,7 @@ def all_values(probe: Probe) -> Iterator[Finding]:
 
 
 def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
-    """A test set that the model can't take would otherwise fail when all training is done."""
+    """Find a held-out set that the model can't take, before it fails at the end of training."""
     for split in [name for name in probe.data.splits if name != "train"]:
         if (error := _error_in_evaluating(probe, split)) is None:
             continue
@@ -94,7 +98,7 @@ def _error_in_evaluating(probe: Probe, split: str) -> Exception | None:
 
 
 def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
-    """Each example's inputs as one row, before augmentation where that is truestep's."""
+    """Yield each example's inputs as one row, before any augmentation of truestep's."""
     examples = unwrapped(probe.data.splits[split])
     for example in _sample_ids(probe, split).tolist():
         if isinstance(examples, ArrayExamples):
@@ -107,6 +111,7 @@ def _raw_inputs(probe: Probe, split: str) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def splits_are_apart(probe: Probe) -> Iterator[Finding]:
+    """Find held-out examples that are also in the training set."""
     data = probe.data
     if data.spec.kind == "text" or data.splits.get("val") is data.splits["train"]:
         return
@@ -117,24 +122,25 @@ def splits_are_apart(probe: Probe) -> Iterator[Finding]:
         if len(values) < 50:
             values.update(inputs[:1000].tolist())
     for split in [name for name in data.splits if name != "train"]:
-        twins = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
+        matches = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
         if values and (
-            repeated := [(example, twin) for example, twin in twins if twin is not None]
+            repeated := [(example, match) for example, match in matches if match is not None]
         ):
             # Inputs of a few possible values repeat by chance.
-            is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(twins))
-            example, twin = repeated[0]
+            is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(matches))
+            example, match = repeated[0]
             name = "validation" if split == "val" else split
             yield Finding(
                 "fault" if is_leak else "warning",
                 data.locate(split, example),
-                f"{len(repeated):,} of {len(twins):,} {name} rows are also in the training set; "
-                f"this one equals {data.locate('train', twin)}.",
+                f"{len(repeated):,} of {len(matches):,} {name} rows are also in the training set; "
+                f"this one equals {data.locate('train', match)}.",
                 "Remove the duplicates, or keep related rows in one split with data.group.",
             )
 
 
 def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
+    """Find an input column that the target explains almost entirely."""
     batch = probe.data.splits["train"].fetch(probe.spread_ids(MOST_FETCHED), 0)
     inputs, targets = batch.inputs, batch.targets
     is_flat = isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.shape[1] > 1
@@ -161,6 +167,7 @@ def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
 
 
 def cautions_of_the_reader(probe: Probe) -> Iterator[Finding]:
+    """Pass on what the data source has noticed."""
     return (Finding("warning", *caution) for caution in probe.data.cautions)
 
 
@@ -175,7 +182,7 @@ class Unusable:
 
 
 def unused_inputs(probe: Probe) -> list[str]:
-    """The keys of a dict without which training and validation run all the same."""
+    """Return the keys of a dict batch without which training and validation run all the same."""
     inputs = probe.batch(2).inputs
     unused = list(inputs) if isinstance(inputs, dict) and len(inputs) > 1 else []
     for training in (True, False):
@@ -200,7 +207,7 @@ def _runs_without(probe: Probe, key: str) -> bool:
 
 
 def meant_argument(probe: Probe, key: str) -> str | None:
-    """An argument of the model's that stays empty, and whose name is nearly this key."""
+    """Return an unfilled argument of the model whose name is nearly this key."""
     inputs, parameters = probe.batch(1).inputs, forward_signature(probe.model).parameters
     empty = [name for name, p in parameters.items() if p.default is not p.empty]
     empty = [name for name in empty if name not in (*inputs, *TARGET_KEYS)]
@@ -210,7 +217,7 @@ def meant_argument(probe: Probe, key: str) -> str | None:
 
 
 def inputs_reach_the_model(probe: Probe) -> Iterator[Finding]:
-    """An unused key is harmless, unless the model has an argument that it was meant for."""
+    """Find an unused key that seems meant for an argument of the model."""
     for key in unused_inputs(probe):
         if argument := meant_argument(probe, key):
             evidence = f"The model never gets it, although its forward has an argument {argument}."

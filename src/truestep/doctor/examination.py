@@ -1,4 +1,4 @@
-"""The routine by which experienced people find out why training is broken, in its order."""
+"""`truestep doctor`: all checks, in the order in which one would look for a fault."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +29,8 @@ from truestep.utils.tensors import tensors_in
 
 @dataclass
 class Stage:
+    """A claim about the run, with the checks that could refute it."""
+
     claim: str
     checks: list[Iterator[Finding]]  # generators, so a check runs only when it is read
     needs: Sequence["Stage"] = ()  # earlier stages, after whose failure this one means nothing
@@ -38,7 +40,7 @@ class Stage:
 def examine(
     load_data: Callable[[], object], new_probe: Callable[[], Probe], new_trainer: NewTrainer
 ) -> Iterator[tuple[str, list[Finding] | None]]:
-    """Each stage's claim with its findings; None where an earlier fault makes it meaningless."""
+    """Yield each stage's claim and findings; None where an earlier fault makes it meaningless."""
     place, claim = "the data", "A batch loads"
     try:
         load_data()
@@ -92,7 +94,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
         Stage(
             "The loss and the metrics suit any layout",
             [
-                task_checks.passes_stand_alone(probe),
+                task_checks.micro_batches_stand_alone(probe),
                 loss_checks.loss_adds_up(probe),
                 loss_checks.metrics_are_means(probe),
                 model_checks.batch_norm_has_a_batch(probe),
@@ -156,6 +158,7 @@ def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[
 
 
 def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:
+    """Run checks in turn, until one has a fatal finding."""
     findings: list[Finding] = []
     for check in checks:
         try:
@@ -168,7 +171,7 @@ def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:
 
 
 def finding_from(error: Exception, place: str, context: str = "") -> Finding:
-    """A mistake's message holds its fix. An exception in the user's code keeps its traceback."""
+    """Turn an exception into a finding. One from the user's code keeps its traceback."""
     notes = getattr(error, "__notes__", [])
     place = next((note for note in notes if note.endswith("of the dataset")), place)
     if isinstance(error, UsageError):
@@ -219,7 +222,7 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
 
 
 def validation_runs(probe: Probe) -> Iterator[Finding]:
-    """A score may need the whole split, as a vote of twenty neighbours does."""
+    """Try a user's collect and score on the whole split, which a vote of neighbours may need."""
     if "score" in user_hooks(probe.task) and "val" in probe.data.splits:
         try:
             validation_metrics(probe, probe.batches(len(probe.data.splits["val"]), "val"))

@@ -14,6 +14,8 @@ Severity = Literal["untested", "warning", "fault", "fatal"]
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that a check found: where it is, what shows it, and how to fix it."""
+
     severity: Severity
     place: str
     evidence: str
@@ -25,7 +27,7 @@ class Finding:
 
 
 def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
-    """A check tries what training never does, so code that trains may well fail in it."""
+    """Report a check that raises as untested: it tries things that training never does."""
     try:
         yield from check
     except UsageError:

@@ -25,6 +25,7 @@ REENTRANT = (
 
 
 def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
+    """Find trainable parameters that get no gradient, and backward passes that can't work."""
     trainable = {n: p for n, p in probe.model.named_parameters() if p.requires_grad}
     with probe.sandbox(training=True):
         called: set[str] = set()
@@ -91,6 +92,7 @@ def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
 
 
 def _growing_sample(probe: Probe) -> Iterator[Batch]:
+    """Yield small batches from all over the training split, each with other examples."""
     size = min(PROBE_SIZE, probe.setup.largest_micro_batch)
     ids = probe.spread_ids(MOST_PASSES * size)
     passes = math.ceil(len(ids) / size)
@@ -99,7 +101,7 @@ def _growing_sample(probe: Probe) -> Iterator[Batch]:
 
 
 def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:
-    """Watch the version of each tensor that autograd saves, and see in which module one moves."""
+    """Find the module that overwrites a tensor that autograd has saved."""
     saved: list[tuple[Tensor, int, str]] = []
     culprits: list[tuple[str, str]] = []
 
@@ -132,7 +134,7 @@ def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:
 
 
 def refuse_unsound_recomputation(probe: Probe) -> None:
-    """Activation checkpointing runs a block twice, which one that keeps state may not bear."""
+    """Raise if activation checkpointing changes the gradients, as a block with a cache does."""
 
     def gradients(*, recomputed: bool) -> list[Tensor]:
         with probe.sandbox(training=True), ExitStack() as undo:

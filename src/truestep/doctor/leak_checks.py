@@ -22,7 +22,7 @@ FEWEST_LABELS = 8  # to tell a relation from chance
 
 
 def tokens_of(batch: Batch) -> Tensor | None:
-    """The first input, if that is a row of token ids for each example."""
+    """Return the first input, if that is a row of token ids for each example."""
     tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else None
     tokens = next(tensors_in(batch.inputs if tokens is None else tokens), None)
     if tokens is None or tokens.is_floating_point() or tokens.is_complex() or tokens.ndim != 2:
@@ -31,7 +31,7 @@ def tokens_of(batch: Batch) -> Tensor | None:
 
 
 def label_shift(batch: Batch, ignore_index: int = -1) -> int | None:
-    """1 if the labels that count are the next tokens, 0 if they are the tokens themselves."""
+    """Return 1 if the labels are the next tokens, 0 if they are the tokens, and else None."""
     tokens, labels = tokens_of(batch), batch.targets
     if tokens is None or not isinstance(labels, Tensor) or labels.shape != tokens.shape:
         return None
@@ -44,12 +44,13 @@ def label_shift(batch: Batch, ignore_index: int = -1) -> int | None:
 
 
 def _sample(probe: Probe, split: str = "train") -> tuple[Batch, int | None]:
+    """Return a typical batch, and the shift of its labels."""
     batch = probe.fetch(probe.spread_ids(TYPICAL_SIZE, split), split)
     return batch, label_shift(batch, getattr(probe.task, "ignore_index", -1))
 
 
 def refuse_copying(probe: Probe) -> None:
-    """Labels are shifted by the data or by the model, and never by both or by neither."""
+    """Raise if labels are shifted both by the data and by the model, or by neither."""
     task = probe.task
     if tokens_of(probe.batch(2)) is None:
         return
@@ -73,7 +74,7 @@ def refuse_copying(probe: Probe) -> None:
 
 
 def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
-    """Class labels among the inputs. A first input that is its own target is an autoencoder's."""
+    """Find labels among the inputs. A first input that is its own target is an autoencoder's."""
     if not isinstance(probe.task, CrossEntropy | LossFunction):
         return
     batch, shift = _sample(probe)
@@ -96,19 +97,21 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
             yield Finding("fault", f"the input {name}", evidence, fix)
 
 
-def _with(batch: Batch, old: Tensor, new: Tensor) -> Batch:
+def _with_input(batch: Batch, old: Tensor, new: Tensor) -> Batch:
+    """Return the batch with one input tensor replaced."""
     return replace(batch, inputs=map_tensors(batch.inputs, lambda t: new if t is old else t))
 
 
 def _matters(probe: Probe, batch: Batch, tensor: Tensor) -> bool:
+    """Return whether the outputs depend on this input tensor."""
     with probe.sandbox(training=False):
-        changed = _with(batch, tensor, tensor.flatten().roll(1).view_as(tensor))
+        changed = _with_input(batch, tensor, tensor.flatten().roll(1).view_as(tensor))
         first, second = (main_output(probe.outputs(one)) for one in (batch, changed))
     return not first.equal(second)
 
 
 def _is_causal_with_context(probe: Probe) -> bool:
-    """Unlike an autoencoder, whose outputs depend on later tokens too, or on their own alone."""
+    """Return whether outputs depend on earlier tokens and not on later ones."""
     batch = probe.batch(2)
     tokens = tokens_of(batch)
     assert tokens is not None
@@ -118,7 +121,7 @@ def _is_causal_with_context(probe: Probe) -> bool:
     late = torch.cat([tokens[:, :half], others[:, half:]], 1)
     with probe.sandbox(training=False):
         probe.shake_weights()
-        variants = [_with(batch, tokens, ids) for ids in (tokens, early, late)]
+        variants = [_with_input(batch, tokens, ids) for ids in (tokens, early, late)]
         outputs = [main_output(probe.outputs(variant)) for variant in variants]
     if outputs[0].shape[:2] != tokens.shape:
         outputs = [output.transpose(1, 2) for output in outputs]
@@ -127,7 +130,7 @@ def _is_causal_with_context(probe: Probe) -> bool:
 
 
 def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
-    """Of a trained language model. On shuffled tokens, none can beat their own entropy."""
+    """Find a trained language model that beats the entropy of random tokens, so it cheats."""
     split = "val" if "val" in probe.data.splits else "train"
     batch = probe.fetch(
         probe.spread_ids(min(TYPICAL_SIZE, probe.setup.largest_micro_batch), split), split
@@ -141,7 +144,7 @@ def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
     with probe.sandbox(training=False):
         pool = batch.targets[counted]
         drawn = pool[torch.randint(len(pool), (len(batch), tokens.shape[1] + shift))]
-        shuffled = _with(batch, tokens, drawn[:, : tokens.shape[1]].to(tokens.dtype))
+        shuffled = _with_input(batch, tokens, drawn[:, : tokens.shape[1]].to(tokens.dtype))
         shuffled.targets = drawn[:, shift:].where(counted, batch.targets)
         loss, real = probe.mean_loss(shuffled).item(), probe.mean_loss(batch).item()
     entropy = float(torch.special.entr(pool.unique(return_counts=True)[1] / len(pool)).sum())

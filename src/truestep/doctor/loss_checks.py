@@ -1,4 +1,4 @@
-"""Checks of how a model's outputs meet its loss."""
+"""Checks of a loss and its metrics: that they suit the outputs, and any split of a batch."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,8 +20,12 @@ from truestep.tasks.regression import Regression
 from truestep.utils.modules import has_children
 from truestep.utils.tensors import all_finite, magnitude, main_output, tensors_in
 
+MARGIN = 30  # over the usual rounding, before a difference is worth a warning
+DRAWS = 3  # of a loss that is random, or of weights under which a metric may happen to be 0
+
 
 def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
+    """Find labels or class weights that don't fit the number of logits."""
     if not isinstance(task := probe.task, CrossEntropy):
         return
     data, batch = probe.data, probe.batch()
@@ -47,6 +51,7 @@ def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
 
 
 def outputs_are_logits(probe: Probe) -> Iterator[Finding]:
+    """Find a softmax, sigmoid or ReLU before a cross-entropy."""
     # With a graph, as in training: without one, MPS refuses dropout in attention.
     with probe.sandbox(training=True):
         batch = probe.batch()
@@ -101,6 +106,7 @@ def _goes_into_cross_entropy(probe: Probe, batch: Batch) -> bool:
 
 
 def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
+    """Find a first loss that is not finite, or far above that of a blind guess."""
     with (
         probe.sandbox(training=True),
         tracing(probe.model, size_only) as trace,
@@ -140,12 +146,8 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
         )
 
 
-MARGIN = 30  # over the usual rounding, before a difference is worth a warning
-DRAWS = 3  # of a loss that is random, or of weights under which a metric may happen to be 0
-
-
 def loss_adds_up(probe: Probe) -> Iterator[Finding]:
-    """A batch's loss must be the sum of its parts', or micro-batches and ranks change it."""
+    """Find a loss that is not the sum of its examples' losses, and so depends on the layout."""
     task = probe.task
     is_standard = isinstance(task, CrossEntropy | Regression)
     if task.compares_examples:
@@ -153,7 +155,7 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     elif not is_standard or (probe.setup.splits_batches and has_own_collate(probe)):
         with probe.sandbox(training=False):
             probe.shake_weights()
-            # On one pass a loss may well depend on the padding: it is that of the whole batch.
+            # An unsplit batch has one padding, so its loss may well depend on that.
             pieces = cut_pieces(probe, same_padding=not probe.setup.splits_batches)
             findings: dict[str, Finding] = {}
             for then in map(probe.at, probe.moments):
@@ -195,15 +197,16 @@ def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Fi
 
 
 def _is_a_mean(whole: float, values: list[float], total: float, is_random: bool) -> bool:
+    """Return whether a batch's loss looks like a mean of its examples' losses."""
     slack = 1e-4 * abs(whole)
     is_among_them = min(values) - slack <= whole <= max(values) + slack
-    if is_random:  # then only a clear gap tells
+    if is_random:  # then only a clear difference tells
         return is_among_them and min(values) > 0 and whole < 0.3 * total
     return is_among_them
 
 
 def metrics_are_means(probe: Probe) -> Iterator[Finding]:
-    """One number for a batch is taken as the mean over its examples, which an F1 score is not."""
+    """Find a metric that gives one number for a batch but is no mean, such as an F1 score."""
     if probe.task.compares_examples:  # its batches are the same on any layout
         return
     with probe.sandbox(training=False):

@@ -34,10 +34,13 @@ from truestep.utils.tensors import (
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 LAYERS_WITH_UNITS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
+ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
+DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
 def one_device(probe: Probe) -> Iterator[Finding]:
-    """Parameters, buffers and batches are moved for the user. Plain attributes are not."""
+    """Find a tensor attribute on another device. Only parameters and buffers are moved."""
     for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
             strays = [t for t in tensors_in(value) if t.ndim and t.device.type != probe.device.type]
@@ -52,7 +55,7 @@ def one_device(probe: Probe) -> Iterator[Finding]:
 
 
 def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
-    """A list is also the usual way to keep a teacher out of a model, so only a gradient tells."""
+    """Find layers in a plain list that get gradients. One without may well be a teacher."""
     known, hidden = set(probe.model.parameters()), {}
     for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
@@ -88,6 +91,7 @@ def _parameters_in(value: Any) -> Iterator[nn.Parameter]:
 
 
 def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
+    """Find a BatchNorm that only ever gets one value per channel."""
     if probe.setup.largest_micro_batch > 1 or not batch_norms(probe.model):
         return
     with probe.sandbox(training=True), tracing(probe.model, Tensor.size) as trace:
@@ -103,7 +107,7 @@ def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
 
 
 def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
-    """Judged at the first layer with weights, since a model may standardise for itself."""
+    """Find inputs far from unit scale at the first layer with weights, or huge targets."""
     with probe.sandbox(training=True), tracing(probe.model, size_only) as trace:
         batch = probe.batch()
         probe.outputs(batch)
@@ -125,7 +129,7 @@ def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
 
 
 def units_are_alive(probe: Probe) -> Iterator[Finding]:
-    """A unit is dead if it hands the next layer zero for every example."""
+    """Find a layer most of whose units give zero for every example."""
     alive: dict[str, Tensor] = {}
     feeders: dict[str, str | None] = {}
     with probe.sandbox(training=True):
@@ -155,13 +159,8 @@ def units_are_alive(probe: Probe) -> Iterator[Finding]:
 
 
 def modules_of(names: list[str]) -> str:
-    """The modules that hold the named parameters, listed for a message."""
+    """List the modules that hold the named parameters, for a message."""
     return listed(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)), 6)
-
-
-Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
-ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
-DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
 def _traced_calls(probe: Probe, batch: Batch, seed: int = 0) -> list[Call]:
@@ -172,6 +171,7 @@ def _traced_calls(probe: Probe, batch: Batch, seed: int = 0) -> list[Call]:
 
 
 def _differ(a: Any, b: Any, part: Part) -> bool:
+    """Return whether the chosen part of any two corresponding tensors differs beyond rounding."""
     for first, second in zip(tensors_in(a), tensors_in(b), strict=False):
         ours, theirs = part(first), part(second)
         if ours is not None and theirs is not None and ours.numel() and ours.shape == theirs.shape:
@@ -182,7 +182,7 @@ def _differ(a: Any, b: Any, part: Part) -> bool:
 
 
 def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> str | None:
-    """The innermost module that made different outputs of equal inputs, if the model's differ."""
+    """Name the innermost module that made different outputs of equal inputs."""
     if not first or not _differ(first[-1].outputs, second[-1].outputs, part):
         return None
     for a, b in zip(first, second, strict=False):
@@ -192,6 +192,7 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
+    """Find a model that changes its state, draws dropout or keeps a graph in evaluation."""
     with probe.sandbox(training=False), closing(probe.state()) as state:
         own = probe.model.state_dict()
         batch, before = probe.batch(), state.copy_of(own)
@@ -202,7 +203,7 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
         with tracing(probe.model, _has_graph) as graphs:
             probe.outputs(batch)
     # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
-    is_built_in = isinstance(probe.task, CrossEntropy | Regression)
+    is_standard = isinstance(probe.task, CrossEntropy | Regression)
     drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
     place = _source_of_difference(passes[0], passes[1], lambda tensor: tensor)
     tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
@@ -219,10 +220,10 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         fix = "Update it only if self.training, and let eval() reach every module."
         yield Finding("fault", changed[0], evidence, fix)
-    elif place and (is_built_in or drops_out):
+    elif place and (is_standard or drops_out):
         evidence = "Two evaluations of one batch differ, and here first: it is random under eval()."
         yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
-    if is_built_in and graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
+    if is_standard and graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
         fix = "Remove torch.enable_grad from forward."
         yield Finding("fault", graphs.calls[-1].place, evidence, fix)
@@ -233,6 +234,7 @@ def _has_graph(tensor: Tensor) -> Tensor:
 
 
 def examples_are_independent(probe: Probe) -> Iterator[Finding]:
+    """Find a module in which one example's output depends on the others in its batch."""
     with probe.sandbox(training=False):
         batch = probe.batch(ODD_SIZE)
         size = len(batch)
@@ -261,7 +263,7 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
 
 
 def _randomise_zero_weights(probe: Probe) -> None:
-    """A layer that starts at zero would hide all that comes before it."""
+    """Fill weights that are all zero with noise, since they would hide all that comes before."""
     with torch.no_grad():
         for parameter in probe.changeable_weights():
             if not parameter.any():
@@ -269,6 +271,7 @@ def _randomise_zero_weights(probe: Probe) -> None:
 
 
 def no_look_ahead(probe: Probe) -> Iterator[Finding]:
+    """Find a module in which a language model's output depends on later tokens."""
     batch = probe.batch(2)  # all its activations are kept, twice
     tokens, task = tokens_of(batch), probe.task
     if tokens is None or tokens.shape[1] < 2:

@@ -20,7 +20,7 @@ from truestep.doctor.data_checks import (
 from truestep.doctor.findings import Finding, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
 from truestep.doctor.model_checks import modules_of
-from truestep.doctor.task_checks import passes_stand_alone
+from truestep.doctor.task_checks import micro_batches_stand_alone
 from truestep.engine.evaluation import finalise
 from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError, listed
@@ -40,7 +40,7 @@ CHEAP_CHECKS = (
     held_out_sets_fit,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
-    passes_stand_alone,
+    micro_batches_stand_alone,
     loss_checks.loss_adds_up,
     loss_checks.metrics_are_means,
     model_checks.inputs_are_scaled,
@@ -86,6 +86,7 @@ def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight
 
 
 def _try_validation(probe: Probe, monitor: str | None) -> None:
+    """Raise if validation can't work, or won't log the monitored metric."""
     try:
         names = validation_metrics(probe, [probe.batch()])
         if monitor and monitor not in names and "score" in user_hooks(probe.task):
@@ -126,7 +127,7 @@ def validation_metrics(probe: Probe, batches: Iterable[Batch]) -> list[str]:
 
 
 def warn_if_loss_is_too_good(probe: Probe) -> None:
-    """The one check that needs a trained model."""
+    """Run the one check that needs a trained model."""
     for finding in tolerantly(leak_checks.loss_is_not_too_good(probe)):
         if finding.severity != "untested":
             log.warning(str(finding))

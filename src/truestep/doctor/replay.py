@@ -38,6 +38,7 @@ def _not_finite(tensor: Tensor) -> Tensor:
 
 
 def _watch(tensor: Tensor) -> BadRows:
+    """Record which rows of a tensor, and later of its gradient, are not finite."""
     rows = BadRows(_not_finite(tensor))
     if tensor.requires_grad and not tensor.is_leaf:
         tensor.register_hook(lambda gradient: setattr(rows, "gradient", _not_finite(gradient)))
@@ -45,7 +46,7 @@ def _watch(tensor: Tensor) -> BadRows:
 
 
 def _first_bad(record: object, field: Literal["value", "gradient"]) -> Tensor | None:
-    """The rows of the first tensor in a trace's record that has a bad one."""
+    """Return the bad rows of the first tensor in a trace's record that has any."""
     if isinstance(record, BadRows):
         rows = getattr(record, field)
         return rows if rows is not None and rows.any() else None
@@ -57,7 +58,7 @@ def _first_bad(record: object, field: Literal["value", "gradient"]) -> Tensor | 
 
 
 def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
-    """Collective: all ranks replay, and the first that has something to tell is heard."""
+    """Describe a divergence, with its likely cause. Every rank must call this."""
     if not isinstance(failure, NotFinite):
         return str(failure)
     try:
@@ -118,6 +119,7 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
 
 
 def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
+    """Name the first module that made a value that is not finite."""
     for call, batch in calls:
         made_here = _first_bad(call.inputs, "value") is None or not all_finite(
             (batch.inputs, batch.targets)
@@ -129,7 +131,7 @@ def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | 
 
 
 def _first_bad_gradient(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
-    """In the innermost module that got a finite gradient and has a bad one inside it."""
+    """Name the innermost module that got a finite gradient and has a bad one inside it."""
     bad = {c.name for c, _ in calls if _first_bad((c.inputs, c.outputs), "gradient") is not None}
     sound = [(c, batch) for c, batch in calls if _first_bad(c.outputs, "gradient") is None]
     suspects = [(c, batch) for c, batch in sound if any(_is_in(name, c.name) for name in bad)]
@@ -146,6 +148,7 @@ def _is_in(name: str, outer: str) -> bool:
 
 
 def _for_examples(rows: Tensor | None, batch: Batch, locate: Locate) -> str:
+    """Name the examples of the bad rows, as the end of a sentence."""
     if rows is None or len(rows) != len(batch):
         return ""
     if rows.all() and len(batch) > 1:
@@ -156,7 +159,7 @@ def _for_examples(rows: Tensor | None, batch: Batch, locate: Locate) -> str:
 
 
 def _largest_gradient(trainer: Trainer) -> str:
-    """For when only a weight's own gradient went bad, or only the norm of them all."""
+    """Name the weight with the largest gradient, where no activation's gradient is bad."""
     sizes = {}
     for name, weight in trainer.model.trainable.items():
         if weight.grad is not None:
@@ -166,6 +169,7 @@ def _largest_gradient(trainer: Trainer) -> str:
 
 
 def _bad_data(batches: list[Batch], locate: Locate) -> str | None:
+    """Name an example with a huge or infinite value."""
     for batch in batches:
         for tensor in tensors_in((batch.inputs, batch.targets)):
             if tensor.is_floating_point() and tensor.shape[:1] == (len(batch),) and tensor.numel():

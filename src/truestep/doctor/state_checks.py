@@ -25,6 +25,7 @@ USE_GLOBAL_GENERATORS = (
 
 
 def data_is_repeatable(probe: Probe) -> Iterator[Finding]:
+    """Find a dataset or a collate function whose randomness no checkpoint or layout can repeat."""
     for split, examples in probe.data.splits.items():
         source = unwrapped(examples)
         if isinstance(source, DatasetExamples) and repeatable_digest(source) is None:
@@ -64,13 +65,14 @@ def _stateful(probe: Probe) -> dict[str, Any]:
 
 
 def refuse_unloadable_state(probe: Probe) -> None:
+    """Raise if the model or the task has state that `weights_only=True` can't load."""
     for name, part in _stateful(probe).items():
         state = part.state_dict()
         refuse_unloadable(with_versions(state, versions_in(state)), name)
 
 
 def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
-    """A resume in small: a few passes, and then the same from what a checkpoint would hold."""
+    """Imitate a resume: run a few forward passes, and the same from what a checkpoint holds."""
     ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
     with probe.sandbox(training=True), closing(probe.state()) as fresh:
@@ -117,7 +119,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
 
 
 def _telling_steps(total: int) -> list[int]:
-    """Those at which an `after_update` is likeliest to do something new."""
+    """Return the steps at which an `after_update` is likeliest to do something new."""
     round_ones = [digit * 10**power for power in range(7) for digit in (1, 2, 3, 5)]
     steps = {*range(1, 7), *round_ones, *(total // part for part in (1, 2, 3, 4, 10))}
     return sorted(step for step in steps if 0 < step <= total)
@@ -126,6 +128,7 @@ def _telling_steps(total: int) -> list[int]:
 def _unsaved(
     counters: list[str], changed: list[str], saved: dict[str, Any], is_unseeded: bool
 ) -> Finding:
+    """Describe the state that made the imitated resume differ."""
     if is_unseeded:
         evidence = "Equal passes differ, through an unseeded generator or state outside the two."
         return _resume_differs("the model or the task", evidence, USE_GLOBAL_GENERATORS)
@@ -144,6 +147,7 @@ def _is_counter(change: Kept) -> bool:
 
 
 def _losses(probe: Probe, batch: Batch, passes: int) -> list[float]:
+    """Run a batch several times, with `after_update` in between, and return its losses."""
     randomness.seed_all(0, probe.device)
     losses = []
     for step in range(1, passes + 1):

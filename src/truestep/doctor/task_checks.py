@@ -50,6 +50,7 @@ def refuse_helpers_named_like_hooks(probe: Probe) -> None:
 
 
 def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
+    """Find samples that fail, or that the report can't show."""
     if overrides(probe.task, "samples"):
         try:
             with probe.sandbox(training=False):
@@ -61,7 +62,7 @@ def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
 
 
 def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
-    """It needn't add up over examples, but with each example twice it should about double."""
+    """Find a loss that compares examples and is a mean: with each example twice, a sum doubles."""
     with probe.sandbox(training=False):
         probe.shake_weights()
         ids = probe.spread_ids(COMPARED)
@@ -78,8 +79,8 @@ def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
     yield from findings
 
 
-def passes_stand_alone(probe: Probe) -> Iterator[Finding]:
-    """What `forward` keeps in an attribute is, by the time it is read, that of the last pass."""
+def micro_batches_stand_alone(probe: Probe) -> Iterator[Finding]:
+    """Find a task that reads what `forward` kept in an attribute: the last micro-batch's."""
     if probe.task.compares_examples and probe.setup.splits_batches:
         yield from _joined_loss_is_the_whole(probe)
     if probe.setup.has_micro_batches and overrides(probe.task, "phases"):
@@ -87,27 +88,28 @@ def passes_stand_alone(probe: Probe) -> Iterator[Finding]:
 
 
 def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
-    def loss_in_passes(in_phase: Probe, size: int) -> float:
-        whole, outputs = _in_passes(in_phase, probe.spread_ids(5), size)
+    """Find a loss that differs when its outputs are joined from micro-batches."""
+
+    def joined_loss(in_phase: Probe, size: int) -> float:
+        whole, outputs = _joined_outputs(in_phase, probe.spread_ids(5), size)
         return float(summed(probe.task.loss(outputs, whole))[0])
 
     with probe.sandbox(training=False):
         probe.shake_weights()
         with WithoutNoise():
-            trials = [
-                [loss_in_passes(one, size) for size in (5, 5, 3)] for one in probe.each_phase()
-            ]
+            trials = [[joined_loss(one, size) for size in (5, 5, 3)] for one in probe.each_phase()]
     for once, again, joined in trials:
         if once == again and _differ(once, joined, probe):
             yield Finding(
                 "fatal",
                 place_of_loss(probe.at(Moment())),
-                f"It is {once:.5g} for five examples in one pass, but {joined:.5g} in two.",
-                "Return all that it needs from forward: an attribute holds only the last pass's.",
+                f"It is {once:.5g} for five examples, but {joined:.5g} in two micro-batches.",
+                "Return all that it needs from forward: an attribute keeps only its last call's.",
             )
 
 
 def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
+    """Find a phase whose loss depends on which batch the earlier phases saw."""
     ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
     own, other = (probe.fetch(part) for part in ids[: len(ids) // 2 * 2].view(-1, 2).T)
 
@@ -124,7 +126,7 @@ def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
                 "fatal",
                 f"the phase {moment.phase.name}",
                 "It uses what an earlier phase has kept, which is that of the last micro-batch.",
-                "Compute it again, or keep to one pass on each rank.",
+                "Compute it again, or keep to one micro-batch on each rank.",
             )
             return
 
@@ -134,8 +136,9 @@ def _differ(first: float, second: float, probe: Probe) -> bool:
 
 
 def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
+    """Return each term of the loss on these examples, divided by their weight."""
     if probe.setup.splits_batches:
-        whole, outputs = _in_passes(probe, ids, probe.setup.largest_micro_batch)
+        whole, outputs = _joined_outputs(probe, ids, probe.setup.largest_micro_batch)
     else:  # its outputs may have any shape
         outputs = probe.outputs(whole := probe.fetch(ids))
     loss, terms = summed(probe.task.loss(outputs, whole))
@@ -143,8 +146,8 @@ def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
     return {name: float(value) / weight for name, value in (terms.items() or [(None, loss)])}
 
 
-def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
-    """A batch, and its outputs as they are joined from passes of this size."""
+def _joined_outputs(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
+    """Return a batch, and its outputs as they are joined from micro-batches of this size."""
     whole = probe.fetch(ids)
     rows = [slice(start, start + size) for start in range(0, len(ids), size)]
     if probe.plan.collates_whole:
@@ -161,6 +164,7 @@ def _in_passes(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
 
 
 def refuse_unsplittable(probe: Probe) -> None:
+    """Raise if the model or the task can't work on parts of a batch, as the config needs."""
     is_synchronised = any(isinstance(m, nn.SyncBatchNorm) for m in probe.model.modules())
     if probe.setup.has_virtual_ranks and is_synchronised:
         raise UsageError(
@@ -170,13 +174,14 @@ def refuse_unsplittable(probe: Probe) -> None:
     if probe.task.compares_examples and probe.setup.splits_batches:
         with probe.sandbox(training=True):
             for in_phase in probe.each_phase():
-                _in_passes(in_phase, probe.spread_ids(5), 3)  # two sizes show what has rows
+                _joined_outputs(in_phase, probe.spread_ids(5), 3)  # two sizes show what has rows
 
 
 def refuse_under_fsdp(probe: Probe) -> None:
+    """Raise if the task or the model does what FSDP can't support."""
     if probe.task.compares_examples:
         raise UsageError(
-            "distributed=fsdp can't run a pass twice with an exchange between the two, "
+            "distributed=fsdp can't run a forward pass twice with a collective in between, "
             f"as compares_examples needs. {USE_ANOTHER}"
         )
     if probe.plan.moving_weights:
@@ -199,6 +204,7 @@ def refuse_under_fsdp(probe: Probe) -> None:
 
 
 def warn_unless_it_runs(probe: Probe) -> None:
+    """Warn if a model that is to be sharded fails on the CPU, where it is checked."""
     try:
         with probe.sandbox(training=False):
             probe.outputs(probe.batch(1))
@@ -211,7 +217,7 @@ def warn_unless_it_runs(probe: Probe) -> None:
 
 
 def try_after_update_on_shards(probe: Probe) -> None:
-    """Collective, once the model is sharded."""
+    """Raise if `after_update` fails on the sharded model. Every rank must call this."""
     if not overrides(probe.task, "after_update"):
         return
     with probe.sandbox(training=True), torch.no_grad():

@@ -1,4 +1,4 @@
-"""Checks that need a few real updates."""
+"""Checks that need real updates, and the learning-rate range test."""
 
 import math
 import time
@@ -31,9 +31,12 @@ NewTrainer = Callable[[], AbstractContextManager[Trainer]]
 UPDATES = 4  # enough for the gradient to get past layers that start at zero
 OVERFIT_UPDATES = 200
 LONGEST_TRAINING = 10  # seconds
+LOWEST, HIGHEST, RANGE_TEST_UPDATES = 1e-6, 100.0, 400
+SMOOTHING = 21  # updates in a centred mean, which unlike a running one doesn't lag
 
 
 def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
+    """Find gradients that are zero, vanish, explode or keep a layer's units identical."""
     with new_trainer() as trainer:
         history: list[dict[str, float]] = []
         with suppress(Diverged):
@@ -100,6 +103,7 @@ def _gradient_norms(trainer: Trainer, *, were_clipped: bool) -> dict[str, float]
 
 
 def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
+    """Find a rate at which one update changes the weights far too much or too little."""
     with new_trainer() as trainer, suppress(Diverged):
         before, rate = _flat_weights(trainer), trainer.schedule.lr
         trainer.update()
@@ -123,6 +127,7 @@ def _flat_weights(trainer: Trainer) -> Tensor:
 
 
 def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
+    """Find where two identical short runs first differ: in data, first weights or training."""
     stages = {
         "the data": "examples",
         "the model's constructor": "first weights",
@@ -156,7 +161,7 @@ def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
 
 
 def can_overfit(probe: Probe) -> Iterator[Finding]:
-    """Two examples, which even a linear model or a head on a frozen backbone can fit."""
+    """Find a model that can't fit two examples, which even a linear model can."""
     if overrides(probe.task, "phases"):
         yield Finding("untested", "the model", "Its phases have no one loss to bring down.", "")
         return
@@ -190,6 +195,7 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
 
 
 def _unlike_pair(probe: Probe) -> Tensor:
+    """Return the ids of two examples that are far apart in their inputs and targets."""
     ids = probe.spread_ids(64)
     batch = probe.data.splits["train"].fetch(ids, 0)
     inputs, targets = _as_rows(batch.inputs, ids), _as_rows(batch.targets, ids)
@@ -199,13 +205,13 @@ def _unlike_pair(probe: Probe) -> Tensor:
 
 
 def _as_rows(part: object, ids: Tensor) -> Tensor:
-    """Its first tensor with a row for each example; failing that, the examples' numbers."""
+    """Return the first tensor with a row for each example, or else the examples' ids."""
     rows = (t for t in tensors_in(part) if t.shape[:1] == ids.shape and not t.is_complex())
     return next(rows, ids).reshape(len(ids), -1).cpu().double().nan_to_num()
 
 
 def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Finding]:
-    """A language model that can read its targets learns to do so within a few updates."""
+    """Train a language model briefly. One that can read its targets soon learns to."""
     if label_shift(probe.batch()) is None:
         return
     with new_trainer() as trainer, suppress(Diverged):
@@ -218,7 +224,7 @@ def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Find
 
 
 def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
-    """Half of what the best answer gives that ignores the input, where that is known."""
+    """Return a loss that shows overfitting: half of the best for a model that ignores its input."""
     if (
         isinstance(probe.task, CrossEntropy)
         and batch.targets.numel() == 2
@@ -239,10 +245,6 @@ def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
     return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near
 
 
-LOWEST, HIGHEST, RANGE_TEST_UPDATES = 1e-6, 100.0, 400
-SMOOTHING = 21  # updates in a centred mean, which unlike a running one doesn't lag
-
-
 @dataclass
 class RangeTest:
     rates: list[float]
@@ -251,7 +253,7 @@ class RangeTest:
 
 
 def range_test(trainer: Trainer) -> RangeTest:
-    """`trainer` must have a constant schedule at a rate of 1."""
+    """Raise the rate with each update, and watch the loss. The trainer's own rate must be 1."""
     rates = np.geomspace(LOWEST, HIGHEST, RANGE_TEST_UPDATES + 1).tolist()
     trainer = replace(trainer, schedule=Schedule(LambdaLR(trainer.optimizer, rates.__getitem__)))
     losses: list[float] = []

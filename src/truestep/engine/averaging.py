@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights."""
+"""Weights that are evaluated in place of the trained ones: an EMA, or schedule-free ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from truestep.distributed.ranks import received
+from truestep.distributed.ranks import broadcast_tensors
 from truestep.distributed.replica import Replica
 from truestep.utils.tensors import map_tensors
 
 
 class Ema:
-    """It starts from the weights after the first update. Buffers are the trained model's."""
+    """An exponential moving average of the weights. Buffers are the trained model's."""
 
     def __init__(self, model: Replica, decay: float) -> None:
         self._model = model
@@ -30,7 +30,7 @@ class Ema:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the averaged weights."""
+        """Put the averaged weights in the model, and the trained ones back afterwards."""
         self._swap()
         try:
             yield
@@ -45,7 +45,7 @@ class Ema:
             average.copy_(kept)
 
     def state_dict(self) -> dict[str, Any]:
-        """A complete state dict of the model, so that it loads strictly."""
+        """Return a complete state dict of the model, so that it loads strictly."""
         averages = dict(zip(map(id, self._weights), self._averages, strict=True))
         # Tied weights stand under each of their names.
         named = self._model.module.named_parameters(remove_duplicate=False)
@@ -55,15 +55,19 @@ class Ema:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         model = self._model
         for index, (name, weight) in enumerate(model.trainable.items()):
-            self._averages[index] = model.like(weight, received(state[name], model.ranks))
+            self._averages[index] = model.like(weight, broadcast_tensors(state[name], model.ranks))
 
 
 def has_modes(kind: type[Optimizer]) -> bool:
+    """Return whether an optimizer has `train()` and `eval()`, as schedule-free ones do."""
     return all(callable(getattr(kind, name, None)) for name in ("train", "eval"))
 
 
 class ScheduleFree:
-    """Stands in for the model in a checkpoint, which so holds the weights of `eval()`."""
+    """Handles an optimizer whose `eval()` switches to other weights than it trains at.
+
+    It stands in for the model in a checkpoint, which therefore holds the weights of `eval()`.
+    """
 
     def __init__(self, model: Replica, optimizer: Any) -> None:
         self.module, self.ranks, self.iterate = model.module, model.ranks, Iterate(model)
@@ -72,7 +76,7 @@ class ScheduleFree:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the weights of `eval()`."""
+        """Put the weights of `eval()` in the model, and the trained ones back afterwards."""
         kept = {weight: weight.detach().clone() for weight in self._model.trainable.values()}
         self._optimizer.eval()
         try:
@@ -96,7 +100,7 @@ class ScheduleFree:
 
 
 class Iterate:
-    """The weights at which the next gradient is taken."""
+    """Saves the weights at which a schedule-free optimizer takes its next gradient."""
 
     def __init__(self, model: Replica) -> None:
         self._model = model
@@ -107,4 +111,4 @@ class Iterate:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self._model.trainable.items():
-            weight.copy_(received(state[name], self._model.ranks))
+            weight.copy_(broadcast_tensors(state[name], self._model.ranks))

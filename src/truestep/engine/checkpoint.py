@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.distributed.ranks import Ranks, announced, received
+from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
 from truestep.engine.history import History
 from truestep.errors import Diverged, Interrupted, Paused, UsageError, listed
 from truestep.storage.checkpoint_files import CheckpointFiles
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")
 # These are as large as the model, and take their tensors from a checkpoint one at a time.
 LARGE_PARTS = ("model", "optimizer", "ema", "iterate")
+MODEL_STATES = ("model_state_dict", "ema_state_dict")
 
 
 class Generators:
@@ -65,7 +66,7 @@ class TrainingState:
         self._ranks: Ranks = parts["model"].ranks
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective: every rank calls it, and the main one gets the values."""
+        """Return the checkpoint's state. Every rank must call this, and rank 0 gets the values."""
         states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
         if broken := self._ranks.from_main(self._ranks.is_main and self._first_broken(states)):
             raise Diverged(
@@ -82,6 +83,7 @@ class TrainingState:
         }
 
     def _first_broken(self, states: dict[str, Any]) -> str | None:
+        """Name the first weight or optimizer state that is not finite."""
         # Buffers may hold infinities, as attention masks do.
         buffers = dict(self._parts["model"].module.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
@@ -91,12 +93,14 @@ class TrainingState:
         return None
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
-        """Collective, with a checkpoint that the main rank has announced."""
-        fill_in(checkpoint, self._ranks, self._parts["model"].state_dict)
+        """Restore all parts. Every rank must call this, with what `broadcast_outline` gave it."""
+        restore_frozen_weights(checkpoint, self._ranks, self._parts["model"].state_dict)
         for name, part in self._parts.items():
             if f"{name}_state_dict" in checkpoint:
                 state = checkpoint[f"{name}_state_dict"]
-                part.load_state_dict(state if name in LARGE_PARTS else received(state, self._ranks))
+                part.load_state_dict(
+                    state if name in LARGE_PARTS else broadcast_tensors(state, self._ranks)
+                )
             elif name in ESSENTIAL_PARTS:
                 raise UsageError(
                     f"The checkpoint has no {name}_state_dict, so the run can't resume from it. "
@@ -138,7 +142,7 @@ class Checkpointer:
             raise Paused
 
     def is_due(self, step: int, total_steps: int) -> bool:
-        """Whether to save now. Raises Interrupted, on all ranks at once, if one wants to stop."""
+        """Return whether to save now. Raise Interrupted on all ranks if any wants to stop."""
         if step == total_steps:
             return False
         now = time.monotonic()
@@ -156,45 +160,49 @@ class Checkpointer:
     def save_last(self, state: TrainingState) -> None:
         checkpoint = self.metadata | state.state_dict()
         if self.files:
-            leave_out(checkpoint, self.rebuildable)
+            omit_frozen_weights(checkpoint, self.rebuildable)
             self.files.save_last(checkpoint, checkpoint["best_state_dict"]["step"])
             self.after_save()
 
     def save_best(self, state: TrainingState) -> None:
         checkpoint = self.metadata | state.state_dict()
         if self.files:
-            leave_out(checkpoint, self.rebuildable)
+            omit_frozen_weights(checkpoint, self.rebuildable)
             self.files.save_best(checkpoint)
 
 
 def _after(minutes: float | None) -> float:
+    """Return the clock's time after so many minutes, or infinity for None."""
     return math.inf if minutes is None else time.monotonic() + 60 * minutes
 
 
-STATES = ("model_state_dict", "ema_state_dict")
+def omit_frozen_weights(checkpoint: dict[str, Any], rebuildable: Mapping[str, str]) -> None:
+    """Make a checkpoint trainable-only: replace frozen weights by their digests.
 
-
-def leave_out(checkpoint: dict[str, Any], rebuildable: Mapping[str, str]) -> None:
-    """A frozen weight stays in if it has changed, as a teacher's does, or came from init_from."""
+    A frozen weight stays in if it has changed, as a teacher's does, or came from init_from.
+    """
     if unchanged := matching(checkpoint["model_state_dict"], rebuildable):
         checkpoint["left_out"] = {key: rebuildable[key] for key in unchanged}
-        for name in checkpoint.keys() & STATES:
+        for name in checkpoint.keys() & MODEL_STATES:
             kept = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
             checkpoint[name] = with_versions(kept, versions_in(checkpoint[name]))
 
 
-def fill_in(
+def restore_frozen_weights(
     checkpoint: dict[str, Any], ranks: Ranks, *sources: Callable[[], Mapping[str, Any]]
 ) -> None:
-    """Collective: complete it from the first of these state dicts that has each weight."""
+    """Complete a trainable-only checkpoint, from the first of these state dicts with each weight.
+
+    Every rank must call this.
+    """
     missing = checkpoint.pop("left_out", {})
     for source in sources:
         if not missing:
             return
         state = source()
-        found = announced(matching(state, missing) if ranks.is_main else {}, ranks)
+        found = broadcast_outline(matching(state, missing) if ranks.is_main else {}, ranks)
         missing = {key: digest for key, digest in missing.items() if key not in found}
-        for name in checkpoint.keys() & STATES:
+        for name in checkpoint.keys() & MODEL_STATES:
             checkpoint[name].update(found)
     if missing:
         raise UsageError(

@@ -8,6 +8,8 @@ RECENT_UPDATES, QUANTILE = 100, 0.2
 
 
 class FixedLimit:
+    """A constant limit, or none."""
+
     def __init__(self, limit: float | None) -> None:
         self._limit = limit
 
@@ -15,11 +17,11 @@ class FixedLimit:
         return self._limit
 
     def remember(self, phase: str | None, norm: float) -> None:
-        """It has no use for the past."""
+        """Do nothing: a fixed limit doesn't depend on earlier norms."""
 
 
 class AutoLimit:
-    """A quantile of a phase's recent norms. They are the global batch's, so ranks agree on it."""
+    """A quantile of a phase's recent norms. These are the global batch's, so all ranks agree."""
 
     def __init__(self) -> None:
         self._norms: dict[str, list[float]] = {}

@@ -1,4 +1,8 @@
-"""The outputs of all passes of all ranks, for a loss that compares examples."""
+"""Gradient caching (Gao et al., arXiv 2101.06983), for a loss that compares examples.
+
+All micro-batches run forward and drop their graphs. The loss of their joined outputs is
+differentiated once. Then each micro-batch runs again, to carry its part of that gradient back.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,15 +24,17 @@ from truestep.task import Batch, Task
 from truestep.utils import randomness
 from truestep.utils.tensors import at_least_float32, map_tensors, tensors_in
 
+REPLAY_TOLERANCE = 0.02  # far above the rounding of 16 bits, and far below another dropout mask
+Forward = Callable[[Batch], Any]
 NEEDS_ROWS = (
-    "With compares_examples, the outputs of several passes are joined. So they must be tensors "
-    "with a row for each example, or without a dimension and the same in all passes. Return two "
+    "With compares_examples, the outputs of micro-batches are joined. So they must be tensors "
+    "with a row for each example, or without a dimension and the same in all of them. Return two "
     "views as a tuple and a temperature with squeeze(), and pad to a fixed length."
 )
 
 
 class JoinedOutputs:
-    """Collective: the outputs that one pass over the whole global batch would give."""
+    """The outputs that one forward pass over the global batch would give. All ranks take part."""
 
     def __init__(self, local: LocalBatch, own_outputs: Sequence[Any], ranks: Ranks) -> None:
         own = [
@@ -38,11 +44,13 @@ class JoinedOutputs:
             )
             if not batch.is_dummy
         ]
-        passes = sorted(one for theirs in ranks.gather(own) for one in theirs)  # no two start alike
-        sizes, by_pass = [size for _, size, _ in passes], [tensors for *_, tensors in passes]
-        if len(set(map(len, by_pass))) > 1 or not by_pass[0]:
-            raise UsageError(f"The passes gave no tensors, or different numbers. {NEEDS_ROWS}")
-        columns = list(zip(*by_pass, strict=True))
+        parts = sorted(one for theirs in ranks.gather(own) for one in theirs)  # no two start alike
+        sizes, by_part = [size for _, size, _ in parts], [tensors for *_, tensors in parts]
+        if len(set(map(len, by_part))) > 1 or not by_part[0]:
+            raise UsageError(
+                f"The micro-batches gave no tensors, or different numbers. {NEEDS_ROWS}"
+            )
+        columns = list(zip(*by_part, strict=True))
         self._has_rows = [_has_rows(column, sizes) for column in columns]
         self._leaves = []
         for column, has_rows in zip(columns, self._has_rows, strict=True):
@@ -53,7 +61,7 @@ class JoinedOutputs:
         self.outputs = map_tensors(own_outputs[0], lambda _: next(remaining).clone())
 
     def surrogate(self, outputs: Any, rows: slice) -> Tensor:
-        """A number whose gradient, for this pass's outputs, is the one that the loss left."""
+        """Return a number whose gradient for these outputs is the one that the loss left."""
         total = []
         for tensor, leaf, has_rows in zip(
             tensors_in(outputs), self._leaves, self._has_rows, strict=True
@@ -63,7 +71,7 @@ class JoinedOutputs:
             is_real = rows.stop > rows.start
             if has_rows and is_real:
                 gradient = leaf.grad[rows]
-            elif is_real and rows.start == 0:  # what all passes share gets its gradient once
+            elif is_real and rows.start == 0:  # what all micro-batches share gets its gradient once
                 gradient = leaf.grad
             else:
                 gradient = torch.zeros_like(tensor)
@@ -72,13 +80,14 @@ class JoinedOutputs:
 
 
 def _to_send(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """Copy an output to the CPU, if other ranks need it."""
     if ranks.world_size == 1:
         return tensor
     return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
 
 
 def _has_rows(column: Sequence[Tensor], sizes: list[int]) -> bool:
-    """Else it is one value that all passes share, such as a temperature."""
+    """Return True for a row per example, and False for one shared value, such as a temperature."""
     shapes = [tensor.shape for tensor in column]
     if all(shape == (size, *shapes[0][1:]) for shape, size in zip(shapes, sizes, strict=True)):
         return True
@@ -86,20 +95,18 @@ def _has_rows(column: Sequence[Tensor], sizes: list[int]) -> bool:
     if may_be_shared and torch.stack(list(column)).allclose(column[0], equal_nan=True):
         return False
     seen = dict.fromkeys(f"{list(s)} for {n} examples" for s, n in zip(shapes, sizes, strict=True))
-    problem = "differs between the passes, with" if may_be_shared else "has"
+    problem = "differs between micro-batches, with" if may_be_shared else "has"
     raise UsageError(f"An output {problem} the shape {', '.join(list(seen)[:3])}. {NEEDS_ROWS}")
 
 
-REPLAY_TOLERANCE = 0.02  # far above the rounding of 16 bits, and far below another dropout mask
-
-
 def without_graph(outputs: Any) -> Any:
-    """Copies, since a view would keep all of its base alive."""
+    """Detach and copy the outputs. A view would keep all of its base alive."""
     return map_tensors(outputs, lambda t: t.detach().clone().requires_grad_(t.requires_grad))
 
 
-Forward = Callable[[Batch], Any]
-Differentiate = Callable[[list[Any]], JoinedOutputs]  # takes the outputs of this rank's passes
+Differentiate = Callable[
+    [list[Any]], JoinedOutputs
+]  # takes the outputs of this rank's micro-batches
 
 
 @dataclass
@@ -132,7 +139,7 @@ class GradientCache:
             self._in_two_rounds(local, forward, differentiate)
 
     def _shared_randomness(self, whole: Batch) -> AbstractContextManager[None]:
-        """Random numbers that the loss draws. One rank alone goes on with its own."""
+        """Give the loss the same random numbers on all ranks."""
         if self.model.ranks.world_size == 1 and not self.virtual_ranks.count:
             return nullcontext()
         seed = self.virtual_ranks.seed_of(whole.step, whole.phase, "the loss")
@@ -141,7 +148,7 @@ class GradientCache:
     def _in_one_round(
         self, local: LocalBatch, forward: Forward, differentiate: Differentiate
     ) -> None:
-        """This rank can keep its only graph."""
+        """Run a rank's only micro-batch once, since its graph can be kept."""
 
         def surrogate(batch: Batch) -> Tensor:
             outputs = forward(batch)
@@ -153,6 +160,7 @@ class GradientCache:
     def _in_two_rounds(
         self, local: LocalBatch, forward: Forward, differentiate: Differentiate
     ) -> None:
+        """Run each micro-batch for the loss, and again for the gradient."""
         self.model.share_buffers()  # as the second round will
         go_back = self._save_state()
         first = [without_graph(forward(batch)) for batch in self._micro_batches(local)]
@@ -186,6 +194,7 @@ class GradientCache:
             (self.model.run_training(surrogate) * self.model.ranks.world_size).backward()
 
     def _save_state(self) -> Callable[[], None]:
+        """Capture the generators and the running state, and return what restores them."""
         device = self.model.ranks.device
         generators, captured = randomness.capture(device), self.running.capture()
 
@@ -198,7 +207,7 @@ class GradientCache:
 
 @torch.no_grad()
 def _differences(first: Any, second: Any) -> list[Tensor]:
-    """For each float tensor, whether it differs by more than rounding."""
+    """Return, for each float tensor, whether it differs by more than rounding."""
     pairs = zip(tensors_in(first), tensors_in(second), strict=True)
     floats = [(a.float(), b.float()) for a, b in pairs if a.is_floating_point()]
     return [(a - b).norm() > REPLAY_TOLERANCE * a.norm() for a, b in floats]

@@ -1,4 +1,4 @@
-"""What a run remembers of its past: partial means, the best score, and an exploding loss."""
+"""What a run remembers: its metrics so far, its best score, an exploding loss, and its speed."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Outcome:
-    """Of a global batch, and the same on every rank."""
+    """The loss and the gradient's norm of a global batch. It is the same on every rank."""
 
     loss: float
     norm: float  # of the gradient, before clipping
@@ -67,6 +67,7 @@ class History(_FieldsAsState):
 
     @contextmanager
     def timing(self) -> Iterator[None]:
+        """Count the time inside as training time."""
         self._clock_started = time.perf_counter()
         try:
             yield
@@ -95,7 +96,7 @@ class History(_FieldsAsState):
     def close_step(
         self, epoch: int, scores: dict[str, float], with_training: bool
     ) -> dict[str, Any] | None:
-        """This step's line, if it has anything to say."""
+        """Mark the step as done, and return its line of metrics.jsonl if it has one."""
         self.step_is_open = False
         if not (scores or with_training):
             return None
@@ -104,6 +105,7 @@ class History(_FieldsAsState):
         return {"step": self.step, "epoch": epoch, **values, "time/seconds": round(self.seconds, 4)}
 
     def _take_means(self) -> dict[str, float]:
+        """Return the training metrics' means since the last line, and reset their sums."""
         means = {
             "train/loss": self.loss_sum / self.unlogged_updates,
             **{f"train/{name}": total / count for name, (total, count) in self.term_sums.items()},
@@ -139,7 +141,7 @@ class Best(_FieldsAsState):
         return self.patience is not None and self.evaluations_since >= self.patience
 
     def consider(self, scores: dict[str, float], step: int) -> bool:
-        """Whether these scores are the new best. A tie keeps the earlier one."""
+        """Record an evaluation, and return whether it is the new best. A tie keeps the old."""
         if self.monitor is None:
             return False
         refuse_unmeasured(self.monitor, list(scores))
@@ -160,6 +162,7 @@ class Best(_FieldsAsState):
 
 
 def refuse_unmeasured(monitor: str, names: list[str]) -> None:
+    """Raise if the monitored metric is not among those that the run logs."""
     if monitor not in names:
         raise UsageError(
             f"trainer.monitor={monitor} is not measured in this run.{did_you_mean(monitor, names)} "
@@ -198,6 +201,8 @@ class ExplosionGuard(_FieldsAsState):
 
 
 class Throughput:
+    """Measures how fast a run goes. No decision and no checkpoint depends on it."""
+
     def __init__(
         self, loader: Loader, device: torch.device, tokens_per_example: int | None
     ) -> None:
@@ -208,7 +213,7 @@ class Throughput:
         self._since = time.perf_counter(), self._loader.examples_done, self._loader.seconds_waited
 
     def take(self) -> dict[str, float]:
-        """The figures since the last time."""
+        """Return the speed and the peak memory since the last call."""
         began, examples, waited = self._since
         self.restart()
         seconds = max(self._since[0] - began, 1e-9)
@@ -224,7 +229,7 @@ class Throughput:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """Of the device's own memory where it keeps count, and else of this process."""
+    """Return the peak memory of the device if it keeps count, and else of this process."""
     if count := ask(device, "max_memory_allocated"):
         return count
     unit = 1 if sys.platform == "darwin" else 1024

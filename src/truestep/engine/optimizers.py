@@ -1,4 +1,4 @@
-"""The learning rate over a run."""
+"""What the loop needs of an optimizer: its schedule, a step with a closure, and its saved state."""
 
 import warnings
 from collections.abc import Callable, Collection
@@ -10,22 +10,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from truestep.distributed.ranks import received, sent_to_main
+from truestep.distributed.ranks import broadcast_tensors, gather_on_main
 from truestep.distributed.replica import Replica, on_cpu
 from truestep.engine.history import Outcome
 from truestep.errors import UsageError
 from truestep.utils.tensors import map_tensors
 
+# These follow from the config, the schedule and the device, never from a checkpoint.
+DERIVED_KEYS = frozenset(
+    {"params", "lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+    | {"lr_scale", "weight_decay", "fused", "foreach", "capturable"}
+)
+
 
 class Schedule:
-    """A PyTorch scheduler whose state is its step, so a resumed run may change length or peak."""
+    """Wraps a PyTorch scheduler. Only the step is saved, so a resume may change length or rate."""
 
     def __init__(self, scheduler: LRScheduler) -> None:
         self.scheduler = scheduler
 
     @property
     def lr(self) -> float:
-        """The rate of the next update, for parameters whose multiple of it is 1."""
+        """Return the rate of the next update, for parameters with an lr_scale of 1."""
         group = self.scheduler.optimizer.param_groups[0]
         return group["lr"] / group.get("lr_scale", 1.0)
 
@@ -33,9 +39,10 @@ class Schedule:
         self.scheduler.step()
 
     def after_evaluation(self, score: float) -> None:
-        """Only the plateau schedule listens."""
+        """Take note of the monitored score. Only the plateau schedule uses it."""
 
     def seek(self, step: int) -> None:
+        """Move the scheduler to this step."""
         self.scheduler.last_epoch = step - 1
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")  # about the call order
@@ -49,6 +56,8 @@ class Schedule:
 
 
 class ClosureUse(Enum):
+    """How an optimizer that computes the loss itself expects to be stepped."""
+
     FROM_THE_START = "its first call is at the weights as they are, as in LBFGS"
     AFTER_A_GRADIENT = "it moves the weights along the gradient that it finds, as SAM does"
     UNSUPPORTED = "it has SAM's first_step, but its own step fails"
@@ -57,7 +66,7 @@ class ClosureUse(Enum):
 def step_with_closure(
     optimizer: Optimizer, use: ClosureUse, compute_gradient: Callable[[], Outcome]
 ) -> Outcome:
-    """Returns the outcome of the step's first gradient."""
+    """Step an optimizer that calls for gradients itself. Return the outcome of the first one."""
     outcomes = [compute_gradient()] if use is ClosureUse.AFTER_A_GRADIENT else []
 
     def closure() -> torch.Tensor:
@@ -71,15 +80,8 @@ def step_with_closure(
     return outcomes[0]
 
 
-# These follow from the config, the schedule and the device, never from a checkpoint.
-DERIVED_KEYS = frozenset(
-    {"params", "lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
-    | {"lr_scale", "weight_decay", "fused", "foreach", "capturable"}
-)
-
-
 class NamedOptimizerState:
-    """One format of optimizer state, however it is sharded in this run."""
+    """Saves optimizer state by parameter name, in one format however this run shards it."""
 
     def __init__(self, optimizer: Optimizer, model: Replica, configured: Collection[str]) -> None:
         self._optimizer = optimizer
@@ -106,7 +108,7 @@ class NamedOptimizerState:
         by_index = own.pop("state")
         state = {name: by_index.pop(i) for i, name in enumerate(names) if i in by_index}
         if is_a_share:
-            shards = sent_to_main(state, self._model.ranks)
+            shards = gather_on_main(state, self._model.ranks)
             state = {name: value for shard in shards for name, value in shard.items()}
         groups = [
             {**group, "params": [self._names[parameter] for parameter in group["params"]]}
@@ -124,16 +126,16 @@ class NamedOptimizerState:
         return {"state": state, "param_groups": groups} | {k: v for k, v in further.items() if v}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Collective, with what the main rank has announced."""
+        """Restore the state. Every rank must call this, with what `broadcast_outline` gave it."""
         own = {self._names[p]: (index, p) for index, p in enumerate(_parameters_of(self._local))}
         state = {}
         for name in saved["state"]:
-            values = received(saved["state"][name], self._model.ranks)
+            values = broadcast_tensors(saved["state"][name], self._model.ranks)
             if name in own:
                 index, parameter = own[name]
                 state[index] = self._laid_out(parameter, values)
         inners = saved.get("inner", {})
-        saved = received(saved | {"state": {}, "inner": {}}, self._model.ranks)
+        saved = broadcast_tensors(saved | {"state": {}, "inner": {}}, self._model.ranks)
         whole = self._local.state_dict() | saved.get("own_entries", {})
         whole["state"] = dict(sorted(state.items())) | saved.get("shared_state", {})
         # Some optimizers keep running values in their groups.
@@ -145,6 +147,7 @@ class NamedOptimizerState:
             self._inner[name].load_state_dict(inner)
 
     def _laid_out(self, parameter: nn.Parameter, values: dict[str, Any]) -> dict[str, Any]:
+        """Give a parameter's state the parameter's own device, strides and sharding."""
         laid_out = dict(values)
         for key, value in values.items():
             if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
@@ -157,7 +160,7 @@ def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def _load_in_place(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """PyTorch makes new groups and state, which would part a wrapper from the optimizer inside."""
+    """Load state without replacing the groups, which a wrapper shares with its inner optimizer."""
     state, groups = optimizer.state, optimizer.param_groups
     optimizer.load_state_dict(saved)
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):

@@ -1,4 +1,4 @@
-"""An update in several phases, each of which steps its own parameters."""
+"""The hooks of a task that shape an update: its `phases` and its `after_update`."""
 
 import logging
 import math
@@ -20,12 +20,14 @@ from truestep.utils.tensors import precise_sum
 
 @dataclass(frozen=True, eq=False)
 class Phase:
+    """One optimizer step of an update, with the weights that it trains and the others."""
+
     name: str | None = None  # None for the only one of a task without phases
     weights: Sequence[Tensor] = ()
     others: Sequence[Tensor] = ()
 
     def drop_other_gradients(self) -> None:
-        """An optimizer leaves alone what has no gradient, and so does clipping."""
+        """Keep the optimizer and the clipping away from the weights of other phases."""
         for weight in self.others:
             weight.grad = None
 
@@ -34,6 +36,8 @@ SOLE_PHASE = Phase()
 
 
 class Phases:
+    """Turns a task's parameter patterns into phases, and combines their outcomes."""
+
     def __init__(self, task: Task, model: nn.Module) -> None:
         self._of_step = task.phases if overrides(task, "phases") else None
         self._named = dict(model.named_parameters(remove_duplicate=False))
@@ -43,6 +47,7 @@ class Phases:
         self.outcomes: dict[Tensor, Outcome] = {}  # per weight, of the last phase that stepped it
 
     def at(self, step: int) -> list[Phase]:
+        """Return the phases of the update that follows `step` updates."""
         if self._of_step is None:
             return [SOLE_PHASE]
         given = self._of_step(step)
@@ -75,11 +80,12 @@ class Phases:
         return Phase(name, weights, [weight for weight in self._trainable if weight not in chosen])
 
     def remember(self, phase: Phase, outcome: Outcome) -> None:
+        """Keep a phase's gradients and outcome for observers, since the next phase clears them."""
         for weight in phase.weights:
             self._gradients[weight], self.outcomes[weight] = weight.grad, outcome
 
     def conclude(self, phases: list[Phase], outcomes: list[Outcome]) -> Outcome:
-        """The whole update's outcome. The model gets all its gradients back, for observers."""
+        """Return the whole update's outcome, and give the model all its gradients back."""
         if self._of_step is None:
             return outcomes[0]
         for weight, gradient in self._gradients.items():
@@ -107,6 +113,8 @@ log = logging.getLogger(__name__)
 
 
 class AfterUpdate:
+    """Calls a task's `after_update`, and keeps the weights equal on all ranks."""
+
     def __init__(self, task: Task, model: Replica, seed: int) -> None:
         self._task, self._model, self._seed = task, model, seed
         self._has_warned = False
@@ -121,7 +129,10 @@ class AfterUpdate:
             self._share_what_differs()
 
     def _share_what_differs(self) -> None:
-        """It may have used this rank's own examples, as in restarting a codebook's dead entries."""
+        """Give all ranks rank 0's version of any weight or buffer that the hook left different.
+
+        It may have used this rank's own examples, as in restarting a codebook's dead entries.
+        """
         ranks, module = self._model.ranks, self._model.module
         named = [*module.named_parameters(), *module.named_buffers()]
         tensors = {name: tensor for name, tensor in named if not tensor.is_complex()}

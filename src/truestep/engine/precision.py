@@ -29,7 +29,7 @@ class PrecisionConfig(Option):
 
 
 def fastest_format(device: torch.device) -> str:
-    """Of those that the device computes natively."""
+    """Return the fastest float format that the device computes natively."""
     if has_bf16(device):
         return "bf16"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):
@@ -39,7 +39,7 @@ def fastest_format(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Elsewhere it is emulated, and many times slower than fp32."""
+    """Return whether the device has bf16 in hardware. Emulated, it is much slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and _cpu_has_bf16()
@@ -51,6 +51,8 @@ def _cpu_has_bf16() -> bool:
 
 
 class Precision:
+    """The float format of training. With fp16, it also scales the loss."""
+
     def __init__(
         self, name: str = "fp32", device: torch.device = CPU, initial_scale: float = 2.0**16
     ) -> None:
@@ -72,7 +74,7 @@ class Precision:
             self._scaler.unscale_(optimizer)
 
     def lower_scale(self) -> bool:
-        """After a gradient that is not finite: whether a try at a lower scale is left."""
+        """Lower the scale after an overflow. Return False if it can't go any lower."""
         if not self._scaler or (scale := self._scaler.get_scale()) <= LOWEST_SCALE:
             return False
         self._scaler.update()
@@ -82,6 +84,7 @@ class Precision:
         return True
 
     def accept_scale(self) -> None:
+        """Tell the scaler that this update was finite, so that it may grow the scale."""
         if self._scaler:
             self._scaler.update()
 

@@ -1,4 +1,7 @@
-"""What a forward pass may change besides the generators: buffers, and a task's own state."""
+"""What a forward pass changes besides gradients: buffers, a task's state and the generators.
+
+`Rewind` puts those back to redo an update, and `VirtualRanks` gives each part of a batch its own.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -26,6 +29,8 @@ class Captured:
 
 
 class RunningState:
+    """The buffers, moving weights and task state that a forward pass may change."""
+
     def __init__(self, model: Replica, task: Task) -> None:
         self._weights = model.moving_weights
         modules = [
@@ -65,7 +70,7 @@ class RunningState:
             self._task.load_state_dict(copy.deepcopy(captured.of_task))
 
     def share(self, ranks: Ranks) -> None:
-        """Collective: all ranks take the main one's."""
+        """Give all ranks rank 0's state. Every rank must call this."""
         if ranks.world_size == 1:
             return
         ranks.broadcast([buffer for owner in self._owners for buffer in owner.buffers(False)])
@@ -76,7 +81,7 @@ class RunningState:
 
 
 class Rewind:
-    """Keeps what a forward pass changes: torch's generators and, if it is given, running state."""
+    """Goes back to the start of an update: torch's generators and, if given, the running state."""
 
     def __init__(self, device: torch.device, running: RunningState | None) -> None:
         self._device, self._running = device, running
@@ -98,9 +103,10 @@ class Rewind:
 
 
 class VirtualRanks:
-    """Each part has generators of its own, and starts from the same running state.
+    """Runs the fixed parts of a global batch as if each had a rank to itself.
 
-    What the first part makes of that state is kept, as DistributedDataParallel keeps rank 0's.
+    Each part has generators of its own, and starts from the same running state. What the first part
+    makes of that state is kept, as DistributedDataParallel keeps rank 0's.
     """
 
     def __init__(self, loader: Loader, ranks: Ranks, running: RunningState | None = None) -> None:
@@ -108,7 +114,7 @@ class VirtualRanks:
         self._ranks, self._running = ranks, running
 
     def micro_batches(self, local: LocalBatch, number: int) -> Iterable[Batch]:
-        """Its micro-batches, each when all is set for it. `number` counts the global batches."""
+        """Yield the micro-batches, each with its part's state in place. `number` counts batches."""
         return self._by_parts(local, number) if self.count else local.micro_batches
 
     def _by_parts(self, local: LocalBatch, number: int) -> Iterator[Batch]:

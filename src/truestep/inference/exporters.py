@@ -1,4 +1,4 @@
-"""Exporting a model to a file that runs without truestep, and checking that file."""
+"""Exporting a model as a file, or a Hugging Face folder, and checking that it loads again."""
 
 import io
 import logging
@@ -26,17 +26,18 @@ from truestep.utils.tensors import are_equal, main_output
 
 Inputs = tuple[Tensor, ...]
 Loaded = Callable[..., Tensor]  # the model as it was read back from its file
+SIDECAR = "truestep.json"
 TRACED_AT, CHECKED_AT = 2, (1, 3, 8)  # torch.export would fix a dimension of size 1
 TOLERANCE = 1e-4  # relative to the largest output
 
 
 class PositionalModel(nn.Module):
-    """Tensors in, by position, and the one tensor of predictions out."""
+    """Wraps a model so that it takes tensors by position, and returns one tensor."""
 
     def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
         self.model = trained.model
-        self._call, self._in_time = trained.task.forward, trained.in_time
+        self._call, self._at_saved_step = trained.task.forward, trained.at_saved_step
         self._keywords = [entry["keyword"] for entry in trained.spec.inputs]
         self._inputs_as = trained.plan.inputs_as
 
@@ -45,11 +46,13 @@ class PositionalModel(nn.Module):
         if all(self._keywords):
             inputs = dict(zip(self._keywords, tensors, strict=True))
         inputs = as_arguments(inputs, self._inputs_as)
-        return main_output(self._call(self.model, self._in_time(Batch(inputs, None, tensors[0]))))
+        return main_output(
+            self._call(self.model, self._at_saved_step(Batch(inputs, None, tensors[0])))
+        )
 
 
 def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:
-    """Returns the largest difference from the eager model. A file that differs is not kept."""
+    """Write the model if it matches the eager one, and return their largest difference."""
     if file_format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("--format onnx", "onnx")
     eager = PositionalModel(trained).eval()
@@ -102,6 +105,7 @@ def _difference(ours: Tensor, theirs: Tensor) -> float:
 
 
 def _example(trained: TrainedModel, size: int) -> Inputs:
+    """Make up a batch of inputs of this size."""
     generator, tensors = new_generator("export", size), []
     for entry in trained.spec.inputs:
         shape, dtype = (size, *entry["shape"]), getattr(torch, entry["dtype"])
@@ -114,6 +118,7 @@ def _example(trained: TrainedModel, size: int) -> Inputs:
 
 
 def _program(eager: PositionalModel, trained: TrainedModel) -> torch.export.ExportedProgram:
+    """Export with a free batch size."""
     example, batch = _example(trained, TRACED_AT), Dim("batch")
     # Whole numbers with a second dimension are sequences, whose length stays free where it can.
     free = [
@@ -165,7 +170,7 @@ WRITERS = {"pt2": _write_pt2, "torchscript": _write_torchscript, "onnx": _write_
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn of deprecations and of absent packages, and print graphs on failure."""
+    """Silence the exporters, which warn of deprecations and print graphs on failure."""
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
@@ -175,13 +180,10 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-SIDECAR = "truestep.json"
-
-
 def export_pretrained(
     trained: TrainedModel, folder: Path, construct: Callable[[], nn.Module]
 ) -> str:
-    """Returns the call that loads it. A folder that doesn't give the same weights is not kept."""
+    """Write a Hugging Face folder, check its weights, and return the call that loads it."""
     is_ours = (folder / SIDECAR).is_file()
     if folder.exists() and not (folder.is_dir() and (is_ours or not any(folder.iterdir()))):
         raise UsageError(f"--format hf writes a folder, but {folder} exists. Name a new one.")
@@ -212,7 +214,7 @@ def export_pretrained(
 
 
 def _path_of_pretrained(model: nn.Module) -> str:
-    """The model itself, or the part of a thin wrapper that holds all its weights."""
+    """Name the module that has `save_pretrained` and all weights: the model, or a part of it."""
     count = len(list(model.parameters()))
     parts = {n: part for n, part in model.named_modules() if hasattr(part, "save_pretrained")}
     if not parts:
@@ -230,6 +232,7 @@ def _path_of_pretrained(model: nn.Module) -> str:
 
 
 def _with_adapters(fresh: Any, folder: Path) -> nn.Module:
+    """Load the exported adapters into a fresh peft model."""
     from peft import load_peft_weights, set_peft_model_state_dict
 
     for name in fresh.peft_config:
@@ -256,7 +259,7 @@ def _refuse_differences(model: nn.Module, loaded: nn.Module, is_adapter: bool) -
 
 
 def _move_into(draft: Path, folder: Path) -> None:
-    """An earlier export's weights and configs go, or the libraries might prefer them."""
+    """Move the draft in, and delete an earlier export's files, which a library might prefer."""
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in ("model*.safetensors*", "adapter_*", "config.json"):
         for outdated in folder.glob(pattern):

@@ -23,23 +23,23 @@ from truestep.utils.tensors import tensors_in
 
 
 def is_table(value: Any, spec: DataSpec) -> bool:
-    """Of Arrow, pandas or polars, or a dict of columns for a model that was trained on a table."""
+    """Return whether this is an Arrow, pandas or polars table, or a dict of columns."""
     has_columns = isinstance(value, pa.Table) or hasattr(value, "__arrow_c_stream__")
     is_frame = has_columns or type(value).__name__ == "DataFrame"
     return is_frame or (isinstance(value, Mapping) and spec.kind == "table")
 
 
 def table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) -> Examples:
-    """Through a file, so that its cells are read as those of training were.
+    """Encode a table through a file, so that its cells are read as those of training were.
 
-    With `ignore_index` they have their targets.
+    With `ignore_index`, the examples have their targets.
     """
     if spec.kind != "table":
         raise UsageError("This model was not trained on a table. Give it a tensor.")
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "table.parquet")
         try:
-            if isinstance(table, Mapping):  # in which NaN is a gap among texts too
+            if isinstance(table, Mapping):  # in which NaN is a missing value among texts too
                 table = {name: pa.array(cells, from_pandas=True) for name, cells in table.items()}
             parquet.write_table(arrow := pa.table(table), path)
             if ignore_index is not None:
@@ -55,7 +55,7 @@ def table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) 
 
 
 def predict_table(trained: TrainedModel, examples: Examples, like: Any) -> Any:
-    """A table of the same kind as `like`; for a file, one of Arrow."""
+    """Return predictions as a table of the same kind as `like`. For a file, that is Arrow's."""
     columns = prediction_columns(trained, outputs_of(trained, trained.batches(examples), None))
     if isinstance(like, Mapping):
         return columns
@@ -65,7 +65,7 @@ def predict_table(trained: TrainedModel, examples: Examples, like: Any) -> Any:
 
 
 def predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
-    """Inputs as the model takes them, except that bytes are standardised as the images were."""
+    """Return the outputs for inputs as the model takes them. Bytes are standardised as pixels."""
     spec = trained.spec
     if isinstance(inputs, np.ndarray):
         inputs = cast_floats(torch.tensor(inputs), getattr(torch, spec.inputs[0]["dtype"]))

@@ -29,7 +29,7 @@ from truestep.errors import UsageError
 
 
 def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples:
-    """For scoring."""
+    """Read a file or folder with its targets, for scoring."""
     if spec.kind == "table":
         return encode_table(path, partial(new_file_encoding, spec), spec, labelled=True)[0]
     if spec.kind == "text":
@@ -48,7 +48,7 @@ def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples
 
 
 def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path]]:
-    """For predicting. Images come with their files, in the same order."""
+    """Read inputs to predict for. Images come with their files, in the same order."""
     if spec.kind == "table":
         return encode_table(path, partial(new_file_encoding, spec), spec, labelled=False)[0], []
     files = []
@@ -85,6 +85,7 @@ def _read_array(path: Path, spec: DataSpec) -> np.ndarray:
 
 
 def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
+    """Check an array's shape, and give it the type that the training inputs had."""
     if len(spec.inputs) != 1:
         problem = "This model takes several inputs, which one file can't hold."
         raise UsageError(f"{problem} Export it instead.")

@@ -1,4 +1,4 @@
-"""A trained model, with all that is needed to use it."""
+"""A trained model, ready to use, and its predictions as arrays, tables or text."""
 
 import csv
 import io
@@ -40,10 +40,10 @@ class TrainedModel:
         if isinstance(self.task, ModelLoss):  # which would give the model the stand-in targets
             batch = replace(batch, targets=None)
         with torch.no_grad():  # as in validation
-            return self.task.forward(self.model, self.in_time(batch.to(self.device)))
+            return self.task.forward(self.model, self.at_saved_step(batch.to(self.device)))
 
-    def in_time(self, batch: Batch) -> Batch:
-        """With the step and the progress at which the checkpoint was validated."""
+    def at_saved_step(self, batch: Batch) -> Batch:
+        """Give the batch the step and the progress at which the checkpoint was validated."""
         return replace(batch, step=self.step, progress=self.step / self.total_steps)
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
@@ -52,7 +52,7 @@ class TrainedModel:
 
 
 def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:
-    """The model's raw outputs, or what the named layer gave on the way."""
+    """Return the model's raw outputs, or those of the named layer."""
     if layer is None:
         outputs = torch.cat([main_output(trained.run(batch)).cpu() for batch in batches])
         return at_least_float32(outputs.detach())
@@ -97,6 +97,7 @@ def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
 
 
 def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
+    """Make a column of each output, numbered if there are several."""
     columns = values.reshape(len(values), -1).T.tolist()
     if len(columns) == 1:
         return {name: columns[0]}
@@ -104,7 +105,7 @@ def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
 
 
 def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]:
-    """In the data's own labels or units."""
+    """Turn outputs into columns in the data's own labels or units."""
     spec = trained.spec
     if spec.task == "multilabel":
         return _answers(spec, outputs.double().reshape(len(outputs), -1).sigmoid())
@@ -126,6 +127,7 @@ def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]
 
 
 def _answers(spec: DataSpec, chances: Tensor) -> dict[str, Any]:
+    """Make a multilabel model's columns, with yes and no spelled as the data spells them."""
     labels = spec.labels or []
     answers = spec.encoding.get("answers") or [[0, 1]] * len(labels)
     predictions, probabilities = {}, {}
@@ -156,6 +158,7 @@ def as_batch(tokens: Tensor) -> Batch:
 def write_continuation(
     path: Path, trained: TrainedModel, prompt: list[int], length: int, temperature: float, seed: int
 ) -> None:
+    """Sample text that follows the prompt, and write both."""
     encoding = trained.spec.encoding
     tokens = continue_tokens(
         lambda window: main_output(trained.run(as_batch(window))),

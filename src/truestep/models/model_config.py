@@ -1,4 +1,4 @@
-"""The keys that all models share, and the option that names a user's own."""
+"""The keys that all models share, the option that names a user's own, and freezing."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ class ModelConfig(Option):
     freeze: Names = []
 
     def create(self, input_shape: list[int], outputs: int) -> nn.Module:
-        """The model for examples of this shape, with this many numbers in its output."""
+        """Build the model for examples of this shape, with this many numbers in its output."""
         raise NotImplementedError
 
     def build(self, spec: DataSpec) -> nn.Module:
@@ -32,7 +32,7 @@ class ModelConfig(Option):
         return model
 
     def lay_out(self, model: nn.Module, device: torch.device) -> None:
-        """Choose the memory format for training there. A user's own model keeps its own."""
+        """Choose the memory format for training on this device. A user's model keeps its own."""
 
     def _create_for(self, spec: DataSpec) -> nn.Module:
         if spec.input_shape is None or spec.outputs is None:
@@ -42,6 +42,7 @@ class ModelConfig(Option):
         return self.create(spec.input_shape, spec.outputs)
 
     def check_fits(self, data: DataConfig, task: str) -> None:
+        """Raise if this model can't take this kind of data."""
         if self.reads_tokens and not (data.holds_tokens or task == "language_model"):
             raise UsageError(
                 f"model={self.name} needs data=text, or data=custom with task=language_model."
@@ -60,7 +61,7 @@ class CustomModelConfig(ModelConfig, CustomOption):
         return model
 
     def check_fits(self, data: DataConfig, task: str) -> None:
-        """Only a first batch can tell."""
+        """Accept any data, since only a first batch can tell."""
 
 
 def freeze(model: nn.Module, patterns: Sequence[str], undo: ExitStack) -> dict[str, bool]:

@@ -1,4 +1,4 @@
-"""What every option of `debug` does, and the one that overfits a batch."""
+"""The options of `debug` that overfit one batch and that record statistics of each layer."""
 
 import math
 from collections.abc import Callable
@@ -24,16 +24,18 @@ WriteDetails = Callable[[str, dict[str, Any]], None]  # keeps numbers for the re
 
 
 class DebugConfig(Option):
-    """By itself, no instrument."""
+    """The base of the options of `debug`. By itself it does nothing."""
 
     unmarked_keys: ClassVar[OnResume] = OnResume.FREE
 
     def restrict(self, data: Data, batch_size: int, seed: int) -> Data:
+        """Return the data to train on."""
         return data
 
     def build(
         self, trainer: Trainer, folder: Path, write_details: WriteDetails, cleanup: ExitStack
     ) -> list[Observer]:
+        """Return the observers that this option adds."""
         return []
 
 
@@ -63,14 +65,14 @@ class LayersConfig(DebugConfig):
 
 
 def unclipping_factor(trainer: Trainer, weight: Tensor) -> float:
-    """What restores this weight's gradient of the last update to its size before clipping."""
+    """Return the factor that undoes the last update's clipping of this weight's gradient."""
     last = trainer.phases.outcomes.get(weight, trainer.history)
     return max(1.0, last.norm / (last.limit or math.inf))
 
 
 @dataclass
 class Activations:
-    """A layer's outputs, added up over the passes of one update."""
+    """A layer's outputs, added up over the micro-batches of one update."""
 
     moments: Tensor  # the sum, the sum of squares and the count
     alive: Tensor  # per unit, whether it was ever other than zero
@@ -90,7 +92,7 @@ class Activations:
 
 
 class LayerStatistics(Observer):
-    """Its hooks exist only during a sampled update, and only read."""
+    """Records activations and gradients at some updates. Its hooks only read."""
 
     def __init__(
         self, trainer: Trainer, samples: int, write_details: WriteDetails, cleanup: ExitStack
@@ -118,7 +120,7 @@ class LayerStatistics(Observer):
                 self._hooks.enter_context(hook)
 
     def _weights(self, part: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
-        """Per layer, a copy of this rank's weights, or of their gradients, as one vector."""
+        """Copy this rank's weights, or their gradients, into one vector for each layer."""
         found: dict[str, list[Tensor]] = {}
         for name, weight in self._trainer.model.trainable.items():
             if (tensor := part(weight)) is not None:

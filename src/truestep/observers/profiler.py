@@ -2,8 +2,6 @@
 
 import json
 import logging
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,12 +11,14 @@ from typing import Any
 
 import torch
 
+from truestep.engine.history import peak_bytes
 from truestep.engine.loop import Trainer
 from truestep.observer import Observer
 from truestep.observers.debug import DebugConfig, WriteDetails
 from truestep.utils.devices import ask
 from truestep.utils.modules import replace_method
 from truestep.utils.options import Count
+from truestep.utils.randomness import CPU
 
 log = logging.getLogger(__name__)
 
@@ -111,11 +111,13 @@ class Profiler(Observer):
                 self._seconds[self._open[-1]] -= seconds
 
     def _now(self) -> float:
+        """Read the clock, once the device has caught up."""
         if self._device.type != "cpu":
             torch.get_device_module(self._device).synchronize()
         return time.perf_counter()
 
     def _conclude(self) -> None:
+        """Write the trace, and sum up where the time went."""
         self._folder.mkdir(parents=True, exist_ok=True)
         trace = self._folder / "trace.json"
         self._profile.export_chrome_trace(str(trace))
@@ -137,7 +139,7 @@ class Profiler(Observer):
         self._lines = [*sentences, f"Chrome trace: {trace}"]
 
     def _top_operators(self, updates: int) -> list[list[str]]:
-        """The name of each, with its milliseconds and its calls per update."""
+        """Return the costliest operators' names, with their milliseconds and calls per update."""
         averages = self._profile.key_averages()
         events = [event for event in averages if "::" in event.key or event.key.startswith("gloo")]
         is_timed_there = any(event.self_device_time_total for event in events)
@@ -154,11 +156,9 @@ class Profiler(Observer):
         events = json.loads(trace.read_bytes())["traceEvents"]
         allocated = [e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]"]
         peak = max(allocated, default=0)
-        units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
-        process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib
         return (
             f"Peak memory: {peak / 2**20:,.1f} MiB of tensors made in these updates; "
-            f"{process:,.0f} MiB for the process."
+            f"{peak_bytes(CPU) / 2**20:,.0f} MiB for the process."
         )
 
     def on_end(self, summary: Mapping[str, Any]) -> None:

@@ -48,14 +48,14 @@ class OptimizerConfig(Option):
         raise NotImplementedError
 
     def own_keys(self) -> dict[str, Any]:
-        """Those that this option adds to the shared ones."""
+        """Return the keys that this option adds to the shared ones."""
         return self.model_dump(exclude={"code", *OptimizerConfig.model_fields})
 
     def constructor_arguments(self) -> dict[str, Any]:
         return self.own_keys()
 
     def group_marks(self, model: nn.Module) -> dict[nn.Parameter, dict[str, Any]]:
-        """Further entries for a parameter's group. Parameters with other marks get other groups."""
+        """Return further entries for each parameter's group. Other entries mean another group."""
         return {}
 
     def users_class(self) -> type[Optimizer] | None:
@@ -66,8 +66,10 @@ class OptimizerConfig(Option):
         return False
 
     def lay_out(self, model: nn.Module) -> None:
-        """bitsandbytes makes the weights that it steps contiguous. Under `zero` only one rank
-        would do that, and the others would take its bytes for channels-last."""
+        """Make the weights contiguous for bitsandbytes, which would do that when it steps.
+
+        Under `zero` only one rank would, and the others would take its bytes for channels-last.
+        """
         for weight in model.parameters() if self.is_from_bitsandbytes() else ():
             weight.data = weight.data.contiguous()
 
@@ -97,7 +99,7 @@ class OptimizerConfig(Option):
         return optimizer
 
     def can_fuse(self, kind: type[Optimizer], model: Replica) -> bool:
-        """Whether the optimizer has a fused kernel for these parameters."""
+        """Return whether the optimizer has a fused kernel for these parameters."""
         if model.is_sharded and kind in (torch.optim.SGD, torch.optim.Adagrad):
             return False  # only the fused Adams know sharded tensors
         # In 16 bits the fused kernels round otherwise, and SGD's on CPU leaves weights unchanged.
@@ -110,7 +112,7 @@ class OptimizerConfig(Option):
         )
 
     def _parameter_groups(self, model: Replica) -> list[dict[str, Any]]:
-        """The first rule that matches a name applies."""
+        """Group the parameters by rate and decay. The first rule that matches a name applies."""
         rules = [*self.groups, GroupRule(pattern="*")]
         matched = [set(select(rule.pattern, model.trainable, "optimizer.groups")) for rule in rules]
         norms = [module for module in model.module.modules() if isinstance(module, NORM_LAYERS)]
@@ -134,7 +136,7 @@ class OptimizerConfig(Option):
 
 
 def _as_one_vector(settings: dict[str, Any], weights: list[nn.Parameter]) -> dict[str, Any]:
-    """LBFGS takes a single group, and flattens it in a way that fails on channels-last."""
+    """Make the single group that LBFGS takes. It can't flatten channels-last weights."""
     for weight in weights:
         weight.data = weight.data.contiguous()
     return settings | {"params": weights}
@@ -145,9 +147,9 @@ def _takes_decay(kind: type[Optimizer]) -> bool:
 
 
 def _prime_momentum(optimizer: Optimizer) -> None:
-    """Fused SGD fails if some parameters get their first gradient later than others.
+    """Start SGD's momentum at zero, which changes no result.
 
-    Starting from zero momentum is the same arithmetic.
+    Fused SGD fails if some parameters get their first gradient later than others.
     """
     local = getattr(optimizer, "optim", optimizer)
     if not isinstance(local, torch.optim.SGD):

@@ -1,4 +1,4 @@
-"""The steps from a config to a Trainer: data, objects, plan, checks and the trainer itself."""
+"""The steps from a config to checked objects: data, model and task, plan, and checks."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next 
 
 
 def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:
-    """`stored` is how the run read its data when it began."""
+    """Read the data. `stored` is how a saved run read it when it began."""
     request = config.task.data_request(stored)
     config.data.check_paths()
     times = [Path(path).stat().st_mtime_ns for path in config.data.paths().values()]
@@ -76,13 +76,16 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
 
 
 def new_model(config: Config, spec: DataSpec, ranks: Ranks) -> nn.Module:
-    """As the run's own was when it was built."""
+    """Build another model, with the weights that the run's own had at first."""
     with randomness.forked(ranks.device, config.seed):
         return config.model.build(spec)
 
 
 def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[str, str]:
-    """Digests from a model of its own, so that a weight that differs each time stays in."""
+    """Digest a fresh model's weights, which a trainable-only checkpoint may omit if frozen.
+
+    The model is built for this alone, so that a weight that differs each time stays in.
+    """
     if not config.checkpoint.trainable_only or (not _holds_whole_model(config, ranks)):
         return {}
     return parameter_digests(new_model(config, spec, ranks))
@@ -220,6 +223,7 @@ def typical_loss(config: Config, objects: Objects, plan: Plan, ranks: Ranks) -> 
 
 
 def training_plan(config: Config, data: Data) -> TrainingPlan:
+    """Return the run's length, and what else a scheduler needs to know."""
     settings, lr = config.trainer, config.optimizer.lr
     steps_per_epoch = training_sampler(config, data).batches_per_epoch
     if steps_per_epoch is None:

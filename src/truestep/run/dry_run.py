@@ -24,7 +24,7 @@ from truestep.utils.user_code import working_in
 
 
 class DryRun:
-    """It trains at the peak rate from the first update on."""
+    """Builds probes and trainers for the doctor. They train at the peak rate from the start."""
 
     def __init__(self, config: Config, cleanup: ExitStack) -> None:
         if config.resume:

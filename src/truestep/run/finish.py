@@ -1,4 +1,4 @@
-"""After the last update: the best checkpoint is tested, once."""
+"""How training ends: the best checkpoint is tested, or a trial pauses for its sweeper."""
 
 import logging
 import math
@@ -10,9 +10,9 @@ from torch import nn
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.data.spec import Data
-from truestep.distributed.ranks import Ranks, announced, received
+from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
 from truestep.distributed.replica import Replica
-from truestep.engine.checkpoint import Checkpointer, fill_in
+from truestep.engine.checkpoint import Checkpointer, restore_frozen_weights
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
 from truestep.errors import Interrupted, UsageError
@@ -34,6 +34,10 @@ from truestep.utils.console import number
 from truestep.utils.keys import is_validation
 
 log = logging.getLogger(__name__)
+NO_VALIDATION = (
+    "This sweeper stops trials by their validation score. Set data.val_fraction above 0."
+)
+NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
 
 
 def test_best_checkpoint(
@@ -44,7 +48,7 @@ def test_best_checkpoint(
     checkpointer: Checkpointer,
     recorder: Recorder,
 ) -> dict[str, float]:
-    """The test metrics. It leaves the best weights in the model, and details for the report."""
+    """Return the test metrics. This leaves the best weights in the model, and writes details."""
     model, ranks = trainer.model, trainer.model.ranks
     if trainer.best.step is None or trainer.validation is None:  # nothing to choose by
         if trainer.best.monitor is None:
@@ -55,20 +59,20 @@ def test_best_checkpoint(
         trainer.best.step = trainer.history.step
         checkpointer.save_best(trainer.state)
     model.zero_grad()  # the room is needed to pass the weights on
-    best = announced(_best_state(recorder) if ranks.is_main else None, ranks)
+    best = broadcast_outline(_best_state(recorder) if ranks.is_main else None, ranks)
     if best is None:
         return {}
 
     def as_constructed() -> dict[str, Any]:
-        """A frozen weight may have changed since, and then only a new model has it."""
+        """Return a fresh model's state, for frozen weights that changed after the best step."""
         return new_model(config, data.spec, ranks).state_dict() if ranks.is_main else {}
 
-    fill_in(best, ranks, model.state_dict, as_constructed)
+    restore_frozen_weights(best, ranks, model.state_dict, as_constructed)
     load_scored_state(best, model, trainer.task)
 
     details: dict[str, Any] = {"step": trainer.best.step}
     metrics: dict[str, float] = {}
-    split = "val" if config.report and "test" not in data.splits else "test"  # for its pictures
+    split = "val" if config.report and "test" not in data.splits else "test"  # for its figures
     if split in data.splits:
         loader = evaluation_loader(config, plan, trainer.task, data.splits[split], ranks)
         with closing(loader):
@@ -84,18 +88,19 @@ def test_best_checkpoint(
 
 
 def load_scored_state(checkpoint: dict[str, Any], model: nn.Module | Replica, task: object) -> None:
-    """The weights that were scored, and the state that the task had beside them."""
+    """Load the weights that were scored, and the state that the task had with them."""
     ranks = model.ranks if isinstance(model, Replica) else Ranks()
-    fill_in(checkpoint, ranks, model.state_dict)
+    restore_frozen_weights(checkpoint, ranks, model.state_dict)
     if isinstance(model, Replica):
         model.load_state_dict(scored_weights(checkpoint))
     else:
         load_weights(model, scored_weights(checkpoint))
     if isinstance(task, Stateful) and "task_state_dict" in checkpoint:
-        task.load_state_dict(received(checkpoint["task_state_dict"], ranks))
+        task.load_state_dict(broadcast_tensors(checkpoint["task_state_dict"], ranks))
 
 
 def _best_state(recorder: Recorder) -> dict[str, Any] | None:
+    """Read the best checkpoint without its optimizer, or warn if it is damaged."""
     try:
         checkpoint = read_run_checkpoint(recorder.files.best)
     except DamagedCheckpoint as damage:
@@ -105,13 +110,8 @@ def _best_state(recorder: Recorder) -> dict[str, Any] | None:
     return checkpoint
 
 
-NO_VALIDATION = (
-    "This sweeper stops trials by their validation score. Set data.val_fraction above 0."
-)
-NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
-
-
 def step_to_pause_at(job: Job, trainer: Trainer, resumes_exactly: bool) -> float:
+    """Return the step at which a trial stops to be compared, or infinity if it doesn't."""
     if job.pause_at is None:
         return math.inf
     if trainer.validation is None:
@@ -123,7 +123,7 @@ def step_to_pause_at(job: Job, trainer: Trainer, resumes_exactly: bool) -> float
 
 
 def end_paused(trainer: Trainer, recorder: Recorder) -> dict[str, Any]:
-    """The checkpoint is saved by now, so an evaluation that wasn't due leaves no trace in it."""
+    """Score a paused trial. It is saved by now, so an extra evaluation leaves no trace in it."""
     assert trainer.validation is not None
     step, scores = trainer.history.step, trainer.history.latest
     try:

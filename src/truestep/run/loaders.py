@@ -1,4 +1,4 @@
-"""A run's loaders, and the sizes of their batches and passes."""
+"""A run's loaders, and the sizes of their batches and micro-batches."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ from truestep.utils.signals import StopRequest
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5
-CPU_EVALUATION_PASS = 256  # larger passes only fall out of the cache
+CPU_EVALUATION_SIZE = 256  # larger micro-batches only fall out of the cache
 EVALUATION_BATCHES = 4  # training batches in one of evaluation, while that stays small
 MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's batch size is used
 
@@ -62,7 +62,7 @@ def training_loader(
 
 
 class ReplayProgress:
-    """Collective, since all ranks replay the same."""
+    """Logs how far a stream's replay is, and lets a signal stop it on all ranks."""
 
     def __init__(self, ranks: Ranks, stop: StopRequest) -> None:
         self._ranks, self._stop, self._last_line = ranks, stop, 0.0
@@ -79,7 +79,7 @@ class ReplayProgress:
 def evaluation_loader(
     config: Config, plan: Plan, task: Task, examples: Examples, ranks: Ranks
 ) -> Loader:
-    """One pass, in order."""
+    """Build a loader that goes through the examples once, in order."""
     size = _evaluation_batch_size(config, plan, ranks)
     if task.compares_examples:  # its loss depends on how many there are
         size = config.trainer.batch_size
@@ -101,7 +101,7 @@ def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
     # With virtual ranks the size decides on the noise, so it mustn't follow the machine.
     if ranks.device.type == "cpu" or settings.virtual_ranks:
         parts = settings.virtual_ranks or ranks.world_size
-        size = min(size, max(settings.batch_size, CPU_EVALUATION_PASS * parts))
+        size = min(size, max(settings.batch_size, CPU_EVALUATION_SIZE * parts))
     # Logits over a large vocabulary, in fp32, can outweigh all that training keeps for backward.
     is_small = (
         largest_micro_batch(config, size, ranks) * plan.widest_output <= MOST_EVALUATED_VALUES
@@ -110,6 +110,7 @@ def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
 
 
 def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
+    """Return the most examples that one forward pass gets of a batch of this size."""
     per_rank = math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
     limit = config.trainer.micro_batch_size
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
@@ -120,7 +121,7 @@ def _new_loader(
     plan: Plan,
     task: Task,
     examples: Examples,
-    stream: BatchSampler,
+    sampler: BatchSampler,
     ranks: Ranks,
     **options: Any,
 ) -> Loader:
@@ -130,7 +131,7 @@ def _new_loader(
         send_by_name()
     return Loader(
         examples,
-        stream,
+        sampler,
         Layout(
             ranks.rank,
             ranks.world_size,

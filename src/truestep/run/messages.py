@@ -1,4 +1,4 @@
-"""The words at a run's start and end."""
+"""What a run prints at its start and at its end."""
 
 import logging
 from collections.abc import Mapping
@@ -144,6 +144,7 @@ def print_end(job: Job, summary: Mapping[str, Any]) -> None:
 
 
 def print_already_over(job: Job, summary: Mapping[str, Any]) -> None:
+    """Say that the folder's run has finished or diverged earlier."""
     reason = f" {summary['reason']}" if summary.get("reason") else ""
     log.info(
         f"{job.shown} has already {summary['status']}, at step {summary['step']:,}."

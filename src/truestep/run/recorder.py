@@ -11,7 +11,7 @@ import torch
 from truestep.adapters.plan import Plan
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
-from truestep.distributed.ranks import Ranks, announced
+from truestep.distributed.ranks import Ranks, broadcast_outline
 from truestep.doctor.preflight import Preflight
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.history import Best, History
@@ -23,7 +23,7 @@ from truestep.run.components import Objects
 from truestep.run.given_objects import describe_all
 from truestep.run.job import Job
 from truestep.run.run_code import RunCode, code_of
-from truestep.run.start import Start, plan_start
+from truestep.run.start import Start, decide_start
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.code.discovery import refuse_changed_paths
 from truestep.storage.code.importing import ignoring_edits
@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 
 class Recorder(Observer):
+    """Writes a job's run folder, and passes the run's records on to loggers and observers."""
+
     def __init__(self, job: Job, handler: LogHandler, users_observers: Sequence[Observer]) -> None:
         self.folder = RunFolder(job.folder)
         self.files = CheckpointFiles(self.folder)
@@ -62,8 +64,8 @@ class Recorder(Observer):
                 claim.enter_context(made_if_used(self.folder.path))
                 claim.enter_context(self._lock)
                 claim.enter_context(closing(self._writer))
-                start = plan_start(self._job, self.files)
-            start = announced(start, ranks)
+                start = decide_start(self._job, self.files)
+            start = broadcast_outline(start, ranks)
             assert start is not None
             self._start = None if start.is_over else start
             try:
@@ -72,6 +74,7 @@ class Recorder(Observer):
                 self._start = None
 
     def read_code(self, cleanup: ExitStack, *, goes_on: bool) -> None:
+        """Take the snapshot of the user's code, before any of it is imported."""
         if (copy := self._job.code) is None:
             cleanup.enter_context(ignoring_edits(copy := code_of(self._job)))
         elif not (self._start is None and self._job.sweep):  # a trial that is over runs nothing
@@ -89,9 +92,9 @@ class Recorder(Observer):
         stop: StopRequest,
         constructed: dict[str, str],
     ) -> Checkpointer:
-        """The first writes to the folder. Returns what writes its checkpoints.
+        """Make the first writes to the folder, and return what writes its checkpoints.
 
-        `constructed` has the digests of weights that those may leave out, if they are frozen.
+        `constructed` has the digests of the weights that a trainable-only checkpoint may omit.
         """
         job, config, ranks = self._job, self._job.config, trainer.model.ranks
         self._trainer, data = trainer, objects.data
@@ -133,6 +136,7 @@ class Recorder(Observer):
         )
 
     def _write_beginning(self, trainer: Trainer, data: Data, start: Start) -> None:
+        """Write the config and run.json, and take the folder back to the first step to train."""
         self._lock.sign()
         step = trainer.history.step
         record = self._record(start, step)
@@ -163,7 +167,7 @@ class Recorder(Observer):
             self._writer.write_split(data.rows)
 
     def _complete_record(self) -> None:
-        """With what was imported since the start, and what training made of `fit`'s objects."""
+        """Add to run.json what was imported since the start, and what became of `fit`'s objects."""
         record = self.folder.record()
         if self._code and record.get("starts"):
             self._code.keep()
@@ -173,7 +177,7 @@ class Recorder(Observer):
             self._writer.write_record(record)
 
     def _record(self, start: Start, step: int) -> dict[str, Any]:
-        """run.json, with this start added."""
+        """Return the content of run.json, with this start added."""
         job = self._job
         changes = [{"key": c.key, "old": c.old, "new": c.new} for c in start.changes]
         this_start = describe_start(
@@ -185,7 +189,7 @@ class Recorder(Observer):
         return record | job.kept_for_resume() | {"starts": [*record["starts"], this_start]}
 
     def attach(self, observers: list[Observer]) -> list[Observer]:
-        """All that watch the run: this recorder, these, the loggers, and the user's own."""
+        """Return all that watch the run: this recorder, these observers, loggers and the user's."""
         self.observers = [self, *observers, *self._loggers(), *self.observers]
         return self.observers
 
@@ -201,7 +205,7 @@ class Recorder(Observer):
             self._writer.append(record)
 
     def log_last_updates(self) -> None:
-        """Those since the last line, which show how a run came to diverge."""
+        """Log the updates since the last line, which show how a run came to diverge."""
         assert self._trainer is not None
         history = self._trainer.history
         if history.unlogged_updates and self._writer.last_logged_step < history.step:
@@ -210,7 +214,7 @@ class Recorder(Observer):
                 observer.on_record(record or {})
 
     def write_details(self, name: str, details: dict[str, Any]) -> None:
-        """Numbers for the report's pictures."""
+        """Keep numbers for the report's figures."""
         if is_main_rank():
             self._writer.write_details(name, details)
 
@@ -246,13 +250,13 @@ class Recorder(Observer):
     def end(
         self, status: str, reason: str | None, test: dict[str, float] | None = None
     ) -> dict[str, Any]:
-        """Collective. Returns the main rank's summary."""
+        """Write the report and the summary. Every rank must call this, and gets the summary."""
         assert self._trainer is not None
         if is_main_rank():
             self._complete_record()
         summary = self._summary(status, reason) | {"test": test or {}}
         if is_main_rank():
-            # An interrupted run is in a hurry, and a trial's pictures would outlast its training.
+            # An interrupted run is in a hurry, and a trial's figures would outlast its training.
             if self._job.config.report and status != "interrupted" and self._job.sweep is None:
                 self._write_report(summary)
             self._writer.write_summary(summary)  # last: a finished run is never written again
@@ -273,7 +277,7 @@ class Recorder(Observer):
             self.observers.pop(0).on_end(summary)
 
     def fail(self, reason: str, *, is_mistake: bool) -> None:
-        """A refused start leaves no trace, except in a sweep."""
+        """Record a failure. A start that is refused leaves no trace, except in a sweep."""
         has_begun = self._trainer is not None
         if has_begun or not is_mistake or self._job.sweep:
             with suppress(UsageError):  # a full disk can't take the reason either
@@ -282,7 +286,7 @@ class Recorder(Observer):
         self._end_observers(self._summary("failed", reason))
 
     def write_failure(self, reason: str) -> bool:
-        """Whether the folder was this job's to write."""
+        """Write a failure's reason, and return whether the folder was this job's to write."""
         if (start := self._start) is None:
             return False
         self._handler.also_to(self.folder.log_file(own_rank()))

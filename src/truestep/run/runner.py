@@ -29,7 +29,7 @@ from truestep.utils.signals import StopRequest
 def run_job(
     job: Job, stop: StopRequest, users_observers: Sequence[Observer] = ()
 ) -> dict[str, Any]:
-    """Returns the run's summary, on every rank. A failure is recorded, and raised."""
+    """Do a run, and return its summary on every rank. A failure is recorded, and raised."""
     config = job.config
     with open_session(job, stop, users_observers) as (ranks, start, recorder, cleanup):
         resuming = start.checkpoint is not None
@@ -84,6 +84,7 @@ def run_job(
 def _observers(
     job: Job, trainer: Trainer, data: Data, plan: Plan, recorder: Recorder, cleanup: ExitStack
 ) -> list[Observer]:
+    """Build the progress display, the report's snapshots and samples, and any instruments."""
     config, ranks = job.config, trainer.model.ranks
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]

@@ -1,4 +1,4 @@
-"""A run's model and task, rebuilt from a checkpoint alone: its folder or data may be gone."""
+"""A run's model and task, rebuilt from a checkpoint alone, and what `truestep.load` returns."""
 
 import copy
 import logging
@@ -73,7 +73,7 @@ def open_saved_run(
     code: str = "current",
     given: Given | None = None,
 ) -> Iterator[SavedRun]:
-    """`given` has the objects of a run that `fit` made."""
+    """Rebuild a run's model and task. `given` supplies the objects of a run that `fit` made."""
     file = find_checkpoint(run, which)
     checkpoint = read_run_checkpoint(file)
     folder = folder_of(file)
@@ -154,7 +154,7 @@ class LoadedRun:
         self._lacking, self._from_fit = given.lacking, from_fit
 
     def predict(self, inputs: Any) -> Any:
-        """A tensor gives the raw outputs. A table, or the path of one, gives a table."""
+        """Return raw outputs for a tensor, and a table of predictions for a table or its path."""
         spec = self._trained.spec
         if (
             not self._trained.plan.loss_usage
@@ -172,13 +172,13 @@ class LoadedRun:
             return in_memory.predict_table(trained, examples, inputs)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
-        """Of a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
+        """Score a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
         self._require("task", "collate")
         with self._in_use() as trained:
             return score_examples(trained, self._config, self._labelled(dataset), "test")
 
     def export(self, path: str | PathLike[str], format: str = "pt2") -> None:
-        """As `truestep export` does."""
+        """Write the model as `truestep export` does: as pt2, torchscript, onnx or hf."""
         if format not in (formats := [*exporters.WRITERS, "hf"]):
             raise UsageError(f"format={format!r} is none of {', '.join(formats)}.")
         if not self._trained.plan.loss_usage:
@@ -192,6 +192,7 @@ class LoadedRun:
                 exporters.export_model(trained, format, output_file(Path(path), ""))
 
     def _untrained(self) -> nn.Module:
+        """Return a model that lacks the trained weights, to check an exported adapter on."""
         if not self._from_fit:
             return new_model(self._config, self._trained.spec, Ranks())
         model = copy.deepcopy(self.model).cpu()
@@ -200,6 +201,7 @@ class LoadedRun:
         return model
 
     def _require(self, *roles: str) -> None:
+        """Raise if one of these objects was neither given nor could be rebuilt."""
         for role in (role for role in roles if role in self._lacking):
             raise UsageError(
                 f"This run's {role} was an object that can't be rebuilt from its name. "
@@ -208,6 +210,7 @@ class LoadedRun:
 
     @contextmanager
     def _in_use(self) -> Iterator[TrainedModel]:
+        """Put the model in evaluation mode, on whichever device it is by now."""
         modes = {module: module.training for module in self.model.modules()}
         device = next((weight.device for weight in self.model.parameters()), CPU)
         for module in modules_of_task(self._trained.task):
@@ -219,6 +222,7 @@ class LoadedRun:
             restore_modes(self.model, modes)
 
     def _labelled(self, dataset: Any) -> Examples:
+        """Turn what `evaluate` was given into examples."""
         spec, ignore_index = self._trained.spec, self._config.task.data_request().ignore_index
         if isinstance(dataset, str | PathLike):
             return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
@@ -247,7 +251,7 @@ class GivenObjects:
         self._run = run
 
     def complete(self, config: Config, from_fit: bool) -> nn.Module | None:
-        """Returns the model to fill."""
+        """Add to the config what it can't rebuild, and return the given model, if any."""
         if from_fit:
             self._complete_from_fit(config)
         if self.task is not None or "task" in self.lacking:
@@ -273,7 +277,7 @@ class GivenObjects:
 
 
 def _rebuilt(described: Mapping[str, str], role: str) -> Callable[..., Any] | None:
-    """An object that `fit` was given, if its name alone makes one that is just like it."""
+    """Rebuild an object that `fit` was given, if its name alone makes one that is just like it."""
     with suppress(Exception):
         found = user_code.locate(described["name"], role)
         made = found() if isinstance(found, type) else found

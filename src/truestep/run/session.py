@@ -41,6 +41,7 @@ class Session(NamedTuple):
 def open_session(
     job: Job, stop: StopRequest, users_observers: Sequence[Observer]
 ) -> Iterator[Session]:
+    """Join the ranks, lock the folder, and set up logging, signals and torch's switches."""
     with routing_log(to_terminal=is_main_rank() and job.sweep is None) as handler:
         recorder = Recorder(job, handler, users_observers)
         grace = TRIAL_GRACE_SECONDS if job.sweep else GRACE_SECONDS
@@ -64,6 +65,7 @@ def open_session(
 
 @contextmanager
 def _recording_failure(recorder: Recorder, group: SingleProcess) -> Iterator[None]:
+    """Write an exception's reason to the folder. Only the first rank to fail shows it."""
     try:
         yield
     except Exception as error:
@@ -81,6 +83,7 @@ def _recording_failure(recorder: Recorder, group: SingleProcess) -> Iterator[Non
 
 @contextmanager
 def _explaining_failure(config: Config) -> Iterator[None]:
+    """Reword failures that have a known fix. PyTorch tells them apart only by their text."""
     precision = config.precision.name
     try:
         yield
@@ -102,12 +105,12 @@ def _explaining_failure(config: Config) -> Iterator[None]:
 
 
 def _remedies(config: Config) -> Iterator[str]:
-    """Against running out of memory. Those come first that don't change the experiment."""
+    """Yield ways to use less memory. Those that don't change the experiment come first."""
     trainer, ranks = config.trainer, world_size()
-    pass_size = trainer.micro_batch_size or math.ceil(trainer.batch_size / ranks)
-    if pass_size != "auto" and pass_size > 1:
-        smaller = "auto" if ranks == 1 else pass_size // 2
-        yield f"trainer.micro_batch_size={smaller}: smaller passes"
+    size = trainer.micro_batch_size or math.ceil(trainer.batch_size / ranks)
+    if size != "auto" and size > 1:
+        smaller = "auto" if ranks == 1 else size // 2
+        yield f"trainer.micro_batch_size={smaller}: smaller micro-batches"
     if not trainer.activation_checkpointing:
         yield "trainer.activation_checkpointing=true: recompute"
     if ranks > 1 and config.distributed.name != "fsdp":

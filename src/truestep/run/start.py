@@ -25,12 +25,14 @@ from truestep.utils.options import OnResume
 
 
 def differing_sources(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
-    """Of two fingerprints of the data."""
+    """Name the sources in which two fingerprints of the data differ."""
     return [key for key in {**first, **second} if first.get(key) != second.get(key)]
 
 
 @dataclass
 class Start:
+    """What a job found in its folder."""
+
     run: str  # the folder, as an override names it
     summary: dict[str, Any] = field(default_factory=dict)  # as the last start left it
     record: dict[str, Any] = field(default_factory=dict)
@@ -48,10 +50,12 @@ class Start:
         return Plan.from_checkpoint(self.checkpoint) if self.checkpoint else None
 
     def earlier_threads(self, ranks: Ranks) -> int | None:
+        """Return the threads of the last start, if that had as many ranks."""
         machine = self.checkpoint["machine"] if self.checkpoint else {}
         return machine["threads"] if machine.get("ranks") == ranks.world_size else None
 
     def check_data(self, fingerprint: dict[str, str], ranks: Ranks) -> None:
+        """Raise if the ranks have read different data, or other data than the checkpoint's."""
         if any(other != fingerprint for other in ranks.gather(fingerprint)):
             raise UsageError(
                 "The ranks have read different data. Give every node the same files, and don't "
@@ -99,6 +103,7 @@ class Start:
 def naming_changed_model(
     way_back: str, cause: str = "The model's code has changed since this run"
 ) -> Iterator[None]:
+    """Reword PyTorch's error for weights that don't fit the model, which has no type of its own."""
     try:
         yield
     except RuntimeError as error:
@@ -108,7 +113,8 @@ def naming_changed_model(
         raise UsageError(f"{cause}, and its weights don't fit; {way_back}.\n{misfits}") from None
 
 
-def plan_start(job: Job, files: CheckpointFiles) -> Start:
+def decide_start(job: Job, files: CheckpointFiles) -> Start:
+    """Decide whether the job begins, resumes or is over, and raise if it is another experiment."""
     folder, run = RunFolder(job.folder), quoted(str(job.shown))
     if not folder.holds_run():
         if files.last.exists() or (folder.metrics_file.exists() and not folder.record()):
@@ -145,7 +151,7 @@ log = logging.getLogger(__name__)
 
 
 def changed_data(config: Config, run: Path) -> list[str]:
-    """The sources that differ. Data that is gone can't tell, and gives none."""
+    """Name the sources that have changed since a run that is over. Missing data gives none."""
     folder = RunFolder(run)
     last = CheckpointFiles(folder).last
     about = folder.record().get("data", {})

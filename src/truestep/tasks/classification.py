@@ -1,4 +1,4 @@
-"""Cross-entropy, with accuracy, macro F1 and AUROC."""
+"""Classification with one label or several: the losses, accuracy, macro F1 and AUROC."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,6 +17,7 @@ from truestep.tasks.task_config import TaskConfig
 from truestep.utils.options import Fraction, NonNegative
 from truestep.utils.tensors import at_least_float32, main_output
 
+MOST_LISTED, CURVE_POINTS = 200, 100
 MOST_CLASSES_KEPT = 100  # for AUROC, which needs every example's logits, and the confusion matrix
 
 
@@ -50,7 +51,7 @@ class ClassificationConfig(CrossEntropyConfig):
 def as_rows(
     logits: Tensor, labels: Tensor, *, classes_second: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Logits with a row for each label, and the labels. Nothing is broadcast."""
+    """Reshape logits to a row for each label, and flatten the labels. Nothing is broadcast."""
     if logits.ndim == 2 and labels.ndim == 1 and logits.shape[0] == labels.shape[0]:
         return logits, labels.long()
     if logits.ndim > 2 and (classes_second or logits.shape[:-1] != labels.shape):
@@ -68,6 +69,8 @@ def as_rows(
 
 
 class CrossEntropy(Task):
+    """The loss that classification and language modelling share."""
+
     def __init__(
         self,
         class_weights: Sequence[float] | None = None,
@@ -83,7 +86,7 @@ class CrossEntropy(Task):
         self._may_ignore, self._classes_second = may_ignore, classes_second
 
     def rows(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Logits with a row for each label, and the labels. A soft one is its likeliest class."""
+        """Return a row of logits for each label, and the labels. A soft one gives its top class."""
         logits, labels = self._rows(outputs, batch.targets)
         return logits, labels if self.soft_axis is None else labels.argmax(1)
 
@@ -154,7 +157,7 @@ class Classification(CrossEntropy):
         return details
 
     def _counted(self, rows: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, Any]:
-        """The labels and guesses that count, and each class's probabilities if they were kept."""
+        """Return the labels and guesses that count, and each class's probabilities if kept."""
         counted, by_class = rows["labels"] != self.ignore_index, None
         if "logits" in rows:
             # In float64, where confident probabilities don't all round to 1.
@@ -163,7 +166,7 @@ class Classification(CrossEntropy):
 
 
 def _counts(labels: np.ndarray, guesses: np.ndarray, classes: int = 0) -> list[np.ndarray]:
-    """Per class: its examples, the guesses of it, and the right ones."""
+    """Count, for each class, its examples, the guesses of it, and the right ones."""
     classes = max(classes, int(max(labels.max(initial=0), guesses.max(initial=0))) + 1)
     kinds = (labels, guesses, labels[labels == guesses])
     return [np.bincount(numbers, minlength=classes) for numbers in kinds]
@@ -180,16 +183,13 @@ def macro_auroc(scores_by_class: np.ndarray, members_by_class: Iterable[np.ndarr
 
 
 def balanced_weights(labels: np.ndarray, classes: int, ignore_index: int) -> list[float]:
-    """Weights that give every class the same total, and the examples a mean of 1."""
+    """Return weights that give every class the same total, and the examples a mean of 1."""
     counts = np.bincount(labels[labels != ignore_index].ravel(), minlength=classes)
     return [float(counts.sum() / (np.count_nonzero(counts) * n)) if n else 1.0 for n in counts]
 
 
-MOST_LISTED, CURVE_POINTS = 200, 100
-
-
 def area_under_roc(scores: np.ndarray, is_own: np.ndarray) -> float | None:
-    """The chance that an example of the class outscores another, with ties as half."""
+    """Return the chance that an example of the class outscores another, with ties as half."""
     own, others = scores[is_own], np.sort(scores[~is_own])
     if not (len(own) and len(others)):
         return None
@@ -198,7 +198,7 @@ def area_under_roc(scores: np.ndarray, is_own: np.ndarray) -> float | None:
 
 
 def class_details(actual: np.ndarray, guessed: np.ndarray, right: np.ndarray) -> dict[str, Any]:
-    """From the counts per class. Of very many classes, those with the most mistakes are listed."""
+    """List the counts of each class. Of very many, keep those with the most mistakes."""
     numbers = np.arange(len(actual))
     if len(numbers) > MOST_LISTED:
         numbers = np.sort(np.argsort(2 * right - actual - guessed, kind="stable")[:MOST_LISTED])
@@ -208,7 +208,7 @@ def class_details(actual: np.ndarray, guessed: np.ndarray, right: np.ndarray) ->
 
 
 def precision_and_recall(scores: np.ndarray, is_own: np.ndarray) -> dict[str, Any]:
-    """A class's average precision, and its curve at even steps of recall, if it occurs."""
+    """Return a class's average precision and its curve at even steps of recall, if it occurs."""
     if not is_own.any():
         return {}
     order = np.argsort(-scores, kind="stable")
@@ -229,7 +229,7 @@ class MultilabelConfig(TaskConfig):
 
 
 class Multilabel(Task):
-    """The model gives a logit for each label, and says yes where that is above 0."""
+    """Independent yes-or-no targets. The model gives a logit for each, and above 0 means yes."""
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         logits, targets = aligned(outputs, batch.targets)
@@ -261,4 +261,5 @@ class Multilabel(Task):
 
 
 def _label_counts(logits: np.ndarray, answers: np.ndarray) -> list[np.ndarray]:
+    """Count, for each label, the true yeses, the guessed ones, and those that are both."""
     return [answers.sum(1), (logits > 0).sum(1), (answers & (logits > 0)).sum(1)]

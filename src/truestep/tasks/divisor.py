@@ -16,6 +16,8 @@ Kind = Literal["examples", "elements", "labels", "shifted_labels", "mask", "noth
 
 @dataclass(frozen=True)
 class Divisor:
+    """What a loss is a mean over."""
+
     kind: Kind = "examples"
     ignore_index: int = IGNORE_INDEX
     class_weights: Sequence[float] | None = None
@@ -24,10 +26,11 @@ class Divisor:
 
     @property
     def is_shifted(self) -> bool:
-        """Each position is scored against the next one's label."""
+        """Return whether each position is scored against the next one's label."""
         return self.kind == "shifted_labels"
 
     def of(self, batch: Batch) -> float | Tensor:
+        """Return the divisor's value for this batch."""
         if self.kind in ("examples", "nothing"):
             return len(batch)
         if self.kind == "mask":
@@ -49,12 +52,13 @@ class Divisor:
         return (mask == 0 if self.mask_counts == "zeros" else mask > 0).sum()
 
     def weights_like(self, logits: Tensor) -> Tensor | None:
+        """Return the class weights in the type and on the device of the logits."""
         if self.class_weights is None:
             return None
         return _tensor(tuple(self.class_weights), logits.dtype, logits.device)
 
     def with_a_label(self, batch: Batch) -> Batch:
-        """A mean over no labels is NaN, even times zero. So such a batch gets labels that count."""
+        """Give a batch without labels one that counts: a mean over none is NaN, even times zero."""
         if self.kind not in ("labels", "shifted_labels"):
             return batch
         weights = self.class_weights or (1.0, 1.0)

@@ -43,7 +43,7 @@ def continue_tokens(
     temperature: float,
     generator: torch.Generator,
 ) -> list[int]:
-    """`length` more tokens. At temperature 0, always the likeliest."""
+    """Sample `length` more tokens. At temperature 0, always take the likeliest."""
     tokens = list(prompt)
     for _ in range(length):
         logits = logits_of(torch.tensor([tokens[-context:]]))[0, -1].float().cpu()

@@ -37,6 +37,7 @@ class ModelLoss(ReducedLoss):
         super().__init__(spec, LossUsage(Divisor("examples", ignore_index)))
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
+        """Call the model with its labels: by their name if `forward` has one, else by position."""
         inputs = batch.inputs
         if batch.targets is None or (self._key and not isinstance(inputs, dict)):
             return super().forward(model, batch)  # an object holds its own labels
@@ -76,7 +77,7 @@ class ModelLoss(ReducedLoss):
         return loss.reshape(())
 
     def predictions(self, outputs: Any, batch: Batch) -> tuple[Tensor, Batch]:
-        """What the model scored, beside the labels that it scored them by."""
+        """Return what the model scored, and a batch with the labels that it scored them by."""
         if isinstance(outputs, list | tuple):
             outputs = [tensor for tensor in tensors_in(outputs) if tensor.ndim]
         logits = main_output(outputs)
@@ -89,7 +90,7 @@ class ModelLoss(ReducedLoss):
 
 
 def _without_labels(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """As `arguments_for`, for a forward that may require its labels too."""
+    """Do what `arguments_for` does, for a forward that may require its labels too."""
     signature = forward_signature(model)
     if isinstance(inputs, Mapping):
         named = {key: value for key, value in inputs.items() if key in signature.parameters}

@@ -20,7 +20,7 @@ MOST_PLOTTED = 2000
 
 
 def aligned(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in one shape. Only a last dimension of 1 may differ; nothing is broadcast."""
+    """Give predictions and targets one shape. Only a last dimension of 1 may differ."""
     predictions = at_least_float32(main_output(outputs))
     shorter, longer = sorted([predictions.shape, targets.shape], key=len)
     if longer not in (shorter, (*shorter, 1)):
@@ -39,6 +39,7 @@ class RegressionConfig(TaskConfig):
 
 
 def regression_on(spec: DataSpec, loss: str = "mse") -> "Regression":
+    """Build the regression task that reports in the units of this data's targets."""
     mean: Any = spec.target_mean
     std: Any = spec.target_std
     if not isinstance(mean, list):
@@ -48,7 +49,7 @@ def regression_on(spec: DataSpec, loss: str = "mse") -> "Regression":
 
 
 class Regression(Task):
-    """The model learns (target - mean) / std."""
+    """Regression on one target. The model learns (target - mean) / std."""
 
     def __init__(self, loss: str = "mse", mean: float = 0.0, std: float = 1.0) -> None:
         self._loss = LOSSES[loss]
@@ -85,7 +86,7 @@ class Regression(Task):
 
 
 class SeveralTargets(Regression):
-    """Each is scored by itself, in its own units. Only R² can be averaged over them."""
+    """Regression on several targets, each scored in its own units. Only R² is averaged."""
 
     def __init__(self, loss: str, columns: dict[str, Regression]) -> None:
         super().__init__(loss)

@@ -10,10 +10,11 @@ from truestep.utils.options import Option
 
 class TaskConfig(Option):
     def data_request(self, stored: DataSpec | None = None) -> DataRequest:
+        """Say what this task needs of the data source."""
         return DataRequest(self.name, getattr(self, "ignore_index", IGNORE_INDEX), stored)
 
     def settings(self, data: Data) -> dict[str, Any]:
-        """The task's arguments. Checkpoints keep them, since some follow from the data."""
+        """Return the task's arguments. Checkpoints keep them, since some follow from the data."""
         if self.name != data.spec.task:
             raise UsageError(f"task={self.name} doesn't suit this data. Leave task out.")
         return self.model_dump(exclude={"name"})

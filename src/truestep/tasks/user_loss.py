@@ -49,7 +49,7 @@ class CustomTaskConfig(TaskConfig, CustomOption):
         return (LossWithBuffers if has_buffers else LossFunction)(made, spec, LossUsage())
 
     def _loss_function(self, spec: DataSpec) -> Callable[..., Tensor] | None:
-        """With its settings bound; None if `_target_` is something that makes a task."""
+        """Bind a loss function's settings. Return None if `_target_` builds a task instead."""
         if self._given is not None or not inspect.isfunction(target := self.locate("task")):
             return None
         positional = self.positional("task")
@@ -77,6 +77,7 @@ def _adapted_to_the_data(loss: Callable[..., Any], spec: DataSpec) -> Task:
 
 
 def _required(function: Callable[..., Any]) -> list[str]:
+    """Name a function's positional arguments that have no default."""
     try:
         signature = inspect.signature(getattr(function, "forward", function))
     except ValueError:  # a built-in
@@ -86,7 +87,7 @@ def _required(function: Callable[..., Any]) -> list[str]:
 
 
 class LossFunction(ReducedLoss):
-    """`function(outputs, targets)`. If it gives several values, the loss is their mean."""
+    """Calls `function(outputs, targets)`. If that gives several values, the loss is their mean."""
 
     def __init__(self, function: Callable[..., Any], spec: DataSpec, usage: LossUsage) -> None:
         self.function = function
@@ -94,6 +95,7 @@ class LossFunction(ReducedLoss):
         super().__init__(spec, usage)
 
     def values(self, outputs: Any, targets: Any) -> Tensor:
+        """Call the function, and return its values before any mean."""
         if len(self._names) > 2:
             values = self.function(*self._spread(outputs, targets))
         else:
@@ -109,6 +111,7 @@ class LossFunction(ReducedLoss):
         return self.values(outputs, self.usage.divisor.with_a_label(batch).targets).mean()
 
     def _adapted(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Reshape the outputs and targets as the inferred usage says."""
         if self.usage.takes_main_output:
             outputs = main_output(outputs)
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
@@ -122,7 +125,7 @@ class LossFunction(ReducedLoss):
         return outputs, targets
 
     def _spread(self, outputs: Any, targets: Any) -> list[Any]:
-        """For a loss of three arguments or more, such as the triplet loss or CTC."""
+        """Build the arguments of a loss that takes three or more, as the triplet loss does."""
         arguments = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
         if len(arguments) < len(self._names):
             first, *others = targets if isinstance(targets, list | tuple) else [targets]

@@ -22,14 +22,14 @@ class WholeDict(dict[str, Any]):
 
 
 def as_arguments(inputs: Any, way: str | None) -> Any:
-    """For a model that fails on what its signature suggests: `one` argument, or `several`."""
+    """Mark the inputs as `one` argument or as `several`, whatever forward's signature suggests."""
     if way == "one" and type(inputs) in (dict, tuple):
         return WholeDict(inputs) if isinstance(inputs, dict) else PerExample(inputs)
     return tuple(inputs) if way == "several" and type(inputs) is list else inputs
 
 
 def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
-    """A tuple or dict is taken apart if `forward` takes its parts, and else arrives whole."""
+    """Unpack a tuple or dict if `forward` takes its parts, and else pass it whole."""
     signature = forward_signature(model)
     if isinstance(inputs, Mapping) and not isinstance(inputs, WholeDict):
         return _from_dict(signature, inputs)
@@ -56,6 +56,7 @@ def takes_any_keyword(signature: inspect.Signature) -> bool:
 
 
 def accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    """Return whether a call with these arguments fits the signature."""
     try:
         signature.bind(*args, **kwargs)
     except TypeError:
@@ -64,6 +65,7 @@ def accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
 
 
 def forward_signature(model: nn.Module) -> inspect.Signature:
+    """Return the signature of the model's `forward`, without `self`."""
     model = getattr(model, "_orig_mod", model)  # one that its user has compiled
     if own := vars(model).get("forward"):  # replaced on the instance
         with suppress(ValueError):  # TorchScript's has no signature
@@ -82,7 +84,7 @@ def _without_self(forward: Callable[..., Any]) -> inspect.Signature:
 
 
 def explain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """For a model that has failed, whose traceback doesn't show how the batch was taken apart."""
+    """Say how the model was called, which the traceback of its failure doesn't show."""
     note = (
         f"truestep called {_describe_call(args, kwargs)}. A Task's forward can call it otherwise."
     )
@@ -95,6 +97,7 @@ def explain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def _is_transposed_list(value: Any) -> bool:
+    """Return whether this is what default_collate makes of lists of numbers."""
     return type(value) is list and {getattr(part, "ndim", None) for part in value} == {1}
 
 

@@ -1,4 +1,4 @@
-"""What a device can do, asked of the device wherever PyTorch allows that."""
+"""Choosing the device and the threads, and asking what a device can do. No choice is timed."""
 
 import logging
 import os
@@ -16,24 +16,25 @@ from truestep.utils.environment import local_world_size, usable_cores
 
 
 def ask(device: torch.device, question: str, default: Any = None) -> Any:
-    """The answer of a function in its module, such as `torch.cuda`, if that has the function."""
+    """Call a function of the device's module, such as `torch.cuda`, if it has that function."""
     function = getattr(torch.get_device_module(device), question, None)
     return function(device) if function else default
 
 
 def own_memory(device: torch.device) -> int:
-    """In bytes; 0 if it works in the main memory."""
+    """Return the device's memory in bytes, or 0 if it works in the main memory."""
     return getattr(ask(device, "get_device_properties"), "total_memory", 0)
 
 
 @cache
 def has_streams(device: torch.device) -> bool:
-    """Whether a copy to it, from pinned memory, can overlap with its work."""
+    """Return whether a copy to the device, from pinned memory, can overlap with its work."""
     return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "current_stream")
 
 
 @cache
 def widest_float(device: torch.device) -> torch.dtype:
+    """Return float64, or float32 on a device that lacks it."""
     try:
         return torch.zeros(1, dtype=torch.float64, device=device).dtype
     except (TypeError, RuntimeError):  # as on MPS
@@ -43,13 +44,13 @@ def widest_float(device: torch.device) -> torch.dtype:
 log = logging.getLogger(__name__)
 
 NVIDIA_DEVICE = Path("/dev/nvidia0")
-# Below this many multiply-adds per pass, waking another thread costs more than it saves.
+# Below this many multiply-adds per micro-batch, waking another thread costs more than it saves.
 WORK_PER_THREAD = 4_000_000
 THREADS_BESIDE_A_GPU = 4  # they only prepare batches
 
 
 def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
-    """On CUDA each rank of a machine takes its own GPU."""
+    """Return the device that `device=` names. On CUDA, each rank of a machine takes its own GPU."""
     device = torch.device(_best_device_type(local_ranks) if name == "auto" else name)
     if device.type == "cpu":
         if name == "auto" and NVIDIA_DEVICE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -74,6 +75,7 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
 
 
 def _other_build() -> str:
+    """Say which build of PyTorch this is, and where to get another."""
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
     return (
         f"PyTorch {torch.__version__} {build}. https://pytorch.org/get-started has builds for "
@@ -82,7 +84,7 @@ def _other_build() -> str:
 
 
 def _refuse_without_kernels(index: int) -> None:
-    """A GPU that is older than all in the build counts as available, and fails at its first use."""
+    """Raise for a GPU that is too old for this build. It would count as available, then fail."""
     built_for = [
         int(found[0])
         for one in torch.cuda.get_arch_list()
@@ -105,9 +107,9 @@ def _best_device_type(local_ranks: int) -> str:
 
 
 def choose_threads(work: int | None, cores: int | None = None, earlier: int | None = None) -> int:
-    """OMP_NUM_THREADS, else the number that the run has had, else one that suits the work.
+    """Return OMP_NUM_THREADS, else the run's `earlier` threads, else as many as suit the work.
 
-    `work` is the multiply-adds of one pass, or None if they are not done on the CPU.
+    `work` is the multiply-adds of one micro-batch, or None if they are not done on the CPU.
     """
     stated = os.environ.get("OMP_NUM_THREADS", "")
     # torchrun sets it to 1 by itself, which would leave most cores idle.
@@ -144,7 +146,7 @@ def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]
 
 
 def allow_tf32(allowed: bool, undo: ExitStack) -> None:
-    """PyTorch has two sets of switches, and raises if they are mixed. The user's set is used."""
+    """Set TF32 through the set of switches that is in use. PyTorch raises if its two are mixed."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     users: list[tuple[Any, list[Any]]] = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]  # type: ignore[attr-defined]
     for older, newer in users:

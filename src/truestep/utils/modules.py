@@ -1,4 +1,4 @@
-"""Looking at the modules of any model, and replacing how one is called."""
+"""Inspecting the modules and parameters of any model, and replacing how one is called."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from truestep.errors import UsageError, did_you_mean, listed
 
 
 def repeated_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The outermost members of the model's lists of layers that are made of several layers."""
+    """Return the outermost members of the model's layer lists that hold several layers."""
     blocks = {}
     is_list = isinstance(model, nn.ModuleList | nn.Sequential)
     for name, child in model.named_children():
@@ -49,13 +49,14 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitSt
 
 
 def set_training(model: nn.Module, kept_in_eval: Iterable[str]) -> None:
+    """Call train() on the model, and eval() on the named parts."""
     model.train()
     for name in kept_in_eval:
         model.get_submodule(name).eval()
 
 
 def parts_in_eval(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The outermost modules that are in eval(), as from_pretrained or their user left them."""
+    """Return the outermost modules that are in eval(), as after from_pretrained."""
     parts: dict[str, nn.Module] = {}
     for name, child in model.named_children():
         if child.training:
@@ -70,18 +71,20 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    """Put each module back in training or evaluation mode."""
     model.train(modes[model])
     for module, training in modes.items():
         module.training = training
 
 
 def float_type(model: nn.Module) -> torch.dtype:
+    """Return the type of the model's first float weight."""
     floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     return next(floats, torch.float32)
 
 
 def select(pattern: str, names: Collection[str], key: str) -> list[str]:
-    """The names that match a shell-style pattern, or lie in a module that does. Never none."""
+    """Return the names that match a shell pattern, or lie in a module that does. Raise if none."""
     found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
     if not found:
         raise UsageError(

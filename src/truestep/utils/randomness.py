@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that is a pure function of `parts`, and unrelated to that of any other parts."""
+    """Return a seed that depends only on `parts`, and is unrelated to that of other parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
 
 
@@ -30,7 +30,7 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    """All generator states, in types that `torch.load(weights_only=True)` accepts."""
+    """Return all generator states, in types that `torch.load(weights_only=True)` accepts."""
     numpy_state: Any = np.random.get_state()
     state = {
         "python": random.getstate(),
@@ -53,7 +53,7 @@ def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 @contextmanager
 def forked(device: torch.device = CPU, seed: int = 0) -> Iterator[None]:
-    """Inside, random numbers come from `seed`. Afterwards the generators are as they were."""
+    """Draw random numbers from `seed` inside, and put the generators back afterwards."""
     state = capture(device)
     seed_all(seed, device)
     try:

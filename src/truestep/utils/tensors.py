@@ -18,7 +18,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Of an object that carries data: a dataclass, a namespace, or anything with `.to()`."""
+    """Return the attributes of a dataclass, a namespace, or any object with `.to()`."""
     if isinstance(value, type | nn.Module):
         return {}
     if is_dataclass(value):
@@ -31,7 +31,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 def map_tensors(
     value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = _is_tensor
 ) -> Any:
-    """A copy of `value` with `change` applied to each tensor. Containers keep their types."""
+    """Copy `value` with `change` applied to each tensor. Containers keep their types."""
     if is_leaf(value):
         return change(value)
     if isinstance(value, Mapping):
@@ -60,7 +60,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """An object that has its own `.to()` moves itself."""
+    """Move all tensors in `value`. An object that has its own `.to()` moves itself."""
 
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -75,12 +75,12 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Sparse and nested tensors lack most operations."""
+    """Return whether it is neither sparse nor nested. Those lack most operations."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a tensor that is no more than its bytes."""
+    """Return whether it is a dense, unquantized tensor of no subclass: just bytes."""
     return type(value) is Tensor and is_dense(value) and not value.is_quantized
 
 
@@ -89,6 +89,7 @@ def all_finite(value: Any) -> bool:
 
 
 def widened(values: Tensor) -> Tensor:
+    """Cast to the widest float type of the device."""
     return values.to(widest_float(values.device))
 
 
@@ -97,7 +98,7 @@ def precise_sum(values: Tensor) -> Tensor:
 
 
 def main_output(outputs: Any) -> Tensor:
-    """The logits or predictions in what a model returned."""
+    """Return the logits or predictions in what a model returned."""
     if isinstance(outputs, Tensor):
         return outputs
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
@@ -115,13 +116,13 @@ def main_output(outputs: Any) -> Tensor:
 
 
 def magnitude(value: Any) -> float:
-    """The largest root mean square of the float tensors in it."""
+    """Return the largest root mean square of the float tensors in `value`."""
     floats = [t for t in tensors_in(value) if is_dense(t) and t.is_floating_point() and t.numel()]
     return max((t.float().square().mean().sqrt().item() for t in floats), default=0.0)
 
 
 def graph_nodes(tensor: Tensor) -> set[Any]:
-    """The operations through which autograd would go back from it."""
+    """Return the autograd nodes that backward would visit from this tensor."""
     found, waiting = set(), [tensor.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
@@ -131,7 +132,7 @@ def graph_nodes(tensor: Tensor) -> set[Any]:
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
-    """NaN equals NaN here."""
+    """Compare shapes, types and values exactly, with NaN equal to NaN."""
     if a.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
     return a.shape == b.shape and a.dtype == b.dtype and a.allclose(b, 0, 0, equal_nan=True)
