@@ -26,6 +26,11 @@ torch.set_num_threads(1)  # as tiny models get, so that references round alike
 gc.set_threshold(50_000, 20, 20)  # spares thousands of walks through torch and transformers
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the SLURM tests: they take turns and mostly wait, so the rest runs beside them."""
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+
+
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -33,7 +38,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a truestep command in this process, and checks its exit status."""
+    """Run a truestep command in this process, and check its exit status."""
 
     def run(*arguments, expect=0):
         capsys.readouterr()
@@ -61,7 +66,7 @@ def train(cli, tmp_path):
 
 @pytest.fixture
 def refused(train):
-    """The message of a start that is refused, which must leave no folder."""
+    """Return the message of a refused start, and check that it left no folder."""
 
     def run(*overrides):
         attempt = train(*overrides, expect=2)
@@ -83,7 +88,7 @@ def resume(cli):
 
 @pytest.fixture
 def at_step(monkeypatch):
-    """Makes the next run that reaches a step do something right after that update."""
+    """Make the next run that reaches a step receive a signal right after that update."""
     planned, update = {}, Trainer.update
 
     def update_then_act(trainer, *observers):
@@ -100,7 +105,7 @@ def at_step(monkeypatch):
 
 @pytest.fixture
 def checkout(monkeypatch):
-    """A user's model and configs in the working directory."""
+    """Write a user's model and configs to the working directory."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which goes by whole seconds
     user_files.write(user_files.FILES)
     yield

@@ -64,17 +64,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [h.lower().replace(" ", "-").replace("'", "") for h in headings]
 
 
-def quick_commands(page):
-    """Lines after a $ that name no file of the reader's own."""
+def runnable_commands(page):
+    """Return the lines after a $ that name no file of the reader's own."""
     lines = re.findall(r"^\$ (.*)", page.read_text(), re.MULTILINE)
     return [line for line in lines if not re.search(r"\b(FILE|DIR)\b", line)]
 
 
-@pytest.mark.parametrize("page", list(filter(quick_commands, PAGES)), ids=lambda page: page.name)
-def test_the_quick_commands_run(page, cli, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(runnable_commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, cli, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("outputs"))
     shutil.copy(ROOT / "train.py", ".")
-    for line in quick_commands(page):
+    for line in runnable_commands(page):
         words = shlex.split(line, comments=True)
         status = int(found[1]) if (found := re.search(r"# exits with (\d+)", line)) else 0
         if words[0] == "cd":

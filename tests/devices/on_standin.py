@@ -1,5 +1,6 @@
 """Tests on the stand-in device. test_standin.py runs this file in a process of its own."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from support import (
     parts,
     standin,
     steps,
+    tiered,
 )
 from support.engine import trainer_for
 from truestep.utils.devices import choose_device, widest_float
@@ -29,8 +31,14 @@ from truestep.utils.devices import choose_device, widest_float
 THERE = "device=auto"
 
 
-@pytest.fixture(autouse=True, params=["with_float64", "without_float64"])
-def _auto_is_the_standin(request, monkeypatch):
+@pytest.fixture
+def has_float64():
+    """Most tests run on the stricter device alone. Those that parametrize this run on both."""
+    return False
+
+
+@pytest.fixture(autouse=True)
+def _auto_is_the_standin(has_float64, monkeypatch):
     import truestep.commands.doctor
     import truestep.run.saved_run  # noqa: F401
 
@@ -40,7 +48,7 @@ def _auto_is_the_standin(request, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("truestep.") and hasattr(module, "choose_device"):
             monkeypatch.setattr(module, "choose_device", choose)
-    standin.state.has_float64 = request.param == "with_float64"
+    standin.state.has_float64 = has_float64
     widest_float.cache_clear()
     with standin.Factories(), torch.autograd.set_multithreading_enabled(False):
         yield
@@ -63,7 +71,10 @@ def set_up(kind):
     return *make_npz("data.npz", regression=kind == "regression")[0], "model.width=4", *short
 
 
-@pytest.mark.parametrize("kind", ["classes", "regression", "images", "text"])
+KINDS = list(itertools.product(["classes", "regression", "images", "text"], [False, True]))
+
+
+@pytest.mark.parametrize(("kind", "has_float64"), tiered(KINDS, quick=[("classes", False)]))
 def test_a_run_resumes_agrees_with_the_cpu_and_can_be_used(train, resume, at_step, cli, kind):
     common = (*set_up(kind), "trainer.ema_decay=0.5", "trainer.micro_batch_size=4")
     whole = train(*common, THERE)
@@ -81,6 +92,7 @@ def test_a_run_resumes_agrees_with_the_cpu_and_can_be_used(train, resume, at_ste
     np.testing.assert_allclose(np.load("auto.npy"), np.load("cpu.npy"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_is_exported_by_the_command_and_from_the_device(train, cli):
     run, x = train(*set_up("classes"), THERE), torch.randn(3, 5)
     cli("export", run.path, "--format=pt2", "--out=command.pt2")
@@ -105,7 +117,7 @@ def test_a_module_that_a_task_holds_moves_with_the_model():
 
 
 class AsOnMps(TorchFunctionMode):
-    """Notes what MPS gets wrong or refuses."""
+    """Records what MPS gets wrong or refuses."""
 
     def __init__(self):
         super().__init__()
@@ -119,6 +131,7 @@ class AsOnMps(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["images", "text"])
 def test_neither_channels_last_nor_attention_dropout_without_a_graph_is_used(train, kind):
     with AsOnMps() as seen:
@@ -126,22 +139,29 @@ def test_neither_channels_last_nor_attention_dropout_without_a_graph_is_used(tra
     assert seen.is_safe and all(seen.is_safe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "extra", ["debug=layers", "debug=profile", "precision=fp16", "report=true"]
+    ("extra", "has_float64"),
+    [
+        ("debug=layers", False),
+        ("debug=profile", False),
+        ("report=true", False),
+        ("precision=fp16", True),  # GradScaler avoids float64 only on a device that is named mps
+    ],
 )
 def test_the_instruments_run(train, extra):
-    if extra == "precision=fp16" and not standin.state.has_float64:
-        pytest.skip("PyTorch's GradScaler avoids float64 only on a device that is named mps")
     assert train(*TINY, "trainer.max_steps=12", THERE, extra).summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_doctor_says_what_it_says_on_the_cpu(cli):
     outputs = [cli("doctor", "data.points=120", device) for device in (THERE, "device=cpu")]
     there, here = ([line.split()[:1] for line in output.splitlines()] for output in outputs)
     assert there == here and there.count(["ok"]) > 10
 
 
-@pytest.mark.parametrize("name", [*steps.TWINS, "corpus_score"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*steps.WITH_REFERENCE, "corpus_score"])
 def test_each_task_feature_agrees_with_the_cpu(name):
     there, here = (steps.fit(name, device, {"device": device}) for device in ("auto", "cpu"))
     assert there.summary["device"] == "standin"
@@ -157,6 +177,7 @@ def test_data_that_is_on_the_device_already_trains():
     torch.testing.assert_close(run.predict(x).cpu(), model(x).cpu())
 
 
+@pytest.mark.parametrize("has_float64", [False, True])
 def test_an_update_waits_for_the_host_once():
     data = torch.randn(64, 3), torch.randint(0, 2, (64,))
     settings = {

@@ -64,7 +64,7 @@ def test_a_gpu_that_cannot_be_used_is_named(monkeypatch, caplog, tmp_path):
         devices.choose_device("cuda")
 
 
-def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next_try():
+def test_a_micro_batch_that_ran_out_of_memory_is_freed_before_the_next_try():
     held, were_freed = [], []
 
     class Greedy(nn.Linear):
@@ -96,6 +96,7 @@ def test_nodes_that_cannot_reach_each_other_are_told_of_the_interface(monkeypatc
     assert "GLOO_SOCKET_IFNAME" in raised.value.__notes__[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run all CUDA tests")
 def test_the_gpu_check_says_what_to_send_and_fails_without_a_gpu():
     Path("scripts").mkdir()

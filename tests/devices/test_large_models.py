@@ -18,19 +18,19 @@ from torch.utils.data import TensorDataset
 
 import truestep
 from support import (
-    ROOT,
     TINY,
     Run,
     assert_same_bits,
     assert_same_run,
+    call_on_ranks,
     finish,
     large,
     largest_difference,
+    parity,
     start,
     steps,
-    twin,
+    tiered,
 )
-from support.research import habits  # noqa: F401
 from truestep.adapters import object_state
 from truestep.data.array_files import send_by_name
 from truestep.engine.loop import Trainer
@@ -39,7 +39,7 @@ from truestep.storage.state_dicts import load_weights
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 POINTS = TensorDataset(torch.linspace(-1, 1, 96).view(32, 3), torch.arange(32) % 2)
-SIZES = []  # of passes; the checks would put back a list that a model holds
+SIZES = []  # of micro-batches; the checks would put back a list that a model holds
 QUIET = {"report": False, "device": "cpu"}
 
 
@@ -63,7 +63,7 @@ def test_a_whole_run_and_its_resume_never_copy_a_large_frozen_weight(monkeypatch
     model = nn.Sequential(nn.Linear(3, 256), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 2))
     model[1].requires_grad_(False)
     with LargestNewTensor() as largest:
-        for observers in ([twin.StopAt(1)], []):
+        for observers in ([parity.StopAt(1)], []):
             result = truestep.fit(
                 model, POINTS, epochs=3, folder="run", settings=QUIET, observers=observers
             )
@@ -71,13 +71,13 @@ def test_a_whole_run_and_its_resume_never_copy_a_large_frozen_weight(monkeypatch
 
 
 @pytest.mark.parametrize("name", ["embedding_with_a_largest_norm", "tied_and_repeated_blocks"])
-def test_the_checks_put_back_what_a_pass_writes_to_a_large_weight(all_is_large, name):
-    checked = twin.fit(name, "checked")
-    twin.assert_twins(checked, name)
+def test_the_checks_put_back_what_forward_writes_to_a_large_weight(all_is_large, name):
+    checked = parity.fit(name, "checked")
+    parity.assert_parity(checked, name)
     assert not checked.summary["warnings"]
 
 
-@pytest.mark.parametrize("name", steps.TWINS)
+@pytest.mark.parametrize("name", tiered(steps.WITH_REFERENCE, quick=["teacher"]))
 def test_and_what_a_tasks_hooks_write(all_is_large, name):
     checked = steps.fit(name, "checked")
     assert_same_run(checked, steps.fit(name, "unchecked", {"trainer.checks": False}))
@@ -85,7 +85,7 @@ def test_and_what_a_tasks_hooks_write(all_is_large, name):
 
 
 @pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, np.from_dlpack])
-def test_and_what_a_pass_writes_through_numpy(all_is_large, export):
+def test_and_what_forward_writes_through_numpy(all_is_large, export):
     class Banked(nn.Linear):
         def __init__(self):
             torch.manual_seed(0)
@@ -117,6 +117,7 @@ def test_a_write_that_cannot_be_put_back_is_named(all_is_large):
     assert "changed model.weight from outside PyTorch" in Run(result.folder).summary["warnings"][0]
 
 
+@pytest.mark.slow
 def test_faults_are_still_found_in_a_large_model(monkeypatch, cli):
     monkeypatch.setattr(object_state, "COPIED_BYTES", 2**10)
     model = nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 2), nn.Softmax(1))
@@ -134,6 +135,7 @@ def test_without_checks_one_example_is_all_that_runs_before_training():
     assert SIZES == [1, 32, 32]
 
 
+@pytest.mark.slow
 def test_predict_does_not_import_the_compiler(train):
     """Which takes seconds, and as much memory as 17 million weights."""
     Path("row.csv").write_text("x,y\n0.5,0.5\n")
@@ -161,6 +163,7 @@ def test_loading_hands_back_the_pages_that_it_has_read(tmp_path):
         assert_same_bits(loaded, saved.state_dict())
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_resumed_run_and_a_loaded_one_let_go_of_the_file(train, resume, at_step, monkeypatch):
     at_step(2)
@@ -187,6 +190,7 @@ def test_a_checkpoint_that_was_zipped_again_with_compression_gives_its_weights()
     assert read_checkpoint(Path("packed.pt"))["weight"].equal(torch.arange(5000.0))
 
 
+@pytest.mark.slow
 def test_ranks_neither_pickle_nor_hold_a_checkpoint_and_large_layers_are_sharded(train):
     common = ["model._target_=support.large.Flat", TINY[0], "device=cpu", "report=false"]
     common += ["optimizer=sgd", "optimizer.lr=0.01", "trainer.max_steps=4", "trainer.ema_decay=0.5"]
@@ -194,10 +198,8 @@ def test_ranks_neither_pickle_nor_hold_a_checkpoint_and_large_layers_are_sharded
     for mode in ("ddp", "zero", "fsdp"):
         first = [*common, f"distributed={mode}", f"hydra.run.dir={mode}"]
         commands += [[*first, "trainer.max_minutes=1e-9"], first]
-    script = ROOT / "tests/support/large.py"
-    result = finish(start(json.dumps(commands), ranks=2, script=script))
-    main, other = (json.loads(Path(f"seen{rank}.json").read_text()) for rank in (0, 1))
-    assert main["statuses"] == other["statuses"] == [75, 0] * 3, result.output
+    ([main], [other]), output = call_on_ranks(2, large.train_and_watch, [(commands,)])
+    assert main["statuses"] == other["statuses"] == [75, 0] * 3, output
     layer = 4 * large.WIDTH**2
     assert max(main["pickled"], other["pickled"]) < layer / 10
     assert main["held"] > 6 * layer and other["held"] < layer / 10
@@ -211,7 +213,9 @@ def test_ranks_neither_pickle_nor_hold_a_checkpoint_and_large_layers_are_sharded
 
 
 @pytest.mark.parametrize(("classes", "largest_micro_batch"), [(10, 16), (2**21, 4)])
-def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, largest_micro_batch):
+def test_evaluation_takes_larger_micro_batches_only_while_they_are_small(
+    classes, largest_micro_batch
+):
     class Wide(nn.Linear):
         def forward(self, x):
             SIZES.append(len(x))
@@ -229,7 +233,8 @@ def test_evaluation_takes_larger_passes_only_while_they_are_small(classes, large
     assert max(SIZES) == largest_micro_batch
 
 
-def test_pictures_cost_a_share_of_the_run(train, monkeypatch):
+@pytest.mark.slow
+def test_figures_cost_a_share_of_the_run(train, monkeypatch):
     monkeypatch.setattr("truestep.observers.samples.FREE_WORK", 0)
     common = (TINY[1], "trainer.batch_size=1000", "data.drop_last=true")
     longer = train(*common, "trainer.max_steps=20", report=True)

@@ -13,13 +13,16 @@ from support import (
     largest_difference,
     on_ranks,
     own,
+    parity,
     parts,
     steps,
-    twin,
 )
 from support.engine import trainer_for
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+]
 EXACT = ("device=cuda", "trainer.deterministic=true")
 
 
@@ -38,7 +41,7 @@ def test_fused_optimizers_agree_with_the_cpu(train, optimizer):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp", "fp16"])
-def test_resume_gives_the_same_bits(train, resume, at_step, precision):
+def test_a_resume_is_bit_identical(train, resume, at_step, precision):
     common = (
         *own("data", "Noisy"),
         "data.num_workers=2",
@@ -56,7 +59,7 @@ def test_resume_gives_the_same_bits(train, resume, at_step, precision):
     assert_same_run(resume(train(*common, expect=75)), train(*common))
 
 
-# These keep tensors on the CPU, as their plain loops do, or have no deterministic kernel.
+# These keep tensors on the CPU, as their reference loops do, or have no deterministic kernel.
 FOR_THE_CPU = (
     *("CTCLoss", "speech_recognition", "soft_labels_in_the_built_in", "table_cached"),
     *("time_series_quantiles", "teacher_kept_out", "distillation_from_a_teacher"),
@@ -64,27 +67,29 @@ FOR_THE_CPU = (
 )
 
 
-@pytest.mark.parametrize("name", [name for name in twin.CASES if not name.startswith(FOR_THE_CPU)])
-def test_own_code_ends_as_in_a_textbook_loop(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the textbook loop
+@pytest.mark.parametrize(
+    "name", [name for name in parity.CASES if not name.startswith(FOR_THE_CPU)]
+)
+def test_own_code_ends_as_in_a_reference_loop(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the reference loop
     exact = {"device": "cuda", "trainer.deterministic": True}
-    whole = twin.fit(name, "whole", exact)
-    twin.assert_twins(whole, name, "cuda")
+    whole = parity.fit(name, "whole", exact)
+    parity.assert_parity(whole, name, "cuda")
     assert not whole.summary["warnings"]
-    assert twin.fit(name, "resumed", exact, stop_at=4).summary["status"] == "interrupted"
-    assert_same_run(twin.fit(name, "resumed", exact), whole)
+    assert parity.fit(name, "resumed", exact, stop_at=4).summary["status"] == "interrupted"
+    assert_same_run(parity.fit(name, "resumed", exact), whole)
 
 
-@pytest.mark.parametrize("name", steps.TWINS)
-def test_research_steps_end_as_in_a_plain_loop(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the plain loop
+@pytest.mark.parametrize("name", steps.WITH_REFERENCE)
+def test_research_steps_end_as_in_a_reference_loop(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the reference loop
     run = steps.fit(name, "run", {"device": "cuda", "trainer.deterministic": True})
-    steps.assert_as_plain_loop(run, name, "cuda")
+    steps.assert_parity(run, name, "cuda")
 
 
-@pytest.mark.parametrize("name", [*steps.TWINS, "gpt", "corpus_score"])
+@pytest.mark.parametrize("name", [*steps.WITH_REFERENCE, "gpt", "corpus_score"])
 @pytest.mark.parametrize("virtual_ranks", [None, 4])
-def test_research_steps_resume_to_the_same_bits(name, virtual_ranks):
+def test_research_steps_resume_bit_identically(name, virtual_ranks):
     settings = {"device": "cuda", "trainer.deterministic": True, "precision": "fp16"}
     settings |= {"trainer.virtual_ranks": virtual_ranks, "trainer.micro_batch_size": 2}
     whole = steps.fit(name, "whole", settings)

@@ -24,6 +24,7 @@ def test_own_model(train, tmp_path, beside_the_examples):
     assert run.summary["best"]["val/accuracy"] > 0.9 and len(run.weights["entry.weight"]) == 32
 
 
+@pytest.mark.slow
 def test_sequences(train, cli, beside_the_examples):
     assert train("experiment=sequences").summary["test"]["test/accuracy"] > 0.98
     assert "Healthy" in cli("doctor", "experiment=sequences")
@@ -42,6 +43,7 @@ def fashion(tmp_path):
     return f"data.path={tmp_path}", "data.val_fraction=0.2", "model.width=8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "falling", "shown"),
     [
@@ -59,6 +61,7 @@ def test_on_images(train, fashion, beside_the_examples, name, falling, shown):
     assert shown in (run.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_lora(train, cli, tmp_path, beside_the_examples):
     from peft import PeftModel
     from tokenizers import ByteLevelBPETokenizer
@@ -90,6 +93,7 @@ def test_lora(train, cli, tmp_path, beside_the_examples):
     assert (tmp_path / "adapter/tokenizer.json").exists()
 
 
+@pytest.mark.slow
 def test_notebook():
     cell = runpy.run_path(str(EXAMPLES / "notebook.py"))
     assert (
@@ -98,6 +102,7 @@ def test_notebook():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (os.environ.get("TRUESTEP_LONG_TESTS") and find_spec("transformers")),
     reason="downloads DistilBERT: install transformers and set TRUESTEP_LONG_TESTS=1",

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 
 from support import ROOT, Run, environment, finish, start
@@ -36,7 +37,7 @@ def test_the_default_run():
     (first,) = json.loads((folder / "run.json").read_text())["starts"]
     assert first["command"].endswith("train.py") and first["versions"]["torch"]
     assert sorted(np.concatenate(list(np.load(folder / "split.npz").values()))) == list(range(3000))
-    pictures = {
+    figures = {
         "decision_regions",
         "precision_recall",
         "loss",
@@ -45,10 +46,11 @@ def test_the_default_run():
         "gradient_norm",
         "confusion_matrix",
     }
-    assert {path.stem for path in folder.glob("*.png")} == pictures
-    assert (folder / "report.html").read_text().count("data:image/png") == len(pictures)
+    assert {path.stem for path in folder.glob("*.png")} == figures
+    assert (folder / "report.html").read_text().count("data:image/png") == len(figures)
 
 
+@pytest.mark.slow
 def test_amp_reaches_the_same_accuracy(train):
     assert train("optimizer=adamw", "precision=amp").summary["last"]["val/accuracy"] >= 0.98
 
@@ -64,6 +66,7 @@ def test_the_commit_and_its_state_are_recorded(train):
     assert record["starts"][0]["git"] == {"commit": commit, "dirty": True, "changed": ["notes"]}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     reader, terminal = pty.openpty()
     command = [sys.executable, ROOT / "train.py", "report=false", "trainer.epochs=5"]
@@ -80,6 +83,7 @@ def test_a_terminal_gets_a_bar():
     assert b"step 165/165" not in shown
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

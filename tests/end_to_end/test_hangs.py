@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import ROOT, TINY, Run, assert_same_run, finish, start, wait_for
+from support import ROOT, TINY, Run, assert_same_run, finish, start, start_forked, tiered, wait_for
 from truestep.utils import stalls
 
 SOON = "distributed.timeout_minutes=0.02"
@@ -30,7 +30,9 @@ def is_zombie(pid):
     return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize(("how", "workers"), [("sleep", 0), ("swallow", 0), ("sleep", 2)])
+@pytest.mark.parametrize(
+    ("how", "workers"), tiered([("sleep", 0), ("swallow", 0), ("sleep", 2)], quick=[("sleep", 0)])
+)
 def test_an_item_that_hangs_is_named(train, monkeypatch, how, workers):
     monkeypatch.setattr(stalls, "WARN_AFTER", 0.3)
     run = train(*hanging(how, workers), SOON, expect=1)
@@ -39,12 +41,14 @@ def test_an_item_that_hangs_is_named(train, monkeypatch, how, workers):
     assert "s so far" in (run.path / "rank0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_is_named_and_the_others_end(train):
     run = train(*hanging("die", 2), expect=1)
     assert run.summary["status"] == "failed" and "DataLoader worker (pid" in run.summary["reason"]
     assert not others_alive()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_signal_saves_a_run_that_is_stuck(train, resume, monkeypatch, workers):
     monkeypatch.setattr(stalls, "GRACE", 0.5)
@@ -61,29 +65,35 @@ def test_a_signal_saves_a_run_that_is_stuck(train, resume, monkeypatch, workers)
     assert_same_run(resume(run), train(*hanging("sleep")))
 
 
+@pytest.mark.slow
 def test_a_hang_that_python_cannot_interrupt_ends_the_process():
-    run = finish(start(*hanging("in_c"), SOON, "hydra.run.dir=run"), Path("run"))
+    run = finish(start_forked(*hanging("in_c"), SOON, "hydra.run.dir=run"), Path("run"))
     assert (run.status, run.summary["status"]) == (1, "failed")
     assert "Stuck in item 17" in run.summary["reason"]
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_does_not_outlive_a_run_that_is_killed():
-    process = start(*hanging("in_c", 1), "hydra.run.dir=run")
+    process = start_forked(*hanging("in_c", 1), "hydra.run.dir=run")
     wait_for(Path("stuck").exists)
     process.kill()
     finish(process, timeout=30)
     wait_for(lambda: not others_alive(), 30)
 
 
-@pytest.mark.parametrize("name", ["Model", "ModelWithAnExchange"])
-def test_a_rank_that_hangs_is_named_even_if_it_is_the_one_that_writes(name):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "launch"), [("Model", start), ("ModelWithACollective", start_forked)]
+)
+def test_a_rank_that_hangs_is_named_even_if_it_is_the_one_that_writes(name, launch):
     model = (f"model._target_=support.hanging.{name}", "+model.rank=0", "trainer.checks=false")
     overrides = (TINY[0], *model, "device=cpu", "distributed.timeout_minutes=0.1")
-    run = finish(start(*overrides, "hydra.run.dir=run", ranks=2), Path("run"))
+    run = finish(launch(*overrides, "hydra.run.dir=run", ranks=2), Path("run"))
     assert run.status == 1 and run.summary["status"] == "failed" and "gloo" not in run.output
     assert "Rank 0 is stuck in hanging.py, line" in run.summary["reason"]
 
 
+@pytest.mark.slow
 def test_ranks_go_on_and_exit_although_gloo_is_late_to_free_a_tensor():
     result = finish(start(ranks=2, script=ROOT / "tests/support/late_gloo.py"))
     assert result.status == 0, result.output

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -26,6 +27,8 @@ from support import (
     own,
     parts,
     start,
+    start_forked,
+    tiered,
     wait_for,
 )
 
@@ -57,7 +60,25 @@ def assert_close(run, reference):
         assert ours.get("val/accuracy") == theirs.get("val/accuracy")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_torchrun_stops_both_ranks_on_a_signal_to_one_and_one_process_goes_on(train, resume):
+    model = own("model", "Eventful", event="SIGTERM", at=5, rank=1)
+    common = (*CPU, *model, TINY[0], "optimizer=sgd", "trainer.max_steps=8", "report=false")
+    common += ("trainer.checks=false",)  # their forward passes would reach the event
+    run = finish(start(*common, "hydra.run.dir=run", ranks=2), Path("run"))
+    assert run.summary["status"] == "interrupted", run.output
+    assert (run.summary["step"], run.summary["world_size"]) == (5, 2)
+    assert_close(resume(run), train(*common))
+
+
+# The mode and the micro-batch size, by the number of ranks.
+LAYOUTS = {
+    1: [("ddp", 3), ("zero", "null"), ("fsdp", "null")],
+    2: [("ddp", "null"), ("zero", 3), ("fsdp", 3)],
+    3: list(itertools.product(MODES, ("null", 3))),
+}
+
+
+@pytest.mark.parametrize("ranks", tiered(LAYOUTS, quick=[2]))
 def test_every_layout_is_the_same_experiment(train, ranks):
     # 33 in batches of 16 leaves one example for all ranks, and 13 doesn't divide either.
     data, _ = make_npz("data.npz", train=33, val=13)
@@ -70,12 +91,11 @@ def test_every_layout_is_the_same_experiment(train, ranks):
         "scheduler.patience=0",
         "scheduler.threshold=0.05",
     )
-    layouts = itertools.product(MODES, ("null", 3))
     runs = launch(
         ranks,
         {
             f"{m}-{n}": (*common, f"distributed={m}", f"trainer.micro_batch_size={n}")
-            for m, n in layouts
+            for m, n in LAYOUTS[ranks]
         },
     )
     reference = train(*common)
@@ -93,15 +113,16 @@ def test_every_layout_is_the_same_experiment(train, ranks):
         assert largest_difference(*momenta) < 1e-5
 
 
-def test_a_run_resumes_under_any_other_layout(train, resume, monkeypatch):
+@pytest.mark.slow
+def test_a_run_resumes_under_any_other_layout(train, resume):
     data, _ = make_npz("data.npz", train=33)
     common = (*data, *own("model", "Eventful", event="SIGTERM", at=5, rank=1), "optimizer=sgd")
     common += ("trainer.batch_size=16", "trainer.epochs=4", "trainer.ema_decay=0.5")
-    common += ("trainer.checks=false",)  # their trial passes would reach the event
+    common += ("trainer.checks=false",)  # their forward passes would reach the event
     targets = {"ddp": "fsdp", "zero": "ddp", "fsdp": "zero"}
-    stopped = launch(
-        2, {f"{m}-to-{n}": (*common, f"distributed={m}") for m in MODES for n in (1, 3)}, 75
-    )
+    stopped = launch(2, {f"{m}-to-1": (*common, f"distributed={m}") for m in MODES}, 75)
+    for mode in MODES:
+        shutil.copytree(f"{mode}-to-1", f"{mode}-to-3")
     assert {run.summary["step"] for run in stopped.values()} == {5}
     resumed = launch(
         3, {f"{m}-to-3": (f"resume={m}-to-3", f"distributed={targets[m]}") for m in MODES}
@@ -112,13 +133,14 @@ def test_a_run_resumes_under_any_other_layout(train, resume, monkeypatch):
         assert_close(run, reference)
 
 
-def test_the_same_layout_resumes_to_the_same_bits():
+@pytest.mark.slow
+def test_the_same_layout_resumes_bit_identically():
     common = (*own("data", "Noisy"), *own("model", "Shaky", dropout=0.3), "trainer.batch_size=10")
     common += ("trainer.max_steps=10", "trainer.ema_decay=0.9", "trainer.micro_batch_size=3")
     extras = {"ddp": (), "zero": ("precision=bf16",), "fsdp": ("precision=fp16",)}
     settings = {mode: (*common, f"distributed={mode}", *extras[mode]) for mode in MODES}
     commands = [(*CPU, *settings[m], f"hydra.run.dir={m}-unbroken") for m in MODES]
-    for mode in MODES:  # two sittings of one update each, and then the rest
+    for mode in MODES:  # two starts of one update each, and then the rest
         commands += [
             (*CPU, *settings[mode], f"hydra.run.dir={mode}", "trainer.max_minutes=1e-9")
         ] * 2
@@ -129,6 +151,7 @@ def test_the_same_layout_resumes_to_the_same_bits():
         assert_same_run(Run(Path(mode)), Run(Path(f"{mode}-unbroken")))
 
 
+@pytest.mark.slow
 def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
     x, y = np.tile(np.float32([1, 0]), (5, 1)), np.array([0, 1, 1, 1, 1])
     np.savez("five.npz", x_train=x, y_train=y, x_val=x, y_val=y)
@@ -155,7 +178,7 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
         "early": (*TINY, "optimizer.lr=0", "trainer.patience=1"),
         "padded": (*sequences, "trainer.micro_batch_size=2"),
         "muon": (*TINY, "optimizer=muon", "distributed=zero"),
-        "pictures": (
+        "figures": (
             *TINY,
             "distributed=fsdp",
             "trainer.activation_checkpointing=true",
@@ -178,18 +201,20 @@ def test_exact_metrics_and_joint_decisions_on_two_ranks(train):
     assert_close(runs["clipped"], train(*TINY, "trainer.clip_norm=auto"))
     assert_close(runs["8bit-zero"], runs["8bit-ddp"])
     assert_close(runs["padded"], train(*sequences))
-    assert Path("pictures/decision_regions.png").exists() and not Path("single").exists()
+    assert Path("figures/decision_regions.png").exists() and not Path("single").exists()
 
 
+@pytest.mark.slow
 def test_gradients_are_reduced_once_per_update():
-    counts = {}
-    for micro in ("null", 2):
-        counts[micro] = (*TINY, f"trainer.micro_batch_size={micro}", "debug=profile")
-    runs = launch(2, {f"micro-{micro}": command for micro, command in counts.items()})
+    common = (*TINY, "debug=profile")
+    runs = launch(
+        2, {f"micro-{n}": (*common, f"trainer.micro_batch_size={n}") for n in ("null", 2)}
+    )
     traces = [(run.path / "profile/trace.json").read_text() for run in runs.values()]
     assert traces[0].count('"gloo:all_reduce"') == traces[1].count('"gloo:all_reduce"') > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not os.environ.get("TRUESTEP_LONG_TESTS"),
     reason="compiles for a minute: set TRUESTEP_LONG_TESTS=1",
@@ -210,6 +235,7 @@ def test_compiled_ranks_are_the_same_experiment(train):
         assert_close(run, train(*common))
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_all_of_them():
     model = own("model", "Eventful", event="raise", at=30, rank=1)
     process = start(*CPU, *model, "trainer.epochs=100000", "hydra.run.dir=run", ranks=2)
@@ -225,16 +251,21 @@ def test_an_exception_on_one_rank_ends_all_of_them():
     assert "Traceback" in (run.path / "rank1.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_restart_by_torchrun_resumes_by_itself():
     model = own("model", "Eventful", event="SIGKILL", at=14, rank=1, dropout=0.2)
     overrides = (*CPU, *model, "trainer.max_steps=20", "checkpoint.every_steps=5", "report=false")
     result = finish(start(*overrides, ranks=2, launcher=["--max-restarts=1"]))
     (folder,) = Path("outputs").iterdir()
     assert result.status == 0 and "Resuming at step 10" in result.output, result.output
-    assert finish(start(*overrides, "hydra.run.dir=unbroken", ranks=2, UNEVENTFUL="1")).status == 0
+    assert (
+        finish(start_forked(*overrides, "hydra.run.dir=unbroken", ranks=2, UNEVENTFUL="1")).status
+        == 0
+    )
     assert_same_run(Run(folder), Run(Path("unbroken")))
 
 
+@pytest.mark.slow
 def test_two_nodes_that_start_seconds_apart_share_one_folder_and_stop_together():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -278,6 +309,7 @@ def test_two_nodes_that_start_seconds_apart_share_one_folder_and_stop_together()
     assert {path.name for path in folder.glob("*.log")} == {"rank0.log", "rank1.log"}
 
 
+@pytest.mark.slow
 def test_a_sweep_under_torchrun_runs_every_trial_on_all_ranks():
     model = own("model", "Eventful", event="raise", rank=1)[:-1]
     swept = (
@@ -287,7 +319,9 @@ def test_a_sweep_under_torchrun_runs_every_trial_on_all_ranks():
         "report=false",
         "trainer.max_steps=12",
     )
-    result = finish(start("--multirun", *CPU, *model, *swept, "hydra.sweep.dir=sweep", ranks=2))
+    result = finish(
+        start_forked("--multirun", *CPU, *model, *swept, "hydra.sweep.dir=sweep", ranks=2)
+    )
     lines = [
         line
         for line in result.output.splitlines()

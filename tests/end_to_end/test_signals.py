@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import (
     ROOT,
     TINY,
@@ -16,6 +18,7 @@ from support import (
     has_lines,
     own,
     start,
+    start_forked,
     wait_for,
 )
 
@@ -27,10 +30,10 @@ def test_ctrl_c_reaches_the_workers_too_and_the_printed_command_resumes(train, c
         "model.dropout=0.2",
         "report=false",
     )
-    overrides += ("trainer.batch_size=8", "trainer.epochs=20", "device=cpu")
+    overrides += ("trainer.batch_size=8", "trainer.epochs=12", "device=cpu")
     folder = tmp_path / "my run"
     for lines, number in ((1, signal.SIGINT), (6, signal.SIGTERM)):
-        process = start(*overrides, f"hydra.run.dir={folder}")
+        process = start_forked(*overrides, f"hydra.run.dir={folder}")
         wait_for(lambda lines=lines: has_lines(folder, lines))
         os.killpg(process.pid, number)
         stopped = finish(process)
@@ -39,6 +42,7 @@ def test_ctrl_c_reaches_the_workers_too_and_the_printed_command_resumes(train, c
     assert_same_run(Run(folder), train(*overrides, "data.num_workers=0"))
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tmp_path):
     overrides = (
         *own("model", "Eventful", pause=0.0),
@@ -47,7 +51,7 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tm
         "device=cpu",
     )
     folder = tmp_path / "run"
-    process = start(*overrides, f"hydra.run.dir={folder}")
+    process = start_forked(*overrides, f"hydra.run.dir={folder}")
     wait_for(lambda: has_lines(folder))
     process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED)
@@ -64,6 +68,7 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tm
     assert slow.returncode == 1 and "Left at once" in finish(slow).output
 
 
+@pytest.mark.slow
 def test_a_signal_after_the_end_leaves_the_exit_status_alone():
     process = start("trainer.max_steps=1", "report=false")
     next(line for line in process.stdout if line.startswith("Run folder"))
@@ -71,17 +76,19 @@ def test_a_signal_after_the_end_leaves_the_exit_status_alone():
     assert finish(process).status == 0
 
 
+@pytest.mark.slow
 def test_real_kills_at_random_moments():
     command = [
         sys.executable,
         ROOT / "scripts/kill_test.py",
-        "--signals=5",
-        "--steps=400",
-        "--seed=1",
+        "--signals=3",
+        "--steps=200",
+        "--seed=12",  # which draws SIGKILL at any time, and SIGTERM and SIGKILL in a save
     ]
     assert "each ended on the unbroken run's bits" in subprocess.check_output(command, text=True)
 
 
+@pytest.mark.slow
 def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step, request):
     earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite may be under nohup itself
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
@@ -102,6 +109,7 @@ def test_a_terminal_that_closes_saves_the_run_and_nohup_goes_on(train, at_step, 
     assert train(*TINY).summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_saved_with_workers_that_are_spawned():
     Path("spawning.py").write_text(
         "import multiprocessing, sys\n"

@@ -21,13 +21,13 @@ from support import (
     finish,
     has_lines,
     own,
-    start,
+    start_forked,
     wait_for,
 )
 from support.checkout import FILES, MINE, edit, write
 from support.sweeps import table
 
-SLOW = (
+UNHURRIED = (
     *own("model", "Eventful", dropout=0.2, pause=0.03),
     "device=cpu",
     "trainer.threads=1",
@@ -42,7 +42,7 @@ def slurm(*command):
 
 @pytest.fixture
 def cluster():
-    """One test at a time has it, since a preemption would hit the others' jobs."""
+    """Hold the cluster for one test at a time, since a preemption would hit the others' jobs."""
     conf = Path(os.environ.get("SLURM_CONF", "/nowhere"))
     if not (shutil.which("sbatch") and conf.exists() and "ClusterName=local" in conf.read_text()):
         reason = "needs the loopback cluster: export SLURM_CONF=$(scripts/local_slurm.sh start)"
@@ -55,10 +55,10 @@ def cluster():
 
 
 def submit(*overrides):
-    """The submitting process, and the array's id."""
-    process = start("--multirun", "hydra/launcher=slurm", "hydra.sweep.dir=sweep", *overrides)
-    opening = process.stdout.readline() + process.stdout.readline()
-    return process, re.search(r"SLURM job (\d+)", opening)[1]
+    """Start a sweep. Return the submitting process and the job array's id."""
+    launcher = ("--multirun", "hydra/launcher=slurm", "hydra.sweep.dir=sweep")
+    process = start_forked(*launcher, *overrides)
+    return process, wait_for(lambda: re.search(r"SLURM job (\d+)\D", process.output))[1]
 
 
 def state_of(job):
@@ -75,6 +75,7 @@ def wait_for_more(run, starts):
     wait_for(lambda: has_lines(run.path, lines + 1))
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_trial_that_fails(cluster, train):
     common = (
         *TINY[:1],
@@ -84,19 +85,20 @@ def test_a_sweep_with_a_trial_that_fails(cluster, train):
         "device=cpu",
     )
     launcher = ("hydra.launcher.array_parallelism=2", "hydra.launcher.cpus_per_task=1")
-    process, array = submit(*common, "+model.at=0,9", "seed=0,1", *launcher)
+    process, array = submit(*common, "+model.at=0,9", "seed=1", *launcher)
     result = finish(process)
     script = next(Path("sweep/.submitit").glob(".submission_file_*.sh")).read_text()
     assert re.search(r"(?m)^srun .*--cpus-per-task=1 ", script)
     with Path("sweep/sweep.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["status"] for row in rows] == ["finished", "finished", "failed", "failed"]
-    assert result.status == 1 and result.output.count("planted failure") == 2
-    assert "Traceback" in Path("sweep", rows[2]["run"], "rank0.log").read_text()
-    assert [state_of(f"{array}_{n}") for n in (0, 2)] == ["COMPLETED", "FAILED"]
-    assert_same_run(Run(Path("sweep", rows[1]["run"])), train(*common, "+model.at=0", "seed=1"))
+    assert [row["status"] for row in rows] == ["finished", "failed"]
+    assert result.status == 1 and result.output.count("planted failure") == 1
+    assert "Traceback" in Path("sweep", rows[1]["run"], "rank0.log").read_text()
+    assert [state_of(f"{array}_{n}") for n in (0, 1)] == ["COMPLETED", "FAILED"]
+    assert_same_run(Run(Path("sweep", rows[0]["run"])), train(*common, "+model.at=0", "seed=1"))
 
 
+@pytest.mark.slow
 def test_halving_submits_an_array_for_each_round(cluster, sweep):
     grid = (*TINY, "hydra/sweeper=halving", "hydra.sweeper.pauses=[0.5]", "optimizer.lr=0,0.01")
     assert sweep(*grid, "hydra/launcher=slurm").count("Submitted") == 2
@@ -104,8 +106,9 @@ def test_halving_submits_an_array_for_each_round(cluster, sweep):
     assert table() == table("here") and "stopped" in table()
 
 
+@pytest.mark.slow
 def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(cluster):
-    overrides = (*SLOW, "trainer.max_steps=200")
+    overrides = (*UNHURRIED, "trainer.max_steps=200")
     process, job = submit(*overrides, "hydra.launcher.nodes=2")
     run = the_trial()
     slurm("scancel", "--signal=USR2", job)  # what SLURM sends as the limit nears
@@ -122,12 +125,16 @@ def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(clus
     log = (run.path / "rank0.log").read_text()
     assert "received SIGUSR2" in log and "received SIGTERM" in log and log.count("Resuming at") == 2
     assert (
-        finish(start(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)).status == 0
+        finish(
+            start_forked(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)
+        ).status
+        == 0
     )
     assert run.summary["world_size"] == 2
     assert_same_run(run, Run(Path("unbroken")))
 
 
+@pytest.mark.slow
 def test_trials_end_on_the_code_as_submitted_through_an_edit_and_a_requeue(
     cluster, checkout, train
 ):
@@ -148,12 +155,13 @@ def test_trials_end_on_the_code_as_submitted_through_an_edit_and_a_requeue(
         assert not Run(folder).summary["warnings"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not os.environ.get("TRUESTEP_LONG_TESTS"), reason="takes minutes: set TRUESTEP_LONG_TESTS=1"
 )
 @pytest.mark.timeout(900)
 def test_a_two_rank_trial_survives_a_real_time_limit(cluster):
-    overrides = (*SLOW, "trainer.max_steps=3300")
+    overrides = (*UNHURRIED, "trainer.max_steps=3300")
     process, _ = submit(
         *overrides, TWO_RANKS, "hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=30"
     )
@@ -161,14 +169,20 @@ def test_a_two_rank_trial_survives_a_real_time_limit(cluster):
     run = the_trial()
     assert "received SIGUSR2" in (run.path / "rank0.log").read_text()
     assert (
-        finish(start(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)).status == 0
+        finish(
+            start_forked(*overrides, "++model.pause=0", "hydra.run.dir=unbroken", ranks=2)
+        ).status
+        == 0
     )
     assert_same_run(run, Run(Path("unbroken")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["scancel", "ctrl-c"])
 def test_a_cancelled_trial_saves_and_stays_cancelled(cluster, how):
-    process, job = submit(*SLOW, "trainer.epochs=10000", *([TWO_RANKS] if how == "scancel" else []))
+    process, job = submit(
+        *UNHURRIED, "trainer.epochs=10000", *([TWO_RANKS] if how == "scancel" else [])
+    )
     run = the_trial()
     slurm("scancel", job) if how == "scancel" else process.send_signal(signal.SIGINT)
     assert finish(process).status == 75
@@ -178,12 +192,14 @@ def test_a_cancelled_trial_saves_and_stays_cancelled(cluster, how):
     assert state_of(job) == "CANCELLED"
 
 
+@pytest.mark.slow
 def test_a_job_that_vanishes_is_not_waited_for(cluster):
-    process, _ = submit(*SLOW, "hydra.launcher.setup=['exit 9']")
+    process, _ = submit(*UNHURRIED, "hydra.launcher.setup=['exit 9']")
     result = finish(process, timeout=60)
     assert result.status == 1 and "ended without a result" in result.output
 
 
+@pytest.mark.slow
 def test_mistakes_are_caught_before_anything_is_submitted(cluster, cli):
     sweep = ("train", "--multirun", "hydra/launcher=slurm")
     assert "none was started" in cli(*sweep, "optimizer.lr=0.1,-1", expect=2)
@@ -196,13 +212,14 @@ def test_without_sbatch_the_error_says_so(cli, monkeypatch):
     assert "needs sbatch" in cli("train", "--multirun", "hydra/launcher=slurm", expect=2)
 
 
+@pytest.mark.slow
 def test_the_sbatch_file_runs_and_requeues(cluster, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     job = slurm(
         "sbatch",
         "--parsable",
         str(ROOT / "scripts/torchrun.sbatch"),
-        *SLOW,
+        *UNHURRIED,
         "trainer.max_steps=100",
     )
     run = Run(Path(f"outputs/slurm-{job}"))

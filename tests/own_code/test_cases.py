@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import truestep
-from support import TINY, Run, assert_same_run, cases, largest_difference, twin
+from support import TINY, Run, assert_same_run, cases, largest_difference, parity, tiered
 from support.research import habits
 from support.research.models import Features, points
 
@@ -63,6 +63,7 @@ def test_refused_before_training(refused, words, message):
     assert re.search(message, refused(*overrides(words)))
 
 
+@pytest.mark.slow
 def test_a_model_that_shifts_its_labels_stays_at_chance_on_random_tokens(run, doctor):
     trained = run("D=random_tokens M=gpt2 task=model_loss")
     assert trained.summary["test"]["test/loss"] == pytest.approx(math.log(16), abs=0.05)
@@ -83,24 +84,24 @@ def test_a_model_with_its_own_loss_is_evaluated_and_predicts(run, cli):
     torch.testing.assert_close(torch.tensor(np.load("logits.npy")), model(torch.tensor(ids)).logits)
 
 
-@pytest.mark.parametrize(
-    ("words", "warning"),
-    [
-        ("D=OwnGenerator", "dataset.generator: .* No checkpoint holds"),
-        ("D=Unseeded", "unseeded generator.* No checkpoint holds"),
-        ("M=Stateful +model.kind=counter", "model.passes: .* No checkpoint holds"),
-        ("M=Stateful +model.kind=carried", "model.carried: .* No checkpoint holds"),
-        ("M=Stateful +model.kind=generator", "model.generator: .* No checkpoint holds"),
-        ("M=Stateful +model.kind=unseeded", "unseeded generator.* No checkpoint holds"),
-        ("M=Stateful +model.kind=growing", "can't load the state"),
-        ("T=Annealed", "task.updates: .* No checkpoint holds"),
-        ("T=BatchF1", "f1: .* not a mean over examples"),
-        ("T=dice", "depends on the layout"),
-        ("D=misnamed_mask M=Masked", "padding_mask: The model never gets it"),
-        ("D=labels_twice M=Hinted", "hint: It equals the targets"),
-        ("D=random_tokens M=Reader", "causal model can copy"),
-    ],
-)
+WARNINGS = [
+    ("D=OwnGenerator", "dataset.generator: .* No checkpoint holds"),
+    ("D=Unseeded", "unseeded generator.* No checkpoint holds"),
+    ("M=Stateful +model.kind=counter", "model.passes: .* No checkpoint holds"),
+    ("M=Stateful +model.kind=carried", "model.carried: .* No checkpoint holds"),
+    ("M=Stateful +model.kind=generator", "model.generator: .* No checkpoint holds"),
+    ("M=Stateful +model.kind=unseeded", "unseeded generator.* No checkpoint holds"),
+    ("M=Stateful +model.kind=growing", "can't load the state"),
+    ("T=Annealed", "task.updates: .* No checkpoint holds"),
+    ("T=BatchF1", "f1: .* not a mean over examples"),
+    ("T=dice", "depends on the layout"),
+    ("D=misnamed_mask M=Masked", "padding_mask: The model never gets it"),
+    ("D=labels_twice M=Hinted", "hint: It equals the targets"),
+    ("D=random_tokens M=Reader", "causal model can copy"),
+]
+
+
+@pytest.mark.parametrize(("words", "warning"), tiered(WARNINGS, quick=WARNINGS[::5]))
 def test_named_once_by_a_run_and_by_the_doctor(run, doctor, words, warning):
     trained = run(f"{words} trainer.max_steps=2")
     assert len(trained.summary["warnings"]) == 1 and len(re.findall(warning, trained.output)) == 1
@@ -108,12 +109,15 @@ def test_named_once_by_a_run_and_by_the_doctor(run, doctor, words, warning):
     assert re.search(warning, doctor(words, expect))
 
 
-@pytest.mark.parametrize("words", ["T=Noisy", "T=Penalised", "T=SavedAnnealed", "T=focal"])
+@pytest.mark.parametrize(
+    "words", tiered(["T=Noisy", "T=Penalised", "T=SavedAnnealed", "T=focal"], quick=["T=Noisy"])
+)
 def test_healthy_code_gets_no_warning(run, doctor, words):
     assert not run(f"{words} trainer.micro_batch_size=5").summary["warnings"]
     assert "no fault, 0 warnings" in doctor(words, 0)
 
 
+@pytest.mark.slow
 def test_a_validation_loss_that_is_too_good_is_named(run, doctor):
     words = "D=random_tokens M=Reader T=Unshifted optimizer.lr=0.03"
     assert "too good for the data" in run(words).summary["warnings"][0]
@@ -135,6 +139,7 @@ def test_a_guess_shows_in_the_banner(run, words, shown):
     assert trained.output.count(shown) == 1 and not trained.summary["warnings"]
 
 
+@pytest.mark.slow
 def test_an_unseeded_dataset_resumes_without_a_claim_that_it_changed(run, resume, at_step):
     at_step(2)
     assert resume(run("D=Unseeded", expect=75)).summary["status"] == "finished"
@@ -191,6 +196,7 @@ def test_model_freeze_and_the_modes_do_not_outlive_fit():
     assert model[1].num_batches_tracked == 1
 
 
+@pytest.mark.slow
 def test_a_task_that_takes_gradients_is_evaluated_predicts_and_exports(run, cli):
     trained = run("T=Penalised")
     scores = json.loads(cli("evaluate", trained.path, "--json"))
@@ -202,6 +208,7 @@ def test_a_task_that_takes_gradients_is_evaluated_predicts_and_exports(run, cli)
     torch.testing.assert_close(torch.tensor(np.load("y.npy")), exported)
 
 
+@pytest.mark.slow
 def test_float64_stays_so_to_the_last_digit(run, cli, resume, at_step):
     at_step(3)
     trained = resume(run("D=doubles M=in_doubles", expect=75))
@@ -213,8 +220,8 @@ def test_float64_stays_so_to_the_last_digit(run, cli, resume, at_step):
     model.load_state_dict(trained.checkpoint("best")["model_state_dict"])
     assert torch.equal(torch.tensor(np.load("y.npy")), model(x))
 
-    weights, _, _ = twin.textbook("float64_throughout")
-    assert largest_difference(twin.fit("float64_throughout", "twin").weights, weights) < 1e-14
+    weights, _, _ = parity.reference_loop("float64_throughout")
+    assert largest_difference(parity.fit("float64_throughout", "parity").weights, weights) < 1e-14
 
 
 def test_objects_in_a_batch_are_moved():
@@ -227,6 +234,7 @@ def test_objects_in_a_batch_are_moved():
     assert features.x.is_meta and mover == "on meta" and batch.inputs[0].x.is_cpu
 
 
+@pytest.mark.slow
 def test_changed_data_inside_an_object_is_noticed(run, resume, at_step):
     Path("shift.txt").write_text("0")
     at_step(2)
@@ -241,6 +249,7 @@ def test_a_wrapped_dataset_keeps_its_names_and_its_targets(run):
     assert trained.checkpoint()["label_map"] == ["cat", "dog"] and len(set(cases.reads)) < 200
 
 
+@pytest.mark.slow
 def test_start_up_does_not_grow_with_the_dataset(run):
     counts = []
     for size in (1000, 20_000):
@@ -336,20 +345,22 @@ def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
     assert "depends on the layout" in Run(result.folder).summary["warnings"][0]
 
 
+@pytest.mark.slow
 def test_buffers_that_depend_on_the_layout_show_in_the_banner(train):
     split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=8")
     assert "buffers that move in each pass" in split.output
     assert "buffers that move" not in train(*TINY, "model.norm=batch").output
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_a_dict_predicts_and_exports(train, cli):
     name = "model_that_takes_a_dict_of_one_key"
-    trained = train(*twin.overrides_for(name), "trainer.epochs=1")
+    trained = train(*parity.overrides_for(name), "trainer.epochs=1")
     assert "as one argument" in trained.output
     np.save("x.npy", x := torch.randn(3, 4).numpy())
     cli("predict", trained.path, "x.npy", "--out", "y.csv")
     cli("export", trained.path, "--format", "pt2", "--out", "model.pt2")
-    model = twin.build(name).model
+    model = parity.build(name).model
     model.load_state_dict(trained.weights)
     exported = torch.export.load("model.pt2").module()
     torch.testing.assert_close(exported(torch.tensor(x)), model({"image": torch.tensor(x)}))

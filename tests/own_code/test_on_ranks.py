@@ -1,13 +1,15 @@
 """A user's own code on two real ranks."""
 
-import json
 from pathlib import Path
 
-from support import ROOT, Run, assert_same_run, finish, largest_difference, on_ranks, start, twin
-from support.research import libraries  # noqa: F401
+import pytest
+
+from support import Run, assert_same_run, call_on_ranks, largest_difference, on_ranks, parity
+
+pytestmark = pytest.mark.slow
 
 SPLIT = {"trainer.micro_batch_size": 3}
-TWINS = [
+LAYOUTS = [
     ("gpt2_with_uneven_padding", "ddp", SPLIT),
     ("gpt2_with_uneven_padding", "fsdp", SPLIT),
     ("t5_with_uneven_padding", "ddp", SPLIT),
@@ -29,14 +31,12 @@ TWINS = [
 ]
 
 
-def test_twins():
-    plan = [(name, f"{name}-{mode}", {"distributed": mode, **more}) for name, mode, more in TWINS]
-    Path("plan.json").write_text(json.dumps(plan))
-    result = finish(start("plan.json", ranks=2, script=ROOT / "tests/support/many_twins.py"))
-    assert result.status == 0, result.output
+def test_parity_with_the_reference_loop():
+    plan = [(name, f"{name}-{mode}", {"distributed": mode, **more}) for name, mode, more in LAYOUTS]
+    call_on_ranks(2, parity.fit, plan)
     for name, folder, _ in plan:
         run = Run(Path(folder))
-        twin.assert_twins(run, name)
+        parity.assert_parity(run, name)
         assert run.summary["world_size"] == 2 and not run.summary["warnings"], folder
 
 

@@ -9,7 +9,7 @@ from torch.ao.quantization import FakeQuantize
 from torch.utils.data import TensorDataset
 
 import truestep
-from support import Run, assert_same_bits, assert_same_run, twin
+from support import Run, assert_same_bits, assert_same_run, parity
 
 POINTS = TensorDataset(torch.linspace(-1, 1, 96).view(32, 3), torch.arange(32) % 2)
 QUIET = {"report": False, "device": "cpu"}
@@ -30,7 +30,7 @@ def versioned():
 
 
 def fit(model, folder, settings=None, stop_at=None):
-    common = {"epochs": 3, "batch_size": 16, "observers": [twin.StopAt(stop_at)]}
+    common = {"epochs": 3, "batch_size": 16, "observers": [parity.StopAt(stop_at)]}
     settings = QUIET | {"trainer.checks": False} | (settings or {})
     return Run(truestep.fit(model, POINTS, folder=folder, settings=settings, **common).folder)
 

@@ -43,15 +43,17 @@ def test_a_constructor_that_has_changed_is_noticed(train, resume, refused, cli):
     assert run.summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_frozen_weights_that_the_constructor_does_not_give_stay_in(train):
     unseeded = train(*FROZEN, SMALL, "+model.unseeded_bias=true")
     assert list(unseeded.checkpoint()["left_out"]) == ["backbone.weight"]
     loaded = train(*FROZEN, SMALL, f"init_from={train(*FROZEN[:-1]).path}")
     assert "left_out" not in loaded.checkpoint() and "backbone.weight" in loaded.weights
     moved = steps.fit("teacher", "teacher", {"checkpoint.trainable_only": True})
-    steps.assert_as_plain_loop(moved, "teacher")
+    steps.assert_parity(moved, "teacher")
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_tested_although_a_frozen_weight_changed_after_it(train):
     common = (*FROZEN, "task._target_=support.pretrained.SpoilsTheBackbone")
     full, small = train(*common), train(*common, SMALL)
@@ -85,6 +87,7 @@ def test_from_pretrained_loads_the_export_and_init_from_its_file(train, cli):
     assert largest_difference(again.weights, trained.state_dict()) == 0
 
 
+@pytest.mark.slow
 def test_an_export_that_would_lose_weights_is_refused(train, cli):
     def message(*overrides, out="hf"):
         return cli("export", train(*overrides).path, "--format=hf", f"--out={out}", expect=2)

@@ -8,7 +8,7 @@ import schedulefree
 import torch
 from torch.nn import functional
 
-from support import TINY, assert_same_run, largest_difference, optimizers, steps
+from support import TINY, assert_same_run, largest_difference, optimizers, steps, tiered
 from truestep import UsageError
 
 OPTIMIZERS = {
@@ -37,7 +37,7 @@ def settings_for(name):
     return target | named | {"trainer.clip_norm": None, "trainer.monitor": None}
 
 
-def plain_loop(name):
+def reference_loop(name):
     kind, arguments = OPTIMIZERS[name]
     own, losses = study(), []
     optimizer = kind(own.model.parameters(), lr=steps.LR, **arguments)
@@ -64,10 +64,10 @@ def plain_loop(name):
     )
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_it_ends_as_in_a_plain_loop_also_after_a_stop(name):
+@pytest.mark.parametrize("name", tiered(OPTIMIZERS, quick=["LBFGS", "SAM", "AdamWScheduleFree"]))
+def test_it_ends_as_in_a_reference_loop_also_after_a_stop(name):
     settings = settings_for(name) | {"trainer.micro_batch_size": 5}
-    model, losses, val_loss = plain_loop(name)
+    model, losses, val_loss = reference_loop(name)
     run = steps.fit(trained := study(), "run", settings)
     assert largest_difference(run.weights, model.state_dict()) < 1e-5
     assert largest_difference(trained.model.state_dict(), run.weights) == 0
@@ -84,9 +84,10 @@ def test_evaluating_and_saving_change_no_bit_of_a_schedule_free_run():
     assert largest_difference(first.weights, second.weights) == 0
 
 
+@pytest.mark.slow
 def test_a_closure_works_in_fp16_and_on_the_built_in_cnn(train):
     half = steps.fit(study(torch.float32), "half", settings_for("SAM") | {"precision": "fp16"})
-    assert largest_difference(half.weights, plain_loop("SAM")[0].state_dict()) < 1e-2
+    assert largest_difference(half.weights, reference_loop("SAM")[0].state_dict()) < 1e-2
     images = torch.randn(20, 2, 8, 8).numpy()
     np.savez("images.npz", x=images, y=(images.mean((1, 2, 3)) > 0).astype("i8"))
     data = ("data=npz", "data.path=images.npz", "model=cnn", "model.width=4", "trainer.epochs=3")
@@ -144,6 +145,7 @@ def test_without_a_monitor_the_last_weights_are_the_best(train, resume):
         assert run.summary["test"]
 
 
+@pytest.mark.slow
 def test_a_sweep_without_a_monitor_names_no_best(cli):
     swept = ("trainer.monitor=null", "optimizer.lr=1e-3,1e-2", "hydra.sweep.dir=study")
     output = cli("train", "-m", *TINY, *swept)

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+
+from support import forked
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ("data.points=120", "model.width=8", "trainer.batch_size=16", "trainer.epochs=3")
@@ -106,6 +109,18 @@ def own(group, name, **arguments):
     return (f"{group}=custom", f"{group}._target_=support.parts.{name}", *added)
 
 
+def tiered(cases, quick):
+    """Return the cases as parameters, of which all but those in `quick` are marked slow."""
+    assert all(case in cases for case in quick), quick
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
+
+
 def environment(**extra):
     paths = {
         "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
@@ -115,7 +130,7 @@ def environment(**extra):
 
 
 def start(*arguments, ranks=None, launcher=(), script=ROOT / "train.py", **variables):
-    """train.py in a process group of its own; under torchrun if `ranks` is given."""
+    """Start train.py in a new interpreter and process group, under torchrun if `ranks` is given."""
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -138,6 +153,14 @@ def start(*arguments, ranks=None, launcher=(), script=ROOT / "train.py", **varia
         env=environment(**variables),
         start_new_session=True,
     )
+
+
+def start_forked(*arguments, ranks=None, **variables):
+    """Do as `start` does, without the seconds of imports. support/forked.py says what differs."""
+    call = (forked.train, list(map(str, arguments)))
+    if ranks:
+        call = (forked.torchrun, ranks, *call)
+    return forked.Forked(*call, env=environment(**variables))
 
 
 def finish(process, folder=None, timeout=200):
@@ -170,11 +193,20 @@ def die(*_):
     raise Killed
 
 
+def call_on_ranks(ranks, function, calls):
+    """Call a function with each tuple of arguments, on the ranks of one torchrun.
+
+    Return each rank's list of results, and the output.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        call = (forked.torchrun, ranks, forked.call_each, function, list(calls), folder)
+        result = finish(forked.Forked(*call, env=environment()))
+        assert result.status == 0, result.output
+        files = [Path(folder, f"rank{rank}.pt") for rank in range(ranks)]
+        return [torch.load(file, weights_only=False) for file in files], result.output
+
+
 def on_ranks(ranks, commands):
-    """Runs each command on this many real ranks; returns their exit statuses and output."""
-    plan = Path(tempfile.mkdtemp(dir=".")).absolute() / "plan.json"
-    plan.write_text(json.dumps([list(map(str, command)) for command in commands]))
-    result = finish(start(plan, ranks=ranks, script=ROOT / "tests/support/many.py"))
-    assert result.status == 0, result.output
-    statuses = [json.loads(plan.with_suffix(f".rank{rank}").read_text()) for rank in range(ranks)]
-    return statuses, result.output
+    """Train with each list of overrides. Return each rank's exit statuses, and the output."""
+    commands = [list(map(str, command)) for command in commands]
+    return call_on_ranks(ranks, forked.train_and_go_on, commands)

@@ -1,4 +1,4 @@
-"""Code on which the release went wrong, for the command line."""
+"""Users' code that a trainer easily gets wrong, for the command line."""
 
 import dataclasses
 import random

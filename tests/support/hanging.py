@@ -55,8 +55,8 @@ class Model(parts.Eventful):
         return super().forward(x)
 
 
-class ModelWithAnExchange(Model):
-    """Another exchange times out first, as happens by chance when DDP has two under way."""
+class ModelWithACollective(Model):
+    """Another collective times out first, as happens by chance when DDP has two under way."""
 
     def forward(self, x):
         if self.training and self.passes == 3 and os.environ["RANK"] != str(self.rank):

@@ -1,14 +1,16 @@
-"""Models with layers that count as large, and a script that watches what ranks send and hold."""
+"""Models with layers that count as large, and a function that watches what ranks send and hold."""
 
 import json
-import os
 import pickle
-import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from truestep.commands.cli import main
+from truestep.engine.checkpoint import TrainingState
+from truestep.utils.tensors import tensors_in
 
 WIDTH = 768
 PICKLED = []
@@ -31,30 +33,26 @@ class Flat(nn.Module):
         return self.last(self.borrowed(x).tanh() @ self.borrowed.weight)
 
 
-def _noting_sizes(send, position):
-    def noting(*args, **kwargs):
+def _recording_sizes(send, position):
+    def recording(*args, **kwargs):
         PICKLED.append(len(pickle.dumps(args[position])))
         return send(*args, **kwargs)
 
-    return noting
+    return recording
 
 
-if __name__ == "__main__":
-    from truestep.commands.cli import main
-    from truestep.engine.checkpoint import TrainingState
-    from truestep.utils.tensors import tensors_in
+def train_and_watch(commands):
+    """Return the exit statuses, the largest pickle sent and the largest state held, in bytes."""
 
-    dist.broadcast_object_list = _noting_sizes(dist.broadcast_object_list, 0)
-    dist.all_gather_object = _noting_sizes(dist.all_gather_object, 1)
+    dist.broadcast_object_list = _recording_sizes(dist.broadcast_object_list, 0)
+    dist.all_gather_object = _recording_sizes(dist.all_gather_object, 1)
     state_dict, held = TrainingState.state_dict, []
 
-    def noting_state(state):
+    def recording_state(state):
         saved = state_dict(state)
         held.append(sum(tensor.nbytes for tensor in tensors_in(saved) if not tensor.is_meta))
         return saved
 
-    TrainingState.state_dict = noting_state
-    commands = json.loads(sys.argv[1])
+    TrainingState.state_dict = recording_state
     statuses = [main(["train", *command], exiting=False) for command in commands]
-    seen = {"statuses": statuses, "pickled": max(PICKLED), "held": max(held)}
-    Path(f"seen{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    return {"statuses": statuses, "pickled": max(PICKLED), "held": max(held)}

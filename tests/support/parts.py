@@ -35,8 +35,8 @@ class Echo(nn.Module):
 
 
 class Eventful(nn.Module):
-    """Does something in its `at`-th training pass, on one rank. It counts in a buffer, so a
-    resumed run doesn't meet the event again."""
+    """Does something in its `at`-th forward pass in training, on one rank. It counts in a buffer,
+    so a resumed run doesn't meet the event again."""
 
     def __init__(self, in_features, out_features, event=None, at=0, rank=0, dropout=0.0, pause=0.0):
         super().__init__()

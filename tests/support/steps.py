@@ -1,4 +1,4 @@
-"""Research steps beyond supervised learning, each as a Task and as a plain loop's update."""
+"""Research steps beyond supervised learning, each as a Task and as a reference loop's update."""
 
 import copy
 from collections.abc import Callable
@@ -13,13 +13,14 @@ from torch.utils.data import TensorDataset
 
 import truestep
 from support import Run, largest_difference
-from support.twin import StopAt
+from support.parity import StopAt
+from truestep.errors import AnotherRankFailed, UsageError
 from truestep.models.gpt import GPT, GPTConfig
 
 TRAIN, VAL, BATCH, EPOCHS, LR = 26, 13, 12, 2, 0.05  # an epoch ends on a batch of two
 STEPS = 6
 CLIP = 0.5
-TWINS = [
+WITH_REFERENCE = [
     "vae",
     "gan",
     "clip",
@@ -155,9 +156,11 @@ class ContrastiveWithTheModelsScale(Contrastive):
 
 def clip(*middle, task=Contrastive, micro_batch_size=None):
     def update(model, optimize, x, y, step):
-        passes = [model(part) for part in x.tensor_split(-(-len(x) // (micro_batch_size or BATCH)))]
+        outputs = [
+            model(part) for part in x.tensor_split(-(-len(x) // (micro_batch_size or BATCH)))
+        ]
         towers = [
-            torch.cat(parts) for parts in zip(*(one["towers"] for one in passes), strict=True)
+            torch.cat(parts) for parts in zip(*(one["towers"] for one in outputs), strict=True)
         ]
         loss = contrastive(towers, model.log_scale, "mean") + (y * towers[0]).sum(1).mean()
         optimize(model, loss)
@@ -297,8 +300,8 @@ def build(name):
     return globals()[name]()
 
 
-def plain_loop(name, device="cpu"):
-    """With an optimizer for each part that is stepped by itself."""
+def reference_loop(name, device="cpu"):
+    """Train a study by hand, with an optimizer for each part that is stepped by itself."""
     study, optimizers = build(name), {}
     model = study.model.to(device)
 
@@ -319,8 +322,8 @@ def plain_loop(name, device="cpu"):
     return model.cpu().state_dict(), lines
 
 
-def assert_as_plain_loop(run, name, device="cpu"):
-    weights, lines = plain_loop(name, device)
+def assert_parity(run, name, device="cpu"):
+    weights, lines = reference_loop(name, device)
     assert run.summary["status"] == "finished", run.summary["reason"]
     assert largest_difference(run.weights, weights) < 1e-5
     for ours, theirs in zip(run.lines, lines, strict=True):
@@ -349,8 +352,16 @@ def fit(study, folder, settings=None, stop_at=None):
     return Run(result.folder)
 
 
+def fit_or_refusal(*arguments):
+    """Return the message if the run is refused."""
+    try:
+        fit(*arguments)
+    except (UsageError, AnotherRankFailed) as refusal:
+        return str(refusal)
+
+
 def data_of(study):
-    """With the next two, a study for the command line."""
+    """Return a study's data for the command line, as the next two do its model and task."""
     own = build(study)
     parts = {"train": slice(TRAIN), "val": slice(TRAIN, None)}
     return {name: TensorDataset(own.inputs[ids], own.targets[ids]) for name, ids in parts.items()}
@@ -362,3 +373,7 @@ def model_of(study):
 
 def task_of(study):
     return build(study).task
+
+
+# The former names, for the tests that still use them.
+TWINS, assert_as_plain_loop = WITH_REFERENCE, assert_parity

@@ -1,3 +1,3 @@
-"""Ordinary research code, each piece with the loss as its user would write it in a plain loop."""
+"""Ordinary research code, each piece with the loss that its user would write by hand."""
 
 from support.research import fields, habits, libraries, losses, models  # noqa: F401

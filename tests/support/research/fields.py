@@ -7,8 +7,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 import truestep
+from support.parity import Case, case
 from support.research.losses import SIZE
-from support.twin import Case, case
 
 
 @case

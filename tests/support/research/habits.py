@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
+from support.parity import Case, case
 from support.research.libraries import bert, gpt2, own_loss, pad, texts
 from support.research.losses import SIZE, net
 from support.research.models import Summed, entropy, points
-from support.twin import Case, case
 
 OWN_LOSS = {"task": "model_loss"}
 RECOMPUTED = {"trainer.activation_checkpointing": True}
@@ -195,7 +195,7 @@ def collate_that_leaves_out_broken_items():
         return default_collate([item for item in items if item is not None])
 
     items = [None if index in (3, 12) else item for index, item in enumerate(points())]
-    return Case(net(2), items, functional.cross_entropy, collate=collate, smallest_pass=3)
+    return Case(net(2), items, functional.cross_entropy, collate=collate, smallest_micro_batch=3)
 
 
 @case

@@ -4,9 +4,9 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from support.parity import Case, case
 from support.research.losses import SIZE, net
 from support.research.models import Summed, entropy, points
-from support.twin import Case, case
 
 VOCABULARY = 16
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

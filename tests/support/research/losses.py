@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from support.twin import CASES, TRAIN, VAL, Case, case
+from support.parity import CASES, TRAIN, VAL, Case, case
 
 SIZE = TRAIN + VAL
 
@@ -113,10 +113,12 @@ MODULES = {
     "TripletMarginWithDistanceLoss": triplets,
     "CTCLoss": ctc,
 }
+WITH_REDUCTIONS = {}
 for name, make in MODULES.items():
     for reduction in ("mean", "sum", "none", *(["batchmean"] if name == "KLDivLoss" else [])):
         kind = partial(getattr(nn, name), reduction=reduction)
-        CASES[f"{name}-{reduction}"] = partial(make, kind)
+        WITH_REDUCTIONS[f"{name}-{reduction}"] = partial(make, kind)
+CASES.update(WITH_REDUCTIONS)
 
 
 @case

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import truestep
+from support.parity import Case, case
 from support.research.losses import SIZE, net
-from support.twin import Case, case
 
 
 def points(dtype=torch.float32):
@@ -312,7 +312,7 @@ def numpy_items_and_python_floats():
 
 
 @case
-def gaps_that_the_model_fills():
+def missing_values_that_the_model_fills():
     class Model(Base):
         def forward(self, x):
             return super().forward(x.nan_to_num())

@@ -1,34 +1,37 @@
-"""Each kind of research step ends as its plain loop does, whatever the layout and the stops."""
+"""Each kind of research step ends as its reference loop does, whatever the layout and the stops."""
 
-import json
+import itertools
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, Run, assert_same_run, finish, largest_difference, start, steps
+from support import Run, assert_same_run, call_on_ranks, largest_difference, steps, tiered
 
 UNEVEN, VIRTUAL = {"trainer.micro_batch_size": 5}, {"trainer.virtual_ranks": 4}
 
 
-@pytest.mark.parametrize("name", steps.TWINS)
-def test_it_matches_the_plain_loop(name):
+@pytest.mark.parametrize("name", steps.WITH_REFERENCE)
+def test_it_matches_the_reference_loop(name):
     run = steps.fit(name, "run")
-    steps.assert_as_plain_loop(run, name)
+    steps.assert_parity(run, name)
     assert not run.summary["warnings"]
 
 
-@pytest.mark.parametrize("name", steps.TWINS)
+SET_UPS = {
+    "plain": {},
+    "fp16": {"precision": "fp16", "trainer.ema_decay": 0.5, "optimizer": "adamw", **UNEVEN},
+    "virtual": {**VIRTUAL, "trainer.micro_batch_size": 2},
+}
+STOPPED = list(itertools.product(steps.WITH_REFERENCE, SET_UPS))
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"precision": "fp16", "trainer.ema_decay": 0.5, "optimizer": "adamw", **UNEVEN},
-        {**VIRTUAL, "trainer.micro_batch_size": 2},
-    ],
-    ids=["plain", "fp16", "virtual"],
+    ("name", "set_up"), tiered(STOPPED, quick=[("gan", "fp16"), ("vae", "virtual")])
 )
-def test_a_stop_changes_no_bit(name, settings):
-    settings = settings | {"trainer.log_every": 3}  # so that the stop falls between two lines
+def test_a_stopped_run_resumes_bit_identically(name, set_up):
+    settings = SET_UPS[set_up] | {
+        "trainer.log_every": 3
+    }  # so that the stop falls between two lines
     whole = steps.fit(name, "whole", settings)
     assert whole.summary["status"] == "finished"
     unchecked = settings | {"trainer.checks": False}
@@ -37,10 +40,10 @@ def test_a_stop_changes_no_bit(name, settings):
 
 
 @pytest.mark.parametrize("name", ["gan", "clip", "clip_that_reaches_for_its_scale", "teacher"])
-@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("size", tiered([1, 5], quick=[5]))
 def test_micro_batches(name, size):
     split = steps.fit(name, "split", {"trainer.micro_batch_size": size})
-    steps.assert_as_plain_loop(split, name)
+    steps.assert_parity(split, name)
     assert_alike(split, steps.fit(name, "whole"))
     assert not split.summary["warnings"]
 
@@ -48,7 +51,7 @@ def test_micro_batches(name, size):
 @pytest.mark.parametrize("name", ["gan", "clip"])
 def test_fp16_retries_a_phase_or_a_cached_gradient_until_it_fits(name):
     run = steps.fit(name, "half", {"precision": "fp16", **UNEVEN})
-    assert largest_difference(run.weights, steps.plain_loop(name)[0]) < 2e-3
+    assert largest_difference(run.weights, steps.reference_loop(name)[0]) < 2e-3
 
 
 def assert_alike(ours, theirs):
@@ -56,12 +59,6 @@ def assert_alike(ours, theirs):
     assert largest_difference(ours.weights, theirs.weights) < 1e-5, ours.path
     for line, other in zip(ours.lines, theirs.lines, strict=True):
         assert line == pytest.approx(other, rel=1e-5, abs=1e-5), ours.path
-
-
-def on_ranks(ranks, plan):
-    Path("plan.json").write_text(json.dumps(plan))
-    result = finish(start("plan.json", ranks=ranks, script=ROOT / "tests/support/many_steps.py"))
-    assert result.status == 0, result.output
 
 
 NOISY = [("gpt", VIRTUAL), ("cnn_in_four_parts", {}), ("vae", VIRTUAL)]
@@ -90,13 +87,15 @@ RESTARTS = [("unbroken",), ("broken", {}, 4), ("broken",)]
 REFUSED_UNDER_FSDP = {"clip": "compares_examples", "corpus_score": "collect calls it"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", ON_RANKS)
 def test_ranks(ranks):
     plan = [(name, f"run{i}", settings) for i, (name, settings) in enumerate(ON_RANKS[ranks])]
     stopped = [(name, f"moved-{name}", settings, 3) for name, settings in NOISY if ranks == 4]
     refused = [(name, name, {"distributed": "fsdp"}) for name in REFUSED_UNDER_FSDP if ranks == 2]
     drifting = [("codebook_with_restarts", *rest) for rest in RESTARTS if ranks == 2]
-    on_ranks(ranks, plan + stopped + refused + drifting)
+    results, _ = call_on_ranks(ranks, steps.fit_or_refusal, refused + plan + stopped + drifting)
+    assert not any(any(refusals[len(refused) :]) for refusals in results), results
 
     alone = {}
     for name, folder, settings in plan:
@@ -107,8 +106,8 @@ def test_ranks(ranks):
     for name, folder, settings, step in stopped:
         assert Run(Path(folder)).summary["step"] == step
         assert_alike(steps.fit(name, folder, settings), alone[name])
-    for name, folder, _ in refused:
-        assert REFUSED_UNDER_FSDP[name] in Path(f"{folder}.refused").read_text()
+    for index, (name, folder, _) in enumerate(refused):
+        assert REFUSED_UNDER_FSDP[name] in results[0][index]
         assert not Path(folder).exists()
     if drifting:
         assert_same_run(Run(Path("broken")), unbroken := Run(Path("unbroken")))
