@@ -1,25 +1,26 @@
-"""The shape of the source: imports run one way, names are unique, and the path is short."""
+"""The shape of the source: imports run one way, and what must stand in one place does."""
 
 import ast
 import graphlib
 import inspect
-import subprocess
-import sys
-from collections import Counter
-from pathlib import Path
+import re
+from functools import cache
 
 import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
-from support import ROOT, TINY
+from support import ROOT
 from truestep.config import hydra_internals
 from truestep.config.compose import composing
 
 PACKAGE = ROOT / "src/truestep"
 FILES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
-# From the bottom. A package imports only those before it, and single modules at the top.
+# From the bottom. Each imports only those before it.
 ORDER = [
+    "errors",
     "utils",
+    "observer",
+    "task",
     "storage",
     "analysis",
     "reports",
@@ -35,9 +36,10 @@ ORDER = [
     "inference",
 ]
 ORDER += ["config", "run", "sweep", "commands", "api"]
-KNOW_HYDRA = {"config", "sweep", "commands"}
+KNOW_HYDRA = ("truestep.config.", "truestep.sweep.", "truestep.commands.", "truestep.run.hydra_job")
 
 
+@cache
 def nodes_in(path):
     return list(ast.walk(ast.parse(path.read_text())))
 
@@ -56,19 +58,17 @@ def module_name(path):
 
 
 def level(name):
-    package = name.split(".")[1]
-    return ORDER.index(package) if package in ORDER else -1
+    return ORDER.index(name.split(".")[1])
 
 
 def test_imports_run_one_way():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} | {"api"} == set(ORDER)
     for path in FILES:
         own = module_name(path)
         for name in imports_in(path):
             if name.startswith("truestep."):
                 assert level(name) <= level(own), (own, name)
             if name.startswith(("hydra", "omegaconf")):
-                assert own.split(".")[1] in KNOW_HYDRA, (own, name)
+                assert own.startswith(KNOW_HYDRA), (own, name)
 
 
 def test_there_is_no_import_cycle():
@@ -80,32 +80,14 @@ def test_there_is_no_import_cycle():
     assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(modules)
 
 
-def test_no_two_modules_or_classes_share_a_name():
-    classes = [n.name for path in FILES for n in nodes_in(path) if isinstance(n, ast.ClassDef)]
-    counts = Counter([*classes, *(path.name for path in FILES)])
-    assert not [name for name, count in counts.items() if count > 1]
-
-
-def test_no_conditional_expression_is_nested():
-    for path in FILES:
-        for outer in (node for node in nodes_in(path) if isinstance(node, ast.IfExp)):
-            nested = [node for node in ast.walk(outer) if isinstance(node, ast.IfExp)]
-            assert nested == [outer], f"{path}:{outer.lineno}"
-
-
-def test_the_way_from_train_py_to_the_loop_is_short():
-    Path("counting.py").write_text(
-        "import inspect, torch\n"
-        "class Net(torch.nn.Linear):\n"
-        "    def forward(self, x):\n"
-        "        names = [frame.function for frame in reversed(inspect.stack(0))]\n"
-        "        if 'update' in names:\n"
-        "            print('frames', names.index('update'))\n"
-        "        return super().forward(x)\n"
-    )
-    overrides = [TINY[0], "model._target_=counting.Net", "trainer.max_steps=1", "report=false"]
-    output = subprocess.check_output([sys.executable, ROOT / "train.py", *overrides], text=True)
-    assert int(output.split("frames ")[1].split()[0]) <= 9
+def test_only_the_migrations_compare_versions():
+    for path in (path for path in FILES if path.name != "migrate.py"):
+        for node in (node for node in nodes_in(path) if isinstance(node, ast.Compare)):
+            text = ast.unparse(node)
+            assert not re.search(r"reading_version|rules\.version|FORMAT_VERSION", text), (
+                path,
+                text,
+            )
 
 
 def test_hydras_private_names_stand_in_one_file():

@@ -28,8 +28,7 @@ def trainer_for(model, dataset, settings, *, task=None, collate=None, device="cp
         config.task.give(task)
     ranks, cleanup = Ranks(torch.device(device)), ExitStack()
     objects = components.build_objects(config, components.load_data(config), ranks, cleanup)
-    plan = components.infer_plan(config, objects, ranks)
-    return build_trainer(config, objects.following(plan), plan, ranks, cleanup, StopRequest())
+    return build_trainer(objects.following(components.infer_plan(objects)), cleanup, StopRequest())
 
 
 def flat(tensors):

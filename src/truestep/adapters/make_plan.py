@@ -32,7 +32,6 @@ Attempt = Callable[[Probe], object]
 def make_plan(
     probe: Probe,
     stored: Plan | None,
-    *,
     frozen: Mapping[str, bool],
     optimizer: OptimizerConfig,
     is_users_model: bool,

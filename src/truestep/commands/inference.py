@@ -18,10 +18,19 @@ from truestep.data.streams.splits import size_of
 from truestep.data.tokens import read_new_text
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError, listed
-from truestep.inference import trained_model
 from truestep.inference.exporters import CHECKED_AT, export_model, export_pretrained, sidecar_of
 from truestep.inference.inputs import labelled_examples, unlabelled_examples
-from truestep.inference.trained_model import TrainedModel
+from truestep.inference.trained_model import (
+    TrainedModel,
+    as_batch,
+    numbered_columns,
+    outputs_of,
+    prediction_columns,
+    prompt_tokens,
+    write_array,
+    write_continuation,
+    write_table,
+)
 from truestep.run.components import load_data, new_model
 from truestep.run.saved_run import open_saved_run, score_examples
 from truestep.storage.checkpoint_files import find_checkpoint
@@ -123,7 +132,7 @@ def predict(
     suffix = out.suffix.lower()
     with open_saved_run(run, checkpoint, device, code) as (trained, _, _):
         if trained.spec.kind == "text" and suffix != ".npy" and not layer:
-            trained_model.write_continuation(out, trained, _prompt(source, trained), **sampling)
+            write_continuation(out, trained, _prompt(source, trained), **sampling)
             say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
             return
         if suffix not in (".csv", ".npy"):
@@ -131,17 +140,17 @@ def predict(
                 f"--out must end in .csv (predictions) or .npy (raw outputs), not {out.name}."
             )
         batches, files = _batches(source, trained)
-        values = trained_model.outputs_of(trained, batches, layer)
+        values = outputs_of(trained, batches, layer)
 
     if suffix == ".npy":
-        trained_model.write_array(out, values)
+        write_array(out, values)
     else:
         columns: dict[str, Any] = {"file": [str(nearby(file)) for file in files]} if files else {}
         if layer:
-            columns |= trained_model.numbered_columns(layer, values)
+            columns |= numbered_columns(layer, values)
         else:
-            columns |= trained_model.prediction_columns(trained, values)
-        trained_model.write_table(out, columns)
+            columns |= prediction_columns(trained, values)
+        write_table(out, columns)
     say(f"Wrote {counted(len(values), 'row')} to {nearby(out)}.")
 
 
@@ -149,7 +158,7 @@ def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[
     """Read the input as batches. Images come with their files, in the same order."""
     if trained.spec.kind == "text":
         window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
-        return [trained_model.as_batch(torch.tensor([window]))], []
+        return [as_batch(torch.tensor([window]))], []
     path = existing_path(str(expanded(source)), "INPUT")
     examples, files = unlabelled_examples(path, trained.spec)
     return trained.batches(examples), files
@@ -159,9 +168,7 @@ def _prompt(source: str, trained: TrainedModel) -> list[int]:
     """Return the tokens of a prompt, which is typed text or the path of a file."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
     is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
-    return trained_model.prompt_tokens(
-        read_new_text(path, trained.spec) if is_file else source, trained
-    )
+    return prompt_tokens(read_new_text(path, trained.spec) if is_file else source, trained)
 
 
 def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str) -> None:

@@ -10,31 +10,42 @@ from truestep.adapters.probe import Probe
 from truestep.adapters.trace import tracing
 from truestep.doctor import (
     data_checks,
-    leak_checks,
     loss_checks,
     model_checks,
-    state_checks,
     task_checks,
-    training_checks,
 )
-from truestep.doctor.data_checks import inputs_reach_the_model
+from truestep.doctor.data_checks import cautions_of_the_reader
 from truestep.doctor.findings import Finding, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
+from truestep.doctor.leak_checks import targets_are_not_inputs
+from truestep.doctor.model_checks import examples_are_independent
 from truestep.doctor.preflight import validation_metrics
-from truestep.doctor.training_checks import NewTrainer
+from truestep.doctor.state_checks import data_is_repeatable, no_unsaved_state
+from truestep.doctor.training_checks import (
+    NewTrainer,
+    can_overfit,
+    gradients_are_healthy,
+    loss_stays_plausible,
+    runs_agree,
+    steps_are_sensible,
+)
 from truestep.errors import UsageError
 from truestep.task import user_hooks
 from truestep.utils.tensors import tensors_in
 
+FIRST_LOSS = "The first loss is finite and plausible"
+GRADIENTS = "Every parameter gets a healthy gradient"
+EVALUATION = "Evaluation is really evaluation"
+LOGITS = "Outputs are logits"
 
-@dataclass
+
+@dataclass(frozen=True)
 class Stage:
     """A claim about the run, with the checks that could refute it."""
 
     claim: str
-    checks: list[Iterator[Finding]]  # generators, so a check runs only when it is read
-    needs: Sequence["Stage"] = ()  # earlier stages, after whose failure this one means nothing
-    passed: bool = False
+    checks: Sequence[Iterator[Finding]]  # generators, so a check runs only when it is read
+    needs: Sequence[str] = ()  # earlier claims, after whose failure this one means nothing
 
 
 def examine(
@@ -48,113 +59,71 @@ def examine(
         probe = new_probe()
     except Exception as error:
         yield claim, [finding_from(error, place)]
-    else:
-        yield from _examine(probe, new_trainer)
-
-
-def _examine(probe: Probe, new_trainer: NewTrainer) -> Iterator[tuple[str, list[Finding] | None]]:
-    loading = Stage("A batch loads", [a_batch_loads(probe)])
-    values = Stage(
-        "Shapes, dtypes, labels and inputs are sound",
-        [
-            data_checks.all_values(probe),
-            model_accepts_a_batch(probe),
-            loss_accepts_the_outputs(probe),
-            data_checks.held_out_sets_fit(probe),
-            tolerantly(model_checks.inputs_are_scaled(probe)),
-            inputs_reach_the_model(probe),
-        ],
-    )
-    device = Stage("All is on one device", [model_checks.one_device(probe)])
-    first_loss = Stage(
-        "The first loss is finite and plausible", [loss_checks.first_loss_is_plausible(probe)]
-    )
-    gradients = Stage(
-        "Every parameter gets a healthy gradient",
-        [
-            every_parameter_is_reached(probe),
-            training_checks.gradients_are_healthy(new_trainer),
-        ],
-        needs=[first_loss],
-    )
-    evaluation = Stage(
-        "Evaluation is really evaluation", [model_checks.evaluation_is_evaluation(probe)]
-    )
-    logits = Stage("Outputs are logits", [loss_checks.outputs_are_logits(probe)])
-    # After a fatal finding in one of these, the model can't even run.
-    fundamental = [loading, values, device, first_loss, gradients]
-    further = [
-        Stage(
-            "A step changes the weights sensibly",
-            [training_checks.steps_are_sensible(new_trainer)],
-            needs=[gradients],
-        ),
-        evaluation,
-        logits,
-        Stage(
-            "The loss and the metrics suit any layout",
-            [
-                task_checks.micro_batches_stand_alone(probe),
-                loss_checks.loss_adds_up(probe),
-                loss_checks.metrics_are_means(probe),
-                model_checks.batch_norm_has_a_batch(probe),
-            ],
-        ),
-        Stage(
-            "The task's hooks work",
-            [
-                validation_runs(probe),
-                task_checks.samples_can_be_shown(probe),
-            ],
-        ),
-        Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
-        Stage(
-            "No example depends on another",
-            [model_checks.examples_are_independent(probe)],
-            needs=[evaluation],
-        ),
-        Stage(
-            "No token depends on later ones",
-            [model_checks.no_look_ahead(probe)],
-            needs=[evaluation],
-        ),
-        Stage("Units are alive", [model_checks.units_are_alive(probe)]),
-        Stage(
-            "The model can overfit one batch",
-            [training_checks.can_overfit(probe)],
-            needs=[gradients, logits],
-        ),
-        Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
-        Stage(
-            "The reading and the split suit the data", [data_checks.cautions_of_the_reader(probe)]
-        ),
-        Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
-        Stage(
-            "The model can't read its targets",
-            [
-                leak_checks.targets_are_not_inputs(probe),
-                training_checks.loss_stays_plausible(new_trainer, probe),
-            ],
-            needs=[gradients],
-        ),
-        Stage(
-            "A checkpoint holds all state",
-            [state_checks.data_is_repeatable(probe), state_checks.no_unsaved_state(probe)],
-        ),
-        Stage("Two identical short runs agree", [training_checks.runs_agree(new_trainer)]),
-    ]
-    can_run = True
-    for stage in fundamental + further:
-        if not can_run or not all(earlier.passed for earlier in stage.needs):
+        return
+    fundamental = _fundamental_stages(probe, new_trainer)
+    can_run, passed = True, set[str]()
+    for stage in fundamental + _further_stages(probe, new_trainer):
+        if not (can_run and passed.issuperset(stage.needs)):
             yield stage.claim, None
             continue
         # Once the model has trained for a few updates, an exception is the check's own problem.
         findings = _run(stage.checks if stage in fundamental else map(tolerantly, stage.checks))
         severities = {finding.severity for finding in findings}
-        stage.passed = severities <= {"untested", "warning"}
-        if "fatal" in severities and stage in fundamental:
-            can_run = False
+        if severities <= {"untested", "warning"}:
+            passed.add(stage.claim)
+        can_run = not ("fatal" in severities and stage in fundamental)
         yield stage.claim, findings
+
+
+def _fundamental_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
+    """List the stages after whose fatal finding the model can't even run."""
+    values = [
+        data_checks.all_values(probe),
+        model_accepts_a_batch(probe),
+        loss_accepts_the_outputs(probe),
+        data_checks.held_out_sets_fit(probe),
+        tolerantly(model_checks.inputs_are_scaled(probe)),
+        data_checks.inputs_reach_the_model(probe),
+    ]
+    gradients = [every_parameter_is_reached(probe), gradients_are_healthy(new_trainer)]
+    return [
+        Stage("A batch loads", [a_batch_loads(probe)]),
+        Stage("Shapes, dtypes, labels and inputs are sound", values),
+        Stage("All is on one device", [model_checks.one_device(probe)]),
+        Stage(FIRST_LOSS, [loss_checks.first_loss_is_plausible(probe)]),
+        Stage(GRADIENTS, gradients, needs=[FIRST_LOSS]),
+    ]
+
+
+def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
+    layout = [
+        task_checks.micro_batches_stand_alone(probe),
+        loss_checks.loss_adds_up(probe),
+        loss_checks.metrics_are_means(probe),
+        model_checks.batch_norm_has_a_batch(probe),
+    ]
+    hooks = [validation_runs(probe), task_checks.samples_can_be_shown(probe)]
+    leaks = [targets_are_not_inputs(probe), loss_stays_plausible(new_trainer, probe)]
+    return [
+        Stage(
+            "A step changes the weights sensibly", [steps_are_sensible(new_trainer)], [GRADIENTS]
+        ),
+        Stage(EVALUATION, [model_checks.evaluation_is_evaluation(probe)]),
+        Stage(LOGITS, [loss_checks.outputs_are_logits(probe)]),
+        Stage("The loss and the metrics suit any layout", layout),
+        Stage("The task's hooks work", hooks),
+        Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
+        Stage("No example depends on another", [examples_are_independent(probe)], [EVALUATION]),
+        Stage("No token depends on later ones", [model_checks.no_look_ahead(probe)], [EVALUATION]),
+        Stage("Units are alive", [model_checks.units_are_alive(probe)]),
+        Stage("The model can overfit one batch", [can_overfit(probe)], [GRADIENTS, LOGITS]),
+        Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
+        Stage("The reading and the split suit the data", [cautions_of_the_reader(probe)]),
+        Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
+        Stage("The model can't read its targets", leaks, needs=[GRADIENTS]),
+        Stage("A checkpoint holds all state", [data_is_repeatable(probe), no_unsaved_state(probe)]),
+        Stage("Two identical short runs agree", [runs_agree(new_trainer)]),
+    ]
 
 
 def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:

@@ -17,6 +17,7 @@ from truestep.adapters.trace import tracing
 from truestep.data.loader import LocalBatch, MicroBatchSlice
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.findings import Finding, first_line, place_of_loss
+from truestep.doctor.gradient_checks import refuse_unsound_recomputation
 from truestep.engine.gradient_cache import NEEDS_ROWS, JoinedOutputs
 from truestep.engine.loss_terms import summed
 from truestep.errors import UsageError, listed, reason_for
@@ -163,8 +164,12 @@ def _joined_outputs(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, 
     return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs
 
 
-def refuse_unsplittable(probe: Probe) -> None:
-    """Raise if the model or the task can't work on parts of a batch, as the config needs."""
+def refuse_misfits(probe: Probe, *, recomputes: bool) -> None:
+    """Raise if the model or the task can't be trained in the way that the config asks for."""
+    if recomputes:
+        refuse_unsound_recomputation(probe)
+    if probe.setup.mode == "fsdp":
+        _refuse_under_fsdp(probe)
     is_synchronised = any(isinstance(m, nn.SyncBatchNorm) for m in probe.model.modules())
     if probe.setup.has_virtual_ranks and is_synchronised:
         raise UsageError(
@@ -177,7 +182,7 @@ def refuse_unsplittable(probe: Probe) -> None:
                 _joined_outputs(in_phase, probe.spread_ids(5), 3)  # two sizes show what has rows
 
 
-def refuse_under_fsdp(probe: Probe) -> None:
+def _refuse_under_fsdp(probe: Probe) -> None:
     """Raise if the task or the model does what FSDP can't support."""
     if probe.task.compares_examples:
         raise UsageError(

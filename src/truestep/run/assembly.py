@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
-from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import REPLICAS, Replica
 from truestep.doctor.task_checks import try_after_update_on_shards
 from truestep.engine.averaging import Ema, ScheduleFree, has_modes
@@ -21,7 +20,7 @@ from truestep.engine.optimizers import ClosureUse
 from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
-from truestep.run.components import Objects, new_probe, training_plan
+from truestep.run.components import Objects, training_plan
 from truestep.run.loaders import evaluation_loader, training_loader
 from truestep.task import Task, modules_of_task, overrides
 from truestep.utils.devices import choose_threads
@@ -31,23 +30,18 @@ log = logging.getLogger(__name__)
 
 
 def build_trainer(
-    config: Config,
-    objects: Objects,
-    plan: Plan,
-    ranks: Ranks,
-    cleanup: ExitStack,
-    stop: StopRequest,
-    typical_loss: float = 0.0,
+    objects: Objects, cleanup: ExitStack, stop: StopRequest, typical_loss: float = 0.0
 ) -> Trainer:
-    data, task, settings = objects.data, objects.task, config.trainer
-    model = _replicate(config, objects, plan, ranks, cleanup)
+    config, data, task, ranks = objects.config, objects.data, objects.task, objects.ranks
+    settings, plan = config.trainer, objects.plan
+    model = _replicate(objects, cleanup)
     optimizer = _build_optimizer(config, model, task, plan)
     length = training_plan(config, data)
     loader = training_loader(config, data, task, plan, ranks, stop)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
     schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
-    validation = _validation(config, objects, plan, model, ema or schedule_free, cleanup, stop)
+    validation = _validation(objects, model, ema or schedule_free, cleanup, stop)
     if not validation and (settings.patience or config.scheduler.name == "plateau"):
         raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
     return Trainer(
@@ -72,11 +66,10 @@ def build_trainer(
     )
 
 
-def _replicate(
-    config: Config, objects: Objects, plan: Plan, ranks: Ranks, undo: ExitStack
-) -> Replica:
+def _replicate(objects: Objects, undo: ExitStack) -> Replica:
     """Wrap the model for this rank, with recomputation and compilation if they are asked for."""
-    model, mode = objects.model, config.distributed.mode(ranks.world_size)
+    config, model, plan, ranks = objects.config, objects.model, objects.plan, objects.ranks
+    mode = config.distributed.mode(ranks.world_size)
     if config.trainer.activation_checkpointing and not checkpoint_activations(model, undo):
         log.warning(
             "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
@@ -87,10 +80,7 @@ def _replicate(
     can_synchronise = ranks.device.type != "cpu" and not config.trainer.virtual_ranks
     if mode != "single" and config.distributed.sync_batch_norm and can_synchronise:
         _synchronise_batch_norm(model, undo)
-    if mode == "fsdp":
-        replica = _shard(config, objects, plan, ranks)
-    else:
-        replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
+    replica = _shard(objects) if mode == "fsdp" else REPLICAS[mode](model, ranks, plan.kept_in_eval)
     replica.moving_weights = [model.get_parameter(name) for name in plan.moving_weights]
     allow_lone_examples(model, undo)
     if config.trainer.compile:
@@ -106,14 +96,14 @@ def _synchronise_batch_norm(model: nn.Module, undo: ExitStack) -> None:
         )
 
 
-def _shard(config: Config, objects: Objects, plan: Plan, ranks: Ranks) -> Replica:
+def _shard(objects: Objects) -> Replica:
     from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
 
+    plan, ranks = objects.plan, objects.ranks
     replica = FullySharded(objects.model, ranks, plan.kept_in_eval, plan.fsdp_layers)
     for module in modules_of_task(objects.task):
         module.to(ranks.device)
-    sharded = replace(objects, device=ranks.device)
-    try_after_update_on_shards(new_probe(config, sharded, plan, ranks))
+    try_after_update_on_shards(replace(objects.probe(), device=ranks.device))
     return replica
 
 
@@ -146,16 +136,10 @@ def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> 
 
 
 def _validation(
-    config: Config,
-    objects: Objects,
-    plan: Plan,
-    model: Replica,
-    average: Average | None,
-    cleanup: ExitStack,
-    stop: StopRequest,
+    objects: Objects, model: Replica, average: Average | None, cleanup: ExitStack, stop: StopRequest
 ) -> Evaluator | None:
     """Build the evaluator of all validation sets, if there are any."""
-    data, task = objects.data, objects.task
+    config, data, task, plan = objects.config, objects.data, objects.task, objects.plan
     names, monitor = data.validation_sets(), config.trainer.monitor
     if not names:
         return None
@@ -171,11 +155,10 @@ def _validation(
     return Evaluator(names[0], model, task, loaders.pop(names[0], None), average, stop, loaders)
 
 
-def set_threads(
-    config: Config, plan: Plan, ranks: Ranks, cores: int | None = None, earlier: int | None = None
-) -> None:
+def set_threads(objects: Objects, cores: int | None = None, earlier: int | None = None) -> None:
     """Use trainer.threads, or as many as suit the model, the `cores` and an `earlier` start."""
-    threads = config.trainer.threads
+    threads = objects.config.trainer.threads
     if threads == "auto":
-        threads = choose_threads(plan.work if ranks.device.type == "cpu" else None, cores, earlier)
+        work = objects.plan.work if objects.ranks.device.type == "cpu" else None
+        threads = choose_threads(work, cores, earlier)
     torch.set_num_threads(threads)

@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,11 @@ from truestep.data.examples import cast_floats
 from truestep.data.labels import balance
 from truestep.data.spec import Caution, Data, DataSpec, describe_inputs
 from truestep.distributed.ranks import Ranks
-from truestep.doctor.gradient_checks import refuse_unsound_recomputation
 from truestep.doctor.leak_checks import refuse_copying
 from truestep.doctor.preflight import Preflight, preflight
 from truestep.doctor.task_checks import (
     refuse_helpers_named_like_hooks,
-    refuse_under_fsdp,
-    refuse_unsplittable,
+    refuse_misfits,
     warn_unless_it_runs,
 )
 from truestep.errors import UsageError
@@ -38,7 +36,7 @@ from truestep.run.loaders import (
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness
-from truestep.utils.modules import float_type, restore_modes
+from truestep.utils.modules import float_type, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 
@@ -47,6 +45,7 @@ log = logging.getLogger(__name__)
 FEWEST_COMPARED = 4
 EPOCHS_WITHOUT_A_LENGTH = 10  # for what is done once an epoch, such as evaluating
 
+plan_cache: dict[str, tuple[Plan, Preflight]] = {}  # by config; a sweep clears it at its end
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
 
 
@@ -98,17 +97,41 @@ def _holds_whole_model(config: Config, ranks: Ranks) -> bool:
 
 @dataclass(frozen=True)
 class Objects:
-    """A run's data, model and task, as the config builds them."""
+    """A run's data, model and task on this rank, as its config builds them."""
 
+    config: Config
+    ranks: Ranks
     data: Data
     model: nn.Module
     task: Task
     task_settings: dict[str, Any]
-    device: torch.device  # of the model; one that is to be sharded waits on the CPU
-    frozen: dict[str, bool]  # the parameters in model.freeze, and whether each was trainable
+    frozen: dict[str, bool] = field(default_factory=dict)  # see `freeze`
+    plan: Plan = field(default_factory=Plan)  # which the data and the task follow
 
     def following(self, plan: Plan) -> "Objects":
-        return replace(self, data=plan.adapt_data(self.data), task=plan.adapt_task(self.task))
+        data, task = plan.adapt_data(self.data), plan.adapt_task(self.task)
+        return replace(self, plan=plan, data=data, task=task)
+
+    @property
+    def device(self) -> torch.device:
+        """Return where the model is tried. One that is to be sharded waits on the CPU."""
+        return CPU if self.config.distributed.name == "fsdp" else self.ranks.device
+
+    def probe(self) -> Probe:
+        """Return a new probe. Don't keep it: it refers to weights that FSDP may replace."""
+        config, ranks, batch_size = self.config, self.ranks, self.config.trainer.batch_size
+        largest = largest_micro_batch(config, batch_size, ranks)
+        # A loss that compares examples never sees a micro-batch, and may fail on one example.
+        fewest = min(batch_size, FEWEST_COMPARED) if self.task.compares_examples else 1
+        setup = Setup(
+            total_steps=training_plan(config, self.data).total_steps,
+            mode=config.distributed.mode(ranks.world_size),
+            largest_micro_batch=max(largest, fewest),
+            splits_batches=largest < batch_size,
+            has_micro_batches=largest < math.ceil(batch_size / ranks.world_size),
+            has_virtual_ranks=config.trainer.virtual_ranks is not None,
+        )
+        return Probe(self.model, self.task, self.data, self.device, setup, self.plan)
 
 
 def build_objects(
@@ -121,101 +144,75 @@ def build_objects(
     model = config.model.build(data.spec)
     task = config.task.build(data.spec, task_settings)
     refuse_misused_hooks(task)
+    objects = Objects(config, ranks, data, model, task, task_settings)
 
-    undo.callback(restore_modes, model, {module: module.training for module in model.modules()})
-    device = CPU if config.distributed.name == "fsdp" else ranks.device
+    undo.enter_context(keeping_modes(model))
     config.model.lay_out(model, ranks.device)
     for module in (model, *modules_of_task(task)):
-        module.to(device)
-    probe = Probe(model, task, data, device, _setup(config, data, task, ranks))
-    _materialise_lazy_layers(probe)
+        module.to(objects.device)
+    _materialise_lazy_layers(objects.probe())
     if config.init_from and not resuming:
         labels = data.spec.labels
         load_initial_weights(model, Path(config.init_from), labels, partial=config.init_partial)
-    frozen = freeze(model, config.model.freeze, undo)
-    refuse_helpers_named_like_hooks(probe)
-    return Objects(data, model, task, task_settings, device, frozen)
+    refuse_helpers_named_like_hooks(objects.probe())
+    return replace(objects, frozen=freeze(model, config.model.freeze, undo))
 
 
 def _materialise_lazy_layers(probe: Probe) -> None:
     """Let lazy layers take their sizes from a first batch."""
     model = probe.model
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
         batch = probe.batch()
         batch.inputs = cast_floats(batch.inputs, float_type(model))
-        with torch.no_grad():
+        with keeping_modes(model), torch.no_grad():
+            model.eval()
             probe.outputs(batch)
-        restore_modes(model, modes)
 
 
-def _setup(config: Config, data: Data, task: Task, ranks: Ranks) -> Setup:
-    batch_size = config.trainer.batch_size
-    largest = largest_micro_batch(config, batch_size, ranks)
-    # A loss that compares examples never sees a micro-batch, and may fail on one example.
-    fewest = min(batch_size, FEWEST_COMPARED) if task.compares_examples else 1
-    return Setup(
-        total_steps=training_plan(config, data).total_steps,
-        mode=config.distributed.mode(ranks.world_size),
-        largest_micro_batch=max(largest, fewest),
-        splits_batches=largest < batch_size,
-        has_micro_batches=largest < math.ceil(batch_size / ranks.world_size),
-        has_virtual_ranks=config.trainer.virtual_ranks is not None,
-    )
-
-
-def new_probe(config: Config, objects: Objects, plan: Plan, ranks: Ranks) -> Probe:
-    """Return a probe of objects that follow `plan`. Don't keep it: it holds unsharded weights."""
-    setup = _setup(config, objects.data, objects.task, ranks)
-    probe = Probe(objects.model, objects.task, objects.data, objects.device, setup, plan)
-    return probe.with_moments()
-
-
-def infer_plan(config: Config, objects: Objects, ranks: Ranks, stored: Plan | None = None) -> Plan:
+def infer_plan(objects: Objects, stored: Plan | None = None) -> Plan:
     """Find out how the objects fit together. Every rank must call this, and all get rank 0's."""
-    probe, plan = new_probe(config, objects, Plan(), ranks), Plan()
-    if _holds_whole_model(config, ranks):
-        plan = make_plan(
-            probe,
-            stored,
-            frozen=objects.frozen,
-            optimizer=config.optimizer,
-            is_users_model=isinstance(config.model, CustomOption),
-        )
-    return ranks.from_main(plan)
+    config, plan = objects.config, Plan()
+    probe = objects.probe().with_moments()
+    if _holds_whole_model(config, objects.ranks):
+        is_users_model = isinstance(config.model, CustomOption)
+        plan = make_plan(probe, stored, objects.frozen, config.optimizer, is_users_model)
+    return objects.ranks.from_main(plan)
 
 
-def check_objects(
-    config: Config, objects: Objects, plan: Plan, ranks: Ranks, *, resuming: bool = False
-) -> Preflight:
+def check_objects(objects: Objects, *, resuming: bool = False) -> Preflight:
     """Run the checks before training. Every rank must call this, and all get rank 0's result."""
-    probe, found = new_probe(config, objects, plan, ranks), Preflight([], [])
+    settings, ranks = objects.config.trainer, objects.ranks
+    probe, found = objects.probe().with_moments(), Preflight([], [])
     if not resuming:
         refuse_copying(probe)
-    if _holds_whole_model(config, ranks):
+    if _holds_whole_model(objects.config, ranks):
         if probe.device != ranks.device:
             warn_unless_it_runs(probe)
-        found = preflight(probe, config.trainer.monitor, config.trainer.checks)
+        found = preflight(probe, settings.monitor, settings.checks)
     found = ranks.from_main(found)
-    refuse_misfits(config, probe)
+    refuse_misfits(probe, recomputes=settings.activation_checkpointing and settings.checks)
     return found
 
 
-def refuse_misfits(config: Config, probe: Probe) -> None:
-    """Raise if the objects can't be trained in the way that the config asks for."""
-    if config.trainer.activation_checkpointing and config.trainer.checks:
-        refuse_unsound_recomputation(probe)
-    refuse_unsplittable(probe)
-    if probe.setup.mode == "fsdp":
-        refuse_under_fsdp(probe)
+def plan_and_check(
+    objects: Objects, stored: Plan | None, *, cached: bool = False
+) -> tuple[Plan, Preflight]:
+    """Infer the plan and check the objects, once for a sweep's trials that would find the same."""
+    unseen: Any = {"scheduler": True, "trainer": {"clip_norm"}}
+    unseen["optimizer"] = {"lr"} if "optimizer" in objects.config.custom_options() else True
+    key = repr((objects.config.model_dump(exclude=unseen), stored))
+    known = plan_cache if cached else {}
+    if key not in known:
+        plan = infer_plan(objects, stored)
+        known[key] = plan, check_objects(objects.following(plan), resuming=stored is not None)
+    return known[key]
 
 
-def typical_loss(config: Config, objects: Objects, plan: Plan, ranks: Ranks) -> float:
+def typical_loss(objects: Objects) -> float:
     """Return the untrained model's loss, for the explosion guard, or 0 if that isn't needed."""
-    if config.data.shuffle and config.trainer.batch_size >= TYPICAL_SIZE:
+    if objects.config.data.shuffle and objects.config.trainer.batch_size >= TYPICAL_SIZE:
         return 0.0  # such a first batch is typical by itself
-    probe = new_probe(config, objects, plan, ranks)
+    probe = objects.probe()
     with suppress(Exception), probe.sandbox(training=False):
         losses = [probe.mean_loss(batch).item() for batch in probe.batches(TYPICAL_SIZE)]
         return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0

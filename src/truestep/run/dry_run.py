@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from truestep.adapters.plan import Plan
 from truestep.adapters.probe import Probe
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.leak_checks import refuse_copying
+from truestep.doctor.task_checks import refuse_misfits
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError
 from truestep.run import components
@@ -44,23 +44,22 @@ class DryRun:
     def data(self) -> Data:
         return components.load_data(self.config)
 
-    def _planned(self, data: Data) -> tuple[Objects, Plan]:
+    def _objects(self, data: Data) -> Objects:
         objects = components.build_objects(self.config, data, self._ranks, ExitStack())
-        plan = components.infer_plan(self.config, objects, self._ranks)
-        return objects.following(plan), plan
+        return objects.following(components.infer_plan(objects))
 
     def new_probe(self) -> Probe:
-        probe = components.new_probe(self.config, *self._planned(self.data), self._ranks)
+        probe = self._objects(self.data).probe().with_moments()
         refuse_copying(probe)
         return probe
 
     @contextmanager
     def new_trainer(self) -> Iterator[Trainer]:
-        config, ranks = self.config, self._ranks
         # The user's own data is made again, since that too may differ between two runs.
-        is_users = isinstance(config.data, CustomOption)
-        objects, plan = self._planned(components.load_data(config) if is_users else self.data)
-        components.refuse_misfits(config, components.new_probe(config, objects, plan, ranks))
-        set_threads(config, plan, ranks)
+        is_users = isinstance(self.config.data, CustomOption)
+        objects = self._objects(components.load_data(self.config) if is_users else self.data)
+        recomputes = self.config.trainer.activation_checkpointing
+        refuse_misfits(objects.probe().with_moments(), recomputes=recomputes)
+        set_threads(objects)
         with ExitStack() as cleanup:
-            yield build_trainer(config, objects, plan, ranks, cleanup, StopRequest())
+            yield build_trainer(objects, cleanup, StopRequest())

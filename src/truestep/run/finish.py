@@ -7,9 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from truestep.adapters.plan import Plan
-from truestep.config.schema import Config
-from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
 from truestep.distributed.replica import Replica
 from truestep.engine.checkpoint import Checkpointer, restore_frozen_weights
@@ -17,7 +14,7 @@ from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
 from truestep.errors import Interrupted, UsageError
 from truestep.observers.samples import Snapshots
-from truestep.run.components import new_model
+from truestep.run.components import Objects, new_model
 from truestep.run.job import Job
 from truestep.run.loaders import evaluation_loader
 from truestep.run.recorder import Recorder
@@ -41,15 +38,10 @@ NOT_PAUSED = "It was trained without a pause, since a resumed run would differ."
 
 
 def test_best_checkpoint(
-    config: Config,
-    trainer: Trainer,
-    data: Data,
-    plan: Plan,
-    checkpointer: Checkpointer,
-    recorder: Recorder,
+    objects: Objects, trainer: Trainer, checkpointer: Checkpointer, recorder: Recorder
 ) -> dict[str, float]:
     """Return the test metrics. This leaves the best weights in the model, and writes details."""
-    model, ranks = trainer.model, trainer.model.ranks
+    config, data, model, ranks = objects.config, objects.data, trainer.model, objects.ranks
     if trainer.best.step is None or trainer.validation is None:  # nothing to choose by
         if trainer.best.monitor is None:
             latest = trainer.history.latest
@@ -74,7 +66,7 @@ def test_best_checkpoint(
     metrics: dict[str, float] = {}
     split = "val" if config.report and "test" not in data.splits else "test"  # for its figures
     if split in data.splits:
-        loader = evaluation_loader(config, plan, trainer.task, data.splits[split], ranks)
+        loader = evaluation_loader(config, objects.plan, trainer.task, data.splits[split], ranks)
         with closing(loader):
             evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
             scores = evaluator.score(*moment_of(best), in_detail=True)

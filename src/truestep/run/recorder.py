@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from truestep.adapters.plan import Plan
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
 from truestep.distributed.ranks import Ranks, broadcast_outline
@@ -86,7 +85,6 @@ class Recorder(Observer):
         self,
         trainer: Trainer,
         objects: Objects,
-        plan: Plan,
         checks: Preflight,
         start: Start,
         stop: StopRequest,
@@ -113,7 +111,7 @@ class Recorder(Observer):
             self._write_beginning(trainer, data, start)
         metadata = {
             "config": config.plain(),
-            **plan.to_checkpoint(data.spec),
+            **objects.plan.to_checkpoint(data.spec),
             "task_settings": objects.task_settings,
             "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
             "data": data.fingerprint,

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from truestep.adapters.plan import Plan
-from truestep.data.spec import Data
 from truestep.doctor.preflight import warn_if_loss_is_too_good
 from truestep.doctor.replay import explain
 from truestep.engine.loop import Trainer
@@ -15,12 +13,12 @@ from truestep.observers.progress import progress_display
 from truestep.observers.samples import Samples, snapshots_for
 from truestep.run import components, messages
 from truestep.run.assembly import build_trainer, set_threads
+from truestep.run.components import Objects
 from truestep.run.finish import end_paused, step_to_pause_at, test_best_checkpoint
 from truestep.run.job import Job
 from truestep.run.loaders import largest_evaluation_micro_batch
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
-from truestep.run.shared_checks import plan_and_check
 from truestep.run.start import changed_data
 from truestep.task import overrides
 from truestep.utils.signals import StopRequest
@@ -30,41 +28,41 @@ def run_job(
     job: Job, stop: StopRequest, users_observers: Sequence[Observer] = ()
 ) -> dict[str, Any]:
     """Do a run, and return its summary on every rank. A failure is recorded, and raised."""
-    config = job.config
+    config, is_trial = job.config, job.sweep is not None
     with open_session(job, stop, users_observers) as (ranks, start, recorder, cleanup):
         resuming = start.checkpoint is not None
         recorder.read_code(cleanup, goes_on=resuming or start.is_over)
         if start.is_over:
-            if job.sweep is None:  # which has looked once for all its trials
+            if not is_trial:  # a sweep has looked once for all its trials
                 start.refuse_changed_data(changed_data(config, job.folder))
             messages.print_already_over(job, start.summary)
             return start.summary | {"skipped": True}
 
         # Build the objects, infer how they fit together, and check them.
-        data = components.load_data(config, start.stored_spec, cached=job.sweep is not None)
+        data = components.load_data(config, start.stored_spec, cached=is_trial)
         start.check_data(data.fingerprint, ranks)
         constructed = components.constructed_weights(config, data.spec, ranks)
         objects = components.build_objects(config, data, ranks, cleanup, resuming=resuming)
-        plan, checks = plan_and_check(job, objects, start.stored_plan, ranks)
+        plan, checks = components.plan_and_check(objects, start.stored_plan, cached=is_trial)
         objects = objects.following(plan)
 
         # Put the trainer together, and load the checkpoint if there is one.
-        set_threads(config, plan, ranks, job.cores, start.earlier_threads(ranks))
-        typical_loss = 0.0 if resuming else components.typical_loss(config, objects, plan, ranks)
-        trainer = build_trainer(config, objects, plan, ranks, cleanup, stop, typical_loss)
+        set_threads(objects, job.cores, start.earlier_threads(ranks))
+        typical_loss = 0.0 if resuming else components.typical_loss(objects)
+        trainer = build_trainer(objects, cleanup, stop, typical_loss)
         start.restore(trainer)
         pause_step = step_to_pause_at(job, trainer, checks.resumes_exactly)
 
         # Nothing can refuse the start any more, so the folder is written from here on.
-        checkpointer = recorder.begin(trainer, objects, plan, checks, start, stop, constructed)
+        checkpointer = recorder.begin(trainer, objects, checks, start, stop, constructed)
         checkpointer.pause_step = pause_step
         messages.print_start(job, trainer, objects.data, start, recorder.machine, checks)
         start.checkpoint = None  # as large as the model and the optimizer together
-        observers = recorder.attach(_observers(job, trainer, objects.data, plan, recorder, cleanup))
+        observers = recorder.attach(_observers(job, trainer, objects, recorder, cleanup))
 
         try:
             trainer.run(checkpointer, observers)
-            test = test_best_checkpoint(config, trainer, objects.data, plan, checkpointer, recorder)
+            test = test_best_checkpoint(objects, trainer, checkpointer, recorder)
         except Paused:
             summary = end_paused(trainer, recorder)
         except Interrupted as interruption:
@@ -75,22 +73,24 @@ def run_job(
         else:
             messages.warn_if_nothing_was_learnt(trainer)
             if config.trainer.checks and ranks.world_size == 1:
-                warn_if_loss_is_too_good(components.new_probe(config, objects, plan, ranks))
+                warn_if_loss_is_too_good(objects.probe())
             summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
         messages.print_end(job, summary)
         return summary
 
 
 def _observers(
-    job: Job, trainer: Trainer, data: Data, plan: Plan, recorder: Recorder, cleanup: ExitStack
+    job: Job, trainer: Trainer, objects: Objects, recorder: Recorder, cleanup: ExitStack
 ) -> list[Observer]:
     """Build the progress display, the report's snapshots and samples, and any instruments."""
     config, ranks = job.config, trainer.model.ranks
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
-        largest_micro_batch = largest_evaluation_micro_batch(config, plan, ranks)
-        observers += snapshots_for(trainer, data, largest_micro_batch, recorder.write_details)
+        largest_micro_batch = largest_evaluation_micro_batch(config, objects.plan, ranks)
+        observers += snapshots_for(
+            trainer, objects.data, largest_micro_batch, recorder.write_details
+        )
     if overrides(trainer.task, "samples") and (config.report or config.logger.name != "local"):
         every = config.trainer.sample_every
         observers.append(Samples(trainer, trainer.task.samples, every, recorder.write_samples))

@@ -24,9 +24,16 @@ from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError
-from truestep.inference import exporters, in_memory
+from truestep.inference import exporters
 from truestep.inference.exporters import export_pretrained
-from truestep.inference.inputs import labelled_examples, unlabelled_examples
+from truestep.inference.inputs import (
+    is_table,
+    labelled_examples,
+    predict_table,
+    predict_tensors,
+    table_examples,
+    unlabelled_examples,
+)
 from truestep.inference.trained_model import TrainedModel, outputs_of
 from truestep.run.components import new_model
 from truestep.run.finish import load_scored_state
@@ -49,7 +56,7 @@ from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness, user_code
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
-from truestep.utils.modules import restore_modes
+from truestep.utils.modules import keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 from truestep.utils.user_code import working_in
@@ -165,11 +172,11 @@ class LoadedRun:
                 examples, _ = unlabelled_examples(existing_path(str(inputs), "inputs"), spec)
                 if spec.kind != "table":
                     return outputs_of(trained, trained.batches(examples), None)
-            elif in_memory.is_table(inputs, spec):
-                examples = in_memory.table_examples(inputs, spec)
+            elif is_table(inputs, spec):
+                examples = table_examples(inputs, spec)
             else:
-                return in_memory.predict_tensors(trained, inputs)
-            return in_memory.predict_table(trained, examples, inputs)
+                return predict_tensors(trained, inputs)
+            return predict_table(trained, examples, inputs)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         """Score a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
@@ -211,23 +218,19 @@ class LoadedRun:
     @contextmanager
     def _in_use(self) -> Iterator[TrainedModel]:
         """Put the model in evaluation mode, on whichever device it is by now."""
-        modes = {module: module.training for module in self.model.modules()}
         device = next((weight.device for weight in self.model.parameters()), CPU)
         for module in modules_of_task(self._trained.task):
             module.to(device)
-        try:
-            with global_switches(device, self._config.trainer.deterministic):
-                yield replace(self._trained, model=self.model.eval(), device=device)
-        finally:
-            restore_modes(self.model, modes)
+        with keeping_modes(self.model), global_switches(device, self._config.trainer.deterministic):
+            yield replace(self._trained, model=self.model.eval(), device=device)
 
     def _labelled(self, dataset: Any) -> Examples:
         """Turn what `evaluate` was given into examples."""
         spec, ignore_index = self._trained.spec, self._config.task.data_request().ignore_index
         if isinstance(dataset, str | PathLike):
             return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
-        if spec.kind == "table" and in_memory.is_table(dataset, spec):
-            return in_memory.table_examples(dataset, spec, ignore_index)
+        if spec.kind == "table" and is_table(dataset, spec):
+            return table_examples(dataset, spec, ignore_index)
         is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
         if isinstance(dataset, IterableDataset):

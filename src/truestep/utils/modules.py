@@ -1,7 +1,7 @@
 """Inspecting the modules and parameters of any model, and replacing how one is called."""
 
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -70,11 +70,16 @@ def is_frozen(module: nn.Module) -> bool:
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
-def restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
-    """Put each module back in training or evaluation mode."""
-    model.train(modes[model])
-    for module, training in modes.items():
-        module.training = training
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Put each module back in its training or evaluation mode afterwards."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training
 
 
 def float_type(model: nn.Module) -> torch.dtype:
