@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra import version
-from hydra._internal.callbacks import Callbacks
 from hydra.conf import HydraConf
 from hydra.core import utils
 from hydra.core.hydra_config import HydraConfig
@@ -25,6 +24,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from truestep.config.compose import Composer, keeping_root_logger
+from truestep.config.hydra_internals import Callbacks
 from truestep.config.interpolation import escaped, place, relative_to
 from truestep.errors import UsageError
 from truestep.run.job import Job

@@ -17,7 +17,7 @@ from truestep.run.components import load_data
 from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
-from truestep.storage.migrate import ReadingRules
+from truestep.storage.migrate import ReadingRules, reading_rules
 from truestep.storage.run_folder import RunFolder
 from truestep.utils.console import nearby
 from truestep.utils.keys import quoted
@@ -155,9 +155,11 @@ def changed_data(config: Config, run: Path) -> list[str]:
     folder = RunFolder(run)
     last = CheckpointFiles(folder).last
     about = folder.record().get("data", {})
-    has_todays_rules = about.get("reading_version") == ReadingRules().version
     is_there = all(Path(path).exists() for path in config.data.paths().values())
-    if not (is_there and "fingerprint" in about and (last.exists() or has_todays_rules)):
+    if not (is_there and "fingerprint" in about):
+        return []
+    rules = reading_rules(about["reading_version"])
+    if not last.exists() and rules != ReadingRules():  # only a checkpoint can ask for other rules
         return []
     try:
         stored = DataSpec.from_checkpoint(read_run_checkpoint(last)) if last.exists() else None
