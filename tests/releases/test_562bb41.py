@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support import ROOT, Run, contents
+from truestep import UsageError
 
 SAVED = ROOT / "tests/fixtures/release_562bb41"
 OUTCOMES = json.loads((SAVED / "outcomes.json").read_text())
@@ -130,7 +131,13 @@ def test_a_half_done_sweep_is_finished_and_extended(cli, name, command, extensio
     [pytest.param("fresh", "program", marks=pytest.mark.slow), ("made_by_fit", "program, resumed")],
 )
 def test_a_program_written_against_the_release_gives_its_results(cli, folder, outcome):
-    result = runpy.run_path("program.py", run_name="program")["main"](folder)
+    """Its task uses two names that became hooks. Each is refused until its user gives it up."""
+    program = runpy.run_path("program.py", run_name="program")
+    for name in ("score", "samples"):
+        with pytest.raises(UsageError, match=f"Weighted.{name} is not a method"):
+            program["main"](folder)
+        delattr(program["Weighted"], name)
+    result = program["main"](folder)
     for key, expected in OUTCOMES[outcome].items():
         is_measured = key in ("best", "test", "outputs", "plain")
         assert result[key] == (close(expected) if is_measured else expected), key
