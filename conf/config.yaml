@@ -22,7 +22,7 @@ resume: null # a run folder to continue
 code: null # for a run or sweep that goes on: saved runs its copy of your code, current today's
 init_from: null # a run folder, checkpoint, state dict or .safetensors file with the first weights
 init_partial: false # let init_from skip keys that are missing, unexpected or of another shape
-report: true # false skips the pictures and report.html
+report: true # false skips the figures and report.html
 
 trainer:
   epochs: 30
@@ -43,8 +43,8 @@ trainer:
   diverge_factor: 10.0 # a loss this many times the first one (or 1) has exploded; null is off
   diverge_patience: 20 # ... and after this many such updates in a row the run has diverged
   checks: true # the doctor's cheap checks, before training
-  deterministic: false # on CUDA, give up speed for the same bits each time
-  compile: false # torch.compile the training passes
+  deterministic: false # on CUDA, give up speed for bit-identical results
+  compile: false # torch.compile the model for training
   activation_checkpointing: false # recompute activations in backward, to save memory
   threads: auto # CPU threads per rank; auto is OMP_NUM_THREADS, or follows the model's size
 

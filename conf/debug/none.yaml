@@ -1,2 +1,2 @@
-# No instruments.
+# No debugging aids.
 name: none

@@ -1,4 +1,4 @@
 # ddp when launched with several ranks, else single.
 name: auto
-timeout_minutes: 30.0 # the longest wait for one exchange between ranks, or for one batch
+timeout_minutes: 30.0 # the longest wait for one collective, or for one batch
 sync_batch_norm: true # on CUDA, BatchNorm takes its statistics from all ranks

@@ -1,4 +1,4 @@
 # Every rank holds the whole model (DistributedDataParallel).
 name: ddp
-timeout_minutes: 30.0 # the longest wait for one exchange between ranks, or for one batch
+timeout_minutes: 30.0 # the longest wait for one collective, or for one batch
 sync_batch_norm: true # on CUDA, BatchNorm takes its statistics from all ranks

@@ -1,2 +1,2 @@
-# Training passes under bfloat16 autocast. Weights and evaluation stay in fp32.
+# Training under bfloat16 autocast. Weights and evaluation stay in fp32.
 name: bf16

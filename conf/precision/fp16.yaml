@@ -1,2 +1,2 @@
-# Training passes under float16 autocast, with a gradient scaler.
+# Training under float16 autocast, with a gradient scaler.
 name: fp16

@@ -1,4 +1,4 @@
-"""The ways in which a run ends early, and help with wording them."""
+"""The exceptions that end a run early, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ class Interrupted(Exception):
 
 
 class Paused(Interrupted):
-    """A trial has come as far as its sweeper asked."""
+    """A trial has trained as far as its sweeper asked for now."""
 
 
 class AnotherRankFailed(Exception):
@@ -29,19 +29,20 @@ class AnotherRankFailed(Exception):
 
 
 def reason_for(error: BaseException) -> str:
+    """Return an error's message, led by its type unless truestep worded it."""
     is_worded = isinstance(error, UsageError | AnotherRankFailed)
     return str(error) if is_worded else f"{type(error).__name__}: {error}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest choice, led by a space; empty if none is near."""
+    """Return a sentence with the nearest choice, led by a space, or "" if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]}?" if nearest else ""
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:
-    """Items joined by commas, with a count in place of a long tail."""
+    """Join items by commas, with a count in place of a long tail."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
@@ -53,5 +54,5 @@ def missing_extra(feature: str, extra: str) -> UsageError:
 
 
 def add_note(error: Exception, note: str) -> None:
-    """As `error.add_note` does from Python 3.11 on."""
+    """Add a line to an error's traceback, as `error.add_note` does from Python 3.11 on."""
     vars(error).setdefault("__notes__", []).append(note)

@@ -13,14 +13,14 @@ from truestep.errors import AnotherRankFailed, UsageError
 from truestep.utils.console import routing_log, say
 from truestep.utils.environment import DEVICE_NAME, is_main_rank, quieten_torch
 
-# Any other command has a module of its own name.
+# The module of each command that has none of its own name.
 SHARED_MODULES = dict.fromkeys(["evaluate", "predict", "export"], "inference")
 SHARED_MODULES["lr_find"] = "doctor"
 FORMATS = ["table", "markdown", "latex", "csv", "json"]
 
 
 def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
-    """Returns the exit status. `exiting` says that the process ends after this command."""
+    """Run a command and return its exit status. `exiting` says the process ends afterwards."""
     argv = list(sys.argv[1:] if argv is None else argv)
     quieten_torch()
     try:
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
                 from truestep.commands.train import train
 
                 return train(argv[1:], exiting=exiting)
-            arguments = _arguments(argv or ["--help"])
+            arguments = _parse_arguments(argv or ["--help"])
             name = arguments.pop("command").replace("-", "_")
             if name == "rerun":
                 arguments["exiting"] = exiting
@@ -54,12 +54,13 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
         return 1
 
 
-def _arguments(argv: list[str]) -> dict[str, Any]:
+def _parse_arguments(argv: list[str]) -> dict[str, Any]:
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
-    words = next((key for key in ("words", "folders", "overrides") if key in arguments), None)
-    if words and unknown and not any(word.startswith("-") for word in unknown):  # after a flag
-        return vars(arguments) | {words: [*vars(arguments)[words], *unknown]}
+    # argparse leaves over the positional arguments that come after a flag.
+    listing = next((key for key in ("words", "folders", "overrides") if key in arguments), None)
+    if listing and not any(word.startswith("-") for word in unknown):
+        return vars(arguments) | {listing: [*vars(arguments)[listing], *unknown]}
     if unknown and unknown[0].startswith("-") and "overrides" in arguments:
         from truestep.config.mistakes import unknown_flag
 
@@ -84,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", "write the report of a run or a sweep, at any time")
     ls = add("ls", "list runs with their status, score and the keys in which they differ")
     compare = add("compare", "compare settings over their seeds, as a table or a page")
-    rerun = add("rerun", "make a new run from a run's saved config and code, and compare the bits")
+    rerun = add("rerun", "repeat a run from its saved config and code; check it is bit-identical")
 
     for command in (doctor, lr_find):
         command.add_argument("overrides", nargs="*", help="the same as for train")
@@ -97,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         about = f"the run's copy of your code, or the checkout (default: {default})"
         command.add_argument("--code", choices=["saved", "current"], default=default, help=about)
     for command in (evaluate, predict):
-        command.add_argument("--device", type=_device, default="auto", help="default: auto")
+        command.add_argument("--device", type=_device_name, default="auto", help="default: auto")
 
     evaluate.add_argument("--split", help="val, test or val_NAME; default: val; for --data, test")
     evaluate.add_argument("--data", metavar="FILE", type=Path, help="labelled data to score")
@@ -110,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--layer", metavar="NAME", help="write this layer's activations instead")
     predict.add_argument("--length", type=whole, default=500, help="text: new tokens (500)")
     predict.add_argument("--temperature", type=amount, default=0.8, help="text: 0 is greedy (0.8)")
-    predict.add_argument("--seed", type=int, default=0, help="text: of the sample (0)")
+    predict.add_argument("--seed", type=int, default=0, help="text: the sample's seed (0)")
 
     export.add_argument("--format", choices=["pt2", "torchscript", "onnx", "hf"], required=True)
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="for hf, a folder")
@@ -131,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _device(name: str) -> str:
+def _device_name(name: str) -> str:
     if not re.fullmatch(DEVICE_NAME, name):
         raise argparse.ArgumentTypeError("must be auto, cpu, cuda, cuda:N or mps")
     return name

@@ -1,4 +1,4 @@
-"""The `rerun` command: a new run from a saved config and code, and whether it is the same."""
+"""The `rerun` command: repeat a run from its saved config and code, and compare the results."""
 
 import logging
 import shlex
@@ -34,13 +34,13 @@ def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
         folder = agreed_folder(composer, composer.compose(for_hydra), "run", typed)
         if RunFolder(folder).config_file.exists():
             raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
+        implied = ["trainer.max_minutes=null"]
+        # The threads decide on rounding, and a trial of a sweep may have had fewer.
+        if threads := (first_start(original.record()).get("machine") or {}).get("threads"):
+            implied.append(f"trainer.threads={threads}")
+        copy = _first_copy(original) if code == "saved" else None
         job = job_from_saved_run(
-            composer,
-            original,
-            folder,
-            [*_as_it_ran(original), *typed],
-            code=_first_code(original) if code == "saved" else None,
-            command=command,
+            composer, original, folder, implied + typed, code=copy, command=command
         )
         job.config.resume = None
         job.overrides = [*original.record().get("overrides", []), *typed]
@@ -50,17 +50,7 @@ def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
     return EXIT_STATUS[status]
 
 
-def _as_it_ran(run: RunFolder) -> list[str]:
-    """The threads decide on rounding, and a trial of a sweep may have had fewer."""
-    threads = _machine(run).get("threads")
-    return ["trainer.max_minutes=null", *([f"trainer.threads={threads}"] if threads else [])]
-
-
-def _machine(run: RunFolder) -> dict[str, Any]:
-    return first_start(run.record()).get("machine") or {}
-
-
-def _first_code(run: RunFolder) -> CodeCopy | None:
+def _first_copy(run: RunFolder) -> CodeCopy | None:
     if copies := copies_in(run.path):
         return read_copy(copies[0])
     log.warning(f"{nearby(run.path)} has no copy of its code, so the current code is used.")
@@ -68,13 +58,14 @@ def _first_code(run: RunFolder) -> CodeCopy | None:
 
 
 def _verdict(original: RunFolder, job: Job) -> str:
+    """Say whether the new run is bit-identical to the original, and if not, why."""
     from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
     from truestep.utils.tensors import are_equal, tensors_in
 
     new, name = RunFolder(job.folder), nearby(original.path)
     if (status := original.current_summary()["status"]) not in ("finished", "diverged"):
         return f"{name} is {status}, so it has no end to compare with."
-    lines = [[_without_time(line) for line in run.metrics()] for run in (original, new)]
+    lines = [_untimed_metrics(run) for run in (original, new)]
     files = [CheckpointFiles(run).last for run in (original, new)]
     if all(file.exists() for file in files):
         weights = [list(tensors_in(read_run_checkpoint(f)["model_state_dict"])) for f in files]
@@ -82,33 +73,34 @@ def _verdict(original: RunFolder, job: Job) -> str:
     else:
         is_same = status == "diverged" and lines[0] == lines[1]
     if is_same:
-        return f"It ended on the same bits as {name}."
+        return f"Its result is bit-identical to {name}."
     steps = [ours["step"] for ours, theirs in zip(*lines, strict=False) if ours != theirs]
     since = f" Their metrics differ from step {steps[0]:,} on." if steps else ""
     causes = list(_likely_causes(original, new, job))
     why = listed(causes) if causes else "unknown; `truestep doctor` looks for unseeded randomness"
-    return f"It ended on other bits than {name}.{since} What differs: {why}."
+    return f"Its result differs from {name}.{since} What differs: {why}."
 
 
-def _without_time(line: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in line.items() if not key.startswith("time/")}
+def _untimed_metrics(run: RunFolder) -> list[dict[str, Any]]:
+    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in run.metrics()]
 
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
+    """Yield what differs between two runs: config, resumes, data, code and machine."""
     from truestep.analysis.settings import code_versions
     from truestep.config.schema import changes_between
 
     changes = changes_between(original.config(), job.config, job.incidental)
     yield from (str(change) for change in changes if change.alters_experiment)
     then, now = original.record(), new.record()
+    first, last = first_start(then), now["starts"][-1]
     for start in then.get("starts", [])[1:]:
         keys = [change["key"] for change in start["changes"]]
-        if keys or start.get("machine") != _machine(original):
+        if keys or start.get("machine") != (first.get("machine") or {}):
             change = listed(keys) or "another layout"
             yield f"it was resumed at step {start['step']:,} with {change}"
     if then.get("data", {}).get("fingerprint") != now["data"]["fingerprint"]:
         yield "the data"
-    first, last = first_start(then), now["starts"][-1]
     yield from code_versions([read_trial("", run) for run in (original, new)]).differing
     pairs = [(first.get(part) or {}, last[part]) for part in ("machine", "versions", "packages")]
     differing = [key for old, ours in pairs for key in old if ours.get(key, old[key]) != old[key]]

@@ -1,4 +1,7 @@
-"""The `train` command: Hydra's flags and overrides become one job, a resumed one, or a sweep."""
+"""The `train` command: Hydra's flags and overrides become one job, a resumed one, or a sweep.
+
+All that needs torch is imported late, so that --help and a mistyped key don't wait for it.
+"""
 
 import argparse
 import logging
@@ -14,8 +17,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from truestep.config.compose import Composer, composing
-from truestep.config.hydra_internals import command_line_parser
+from truestep.config.compose import Composer, composing, resumed_config
+from truestep.config.hydra_internals import get_args_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
 from truestep.errors import UsageError
@@ -33,16 +36,36 @@ log = logging.getLogger(__name__)
 
 SWEEP_KEYS = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweep")
 PLACING_KEYS = ("hydra.run", "hydra.mode", *SWEEP_KEYS)
+COMPLETED_COMMANDS = "truestep python python3 train.sh"
+BASH_COMPLETION = r"""
+_truestep_complete() {
+    local line=${COMP_LINE:0:COMP_POINT} words start choices
+    read -ra words <<< "$line"
+    case "${words[0]##*/} ${words[1]}" in
+        "truestep train" | "truestep doctor" | "truestep lr-find") start=("${words[0]}" train) ;;
+        python*train.py) grep -qs truestep "${words[1]}" && start=("${words[@]:0:2}") ;;
+        train.sh*) grep -qs TRUESTEP "${words[0]}" && start=("${words[0]}") ;;
+    esac
+    local word=${line##* } rest=${words[*]:${#start[@]}}
+    [[ -n $start && ( -z $word || -n $rest ) && $word != -* ]] || return 0
+    [[ -n $word ]] || rest+=" "
+    choices=$(COMP_LINE="truestep $rest" "${start[@]}" -sc query=bash 2> /dev/null)
+    read -ra COMPREPLY <<< "$choices"
+    # Where bash breaks words at =, it replaces only what follows.
+    [[ $word == *=* && $COMP_WORDBREAKS == *=* ]] && COMPREPLY=("${COMPREPLY[@]#*=}")
+    [[ -z $choices ]] || compopt -o nospace 2> /dev/null
+    return 0
+}
+complete -o default -F _truestep_complete"""
 
 
 def train(argv: Sequence[str], *, exiting: bool) -> int:
-    """All that needs torch is imported late, so that --help and a mistyped key don't wait."""
-    parser = command_line_parser()
+    parser = get_args_parser()
     parser.prog = program()
     flags, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         raise unknown_flag(list(argv[argv.index(unknown[0]) :]))
-    _refuse_idle_flags(flags)
+    _refuse_unused_flags(flags)
     command = f"{program()} {shlex.join(argv)}".strip()
     with (
         catching_signals(exiting=exiting) as stop,
@@ -51,14 +74,14 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
         overrides = composer.tidy(flags.overrides)
         if flags.cfg and _run_to_resume(composer, overrides, flags.multirun):
             raise UsageError("--cfg doesn't apply resume=. A run's config is in its config.yaml.")
-        if _showed_information(composer, parser, flags, overrides):
+        if _show_information(composer, parser, flags, overrides):
             return 0
         if run := _run_to_resume(composer, overrides, flags.multirun):
             job = _resumed_job(composer, run, overrides, command)
             return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
 
         _prefer_saved_options(composer, overrides)
-        composed = _composed(composer, overrides, flags.multirun)
+        composed = _compose_run_or_sweep(composer, overrides, flags.multirun)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
 
@@ -71,10 +94,10 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
 
 @contextmanager
 def dry_job(overrides: Sequence[str], config_dir: str | None) -> Iterator[Job]:
-    """The job that `train` would run, for the commands that only try it out."""
+    """Yield the job that `train` would run, for the commands that only try it out."""
     with composing(config_dir) as composer:
         composed = composer.compose(composer.tidy(overrides))
-        job = make_job(composer, composed, _folder(composer, composed, "run"))
+        job = make_job(composer, composed, _output_folder(composer, composed, "run"))
         with rehearsing(job):
             yield job
 
@@ -83,23 +106,28 @@ def _single_job(
     composer: Composer, composed: DictConfig, overrides: list[str], command: str
 ) -> Job:
     if is_launched():  # a mistake must not wait for the other ranks
-        config, _ = composer.settled(composed, _folder(composer, composed, "run"))
+        config, _ = composer.settled(composed, _output_folder(composer, composed, "run"))
         config.check_launch(world_size())
     folder = agreed_folder(composer, composed, "run", overrides)
     job = make_job(composer, composed, folder, overrides=overrides, command=command)
     job.config.check_launch(world_size())
-    _refuse_unused_sweep_settings(composed, overrides)
+    for override in overrides:
+        if key_of(override).startswith(SWEEP_KEYS):
+            raise UsageError(f"{override} only applies to a sweep. Add --multirun.")
+    swept = set(composed.hydra.sweeper.get("params") or ())
+    if swept and swept.isdisjoint(map(key_of, overrides)):
+        log.warning("This experiment is a sweep, but without --multirun only one run is made.")
     return job
 
 
 def _prefer_saved_options(composer: Composer, overrides: list[str]) -> None:
-    """Before anything is composed, since the user's own files may be gone."""
+    """Under code=saved, compose from a sweep's copy of the config files: the user's may be gone."""
     folders = composer.parse([o for o in overrides if key_of(o) == "hydra.sweep.dir"])
     if folders and "code=saved" in overrides:
         composer.prefer(saved_options(expanded(str(folders[-1].value()))))
 
 
-def _composed(composer: Composer, overrides: list[str], multirun: bool) -> DictConfig:
+def _compose_run_or_sweep(composer: Composer, overrides: list[str], multirun: bool) -> DictConfig:
     try:
         return composer.compose(overrides, RunMode.MULTIRUN if multirun else RunMode.RUN)
     except UsageError:  # such as several values, which are right if hydra.mode asks for a sweep
@@ -108,7 +136,7 @@ def _composed(composer: Composer, overrides: list[str], multirun: bool) -> DictC
         return composer.compose(overrides, RunMode.MULTIRUN)
 
 
-def _refuse_idle_flags(flags: argparse.Namespace) -> None:
+def _refuse_unused_flags(flags: argparse.Namespace) -> None:
     if flags.experimental_rerun:
         raise UsageError(
             "--experimental-rerun is not supported. To continue a run, use resume=FOLDER; "
@@ -124,10 +152,12 @@ def _refuse_idle_flags(flags: argparse.Namespace) -> None:
         raise UsageError("--cfg and --info exclude each other. Leave one out.")
 
 
-def _showed_information(
+def _show_information(
     composer: Composer, parser: argparse.ArgumentParser, flags: Any, overrides: list[str]
 ) -> bool:
-    hydra, name, flags.overrides = composer.hydra, composer.config_name, overrides
+    """Answer a flag such as --help or --cfg, and return whether there was one."""
+    hydra, name = composer.hydra, composer.config_name
+    flags.overrides = overrides
     with composer.explaining(overrides):
         if flags.help:
             hydra.app_help(name, parser, flags)
@@ -138,23 +168,14 @@ def _showed_information(
         elif flags.info:
             hydra.show_info(flags.info, name, overrides)
         elif flags.shell_completion:
-            complete(composer, overrides)
+            _shell_completion(composer, overrides)
         else:
             return False
     return True
 
 
-def _refuse_unused_sweep_settings(composed: DictConfig, overrides: list[str]) -> None:
-    for override in overrides:
-        if key_of(override).startswith(SWEEP_KEYS):
-            raise UsageError(f"{override} only applies to a sweep. Add --multirun.")
-    swept = set(composed.hydra.sweeper.get("params") or ())
-    if swept and swept.isdisjoint(map(key_of, overrides)):
-        log.warning("This experiment is a sweep, but without --multirun only one run is made.")
-
-
-def _folder(composer: Composer, composed: DictConfig, kind: str) -> Path:
-    """Of a `run` or a `sweep`."""
+def _output_folder(composer: Composer, composed: DictConfig, kind: str) -> Path:
+    """Return `hydra.run.dir` or `hydra.sweep.dir`, for the `kind` run or sweep."""
     HydraConfig.instance().set_config(composed)  # for ${hydra:...}
     with composer.explaining([]):
         folder = expanded(str(composed.hydra[kind].dir))
@@ -167,15 +188,15 @@ def _folder(composer: Composer, composed: DictConfig, kind: str) -> Path:
 def agreed_folder(
     composer: Composer, composed: DictConfig, kind: str, overrides: list[str]
 ) -> Path:
-    """The ranks' clocks give different names, and a restart needs the old one."""
+    """Return one output folder for all ranks and restarts, although their clocks differ."""
     if not is_launched():
-        return _folder(composer, composed, kind)
+        return _output_folder(composer, composed, kind)
     from truestep.distributed.process_group import agree_on
 
     own = f"{composer.clock.moment.isoformat()} {composer.clock.suffix}"
     moment, suffix = agree_on(f"clock/{overrides}", own).split()
     composer.set_clock(Clock(datetime.fromisoformat(moment), suffix))
-    return Path(agree_on(f"folder/{overrides}", str(_folder(composer, composed, kind))))
+    return Path(agree_on(f"folder/{overrides}", str(_output_folder(composer, composed, kind))))
 
 
 def _run_to_resume(composer: Composer, overrides: list[str], multirun: bool) -> RunFolder | None:
@@ -203,16 +224,19 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
     job = job_from_saved_run(
         composer, run, run.path, overrides, asked_to_resume=True, command=command
     )
-    from truestep.config.resume import refuse_idle_epochs
-
-    refuse_idle_epochs(job.config, run.config())
+    trainer = job.config.trainer
+    if trainer.max_steps and trainer.epochs != run.config()["trainer"]["epochs"]:
+        raise UsageError(
+            f"trainer.epochs would have no effect: trainer.max_steps={trainer.max_steps} "
+            "sets this run's length. Change that, or set it to null."
+        )
     return job
 
 
 def job_from_saved_run(
     composer: Composer, run: RunFolder, folder: Path, overrides: list[str], **fields: Any
 ) -> Job:
-    """The run's config with these overrides, as a job in `folder`."""
+    """Return a job in `folder`, from a run's saved config and these overrides."""
     record = run.record()
     if first_start(record).get("command") == "truestep.fit":
         raise UsageError(
@@ -220,13 +244,11 @@ def job_from_saved_run(
             "Call it again; with that folder, it resumes."
         )
     quieten_torch(profiling="debug=profile" in [*overrides, *record.get("overrides", [])])
-    from truestep.config.resume import resumed_config
-
     composed = resumed_config(composer, run.config(), record, overrides)
     began = Path(first_start(record).get("directory", ".")).absolute()
     directory = checkout_of(run.path, began, run.config())
     job = make_job(composer, composed, folder, overrides=overrides, directory=directory, **fields)
-    # A time in a saved value is plain text by now, and still makes no other experiment.
+    # A saved value that followed the clock is plain text by now, but stays free to differ.
     retyped = {key_of(o) for o in overrides if o not in record.get("overrides", [])}
     kept = {k: v for k, v in record.get("incidental", {}).items() if k not in retyped}
     job.incidental = kept | job.incidental
@@ -234,34 +256,11 @@ def job_from_saved_run(
     return job
 
 
-COMMANDS = "truestep python python3 train.sh"
-INSTALL = r"""
-_truestep_complete() {
-    local line=${COMP_LINE:0:COMP_POINT} words start choices
-    read -ra words <<< "$line"
-    case "${words[0]##*/} ${words[1]}" in
-        "truestep train" | "truestep doctor" | "truestep lr-find") start=("${words[0]}" train) ;;
-        python*train.py) grep -qs truestep "${words[1]}" && start=("${words[@]:0:2}") ;;
-        train.sh*) grep -qs TRUESTEP "${words[0]}" && start=("${words[0]}") ;;
-    esac
-    local word=${line##* } rest=${words[*]:${#start[@]}}
-    [[ -n $start && ( -z $word || -n $rest ) && $word != -* ]] || return 0
-    [[ -n $word ]] || rest+=" "
-    choices=$(COMP_LINE="truestep $rest" "${start[@]}" -sc query=bash 2> /dev/null)
-    read -ra COMPREPLY <<< "$choices"
-    # Where bash breaks words at =, it replaces only what follows.
-    [[ $word == *=* && $COMP_WORDBREAKS == *=* ]] && COMPREPLY=("${COMPREPLY[@]#*=}")
-    [[ -z $choices ]] || compopt -o nospace 2> /dev/null
-    return 0
-}
-complete -o default -F _truestep_complete"""
-
-
-def complete(composer: Composer, overrides: list[str]) -> None:
+def _shell_completion(composer: Composer, overrides: list[str]) -> None:
     if overrides == ["install=bash"]:
-        say(f"{INSTALL} {COMMANDS}")
+        say(f"{BASH_COMPLETION} {COMPLETED_COMMANDS}")
     elif overrides == ["uninstall=bash"]:
-        say(f"complete -r {COMMANDS}; unset -f _truestep_complete")
+        say(f"complete -r {COMPLETED_COMMANDS}; unset -f _truestep_complete")
     elif overrides == ["query=bash"]:
         composer.hydra.shell_completion(composer.config_name, overrides)
     else:

@@ -1,31 +1,31 @@
-"""Composing configs with Hydra, with its errors put into the user's terms."""
+"""Composing a config from the defaults or from a saved run, with Hydra's errors explained."""
 
 import filecmp
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import yaml
 from hydra import version
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.utils import env_override
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from truestep.config.hydra_internals import start_hydra
-from truestep.config.interpolation import Clock, differing_arguments, moved, place
+from truestep.config.interpolation import Clock, escaped, moved_elsewhere, place
 from truestep.config.mistakes import (
-    CONF,
     other_launcher,
     refuse_removed_keys,
     refuse_unknown_keys,
@@ -35,7 +35,13 @@ from truestep.config.mistakes import (
 )
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean
-from truestep.utils.environment import importing_for_good, quieten_torch
+from truestep.utils.environment import (
+    CONF,
+    importing_for_good,
+    is_launched,
+    quieten_torch,
+    world_size,
+)
 from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
 
 if TYPE_CHECKING:
@@ -45,19 +51,19 @@ log = logging.getLogger(__name__)
 
 
 class Composer:
+    """Turns overrides into configs, for one command. `composing` makes one."""
+
     def __init__(self, main: Path, more: list[Path], config_name: str, flags: list[str]) -> None:
         self._main, self._more = main, more
         self.hydra = start_hydra(main, more)
         self.config_name = config_name
-        self.flags = flags  # with which a command finds the same options again
+        self.flags = flags  # those that a later command needs to find the same options
         self.set_clock(Clock())
 
     def prefer(self, folder: Path | None) -> None:
-        """Take options from this folder before any other of the user's."""
-        if folder is None:
-            return
-        GlobalHydra.instance().clear()
-        self.hydra = start_hydra(self._main, [folder, *self._more])
+        """Take options from this folder, if there is one, before any other of the user's."""
+        if folder is not None:
+            self.hydra = start_hydra(self._main, [folder, *self._more])
 
     def set_clock(self, clock: Clock) -> None:
         self.clock = clock
@@ -67,40 +73,38 @@ class Composer:
         return OverridesParser.create(self.hydra.config_loader).parse_overrides(list(overrides))
 
     def tidy(self, overrides: Sequence[str]) -> list[str]:
-        """What the user typed, as Hydra needs it."""
-        tidied = [self._parsable(override) for override in overrides]
+        """Rewrite typed overrides for Hydra: quote values, and add implied options."""
+        tidied = [self._quote_if_needed(override) for override in overrides]
         keys = {key_of(override) for override in tidied}
         implied = [g for g in GROUPS if f"{g}._target_" in keys and "custom" in GROUPS[g]]
         tidied = [f"{group}=custom" for group in implied if group not in keys] + tidied
-        return tidied if "resume" in keys else self._with_own_keys(tidied)
+        return tidied if "resume" in keys else self._mark_own_keys(tidied)
 
-    def _with_own_keys(self, overrides: list[str]) -> list[str]:
-        """Under data=custom, a key that is set without + and isn't the user's is truestep's."""
+    def _mark_own_keys(self, overrides: list[str]) -> list[str]:
+        """Under data=custom, mark the sampling keys typed without + as truestep's own."""
         typed = [one for one in overrides if one.partition("=")[0] in SAMPLING_KEYS]
         if not typed:
             return overrides
         others = [one for one in overrides if one not in typed]
         data = _as_written(self.compose(others, RunMode.MULTIRUN)).get("data") or {}
-        added = {key_of(one) for one in others}
-        own = [
-            one
-            for one in typed
-            if key_of(one)[len("data.") :] not in data and key_of(one) not in added
-        ]
+        taken = {*(f"data.{name}" for name in data), *map(key_of, others)}
+        own = [one for one in typed if key_of(one) not in taken]
         if "_target_" not in data or not own:
             return overrides
         names = {key_of(one).removeprefix("data.") for one in own}
-        names |= {"fold"} if "folds" in names and "fold" not in data else set()
+        if "folds" in names and "fold" not in data:
+            names.add("fold")
         mark = f"++data.{OWN_KEYS}=[{','.join(sorted(names))}]"
         return [*(f"++{one}" if one in own else one for one in overrides), mark]
 
-    def _parsable(self, override: str) -> str:
+    def _quote_if_needed(self, override: str) -> str:
         key, equals, value = override.partition("=")
         if re.fullmatch(r"\+(experiment|debug)", key):  # a habit from other Hydra projects
             key = key[1:]
-        value = "none" if key in ("experiment", "debug") and value == "null" else value
+        if key in ("experiment", "debug") and value == "null":
+            value = "none"
         if "," in value and key != "resume" and os.path.exists(value):  # noqa: PTH110 (any text)
-            raise UsageError(f"Hydra splits {override} at its commas. {_as_one_value(override)}")
+            raise UsageError(f"Hydra splits {override} at its commas. {_quoting_hint(override)}")
         # Hydra's grammar has no room for a bare path or column name like "Größe (cm)" or "a=b".
         candidates = [key + equals + value]
         if equals and not re.match(r"['\"{]|(range|choice|interval|glob|sort|shuffle)\(", value):
@@ -117,16 +121,15 @@ class Composer:
         raise UsageError(f"Can't read {override!r} ({problem}). An override is KEY=VALUE.")
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        """With `hydra`'s own node. In MULTIRUN mode, swept keys keep their defaults."""
-        with self.explaining(overrides):
-            try:
+        """Return the config with Hydra's own node. In MULTIRUN, swept keys keep their defaults."""
+        try:
+            with self.explaining(overrides, mode):
                 return self.hydra.compose_config(self.config_name, list(overrides), mode)
-            except KeyError as error:
-                if type(error) is not KeyError:  # OmegaConf's own, which is explained
-                    raise
-                raise UsageError(f"hydra.job.env_copy: {error} is not set.") from None
+        except KeyError as error:  # from os.environ; OmegaConf's own are UsageErrors by now
+            raise UsageError(f"hydra.job.env_copy: {error} is not set.") from None
 
     def checked(self, composed: DictConfig) -> "Config":
+        """Validate a composed config, and return it typed."""
         plain = self.plain(composed)
         refuse_unknown_keys(plain)
         quieten_torch(profiling=flatten(plain).get("debug.name") == "profile")
@@ -141,19 +144,24 @@ class Composer:
         return config
 
     def settled(self, composed: DictConfig, folder: Path) -> tuple["Config", list[str]]:
-        """The config of a job in this folder, and its keys that follow the folder or the clock."""
+        """Return a job's typed config, and its keys that follow the folder or the clock."""
         place(composed, folder)
         config = self.checked(composed)
         if not config.custom_options() or "${" not in str(unresolved(composed)):
             return config, []
         self.clock.later().install()
         try:
-            return config, differing_arguments(config, self.checked(moved(composed)))
+            elsewhere = flatten(self.checked(moved_elsewhere(composed)).plain())
         finally:
             self.clock.install()
             HydraConfig.instance().set_config(composed)
+        added = flatten({group: one.model_extra for group, one in config.custom_options().items()})
+        # A number always counts as a setting.
+        texts = [key for key, value in added.items() if isinstance(value, str | list)]
+        return config, [key for key in texts if added[key] != elsewhere.get(key)]
 
     def plain(self, composed: DictConfig) -> dict[str, Any]:
+        """Return the resolved config as plain values, without Hydra's own node."""
         HydraConfig.instance().set_config(composed)  # for ${hydra:...}
         plain: Any = _as_written(composed)
         if "${" in str(plain):
@@ -163,7 +171,8 @@ class Composer:
         return without_missing(plain)
 
     @contextmanager
-    def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
+    def explaining(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> Iterator[None]:
+        """Turn the errors of Hydra, OmegaConf and YAML into usage errors."""
         try:
             yield
         except MissingConfigException as error:
@@ -174,26 +183,33 @@ class Composer:
                 raise UsageError(str(error).split("\n\n")[0]) from None
             raise unknown_option(group, name, sorted(error.options)) from None
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            if isinstance(error, ConfigCompositionException):
+                self._refuse_misplaced_sweep(overrides, mode)
             raise UsageError(self._explain(error, overrides)) from None
 
+    def _refuse_misplaced_sweep(self, overrides: Sequence[str], mode: RunMode) -> None:
+        for override in self.parse(overrides):
+            line = str(override.input_line)
+            key, _, value = line.partition("=")
+            if mode == RunMode.RUN and override.value_type == ValueType.SIMPLE_CHOICE_SWEEP:
+                raise UsageError(
+                    f"{line} has several values. To sweep over them add --multirun; "
+                    f"for a list write '{key}=[{value}]'. {_quoting_hint(line)}"
+                )
+            if override.is_sweep_override() and override.is_hydra_override():
+                raise UsageError(f"Hydra's own keys can't be swept. {_quoting_hint(line)}")
+
     def _explain(self, error: Exception, overrides: Sequence[str]) -> str:
+        # These mistakes share one exception type, and only its text has the key as it was typed.
         message = str(error)
         if found := re.match(r"Could not override '([^']+)'", message):
-            return self._unknown(found[1], overrides)
-        if found := re.match(r"Ambiguous value for argument '(.*)'", message):
-            key, _, value = found[1].partition("=")
-            return (
-                f"{found[1]} has several values. To sweep over them add --multirun; "
-                f"for a list write '{key}=[{value}]'. {_as_one_value(found[1])}"
-            )
-        if found := re.match(r"Sweeping over Hydra's configuration.*'(.*)'", message):
-            return f"Hydra's own keys can't be swept. {_as_one_value(found[1])}"
+            return self._explain_unknown_key(found[1], overrides)
         if found := re.search(r"is already at '(.*?)'|Multiple values for (\S+)\.", message):
             return f"{found[1] or found[2]} exists already: set it without +."
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
         return "\n".join(message.strip().splitlines()[:4]) + cause
 
-    def _unknown(self, key: str, overrides: Sequence[str]) -> str:
+    def _explain_unknown_key(self, key: str, overrides: Sequence[str]) -> str:
         choices = [o for o in overrides if "." not in key_of(o) and key_of(o) != key]
         choices += [o for o in overrides if key_of(o) == "hydra.searchpath"]
         try:
@@ -212,7 +228,7 @@ class Composer:
 
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:
-    """The config as written, by dotted key, without Hydra's own node."""
+    """Return the config as written, by dotted key, without Hydra's own node."""
     return flatten(_as_written(composed))
 
 
@@ -225,12 +241,11 @@ def _as_written(composed: DictConfig) -> dict[str, Any]:
 
 
 def typed_overrides(composed: DictConfig) -> list[str]:
-    """Reading Hydra's list item by item would resolve the interpolations in them."""
-    typed: Any = OmegaConf.to_container(composed.hydra.overrides.task)
-    return typed
+    """Return the overrides as typed, without resolving the interpolations in them."""
+    return cast(list[str], OmegaConf.to_container(composed.hydra.overrides.task))
 
 
-def _as_one_value(override: str) -> str:
+def _quoting_hint(override: str) -> str:
     key, _, value = override.partition("=")
     return f'If it is one value, write "{key}={quoted(value)}".'
 
@@ -239,19 +254,21 @@ def _as_one_value(override: str) -> str:
 def composing(
     config_dir: str | None = None, config_path: str | None = None, config_name: str | None = None
 ) -> Iterator[Composer]:
-    """Options come from truestep's conf/, then from `config_dir` and the working directory's."""
+    """Yield a Composer over truestep's conf/, `config_dir` and ./conf, in that order."""
     main = Path(config_path).absolute() if config_path else CONF
     if config_dir is not None and not Path(config_dir).is_dir():
         raise UsageError(f"--config-dir: {config_dir} is not a folder.")
     named = dict.fromkeys(Path(name).resolve() for name in (CONF, config_dir, "conf") if name)
     more = [folder for folder in named if folder.is_dir() and folder != main]
     for folder in more:
-        _warn_of_hidden_options(folder, main)
+        for file in folder.glob("*/*.yaml"):
+            built_in = main / file.relative_to(folder)
+            if built_in.exists() and not filecmp.cmp(file, built_in):
+                log.warning(f"{file} is hidden by the built-in option of that name. Rename it.")
     given = {"--config-dir": config_dir, "--config-path": config_path, "--config-name": config_name}
     flags = [f"{flag}={value}" for flag, value in given.items() if value]
 
     version.setbase("1.3")
-    GlobalHydra.instance().clear()
     here = str(Path.cwd())
     sys.path.append(here)  # as beside a Hydra script, for callbacks and pkg:// search paths
     try:
@@ -265,7 +282,7 @@ def composing(
 
 @contextmanager
 def keeping_root_logger() -> Iterator[None]:
-    """Hydra configures it for a job, whose log file must not get the next one's lines."""
+    """Restore the root logger afterwards, so one job's log file doesn't get the next's lines."""
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
     try:
@@ -277,8 +294,56 @@ def keeping_root_logger() -> Iterator[None]:
         root.setLevel(level)
 
 
-def _warn_of_hidden_options(folder: Path, main: Path) -> None:
-    for file in folder.glob("*/*.yaml"):
-        built_in = main / file.relative_to(folder)
-        if built_in.exists() and not filecmp.cmp(file, built_in):
-            log.warning(f"{file} is hidden by the built-in option of that name. Rename it.")
+def resumed_config(
+    composer: Composer, saved: dict[str, Any], record: Mapping[str, Any], overrides: Sequence[str]
+) -> DictConfig:
+    """Apply overrides to a saved config, and not to the defaults, which may differ from it."""
+    from truestep.config.schema import parse_config
+
+    first_overrides = record.get("overrides", [])
+    for_hydra = [override for override in overrides if key_of(override).startswith("hydra")]
+    node = OmegaConf.create(escaped(parse_config(saved).plain()))
+    node.code = None  # only the command can ask for a folder's code
+    for key, interpolation in record.get("incidental", {}).items():
+        OmegaConf.update(node, key, interpolation, merge=False)
+    parsed = composer.parse([o for o in overrides if not key_of(o).startswith(("hydra", "resume"))])
+    for override in sorted(parsed, key=lambda o: o.key_or_group not in GROUPS):
+        key, line = override.key_or_group, str(override.input_line)
+        shapes_the_config = key == "experiment" or override.package or override.is_delete()
+        if line in first_overrides and (shapes_the_config or "${" in line):
+            continue  # the saved config has its result
+        if override.is_sweep_override() or override.is_delete():
+            raise UsageError(f"{line}: a resumed run takes one value for each key.")
+        plain: Any = OmegaConf.to_container(node)
+        if shapes_the_config:
+            raise UsageError(
+                f"{line} can't be applied to a run that has begun. Override single keys, or "
+                "start a new run from these weights with init_from."
+            )
+        if key in GROUPS:
+            chosen: Any = OmegaConf.to_container(composer.compose([*for_hydra, line])[key])
+            name = chosen.get("name", "custom")
+            is_repeated = line in first_overrides or override.value() == name
+            if not (is_repeated and name == plain[key]["name"]):  # else its saved keys stay
+                node[key] = chosen
+        elif key in flatten(plain) or override.is_add() or override.is_force_add():
+            OmegaConf.update(node, key, override.value(), merge=False)
+        else:
+            raise UsageError(unknown_key(key, plain))
+    fits_launch = world_size() == 1 if node.distributed.name == "single" else is_launched()
+    if not fits_launch and "distributed" not in map(key_of, overrides):
+        node.distributed.name = "auto"  # the launch says how many ranks there are now
+    node.hydra = _hydra_node(composer, record.get("hydra", {}), for_hydra)
+    return node
+
+
+def _hydra_node(composer: Composer, saved: Mapping[str, Any], overrides: list[str]) -> DictConfig:
+    """Return Hydra's settings as at the last start, except for those that are typed again."""
+    hydra = composer.compose(overrides).hydra
+    typed: Any = OmegaConf.to_container(hydra, enum_to_str=True)  # with interpolations unresolved
+    with open_dict(hydra):
+        hydra.merge_with(saved)
+        for override in overrides:
+            key = key_of(override).replace("/", ".").removeprefix("hydra.")
+            OmegaConf.update(hydra, key, reduce(dict.get, key.split("."), typed), merge=False)
+    return hydra

@@ -4,38 +4,27 @@
 gives no way to check a sweep's trials ahead, and exits with statuses of its own.
 """
 
-import argparse
 import pickle
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
+from hydra._internal.callbacks import Callbacks as Callbacks
 from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import create_config_search_path
+from hydra._internal.utils import get_args_parser as get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-__all__ = [
-    "Callbacks",
-    "Hydra",
-    "cache_trial_configs",
-    "command_line_parser",
-    "expand_grid",
-    "start_hydra",
-]
-
-
-def command_line_parser() -> argparse.ArgumentParser:
-    return get_args_parser()
-
 
 def start_hydra(main_folder: Path, more_folders: Sequence[Path]) -> Hydra:
+    GlobalHydra.instance().clear()
     search_path = create_config_search_path(str(main_folder))
     for folder in more_folders:
         search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
@@ -43,29 +32,28 @@ def start_hydra(main_folder: Path, more_folders: Sequence[Path]) -> Hydra:
 
 
 def expand_grid(overrides: list[Override]) -> list[list[str]]:
-    """The overrides of each trial, as Hydra's basic sweeper will make them."""
+    """Return the overrides of each trial, as Hydra's basic sweeper will make them."""
     (grid,) = BasicSweeper.split_arguments(overrides, None)
     return grid
 
 
 def cache_trial_configs(hydra: Hydra, master: DictConfig) -> None:
-    """Composing takes a tenth of a second. Trials that choose the same options share that work,
-    and then get their values as Hydra sets them."""
+    """Make trials that choose the same options share one composition, which takes 0.1 s."""
     loader: Any = hydra.config_loader
     compose, parser = loader.load_sweep_config, OverridesParser.create()
     parse = cache(parser.parse_override)
 
     @cache
-    def packed(overrides: tuple[str, ...]) -> bytes:
+    def pickled_config(overrides: tuple[str, ...]) -> bytes:
         return pickle.dumps(compose(master, list(overrides)))
 
     def load_sweep_config(master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         parsed = list(map(parse, sweep_overrides))
-        values = [override for override in parsed if _sets_a_value(override, master)]
+        values = [override for override in parsed if _surely_sets_a_value(override, master)]
         others = [override for override in parsed if override not in values]
         if any(isinstance(one.value(), dict) or one.is_delete() for one in others):
             return compose(master, sweep_overrides)  # their order among the values matters
-        composed = pickle.loads(packed(tuple(one.input_line for one in others)))
+        composed = pickle.loads(pickled_config(tuple(one.input_line for one in others)))
         loader._apply_overrides_to_config(values, composed)
         own = [override for override in parsed if not override.is_hydra_override()]
         composed.hydra.overrides.task = [override.input_line for override in own]
@@ -76,8 +64,8 @@ def cache_trial_configs(hydra: Hydra, master: DictConfig) -> None:
     loader.load_sweep_config = load_sweep_config
 
 
-def _sets_a_value(override: Override, master: DictConfig) -> bool:
-    """For certain, and doesn't choose an option."""
+def _surely_sets_a_value(override: Override, master: DictConfig) -> bool:
+    """Tell whether an override is certain to set a key, and not to choose a group's option."""
     key = override.key_or_group
     if override.is_hydra_override() or override.package or "/" in key:
         return False

@@ -6,18 +6,14 @@ Key names come from the YAML files, so that a mistyped one is answered without i
 import difflib
 from collections.abc import Iterable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean, listed
+from truestep.utils.environment import CONF
 from truestep.utils.keys import flatten, show
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds conf/ inside the package; a checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 # Other trainers' names for the same things.
 ALIASES = {
@@ -28,14 +24,14 @@ ALIASES = {
     "accumulate_grad_batches": "trainer.micro_batch_size",
     "ckpt_path": "resume",
 }
-NOUNS = {
+TYPE_WORDS = {
     "integer": "a whole number",
     "number": "a number",
     "boolean": "true or false",
     "string": "text",
     "null": "null",
 }
-LIMITS = {
+LIMIT_WORDS = {
     "minimum": "at least",
     "exclusiveMinimum": "above",
     "maximum": "at most",
@@ -45,25 +41,27 @@ LIMITS = {
 
 
 @cache
-def _written(file: str) -> dict[str, Any]:
+def _read_conf(file: str) -> dict[str, Any]:
     return yaml.safe_load((CONF / f"{file}.yaml").read_bytes())
 
 
 def _option_keys(group: str, name: str) -> list[str]:
-    written = _written(f"{group}/{name}")
+    written = _read_conf(f"{group}/{name}")
     keys = list(written.get(group, written))  # a file for the whole config nests them
-    if group != "data":
-        return keys
-    return [*keys, *_written("data_keys"), *(() if name == "custom" else _written("sampling_keys"))]
+    if group == "data":
+        keys += _read_conf("data_keys")
+    if group == "data" and name != "custom":
+        keys += _read_conf("sampling_keys")
+    return keys
 
 
-def _run_keys() -> list[str]:
-    """The keys outside the groups."""
-    return [key for key in flatten(_written("config")) if not key.startswith(("hydra", "defaults"))]
+def _ungrouped_keys() -> list[str]:
+    keys = flatten(_read_conf("config"))
+    return [key for key in keys if not key.startswith(("hydra", "defaults"))]
 
 
 def refuse_unknown_keys(config: Mapping[str, Any]) -> None:
-    """Hydra lets any key through that has a + or stands in a user's file."""
+    """Raise for unknown keys, which Hydra lets through with a + or from a user's file."""
     if "experiment" in config:
         raise UsageError(
             "The experiment's keys have landed under `experiment`. "
@@ -73,7 +71,7 @@ def refuse_unknown_keys(config: Mapping[str, Any]) -> None:
     for key in flatten(config):
         section, _, inner_key = key.partition(".")
         if section not in GROUPS:
-            known = [name for name in _run_keys() if name.partition(".")[0] == section]
+            known = [name for name in _ungrouped_keys() if name.partition(".")[0] == section]
             if not known or (inner_key and key not in known):
                 unknown.append(key)
         elif inner_key and "_target_" not in config[section]:
@@ -87,7 +85,7 @@ def refuse_unknown_keys(config: Mapping[str, Any]) -> None:
 def refuse_removed_keys(
     removed: Iterable[str], written: Mapping[str, Any], config: Mapping[str, Any]
 ) -> None:
-    """A removed key would come back with its default. That is right where the default is off."""
+    """Raise if a key removed with ~ would come back with a default that isn't off."""
     present, values = flatten(written), flatten(config)
     for key in removed:
         if key in ("debug", "logger") or written.get(key) or present.get(key) is not None:
@@ -104,7 +102,7 @@ def refuse_removed_keys(
 
 
 def without_missing(node: Any, key: str = "") -> Any:
-    """`???` must be given a value, except as an argument that a partial call leaves open."""
+    """Drop the `???` arguments that a partial call leaves open, and raise for any other."""
     if isinstance(node, list):
         return [without_missing(item, key) for item in node]
     if not isinstance(node, dict):
@@ -112,13 +110,13 @@ def without_missing(node: Any, key: str = "") -> Any:
             raise UsageError(f"{key} is ???, so it needs a value: {key}=…")
         return node
     if node.get("_partial_") is True:
-        has_custom = "custom" in GROUPS.get(key, ())
-        declared = _option_keys(key, "custom") if has_custom else []
+        declared = _option_keys(key, "custom") if "custom" in GROUPS.get(key, ()) else []
         node = {name: item for name, item in node.items() if item != "???" or name in declared}
     return {n: without_missing(item, f"{key}.{n}".lstrip(".")) for n, item in node.items()}
 
 
 def other_launcher(name: str) -> UsageError:
+    """Return the error for a launcher that isn't truestep's."""
     return UsageError(
         f"truestep can't stop, save and resume trials under the launcher {name}. Its own are "
         "hydra/launcher=parallel, for this machine, and hydra/launcher=slurm, which takes "
@@ -127,12 +125,12 @@ def other_launcher(name: str) -> UsageError:
 
 
 def unknown_flag(arguments: list[str]) -> UsageError:
-    """What to say of `--lr 0.1`, and what follows it."""
+    """Return the error for a setting that was typed as a flag, such as `--lr 0.1`."""
     flag, _, value = arguments[0].partition("=")
     value = value or next((word for word in arguments[1:2] if not word.startswith("--")), "…")
     name = flag.lstrip("-").replace("-", "_")
     key = ALIASES.get(name) or _nearest_key(name, {}) or "KEY"
-    if name in (*GROUPS, *_run_keys(), "experiment"):
+    if name in (*GROUPS, *_ungrouped_keys(), "experiment"):
         key = name
     return UsageError(f"There is no flag {flag}. Settings have no dashes: write {key}={value}.")
 
@@ -145,7 +143,7 @@ def unknown_option(group: str, name: str, options: list[str]) -> UsageError:
 
 
 def unknown_key(key: str, config: Mapping[str, Any]) -> str:
-    """What to say of a key that the chosen options don't have."""
+    """Return the message for a key that the chosen options don't have."""
     group, _, inner_key = key.partition(".")
     section = config.get(group)
     if group in GROUPS and isinstance(section, Mapping):
@@ -161,7 +159,7 @@ def unknown_key(key: str, config: Mapping[str, Any]) -> str:
 
 
 def _nearest_key(key: str, config: Mapping[str, Any]) -> str | None:
-    known = [*flatten(config), *_run_keys(), *GROUPS, "experiment"]
+    known = [*flatten(config), *_ungrouped_keys(), *GROUPS, "experiment"]
     for group, (default, *_) in GROUPS.items():
         known += [f"{group}.{name}" for name in _option_keys(group, default)]
 
@@ -176,7 +174,7 @@ def _nearest_key(key: str, config: Mapping[str, Any]) -> str | None:
 
 
 def describe_range(rule: dict[str, Any], schema: dict[str, Any]) -> str:
-    """A rule of a JSON schema, in words."""
+    """Put the values that a rule of a JSON schema allows into words."""
     if "description" in rule:
         return rule["description"]
     if "$ref" in rule:
@@ -190,5 +188,5 @@ def describe_range(rule: dict[str, Any], schema: dict[str, Any]) -> str:
     if rule["type"] == "array":
         size = f" of {rule['maxItems']}" if "maxItems" in rule else ""
         return f"a list{size} in brackets, each item {describe_range(rule['items'], schema)}"
-    limits = " and ".join(f"{word} {rule[key]}" for key, word in LIMITS.items() if key in rule)
-    return f"{NOUNS[rule['type']]} {limits}".strip().replace("number at ", "number of at ")
+    limits = " and ".join(f"{word} {rule[key]}" for key, word in LIMIT_WORDS.items() if key in rule)
+    return f"{TYPE_WORDS[rule['type']]} {limits}".strip().replace("number at ", "number of at ")

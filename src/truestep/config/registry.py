@@ -1,6 +1,6 @@
 """The options of each config group, the default first.
 
-They stand by name, so that a run imports only those that it uses, and --help none.
+Classes are given by name, so that a run imports only those that it uses, and --help none.
 """
 
 from pkgutil import resolve_name
@@ -20,7 +20,7 @@ GROUPS = {
         "mlp": "models.mlp:MLPConfig",
         "cnn": "models.cnn:CNNConfig",
         "gpt": "models.gpt:GPTConfig",
-        "binary_mlp": "models.binary:BinaryMLPConfig",
+        "binary_mlp": "models.mlp:BinaryMLPConfig",
         "custom": "models.model_config:CustomModelConfig",
     },
     "task": {
@@ -36,7 +36,7 @@ GROUPS = {
         "adamw": "optim.optimizers:AdamWConfig",
         "adam": "optim.optimizers:AdamConfig",
         "sgd": "optim.optimizers:SGDConfig",
-        "muon": "optim.muon:MuonConfig",
+        "muon": "optim.optimizers:MuonConfig",
         "adamw8bit": "optim.optimizers:AdamW8bitConfig",
         "custom": "optim.optimizer_config:CustomOptimizerConfig",
     },

@@ -126,17 +126,16 @@ class Config(Section):
         return {group: getattr(self, group) for group in GROUPS}
 
     def custom_options(self) -> dict[str, CustomOption]:
-        return {
-            g: option for g, option in self.options().items() if isinstance(option, CustomOption)
-        }
+        options = self.options().items()
+        return {group: option for group, option in options if isinstance(option, CustomOption)}
 
     def check(self) -> None:
+        """Raise if keys that are each in range make no sense together."""
         for group, option in self.options().items():
             option.check(group)
         self.trainer.chosen_monitor_mode()
-        if self.trainer.monitor is None and (
-            self.trainer.patience or self.scheduler.name == "plateau"
-        ):
+        needs_score = self.trainer.patience or self.scheduler.name == "plateau"
+        if needs_score and self.trainer.monitor is None:
             raise UsageError(
                 "Early stopping and scheduler=plateau go by a score, but trainer.monitor is null."
             )
@@ -153,9 +152,10 @@ class Config(Section):
             )
 
     def check_launch(self, ranks: int) -> None:
-        """What can be refused, for a run on this many ranks here, before any data is loaded."""
+        """Raise if the config can't run on this many ranks, or needs a missing package."""
         self.distributed.check_launch(ranks)
-        if (parts := self.trainer.virtual_ranks) and parts % ranks:
+        parts = self.trainer.virtual_ranks
+        if parts and parts % ranks:
             raise UsageError(
                 f"trainer.virtual_ranks={parts} can't be shared equally among {ranks} ranks. "
                 f"Start a number of ranks that divides {parts}."
@@ -165,7 +165,7 @@ class Config(Section):
         if self.trainer.micro_batch_size == "auto" and ranks > 1:
             raise UsageError(
                 "trainer.micro_batch_size=auto works on one rank only: a rank that runs out of "
-                "memory can't call the others back from their exchange. "
+                "memory can't call the others back from their collective. "
                 "Find the size on one rank and type it."
             )
         for group, option in self.options().items():
@@ -182,7 +182,7 @@ SECTIONS: dict[str, type[Section]] = {"trainer": TrainerConfig, "checkpoint": Ch
 
 
 def parse_config(plain: Mapping[str, Any]) -> Config:
-    """The typed config. Missing keys take their defaults; all mistakes are reported together."""
+    """Return the typed config, with defaults filled in. Report all mistakes together."""
     values, problems = dict(plain), []
     for key in (*SECTIONS, *GROUPS):
         try:
@@ -215,6 +215,7 @@ def _parse_section(key: str, plain: Mapping[str, Any]) -> Section:
 
 
 def validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: Any) -> Any:
+    """Build a section from its values, or raise with the valid range of each wrong key."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -232,6 +233,8 @@ def validated(kind: type[Section], values: dict[str, Any], prefix: str, plain: A
 
 @dataclass(frozen=True)
 class Change:
+    """A key that differs from a saved run's, with the rule for it on resume."""
+
     key: str
     old: Any
     new: Any
@@ -248,7 +251,7 @@ class Change:
 def changes_between(
     saved: Mapping[str, Any], config: Config, incidental: Collection[str] = ()
 ) -> list[Change]:
-    """The `incidental` keys follow the folder or the clock, and so may differ."""
+    """List how a config differs from a saved one. The `incidental` keys may differ freely."""
     earlier = parse_config(saved)
     old, new = flatten(earlier.plain()), flatten(config.plain())
     swapped = {group for group in GROUPS if old[f"{group}.name"] != new[f"{group}.name"]}

@@ -1,4 +1,4 @@
-"""What a run needs of BatchNorm layers."""
+"""Adapting BatchNorm layers to several ranks, and to a batch of one example."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -16,20 +16,15 @@ def batch_norms(model: nn.Module) -> list[BatchNorm]:
 
 
 def synchronise(model: nn.Module, undo: ExitStack) -> list[str]:
-    """Replace PyTorch's own layers by SyncBatchNorm. Returns the names of those that are left,
-    since a replacement would drop their own methods or hooks."""
+    """Convert to SyncBatchNorm. Return the layers left as they are, for their hooks or methods."""
     replacements: dict[nn.Module, nn.Module] = {}
     left = []
     for name, norm in list(model.named_modules(remove_duplicate=False)):
         if not isinstance(norm, BatchNorm) or isinstance(norm, nn.SyncBatchNorm):
             continue
         has_hooks = any(value for key, value in vars(norm).items() if key.endswith("_hooks"))
-        if (
-            type(norm) not in get_args(BatchNorm)
-            or has_hooks
-            or "forward" in vars(norm)
-            or not name
-        ):
+        has_own_code = type(norm) not in get_args(BatchNorm) or "forward" in vars(norm)
+        if has_hooks or has_own_code or not name:
             left.append(name or "the model")
             continue
         if norm not in replacements:
@@ -40,13 +35,13 @@ def synchronise(model: nn.Module, undo: ExitStack) -> list[str]:
 
 
 def allow_lone_examples(model: nn.Module, undo: ExitStack) -> None:
-    """BatchNorm can't normalise one value, as in a last batch of one: use its statistics."""
+    """Make BatchNorm use its running statistics for a lone value, which it can't normalise."""
     for norm in batch_norms(model):
         if not isinstance(norm, nn.SyncBatchNorm):
-            replace_forward(norm, partial(_forward_perhaps_alone, norm, norm.forward), undo)
+            replace_forward(norm, partial(_forward_any_size, norm, norm.forward), undo)
 
 
-def _forward_perhaps_alone(norm: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward_any_size(norm: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else None
     if not (norm.training and isinstance(x, Tensor) and x.ndim > 1 and x.numel() == x.shape[1]):
         return forward(*args, **kwargs)

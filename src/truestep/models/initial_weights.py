@@ -1,4 +1,4 @@
-"""Initialising weights, with the gain that suits each layer's activation."""
+"""A model's first weights: drawn by an initialisation scheme, or loaded with `init_from`."""
 
 import logging
 import math
@@ -22,14 +22,16 @@ from truestep.storage.state_dicts import (
 )
 from truestep.utils.console import table_text
 
+log = logging.getLogger(__name__)
+
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.PReLU)
 
 
 def initialise(model: nn.Module, scheme: str) -> None:
-    """`kaiming`, `xavier` or `orthogonal` for linear and convolution layers; biases become 0."""
+    """Draw linear and convolution weights by `kaiming`, `xavier` or `orthogonal`; zero biases."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the bits of an orthogonal start depend on the threads
+    torch.set_num_threads(1)  # the rounding of orthogonal weights depends on the threads
     for layer, gain in _gains(model).items():
         if scheme == "kaiming":
             nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
@@ -45,7 +47,7 @@ def initialise(model: nn.Module, scheme: str) -> None:
 
 
 def _gains(model: nn.Module) -> dict[nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d, float]:
-    """A layer's activation is the first that is registered after it and before the next layer."""
+    """Return each layer's gain, from the first activation between it and the next layer."""
     gains, waiting = {}, None
     for _, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, WEIGHTED):
@@ -63,23 +65,27 @@ def _gain_of(module: nn.Module) -> float | None:
     return nn.init.calculate_gain("tanh") if isinstance(module, nn.Tanh) else None
 
 
-log = logging.getLogger(__name__)
-
-
 def load_initial_weights(
     model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
 ) -> None:
-    """`source` is a run, a checkpoint or a file of weights. With `partial`, misfits are skipped."""
+    """Load weights from a run, a checkpoint or a file. With `partial`, skip those that misfit."""
     exported = list(source.glob("*.safetensors"))
     file = exported[0] if len(exported) == 1 else find_checkpoint(source)
-    content = _read_safetensors(file) if file.suffix == ".safetensors" else read_checkpoint(file)
+    try:
+        content: Any = load_file(file) if file.suffix == ".safetensors" else read_checkpoint(file)
+    except SafetensorError as error:
+        problem = f"is damaged, or no safetensors file ({error})"
+        raise UsageError(f"init_from: {file} {problem}.") from None
     own = model.state_dict()
     given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
     given |= matching(own, content.get("left_out", {}))
-    given |= _tied(model, given)
+    # A safetensors file holds a tied weight under only one of its names.
+    named = dict(model.named_parameters(remove_duplicate=False))
+    values = {weight: given[name] for name, weight in named.items() if name in given}
+    given |= {name: values[w] for name, w in named.items() if w in values and name not in given}
     fitting = {k: v for k, v in given.items() if k in own and _shape(v) == _shape(own[k])}
     if misfits := [key for key in own | given if key not in fitting]:
-        table = _table_of(misfits, own, given)
+        table = _misfit_table(misfits, own, given)
         refusal = f"init_from: the weights in {file} don't fit.\n{table}\n"
         if not fitting:
             raise UsageError(f"{refusal}None fits.")
@@ -92,22 +98,6 @@ def load_initial_weights(
         log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
 
 
-def _read_safetensors(file: Path) -> dict[str, Any]:
-    try:
-        return load_file(file)
-    except SafetensorError as error:
-        raise UsageError(
-            f"init_from: {file} is damaged, or no safetensors file ({error})."
-        ) from None
-
-
-def _tied(model: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
-    """A safetensors file holds a shared weight under one of its names."""
-    named = dict(model.named_parameters(remove_duplicate=False))
-    values = {weight: given[name] for name, weight in named.items() if name in given}
-    return {name: values[w] for name, w in named.items() if w in values and name not in given}
-
-
 def _weights_in(content: dict[str, Any]) -> dict[str, Any]:
     if "model_state_dict" in content:
         return scored_weights(content)
@@ -118,9 +108,9 @@ def _weights_in(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _versions(content: dict[str, Any], own: dict[str, Any]) -> Versions | None:
-    """The file's, under the model's own names. Another program's file may have none."""
+    """Return the file's module versions, under the model's own names."""
     if (theirs := versions_in(_weights_in(content))) is None:
-        return None if "format_version" in content else {}
+        return None if "format_version" in content else {}  # another program's may be old
     prefixes = {f"{name}.".lstrip("."): None for name in versions_in(own) or ()}
     return {
         _own_key(f"{name}.".lstrip("."), prefixes).removesuffix("."): entry
@@ -128,7 +118,7 @@ def _versions(content: dict[str, Any], own: dict[str, Any]) -> Versions | None:
     }
 
 
-def _table_of(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) -> str:
+def _misfit_table(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) -> str:
     rows = []
     for key in misfits:
         problem = "mis-shaped" if key in own else "unexpected"
@@ -139,7 +129,7 @@ def _table_of(misfits: list[str], own: dict[str, Any], given: dict[str, Any]) ->
 
 
 def _own_key(key: str, own: dict[str, Any]) -> str:
-    """Without the prefixes of DDP and torch.compile, unless the model itself has such a name."""
+    """Return the model's name for a file's key, without the prefixes of DDP and torch.compile."""
     key = key if key in own else re.sub(r"(^|(?<=\.))_orig_mod\.", "", key)
     while key not in own and key.startswith("module."):
         key = key.removeprefix("module.")

@@ -1,9 +1,10 @@
-"""A multi-layer perceptron."""
+"""A multi-layer perceptron, and a variant with binary activations."""
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from truestep.models.model_config import ModelConfig
@@ -53,3 +54,43 @@ class MLP(nn.Module):
         for block in self.hidden:
             x = block(x)
         return self.head(x)
+
+
+def _sign(x: Tensor) -> Tensor:
+    """Return -1 or 1 for each element, and never 0."""
+    return (x >= 0).to(x.dtype) * 2 - 1
+
+
+class SignWithStraightThrough(torch.autograd.Function):
+    """The sign, with a backward that lets the gradient through wherever |x| <= 1.
+
+    This is the pattern for a model with its own `autograd.Function`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _sign(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return gradients[0] * (x.abs() <= 1)
+
+
+class Sign(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        # An exported file can't hold a Python Function, and needs no backward.
+        return SignWithStraightThrough.apply(x) if torch.is_grad_enabled() else _sign(x)
+
+
+class BinaryMLPConfig(ModelConfig):
+    depth: Whole = 2
+    width: Count = 128
+
+    def create(self, input_shape: list[int], outputs: int) -> nn.Module:
+        layers = MLPConfig(name="mlp", depth=self.depth, width=self.width, norm="layer")
+        model = layers.create(input_shape, outputs)
+        for index in range(self.depth):
+            model.set_submodule(f"hidden.{index}.2", Sign())  # after the linear layer and its norm
+        return model

@@ -13,9 +13,9 @@ from truestep.utils.modules import has_children, has_parameters, repeated_blocks
 
 
 def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:
-    """Recompute each block's activations in backward; whether the model has any blocks."""
+    """Recompute each block's activations in backward. Return whether there are any blocks."""
     blocks = list(repeated_blocks(model).values())
-    if not blocks and _is_chain(model, 4):
+    if not blocks and _is_sequential(model, 4):
         blocks = [model]
     blocks = blocks or _composite_parts(model)
     for module in model.modules():
@@ -26,14 +26,14 @@ def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:
             undo.callback(setattr, config, "use_cache", True)
             config.use_cache = False
     for block in blocks:
-        if _is_chain(block, 8 if len(blocks) > 1 else 4):
+        if _is_sequential(block, 8 if len(blocks) > 1 else 4):
             replace_forward(block, partial(_in_segments, block), undo)
         else:
             replace_forward(block, partial(_recomputed, block, block.forward), undo)
     return bool(blocks)
 
 
-def _is_chain(module: nn.Module, fewest_layers: int) -> bool:
+def _is_sequential(module: nn.Module, fewest_layers: int) -> bool:
     return type(module) is nn.Sequential and len(module) >= fewest_layers
 
 
@@ -48,7 +48,7 @@ def _composite_parts(model: nn.Module) -> list[nn.Module]:
 
 
 def _in_segments(sequence: Any, x: Any) -> Any:
-    """A flat list of n layers, as about √n blocks that each start at a layer with weights."""
+    """Run a Sequential of n layers as about √n recomputed segments."""
     length, segments = round(len(sequence) ** 0.5), [nn.Sequential()]
     for layer in sequence:
         # An in-place activation at a segment's start would spoil the input that is kept.
@@ -64,16 +64,15 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwa
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     contexts: dict[str, Any] = {}
-    if not torch.compiler.is_compiling() and (
-        before := {name: buffer.detach().clone() for name, buffer in block.named_buffers()}
-    ):
-        contexts["context_fn"] = lambda: (nullcontext(), _buffers_as(block, before))
+    if not torch.compiler.is_compiling() and list(block.buffers()):
+        before = {name: buffer.detach().clone() for name, buffer in block.named_buffers()}
+        contexts["context_fn"] = lambda: (nullcontext(), _with_buffers(block, before))
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **contexts)
 
 
 @contextmanager
-def _buffers_as(block: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
-    """The second pass must find running statistics as the first did, and not move them again."""
+def _with_buffers(block: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
+    """Swap in the buffers that forward saw, so that recomputing doesn't move them twice."""
     with ExitStack() as undo:
         for name, value in values.items():
             path, _, attribute = name.rpartition(".")

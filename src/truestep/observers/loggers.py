@@ -1,9 +1,24 @@
-"""The options of `logger`. One that fails must never cost the run."""
+"""The options of `logger`: wandb and TensorBoard. One that fails must never cost the run.
 
+Their libraries take seconds to import, and so are imported only when a logger starts.
+"""
+
+import base64
+import html
+import io
 import logging
+import netrc
+import os
+import shlex
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from textwrap import indent
 from typing import Any, ClassVar, Literal
+from urllib.parse import urlparse
+
+import numpy as np
+from PIL import Image
 
 from truestep.observer import Observer
 from truestep.storage.run_folder import RunFolder
@@ -12,10 +27,13 @@ from truestep.utils.options import Name, Names, OnResume, Option
 log = logging.getLogger(__name__)
 
 PATIENCE_AT_END, PATIENCE_WHEN_STOPPED = 120, 8  # seconds
+SECONDS_TO_CONNECT = 20
+DEFAULT_PROJECT = "truestep"
+EXIT_CODES = {"failed": 1, "diverged": 3, "interrupted": 75}  # wandb shows only 0 as finished
 
 
 class LoggerConfig(Option):
-    """By itself, no logger besides the run folder."""
+    """The base of all logger options. By itself, it logs to the run folder only."""
 
     unmarked_keys: ClassVar[OnResume] = OnResume.FREE
 
@@ -24,17 +42,14 @@ class LoggerConfig(Option):
 
 
 class WandbConfig(LoggerConfig):
-    project: Name = "truestep"
+    project: Name = DEFAULT_PROJECT
     entity: Name | None = None
     group: Name | None = None
     tags: Names = []
     mode: Literal["auto", "online", "offline"] = "auto"
 
     def build(self, folder: RunFolder, name: str, sweep: str | None) -> list[Observer]:
-        from truestep.observers.wandb import WandbLogger
-
-        settings: dict[str, Any] = self.model_dump()
-        settings |= {"name": name, "group": self.group or sweep}
+        settings: Any = self.model_dump() | {"name": name, "group": self.group or sweep}
         return [GuardedLogger("wandb", lambda: WandbLogger(folder, **settings))]
 
 
@@ -42,13 +57,11 @@ class TensorBoardConfig(LoggerConfig):
     needs_extra: ClassVar[str | None] = "tensorboard"
 
     def build(self, folder: RunFolder, name: str, sweep: str | None) -> list[Observer]:
-        from truestep.observers.tensorboard import TensorBoardLogger
-
         return [GuardedLogger("TensorBoard", lambda: TensorBoardLogger(folder))]
 
 
 class GuardedLogger(Observer):
-    """Passes events on until the logger raises, and then says so once and drops it."""
+    """Passes records and samples on to a logger. If that raises, it warns once and drops it."""
 
     def __init__(self, name: str, start: Callable[[], Observer]) -> None:
         self._name = name
@@ -62,27 +75,151 @@ class GuardedLogger(Observer):
         self._logger = None
         log.warning(f"{self._name} failed and is now off ({why}). metrics.jsonl has everything.")
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _forward(self, event: str, *arguments: Any) -> None:
         try:
             if self._logger is not None:
                 getattr(self._logger, event)(*arguments)
         except Exception as error:
             self._give_up(repr(error))
 
-    def on_start(self, step: int, total_steps: int) -> None:
-        self._tell("on_start", step, total_steps)
-
     def on_record(self, record: Mapping[str, Any]) -> None:
-        self._tell("on_record", record)
+        self._forward("on_record", record)
 
     def on_samples(self, step: int, samples: Mapping[str, Any]) -> None:
-        self._tell("on_samples", step, samples)
+        self._forward("on_samples", step, samples)
 
     def on_end(self, summary: Mapping[str, Any]) -> None:
         # In a thread, since a logger whose server is gone may wait for it without end.
-        ending = threading.Thread(target=self._tell, args=("on_end", summary), daemon=True)
+        ending = threading.Thread(target=self._forward, args=("on_end", summary), daemon=True)
         ending.start()
         is_stopped = summary["status"] == "interrupted"
         ending.join(PATIENCE_WHEN_STOPPED if is_stopped else PATIENCE_AT_END)
         if ending.is_alive():
             self._give_up("it did not finish in time")
+
+
+class WandbLogger(Observer):
+    def __init__(self, folder: RunFolder, name: str, mode: str, **labels: Any) -> None:
+        import wandb
+
+        self._folder, self._image, self._html = folder, wandb.Image, wandb.Html
+        known = wandb.setup(wandb.Settings(silent=True)).settings
+        mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
+        if labels["project"] == DEFAULT_PROJECT:
+            labels["project"] = known.project or DEFAULT_PROJECT  # WANDB_PROJECT
+        if mode == "online" and not is_logged_in(known.base_url):
+            log.warning("wandb: you are not logged in (`wandb login`), so this run stays offline.")
+            mode = "offline"
+
+        def start(mode: Any) -> wandb.Run:
+            timeout = SECONDS_TO_CONNECT if mode == "online" else 90
+            return wandb.init(
+                id=folder.record()["id"],  # the same after every resume
+                resume="allow",
+                reinit="create_new",
+                name=name,
+                config=folder.config(),
+                dir=folder.path,
+                mode=mode,
+                settings=wandb.Settings(silent=True, console="off", init_timeout=timeout),
+                **labels,
+            )
+
+        try:
+            self._run = start(mode)
+        except wandb.errors.Error as error:
+            if mode != "online":
+                raise
+            log.warning(f"wandb can't be reached, so this run is logged offline. {error}")
+            wandb.teardown()  # its service still holds this run's id
+            self._run = start("offline")
+        # wandb drops a line for an earlier step of its own, and a resumed run repeats some.
+        self._run.define_metric("*", step_metric="step")
+        if self._run.offline:
+            files = shlex.quote(str(Path(self._run.dir).parents[1]))
+            log.info(f"wandb is offline. To upload the run: wandb sync {files}/offline-run-*")
+        elif self._run.url:
+            log.info(f"wandb: {self._run.url}")
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        self._run.log(dict(record))
+
+    def on_samples(self, step: int, samples: Mapping[str, Any], group: str = "samples") -> None:
+        media: dict[str, Any] = {}
+        for name, sample in samples.items():
+            if isinstance(value := _decoded(sample), str):
+                media[f"{group}/{name}"] = self._html(f"<pre>{html.escape(value)}</pre>")
+            else:
+                media[f"{group}/{name}"] = self._image(value)
+        if media:
+            self._run.log({"step": step, **media})
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        status = summary["status"]
+        of_best = self._folder.final_details().get("samples", {})
+        self.on_samples(summary["step"], of_best, "samples_of_best")
+        if figures := sorted(self._folder.path.glob("*.png")):
+            images = {f"report/{path.stem}": self._image(str(path)) for path in figures}
+            self._run.log({"step": summary["step"], **images})
+        best = {f"best/{key}": value for key, value in summary["best"].items()}
+        outcome = {key: summary[key] for key in ("status", "reason", "train_seconds")}
+        self._run.summary.update(outcome | best | summary["test"])
+        if status in ("failed", "diverged"):
+            self._run.tags = (*(self._run.tags or ()), status)
+        if status == "interrupted":
+            self._run.mark_preempting()
+        self._run.finish(EXIT_CODES.get(status, 0))
+
+
+def is_logged_in(server: str) -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        # By its path, or the module would refuse a file that others can read.
+        file = os.environ.get("NETRC") or str(Path.home() / ".netrc")
+        return urlparse(server).netloc in netrc.netrc(file).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class TensorBoardLogger(Observer):
+    def __init__(self, folder: RunFolder) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder = folder
+        done = max((record["step"] for record in folder.metrics()), default=0)
+        # TensorBoard hides what an earlier start logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+        config = folder.config_file.read_text("utf-8")
+        self._writer.add_text("config", f"```\n{config}```", done + 1)
+
+    def on_record(self, record: Mapping[str, Any]) -> None:
+        for key, value in record.items():
+            if key != "step":
+                self._writer.add_scalar(key, value, record["step"])
+
+    def on_samples(self, step: int, samples: Mapping[str, Any], group: str = "samples") -> None:
+        for name, sample in samples.items():
+            if isinstance(value := _decoded(sample), str):
+                # Indented, or it would be read as Markdown.
+                self._writer.add_text(f"{group}/{name}", indent(value, "    "), step)
+            else:
+                self._writer.add_image(f"{group}/{name}", np.array(value), step, dataformats="HWC")
+
+    def on_end(self, summary: Mapping[str, Any]) -> None:
+        step = summary["step"]
+        self.on_record({"step": step, **summary["test"]})
+        self.on_samples(step, self._folder.final_details().get("samples", {}), "samples_of_best")
+        for path in sorted(self._folder.path.glob("*.png")):
+            with Image.open(path) as figure:
+                pixels = np.asarray(figure.convert("RGB"))
+            self._writer.add_image(f"report/{path.stem}", pixels, step, dataformats="HWC")
+        self._writer.add_text("status", summary["status"], step)
+        self._writer.close()
+
+
+def _decoded(sample: Mapping[str, str]) -> str | Image.Image:
+    """Return the text or the image of one of a task's samples, as the run folder stores it."""
+    if "text" in sample:
+        return sample["text"]
+    return Image.open(io.BytesIO(base64.b64decode(sample["png"]))).convert("RGB")

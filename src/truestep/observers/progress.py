@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 LINES_PER_RUN = 10
 LONGEST_SILENCE = 60.0  # seconds
-REDRAW_EVERY = 0.1
+REDRAW_EVERY = 0.1  # seconds
 
 
 def progress_display(monitor: str | None, on_terminal: bool) -> Observer:
-    return ProgressBar(monitor) if on_terminal and sys.stdout.isatty() else ProgressLines(monitor)
+    return _ProgressBar(monitor) if on_terminal and sys.stdout.isatty() else _ProgressLines(monitor)
 
 
-class ProgressLines(Observer):
+class _ProgressLines(Observer):
     level = logging.INFO
 
     def __init__(self, monitor: str | None) -> None:
@@ -55,7 +55,7 @@ class ProgressLines(Observer):
         return "  ".join(parts)
 
 
-class ProgressBar(ProgressLines):
+class _ProgressBar(_ProgressLines):
     level = logging.DEBUG  # the lines still go to the log file
 
     def on_start(self, step: int, total_steps: int) -> None:

@@ -1,4 +1,4 @@
-"""What the model answers at a few moments, for the report: decision regions, or some text."""
+"""Snapshots of the model's outputs for the report: decision regions, text, a task's samples."""
 
 import base64
 import io
@@ -33,15 +33,19 @@ from truestep.utils.tensors import main_output
 log = logging.getLogger(__name__)
 
 GRID_SIDE, COARSEST_SIDE = 80, 16
-MOMENTS = (0.02, 0.05, 0.12, 0.3)  # shares of the run; most of the change comes early
+# Shares of the run. Most of the change comes early.
+REGIONS_AT, SAMPLES_AT = (0.02, 0.05, 0.12, 0.3), (0.02, 0.1, 0.3, 0.6)
 MOST_POINTS = 600
 SAMPLE_TOKENS, FEWEST_TOKENS, TEMPERATURE = 300, 20, 0.8
 SHARE_OF_TRAINING = 0.05
 FREE_WORK = 10**10  # multiply-adds, which take well under a second
+Encoded = dict[str, dict[str, str]]  # per name, its "text", or its "png" in base64
+MOST_IMAGES, IMAGES_PER_ROW, GAP = 64, 8, 2
+SLACK = 0.05  # beyond 0 to 1, as a diffusion's last step may leave it
 
 
-def affordable_examples(trainer: Trainer) -> int:
-    """How many the model may be run on for pictures. It follows from sizes, so ranks agree."""
+def _affordable_examples(trainer: Trainer) -> int:
+    """Return on how many examples figures may run the model. All ranks get the same number."""
     parameters = sum(weight.numel() for weight in trainer.model.module.parameters())
     free = FREE_WORK // (parameters * (trainer.tokens_per_example or 1))
     per_rank = trainer.loader.sampler.batch_size / trainer.model.ranks.world_size
@@ -52,25 +56,25 @@ def affordable_examples(trainer: Trainer) -> int:
 def snapshots_for(
     trainer: Trainer, data: Data, largest_micro_batch: int, write_details: WriteDetails
 ) -> list[Observer]:
-    affordable = affordable_examples(trainer)
+    """Return the built-in snapshots that suit this task and data, if they are cheap enough."""
+    affordable = _affordable_examples(trainer)
     if isinstance(trainer.task, LanguageModel) and data.spec.kind == "text":
         if affordable < FEWEST_TOKENS:
             return _too_costly("a sample of text")
         return [TextSample(trainer, data, min(SAMPLE_TOKENS, affordable))]
     natural = getattr(trainer.task, "natural", trainer.task)  # of a user's loss
     has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
-    if has_logits and data.spec.input_shape == [2]:
-        train = data.splits["train"]
-        points = train.fetch(evenly_spaced(len(train), MOST_POINTS), 0)
-        is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
-        if is_plane and points.targets.ndim == 1:
-            side = min(GRID_SIDE, math.isqrt(affordable // (len(MOMENTS) + 2)))
-            if side < COARSEST_SIDE:
-                return _too_costly("the decision regions")
-            return [
-                DecisionRegions(trainer, data, points, side, largest_micro_batch, write_details)
-            ]
-    return []
+    if not (has_logits and data.spec.input_shape == [2]):
+        return []
+    train = data.splits["train"]
+    points = train.fetch(evenly_spaced(len(train), MOST_POINTS), 0)
+    is_plane = isinstance(points.inputs, Tensor) and points.inputs.is_floating_point()
+    if not (is_plane and points.targets.ndim == 1):
+        return []
+    side = min(GRID_SIDE, math.isqrt(affordable // (len(REGIONS_AT) + 2)))
+    if side < COARSEST_SIDE:
+        return _too_costly("the decision regions")
+    return [DecisionRegions(trainer, data, points, side, largest_micro_batch, write_details)]
 
 
 def _too_costly(what: str) -> list[Observer]:
@@ -79,15 +83,17 @@ def _too_costly(what: str) -> list[Observer]:
 
 
 @contextmanager
-def _optional() -> Iterator[None]:
-    """A model that trains on its data needn't take made-up inputs, such as a shorter prompt."""
+def _skipping_on_error() -> Iterator[None]:
+    """Skip a figure that fails: a model needn't take made-up inputs, such as a short prompt."""
     try:
         yield
     except Exception as error:
-        log.debug(f"The report leaves out a picture of the model's answers: {error!r}")
+        log.debug(f"The report leaves out a figure of the model's answers: {error!r}")
 
 
 class Snapshots(Observer):
+    """The base of the observers that run the model for the report."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
@@ -98,7 +104,7 @@ class Snapshots(Observer):
         return main_output(outputs).detach().float().cpu()
 
     def of_best(self) -> dict[str, Any]:
-        """Details for the report, taken while the model holds the best checkpoint's weights."""
+        """Return details for the report, while the model holds the best checkpoint's weights."""
         raise NotImplementedError
 
 
@@ -113,16 +119,13 @@ class DecisionRegions(Snapshots):
         write_details: WriteDetails,
     ) -> None:
         super().__init__(trainer)
-        self._write_details, self._largest_pass, self._side = (
-            write_details,
-            largest_micro_batch,
-            side,
-        )
+        self._write_details, self._side = write_details, side
         low, high = points.inputs.aminmax(dim=0)
         margin = 0.08 * (high - low).clamp(min=1e-6)
         corners = torch.stack([low - margin, high + margin])
         xs, ys = (torch.linspace(first, last, side) for first, last in corners.T.tolist())
-        self._grid = torch.cartesian_prod(ys, xs).flip(1).to(points.inputs.dtype)
+        grid = torch.cartesian_prod(ys, xs).flip(1).to(points.inputs.dtype)
+        self._micro_batches = grid.split(largest_micro_batch)
         # The axes show a table's own units, not the standardised ones.
         columns = [f for f in data.spec.encoding.get("features", []) if "std" in f]
         columns = columns if len(columns) == 2 else [{"mean": 0.0, "std": 1.0}] * 2
@@ -135,23 +138,22 @@ class DecisionRegions(Snapshots):
         }
 
     def on_start(self, step: int, total_steps: int) -> None:
-        self._moments = {0, *(round(share * total_steps) for share in MOMENTS)}
+        self._moments = {0, *(round(share * total_steps) for share in REGIONS_AT)}
         self._write_details("plane", self._plane)
         self.on_update(step)
 
     def on_update(self, step: int) -> None:
         if step in self._moments:
-            with _optional(), scoring(self._trainer.model, self._trainer.average):
+            with _skipping_on_error(), scoring(self._trainer.model, self._trainer.average):
                 self._write_details(f"regions/{step}", self._regions())
 
     def of_best(self) -> dict[str, Any]:
-        with _optional(), self._trainer.model.evaluating():
+        with _skipping_on_error(), self._trainer.model.evaluating():
             return {"regions": self._regions()}
         return {}
 
     def _regions(self) -> dict[str, Any]:
-        parts = self._grid.split(self._largest_pass)
-        likeliest = [self._logits(part).softmax(1).nan_to_num().max(1) for part in parts]
+        likeliest = [self._logits(x).softmax(1).nan_to_num().max(1) for x in self._micro_batches]
         confidence, winner = (torch.cat(column) for column in zip(*likeliest, strict=True))
         percent = (100 * confidence).round().long()
         return {
@@ -169,7 +171,7 @@ class TextSample(Snapshots):
 
     def of_best(self) -> dict[str, Any]:
         prompt, encoding, generator = self._prompt, self._encoding, new_generator("sample")
-        with _optional(), self._trainer.model.evaluating():
+        with _skipping_on_error(), self._trainer.model.evaluating():
             tokens = continue_tokens(
                 self._logits, prompt, self._length, encoding["context"], TEMPERATURE, generator
             )
@@ -177,14 +179,8 @@ class TextSample(Snapshots):
         return {}
 
 
-Encoded = dict[str, dict[str, str]]  # per name, its "text", or its "png" in base64
-SHARES = (0.02, 0.1, 0.3, 0.6)  # of the run; most of the change comes early
-MOST_IMAGES, IMAGES_PER_ROW, GAP = 64, 8, 2
-SLACK = 0.05  # beyond 0 to 1, as a diffusion's last step may leave it
-
-
 class Samples(Snapshots):
-    """Every call starts from the same random numbers, so that its pictures can be compared."""
+    """Calls a task's `samples`, always with the same random numbers, so that they compare."""
 
     def __init__(
         self,
@@ -198,26 +194,27 @@ class Samples(Snapshots):
         self._said: set[str] = set()
 
     def on_start(self, step: int, total_steps: int) -> None:
-        self._moments = {math.ceil(share * total_steps) for share in SHARES}
+        self._moments = {math.ceil(share * total_steps) for share in SAMPLES_AT}
         if self._trainer.history.step_is_open:  # what was written for that step is gone
             self.on_update(step)
 
     def on_update(self, step: int) -> None:
         is_due = step % self._every == 0 if self._every else step in self._moments
-        if is_due and (encoded := self._take(scoring(self._trainer.model, self._trainer.average))):
+        trainer = self._trainer
+        if is_due and (encoded := self._take_samples(scoring(trainer.model, trainer.average))):
             self._write(step, encoded)
 
     def of_best(self) -> dict[str, Any]:
-        return {"samples": self._take(self._trainer.model.evaluating())}
+        return {"samples": self._take_samples(self._trainer.model.evaluating())}
 
-    def _take(self, weights: AbstractContextManager[None]) -> Encoded:
+    def _take_samples(self, weights: AbstractContextManager[None]) -> Encoded:
         model, running = self._trainer.model, self._trainer.running
         with weights:
             before = running.capture()  # it may sample in train(), as some GANs do
             try:
                 given = model.evaluation_pass(partial(self._samples, model.module))
                 encoded, remarks = encode_samples(given)
-            except Exception as error:  # pictures must not cost the run
+            except Exception as error:  # figures must not cost the run
                 log.debug("The task's samples failed.", exc_info=True)
                 encoded, remarks = {}, [f"It failed, and the run goes on. {reason_for(error)}"]
             running.restore(before)
@@ -228,7 +225,7 @@ class Samples(Snapshots):
 
 
 def encode_samples(given: Any) -> tuple[Encoded, list[str]]:
-    """Also returns remarks on what isn't shown as it was given."""
+    """Encode a task's samples for storage, with remarks on what isn't shown as it was given."""
     if not isinstance(given, Mapping):
         raise UsageError(f"It returned a {type(given).__name__}, not a dict of text and images.")
     encoded: Encoded = {}
@@ -258,19 +255,13 @@ def _as_images(name: object, value: Any) -> Tensor:
 
 
 def _as_png(images: Tensor) -> str:
-    """In rows, with white gaps."""
+    """Tile images in rows with white gaps, and return the PNG in base64."""
     columns = min(len(images), IMAGES_PER_ROW)
     blanks = -len(images) % columns
     tiles = functional.pad(images.nan_to_num(), (0, GAP, 0, GAP, 0, 0, 0, blanks), value=1.0)
     rows = [torch.cat(list(row), dim=2) for row in tiles.split(columns)]
     grid = torch.cat(rows, dim=1)[:, :-GAP, :-GAP].clamp(0, 1)
     pixels = (255 * grid).round().byte().permute(1, 2, 0).squeeze(2)
-    Image.fromarray(pixels.contiguous().numpy()).save(png := io.BytesIO(), format="png")
+    png = io.BytesIO()
+    Image.fromarray(pixels.contiguous().numpy()).save(png, format="png")
     return base64.b64encode(png.getvalue()).decode()
-
-
-def decoded(sample: Mapping[str, str]) -> str | Image.Image:
-    """One of a task's samples, as the run folder keeps it."""
-    if "text" in sample:
-        return sample["text"]
-    return Image.open(io.BytesIO(base64.b64decode(sample["png"]))).convert("RGB")

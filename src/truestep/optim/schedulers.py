@@ -1,4 +1,4 @@
-"""What every option of `scheduler` does, and the warm-up that most of them share."""
+"""The options of `scheduler`, and the warm-up that most of them share."""
 
 import inspect
 import math
@@ -31,6 +31,8 @@ from truestep.utils.options import (
 )
 
 LONGEST_DERIVED_WARMUP = 100
+CONTRACT = "a function shape(step, total_steps) that gives a multiple of optimizer.lr"
+Divisor = Annotated[float, Field(ge=1)]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class SchedulerConfig(Option):
         raise NotImplementedError
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
-        """The run's length may be unknown until its data is read."""
+        """Raise if the keys don't fit the run. Its length is None until its data is read."""
 
 
 class ConstantConfig(SchedulerConfig):
@@ -63,7 +65,7 @@ class ConstantConfig(SchedulerConfig):
     warmup_steps: Whole | Auto = 0
 
     def shape(self, step: int, warmup: int, plan: TrainingPlan) -> float:
-        """The rate of the update after `step` updates, as a multiple of the peak."""
+        """Return the rate of the update after `step` updates, as a multiple of the peak."""
         return 1.0
 
     def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
@@ -95,9 +97,6 @@ class WarmupSchedule(Schedule):
         if self._config.warmup_steps == "auto":  # a run made longer must not warm up again
             self.warmup = state["warmup_steps"]
         super().load_state_dict(state)
-
-
-Divisor = Annotated[float, Field(ge=1)]
 
 
 class DecayConfig(ConstantConfig):
@@ -147,13 +146,13 @@ class PlateauConfig(DecayConfig):
 
 
 class PlateauSchedule(WarmupSchedule):
-    """ReduceLROnPlateau lowers a stand-in's rate from 1, and all groups follow that multiple."""
+    """Lets ReduceLROnPlateau lower a dummy's rate from 1, and scales all groups by that."""
 
     def __init__(self, optimizer: Optimizer, config: PlateauConfig, plan: TrainingPlan) -> None:
-        stand_in = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-        self._group = stand_in.param_groups[0]
+        dummy = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        self._group = dummy.param_groups[0]
         self._rule = ReduceLROnPlateau(
-            stand_in,
+            dummy,
             mode=plan.monitor_mode,
             min_lr=plan.share_of_peak(config.min_lr),
             eps=plan.share_of_peak(1e-8),
@@ -220,12 +219,9 @@ def _peak_rates(optimizer: Optimizer, cycle_momentum: bool) -> list[float]:
     return [group["lr"] for group in optimizer.param_groups]
 
 
-CONTRACT = "a function shape(step, total_steps) that gives a multiple of optimizer.lr"
-
-
 class CustomSchedulerConfig(SchedulerConfig, CustomOption):
     def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
-        shape, total = self._shape(), plan.total_steps
+        shape, total = self._user_shape(), plan.total_steps
 
         def factor(step: int) -> float:
             step = min(step, total - 1)  # PyTorch also asks for the rate after the last update
@@ -241,7 +237,7 @@ class CustomSchedulerConfig(SchedulerConfig, CustomOption):
         factor(total)  # a mistake at the end of the run should show now
         return Schedule(LambdaLR(optimizer, factor))
 
-    def _shape(self) -> Callable[[int, int], Any]:
+    def _user_shape(self) -> Callable[[int, int], Any]:
         target = self.locate("scheduler")
         if not callable(target) or (inspect.isclass(target) and issubclass(target, LRScheduler)):
             raise UsageError(

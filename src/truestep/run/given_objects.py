@@ -1,6 +1,5 @@
 """Recognising the objects that `fit` was given, which no config describes."""
 
-import hashlib
 import inspect
 import logging
 import re
@@ -17,15 +16,15 @@ from torch import Tensor, nn
 from truestep.config.schema import Config
 from truestep.errors import UsageError
 from truestep.storage.code.discovery import is_users_module
-from truestep.storage.code.meaning import meaning_of
+from truestep.storage.code.meaning import digest, meaning_of
 from truestep.utils.keys import SAMPLING_KEYS
 from truestep.utils.options import CustomOption
 
 log = logging.getLogger(__name__)
 
 COMPARED = ("model", "task")  # the data has its fingerprint
-DEEPEST = 3
-Descriptions = list[Mapping[str, Any]]
+DEEPEST = 3  # levels of containers that count among an object's settings
+Descriptions = list[Mapping[str, Any]]  # at a run's first start and last end: training changes some
 
 
 def name_of(thing: Any) -> str:
@@ -34,36 +33,35 @@ def name_of(thing: Any) -> str:
 
 
 def give(config: Config, group: str, made: Any) -> None:
+    """Put an object in the place of a group's custom option. Raise if that has arguments."""
     option = getattr(config, group)
-    idle = [name for name in option.model_extra or () if f"{group}.{name}" not in SAMPLING_KEYS]
-    if not isinstance(option, CustomOption) or idle:
-        key = f"{group}.{idle[0]}" if idle else group
+    unused = [name for name in option.model_extra or () if f"{group}.{name}" not in SAMPLING_KEYS]
+    if not isinstance(option, CustomOption) or unused:
+        key = f"{group}.{unused[0]}" if unused else group
         raise UsageError(f"settings: {key} has no meaning here, since the {group} is an argument.")
     option.give(made)
 
 
 def modules_behind(objects: Mapping[str, Any]) -> list[str]:
-    parts = [part for thing in objects.values() for part in _parts(thing)]
+    """Return the names of the modules that define these objects and their submodules."""
+    parts = [part for thing in objects.values() for part in _layers(thing)]
     return list(dict.fromkeys(getattr(part, "__module__", None) or "" for part in parts))
 
 
-def _parts(thing: Any) -> list[Any]:
+def _layers(thing: Any) -> list[Any]:
     return list(thing.modules()) if isinstance(thing, nn.Module) else [thing]
 
 
 def describe(thing: Any) -> dict[str, str]:
-    """Its name, and digests of its structure with its settings, and of its own code."""
-    structure = re.sub(r" at 0x[0-9a-f]+", "", repr([_settings(part) for part in _parts(thing)]))
+    """Return an object's name, and digests of its structure and of its own code."""
+    structure = re.sub(r" at 0x[0-9a-f]+", "", repr([_settings(part) for part in _layers(thing)]))
     seen: set[int] = set()
-    sources = sorted({source for part in _parts(thing) for source in _sources(part, seen)})
-    return {"name": name_of(thing), "structure": _digest(structure), "code": _digest(repr(sources))}
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    sources = sorted({source for part in _layers(thing) for source in _sources(part, seen)})
+    return {"name": name_of(thing), "structure": digest(structure), "code": digest(repr(sources))}
 
 
 def _settings(thing: Any, depth: int = 0) -> Any:
+    """Reduce an object to plain values: its public attributes, and the shapes of its tensors."""
     if isinstance(thing, bool | int | float | str | None):
         return thing
     if isinstance(thing, Tensor):
@@ -81,24 +79,22 @@ def _settings(thing: Any, depth: int = 0) -> Any:
         return name_of(thing)
     named = {key: value for key, value in getattr(thing, "__dict__", {}).items() if key[0] != "_"}
     if isinstance(thing, nn.Module):
-        # Other tensors are mostly what the last pass left there.
+        # Other tensors are mostly what the last forward pass left there.
         named = {k: v for k, v in named.items() if not isinstance(v, Tensor | None)}
-        named |= dict(thing.named_parameters(recurse=False)) | dict(
-            thing.named_buffers(recurse=False)
-        )
+        named.update(thing.named_parameters(recurse=False))
+        named.update(thing.named_buffers(recurse=False))
         named.pop("training", None)
     return type(thing).__name__, {key: _settings(value, 1) for key, value in sorted(named.items())}
 
 
 def _sources(thing: Any, seen: set[int]) -> Iterator[str]:
-    """What the user's own functions say, and those they use. A notebook's cells can be read too."""
+    """Yield the meaning of the user's functions behind an object, also in a notebook's cells."""
     thing = thing.func if isinstance(thing, partial) else thing
     bases = (thing if isinstance(thing, type) else type(thing)).__mro__
     members = [thing, *(value for base in bases for value in vars(base).values())]
     for function in (getattr(m, "__func__", m) for m in members if inspect.isroutine(m)):
-        if not inspect.isfunction(function) or id(function) in seen:
-            continue
-        if not is_users_module(function.__module__):
+        is_new = id(function) not in seen
+        if not (inspect.isfunction(function) and is_new and is_users_module(function.__module__)):
             continue
         seen.add(id(function))
         with suppress(OSError):  # typed at a prompt
@@ -111,7 +107,7 @@ def _sources(thing: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _globals_of(code: CodeType, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Also those of the user's modules that it names, as in `helpers.scaled`."""
+    """Yield the globals that code names, also inside the user's modules, as in `helpers.scaled`."""
     modules = [scope[name] for name in code.co_names if inspect.ismodule(scope.get(name))]
     for names in (scope, *(vars(module) for module in modules if is_users_module(module.__name__))):
         yield from ((name, names[name]) for name in code.co_names if name in names)
@@ -123,15 +119,14 @@ def describe_all(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     described = {role: describe(thing) for role, thing in objects.items()}
     if "model" in objects:
         plain = [weight for weight in objects["model"].parameters() if type(weight) is nn.Parameter]
-        firsts = [
-            w.detach().flatten()[:8].tolist() for w in plain if not (w.is_meta or w.is_sparse)
-        ]
-        described["model"]["weights"] = _digest(repr(firsts))
+        dense = [weight.detach() for weight in plain if not (weight.is_meta or weight.is_sparse)]
+        firsts = [weight.flatten()[:8].tolist() for weight in dense]
+        described["model"]["weights"] = digest(repr(firsts))
     return described
 
 
 def differs(aspect: str, now: Mapping[str, str], role: str, known: Descriptions) -> bool:
-    """From both the first start and the last end, which `known` has: training changes some."""
+    """Tell whether an aspect of an object differs from all of its known descriptions."""
     earlier = [one[role][aspect] for one in known if aspect in one.get(role, {})]
     return bool(earlier) and now[aspect] not in earlier
 
@@ -139,7 +134,7 @@ def differs(aspect: str, now: Mapping[str, str], role: str, known: Descriptions)
 def refuse_other_objects(
     now: Mapping[str, Any], known: Descriptions, folder: object, *, is_over: bool
 ) -> None:
-    """With an edited method a run may go on, but its old result is not that of the new code."""
+    """Raise if a folder's run is of another model or task. Code counts only if the run is over."""
     aspects = {"structure": "its layers or settings differ"}
     if is_over:
         aspects["code"] = "its code has changed"

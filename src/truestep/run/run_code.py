@@ -30,14 +30,14 @@ log = logging.getLogger(__name__)
 
 
 def code_of(job: Job) -> CodeCopy:
-    """As it is now. The job's directory must be importable."""
+    """Collect a job's code as it is now. The job's directory must be importable."""
     names = dotted_names([job.config.plain(), job.hydra.get("callbacks")])
     imported = ["__main__", *modules_behind(job.objects)] if job.from_python else []
     return collect(names, imported).extended(config_files(job.hydra))
 
 
 def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None:
-    if changed := [] if runs_saved else changed_modules(saved):
+    if not runs_saved and (changed := changed_modules(saved)):
         log.warning(
             f"The code has changed since this run: {listed(changed)}. "
             f"The current code is used; {way_back}."
@@ -45,11 +45,12 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
     if edited := changed_in_truestep(saved):
         log.warning(
             f"truestep's own source has been edited since this run: {listed(edited)}. "
-            "It runs as it is now; truestep.diff in the run's code folder has the edits of then."
+            "It runs as it is now; truestep.diff in the run's code folder has the earlier edits."
         )
 
 
 def about_unforeseen(names: list[str]) -> str:
+    """Word the warning for modules that a run imported, but its copy lacks."""
     return (
         f"The saved code lacks {listed(names)}, so that came from the checkout. "
         "Name it in an import statement, and it is copied."
@@ -57,23 +58,25 @@ def about_unforeseen(names: list[str]) -> str:
 
 
 @lru_cache(maxsize=1)
-def _before_first_trial(_sweep: Path) -> frozenset[str]:
-    """A later trial in this process uses what the first has imported."""
+def _imported_before(_sweep: Path) -> frozenset[str]:
+    """Return the modules loaded before a sweep's first trial, whose imports later ones reuse."""
     return frozenset(sys.modules)
 
 
 class RunCode:
-    """Made before the user's modules are imported."""
+    """Keeps a run's copy of the code. Make it before the user's modules are imported."""
 
     def __init__(self, job: Job, copy: CodeCopy, *, goes_on: bool) -> None:
         self._job, self._copy, self._began = job, copy, time.time()
-        self._before = _before_first_trial(job.sweep) if job.sweep else frozenset(sys.modules)
+        self._before = _imported_before(job.sweep) if job.sweep else frozenset(sys.modules)
         self._saved = latest_copy(job.folder) if goes_on else None
         self._folder: Path | None = None
         self._has_changed = False
         if self._saved is not None:
-            # A sweep's copy is imported as its user decided for the whole sweep.
-            changed = _between(self._saved, job.code) if job.code else changed_modules(self._saved)
+            if job.code:  # a sweep's copy, which its user chose for the whole sweep
+                changed = [n for n in self._saved.differing_files(job.code) if n.endswith(".py")]
+            else:
+                changed = changed_modules(self._saved)
             self._has_changed = bool(changed or changed_in_truestep(self._saved))
             if changed and job.code:
                 log.warning(f"This trial goes on with other code: {listed(changed)}.")
@@ -84,11 +87,10 @@ class RunCode:
             warn_of_changes(reference, runs_saved=job.code is not None, way_back=way_back)
 
     def keep(self) -> str:
-        """Write the copy, or add the modules that were imported since. Returns its folder."""
+        """Write the copy, with the modules imported since, and return its folder's name."""
         imported = collect((), sorted(sys.modules.keys() - self._before))
         origins = {file.origin for file in self._copy.files.values()}
         new = {name: file for name, file in imported.files.items() if file.origin not in origins}
-        imported = replace(imported, files=new)
         unforeseen = sorted(new.keys() - self._copy.files.keys())
         if unforeseen and self._job.code:
             log.warning(about_unforeseen(unforeseen))
@@ -97,9 +99,8 @@ class RunCode:
                 f"{listed(edited)} was edited during the run. Its copy may not be what ran."
             )
         is_first = self._folder is None
-        self._copy = self._copy.extended(imported)
-        if self._folder is None:
-            self._folder = self._choose_folder()
+        self._copy = self._copy.extended(replace(imported, files=new))
+        self._folder = self._folder or self._choose_folder()
         if is_first or unforeseen:
             self._copy.write(self._folder)
         if is_first and self._copy.left_out:
@@ -117,7 +118,3 @@ class RunCode:
             return self._saved.folder
         self._copy = replace(self._copy, own=own_edits(), folder=None)
         return next_copy_in(self._job.folder)
-
-
-def _between(first: CodeCopy, second: CodeCopy) -> list[str]:
-    return [name for name in first.differing_files(second) if name.endswith(".py")]

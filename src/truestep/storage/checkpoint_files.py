@@ -24,16 +24,18 @@ log = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UsageError):
-    pass
+    """A file that can't be read as a checkpoint."""
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint or state dict, whose tensors stay in the file. Never unpickles code."""
-    if _is_another_kind_of_file(path):
-        raise DamagedCheckpoint(
-            f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is damaged. "
-            "Name a run folder, or a .pt file with a state dict."
-        )
+    """Memory-map a checkpoint or a state dict. Never unpickle code."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(2)
+        if len(start) == 2 and not start.startswith((b"PK", b"\x80")):  # a zip, or a pickle
+            raise DamagedCheckpoint(
+                f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is "
+                "damaged. Name a run folder, or a .pt file with a state dict."
+            )
     try:
         content = _load(path)
     except FileNotFoundError:
@@ -64,13 +66,6 @@ def _load(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _is_another_kind_of_file(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(2)
-        return len(start) == 2 and not start.startswith((b"PK", b"\x80"))  # a zip, or a pickle
-    return False
-
-
 def read_run_checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = read_checkpoint(path)
     if not {"format_version", "step", "config", "model_state_dict"} <= checkpoint.keys():
@@ -79,12 +74,13 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def find_checkpoint(run: Path, which: str | None = None) -> Path:
-    """A run's `best` or `last`; by default, the best that it has. A file stands for itself."""
+    """Return a run's `best` or `last` file, by default the best there is. A file is itself."""
     if expanded(run).is_file() and which is None:
         return expanded(run)
     folder = RunFolder.open(run)
     paths = [folder.checkpoints / f"{name}.pt" for name in ([which] if which else ["best", "last"])]
-    if not (found := [path for path in paths if path.exists()]):
+    found = [path for path in paths if path.exists()]
+    if not found:
         raise UsageError(f"{folder.path} has no {which or 'saved'} checkpoint.")
     if found[0] != paths[0]:
         log.warning(f"{folder.path} has no best checkpoint, so the last one is used.")
@@ -92,12 +88,12 @@ def find_checkpoint(run: Path, which: str | None = None) -> Path:
 
 
 def folder_of(checkpoint: Path) -> Path | None:
-    """The run that it lies in, unless it was taken out of that."""
+    """Return the run folder that a checkpoint lies in, unless it was taken out of that."""
     return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
 
 
 def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The weights that evaluation used: the EMA, if there is one."""
+    """Return the weights that evaluation used: the EMA, if there is one."""
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
 
 
@@ -115,10 +111,10 @@ class CheckpointFiles:
         self.best = folder.checkpoints / "best.pt"
         self._last_step: int | None = None  # None while last.pt is missing or damaged
         self._best_step: int | None = None
-        self._best_of_last: int | None = None
+        self._best_of_last: int | None = None  # the best step when last.pt was saved
 
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The checkpoint to resume from, if one was ever written. Changes nothing."""
+        """Read the checkpoint to resume from, if one was ever written. Change nothing."""
         problems = []
         for path in (self.last, self.previous):
             if not path.exists():
@@ -146,15 +142,15 @@ class CheckpointFiles:
         self._last_step, self._best_step, self._best_of_last = step, best_step, best_step
         if best_step is None:
             self.best.unlink(missing_ok=True)
-        elif self._kept(best_step).exists():
-            files.duplicate(self._kept(best_step), self.best)
-        elif best_step == step and not self._best_is_at(best_step):
+        elif self._best_at(best_step).exists():
+            files.duplicate(self._best_at(best_step), self.best)
+        elif best_step == step and not self._best_has_step(best_step):
             files.duplicate(self.last, self.best)
-        elif not self._best_is_at(best_step):
+        elif not self._best_has_step(best_step):
             log.warning(f"The best checkpoint, of step {best_step}, is lost or damaged.")
             self.best.unlink(missing_ok=True)
 
-    def _best_is_at(self, step: int) -> bool:
+    def _best_has_step(self, step: int) -> bool:
         try:
             return read_run_checkpoint(self.best)["step"] == step
         except DamagedCheckpoint:
@@ -168,18 +164,18 @@ class CheckpointFiles:
             files.duplicate(self.last, self.previous)
         _write(self.last, state)
         if is_newer:
-            needed = {self._kept(self._best_of_last), self._kept(best_step)}
+            needed = {self._best_at(self._best_of_last), self._best_at(best_step)}
             for path in set(self._folder.checkpoints.glob("best-at-*.pt")) - needed:
                 path.unlink()
         self._last_step, self._best_of_last = state["step"], best_step
 
     def save_best(self, state: dict[str, Any]) -> None:
         if self.best.exists() and self._best_step == self._best_of_last:
-            files.duplicate(self.best, self._kept(self._best_step))
+            files.duplicate(self.best, self._best_at(self._best_step))
         _write(self.best, state)
         self._best_step = state["step"]
 
-    def _kept(self, step: int | None) -> Path:
+    def _best_at(self, step: int | None) -> Path:
         return self._folder.checkpoints / f"best-at-{step}.pt"
 
 

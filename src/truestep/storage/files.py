@@ -1,10 +1,9 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Safe access to files: atomic writes, strict JSON, and a lock against a second writer."""
 
 import errno
 import fcntl
 import json
 import logging
-import math
 import os
 import shutil
 import socket
@@ -17,18 +16,24 @@ from typing import IO, Any
 from truestep.errors import UsageError
 from truestep.utils.environment import expanded
 
+log = logging.getLogger(__name__)
+
+# A POSIX lock is not inherited by forked loader workers, which may outlive a killed run. But it
+# doesn't exclude its own process, and closing any descriptor of the file would drop it.
+_held_here: set[Path] = set()
+
 
 class WriteFailed(UsageError):
     def __init__(self, path: Path, error: BaseException) -> None:
         super().__init__(
             f"Could not write {path}: {getattr(error, 'strerror', None) or error}. "
-            "What was saved before is whole. "
+            "What was saved before is intact. "
             "Free some space or fix the permissions, then try again."
         )
 
 
 def output_file(out: Path, source: str | Path) -> Path:
-    """A command's --out, unless writing it would do harm."""
+    """Return a command's --out as an absolute path. Raise if it is a folder or the input."""
     out = expanded(out)
     if out.is_dir():
         raise UsageError(f"--out must name a file, but {out} is a folder.")
@@ -42,14 +47,14 @@ def temporary_for(path: Path) -> Path:
 
 
 def remove_temporaries(folder: Path) -> None:
-    """Clear away what a killed writer left."""
+    """Remove the temporary files that a killed writer left."""
     for leftover in folder.rglob(".*.tmp"):
         leftover.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A temporary file that, once complete and on disk, takes the place of `path`."""
+    """Yield a temporary file that replaces `path` once it is complete and on disk."""
     temporary = temporary_for(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +76,7 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def made_if_used(folder: Path) -> Iterator[None]:
-    """Make a folder, and take it away again if it was new and stays empty."""
+    """Make a folder, and remove it again if it was new and stays empty."""
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +99,7 @@ def sync(path: Path) -> None:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Atomically make `target` hold what `source` holds, by a hard link where there are such."""
+    """Copy a file atomically, by a hard link where the file system has those."""
     temporary = temporary_for(target)
     try:
         os.link(source, temporary)
@@ -115,42 +120,24 @@ def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | No
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON in which a number that is not finite is null."""
-    try:
-        return json.dumps(value, allow_nan=False, indent=indent, default=_as_text)
-    except ValueError:
-        return json.dumps(_finite(value), allow_nan=False, indent=indent, default=_as_text)
+    """Format a value as JSON, with null for a number that is not finite."""
+    finite = json.loads(json.dumps(value, default=_date_as_text), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
-def _as_text(value: Any) -> str:
-    """YAML has dates, and JSON doesn't."""
-    if not isinstance(value, date):
+def _date_as_text(value: Any) -> str:
+    if not isinstance(value, date):  # which YAML has, and JSON doesn't
         raise TypeError(f"A {type(value).__name__} can't be written as JSON.")
     return value.isoformat()
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file; empty if the file is missing or damaged."""
+    """Read a JSON object, or return {} if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}
-
-
-log = logging.getLogger(__name__)
-
-# A POSIX lock is not inherited by forked loader workers, which may outlive a killed run. But it
-# doesn't exclude its own process, and closing any descriptor of the file would drop it.
-_held_here: set[Path] = set()
 
 
 class FolderInUse(UsageError):
@@ -162,7 +149,7 @@ class FolderInUse(UsageError):
 
 
 class FolderLock:
-    """Taking and releasing it leaves the folder as it was, unless it was signed."""
+    """Keeps other writers out of a folder. Unless it is signed, it leaves the folder as it was."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / ".lock"
@@ -171,12 +158,12 @@ class FolderLock:
         if self._path in _held_here:
             raise FolderInUse(self._path.parent, "this process")
         self._ours_to_remove = not self._path.exists()
-        while not self._acquire():
+        while not self._try_to_acquire():
             pass
         _held_here.add(self._path)
         return self
 
-    def _acquire(self) -> bool:
+    def _try_to_acquire(self) -> bool:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -197,7 +184,7 @@ class FolderLock:
         return False
 
     def sign(self) -> None:
-        """Leave this process's name, for whoever is refused."""
+        """Write this process's name into the lock file, for whoever is refused."""
         self._ours_to_remove = True
         with suppress(OSError):
             os.ftruncate(self._descriptor, 0)
@@ -211,7 +198,7 @@ class FolderLock:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a living process is writing the folder."""
+    """Tell whether a living process is writing the folder."""
     path = folder.resolve() / ".lock"
     if path in _held_here:
         return True

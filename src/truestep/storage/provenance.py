@@ -1,4 +1,4 @@
-"""What is needed to tell, later, how a run was made."""
+"""What a run records of its origin: versions, the git commit, and edits to truestep itself."""
 
 import base64
 import difflib
@@ -13,9 +13,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from truestep.storage.code.meaning import meaning_of
+from truestep.storage.code.meaning import digest, meaning_of
+from truestep.utils.environment import PACKAGE
 
 LIBRARIES = ("truestep", "torch", "numpy", "hydra-core", "omegaconf", "pyarrow")
+
+
+@dataclass(frozen=True)
+class OwnEdits:
+    """How truestep's own source differs from its commit or its wheel."""
+
+    commit: str | None = None
+    diff: str = ""
+    meanings: dict[str, str] = field(default_factory=dict)  # by file, where that has changed
+    digest: str | None = None  # of all its modules, which identifies an edit once it is committed
 
 
 def describe_start(
@@ -32,7 +43,7 @@ def describe_start(
 
 
 def imported_packages() -> dict[str, str]:
-    """The version of each that has one, by the name under which it is imported."""
+    """Return the version of each imported package that has one, by its import name."""
     names = {name for name in list(sys.modules) if "." not in name and not name.startswith("_")}
     versions = {}
     for name in sorted(names - sys.stdlib_module_names):
@@ -50,7 +61,7 @@ def _version(name: str) -> str:
 
 
 def git_state() -> dict[str, Any] | None:
-    """The working directory's commit and changed files; None outside a repository."""
+    """Return the working directory's commit and changed files, or None outside a repository."""
     commit = git("rev-parse", "HEAD")
     if commit is None:
         return None
@@ -59,24 +70,13 @@ def git_state() -> dict[str, Any] | None:
 
 
 def git(*arguments: str, folder: Path | None = None) -> str | None:
-    """Its output; None if it fails."""
+    """Run git and return its output, or None if it fails."""
     try:
         command = ["git", "--no-optional-locks", *arguments]
         output = subprocess.check_output(command, stderr=subprocess.DEVNULL, cwd=folder, timeout=10)
     except (OSError, subprocess.SubprocessError):
         return None
     return output.decode(errors="replace")
-
-
-PACKAGE = Path(__file__).resolve().parents[1]
-
-
-@dataclass(frozen=True)
-class OwnEdits:
-    commit: str | None = None
-    diff: str = ""
-    meanings: dict[str, str] = field(default_factory=dict)  # of the files that say something else
-    digest: str | None = None  # of all its modules, by which an edit is known once it is committed
 
 
 def unified_diff(name: str, old: bytes, new: bytes) -> str:
@@ -86,7 +86,7 @@ def unified_diff(name: str, old: bytes, new: bytes) -> str:
 
 
 def own_file(name: str) -> bytes:
-    """By its name in `OwnEdits`."""
+    """Read one of truestep's own files by its name in `OwnEdits`, or b"" if it is gone."""
     path = (PACKAGE.parents[1] if name.startswith(("src/", "conf/")) else PACKAGE.parent) / name
     return path.read_bytes() if path.is_file() else b""
 
@@ -94,7 +94,7 @@ def own_file(name: str) -> bytes:
 @cache  # as the source itself is imported once
 def own_edits() -> OwnEdits:
     is_checkout = PACKAGE.parent.name == "src" and git("ls-files", "__init__.py", folder=PACKAGE)
-    originals = _in_git(PACKAGE.parents[1]) if is_checkout else _in_wheel()
+    originals = _originals_in_git() if is_checkout else _originals_in_wheel()
     edited = {name: own_file(name) for name in sorted(originals)}
     modules = sorted(PACKAGE.rglob("[!.]*.py"))
     return OwnEdits(
@@ -105,28 +105,29 @@ def own_edits() -> OwnEdits:
             for name, now in edited.items()
             if meaning_of(name, now) != meaning_of(name, originals[name])
         },
-        digest=hashlib.sha256(b"".join(map(Path.read_bytes, modules))).hexdigest()[:12],
+        digest=digest(b"".join(map(Path.read_bytes, modules))),
     )
 
 
-def _in_git(root: Path) -> dict[str, bytes]:
-    """What HEAD has of the files that differ from it."""
-    places = ("--", "src/truestep", "src/hydra_plugins", "conf")
+def _originals_in_git() -> dict[str, bytes]:
+    """Return HEAD's content of each source file that differs from it."""
+    root, places = PACKAGE.parents[1], ("--", "src/truestep", "src/hydra_plugins", "conf")
     changed = git("diff", "-z", "--name-only", "--relative", "HEAD", *places, folder=root)
     new = git("ls-files", "-z", "--others", "--exclude-standard", *places, folder=root)
-    names = [name for name in f"{changed or ''}{new or ''}".split("\0") if _is_source(name)]
+    names = filter(_is_source, f"{changed or ''}{new or ''}".split("\0"))
     return {name: (git("show", f"HEAD:./{name}", folder=root) or "").encode() for name in names}
 
 
-def _in_wheel() -> dict[str, bytes]:
-    """An installed file's first text is gone, so the difference holds all of it."""
-    found = next(iter(metadata.distributions(name="truestep", path=[str(PACKAGE.parent)])), None)
-    files = [file for file in (found.files or () if found else ()) if _is_source(str(file))]
-    return {str(f): b"" for f in files if f.hash and f.hash.value != _as_in_record(str(f))}
-
-
-def _as_in_record(name: str) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(own_file(name)).digest()).decode().rstrip("=")
+def _originals_in_wheel() -> dict[str, bytes]:
+    """Return b"" for each installed source file that was edited, since its original is gone."""
+    originals = {}
+    for wheel in metadata.distributions(name="truestep", path=[str(PACKAGE.parent)]):
+        for file in wheel.files or ():
+            if file.hash and _is_source(name := str(file)):
+                now = base64.urlsafe_b64encode(hashlib.sha256(own_file(name)).digest())
+                if now.decode().rstrip("=") != file.hash.value:
+                    originals[name] = b""
+    return originals
 
 
 def _is_source(name: str) -> bool:

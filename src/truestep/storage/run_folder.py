@@ -1,11 +1,8 @@
-"""The names in a run folder, and reading one. Needs no torch."""
+"""The files of a run folder, and reading and writing them. Needs no torch."""
 
 import json
-import pickle
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,25 +11,26 @@ import yaml
 
 from truestep.errors import UsageError
 from truestep.storage import files
-from truestep.storage.files import is_locked, read_json
 from truestep.storage.migrate import FORMAT_VERSION, migrate_record, refuse_newer_format
 from truestep.utils.environment import expanded
 
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is several times as fast
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
+    """Read a JSON object. Raise if a newer truestep wrote it."""
+    content = files.read_json(path)
     refuse_newer_format(content, path)
     return content
 
 
 def first_start(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a run.json; empty if that is lost."""
+    """Return what a run.json says of the run's first start, or {} if that is lost."""
     return (record.get("starts") or [{}])[0]
 
 
 def pause_step(share: float, total_steps: int) -> int:
+    """Return the step at which a trial has done this share of its updates."""
     return max(1, round(share * total_steps))
 
 
@@ -45,12 +43,12 @@ class RunFolder:
         self.record_file = path / "run.json"  # commands, code, libraries, data, changes on resume
         self.split_file = path / "split.npz"
         self.checkpoints = path / "checkpoints"
-        self.details = path / "details"  # the numbers behind the report's pictures
+        self.details = path / "details"  # the numbers behind the report's figures
         self.report_file = path / "report.html"
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
-        """The run that a user named, by its folder or by a checkpoint in it."""
+        """Open the run that a user named, by its folder or by a checkpoint in it."""
         path = expanded(path)
         if path.is_file() and path.parent.name == "checkpoints":
             path = path.parent.parent
@@ -66,7 +64,7 @@ class RunFolder:
         return self.path / f"rank{rank}.log"
 
     def holds_run(self) -> bool:
-        """Whether a run was started here. One from a newer format is refused."""
+        """Tell whether a run was started here. Raise if it has a newer format."""
         self.summary()
         self.record()
         return self.config_file.is_file()
@@ -80,9 +78,9 @@ class RunFolder:
         return config
 
     def settings(self) -> dict[str, Any]:
-        """Whatever config.yaml says, which is enough to list or compare the run."""
+        """Read config.yaml without checking it, which is enough to list or compare the run."""
         try:
-            config = _read_yaml(self.config_file.read_bytes())
+            config = yaml.load(self.config_file.read_bytes(), LOADER)
         except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"{self.config_file} can't be read: {error}") from error
         if not (isinstance(config, dict) and config):
@@ -93,11 +91,11 @@ class RunFolder:
         return read_versioned(self.summary_file)
 
     def current_summary(self) -> dict[str, Any]:
-        """The summary, corrected for a run that died without a word or hasn't begun."""
+        """Read the summary, corrected for a run that was killed or hasn't begun."""
         summary = self.summary()
         if not summary.get("status") and self.summary_file.exists():
             return {"step": 0, "status": "failed", "reason": f"{self.summary_file} is damaged."}
-        if summary.get("status", "running") == "running" and not is_locked(self.path):
+        if summary.get("status", "running") == "running" and not files.is_locked(self.path):
             began = bool(summary) or self.config_file.exists()
             reason = "It was killed before it could say so." if began else "It has not started."
             return {"step": 0} | summary | {"status": "interrupted", "reason": reason}
@@ -107,34 +105,22 @@ class RunFolder:
         return migrate_record(read_versioned(self.record_file))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in complete_lines(self.metrics_file))
+        return (record for record, _ in _complete_lines(self.metrics_file))
 
     def final_details(self) -> dict[str, Any]:
-        """What was kept of the best checkpoint."""
-        return read_json(self.details / "final.json")
+        """Read the report's details of the best checkpoint."""
+        return files.read_json(self.details / "final.json")
 
     def step_details(self, kind: str) -> dict[int, dict[str, Any]]:
-        """What an observer kept of single steps, in order."""
-        found = {int(path.stem): read_json(path) for path in self.details.glob(f"{kind}/*.json")}
+        """Read the details that an observer wrote at single steps, in order."""
+        found = {
+            int(path.stem): files.read_json(path) for path in self.details.glob(f"{kind}/*.json")
+        }
         return {step: found[step] for step in sorted(found) if found[step]}
 
 
-def _read_yaml(content: bytes) -> Any:
-    """Most sections are alike in all of a study's runs, and parsing takes most of a listing."""
-    with suppress(yaml.YAMLError, TypeError, ValueError):  # such as an alias across sections
-        sections = re.split(rb"(?m)^(?=\w+:)", content)
-        return {key: value for one in sections if one for key, value in pickle.loads(_section(one))}
-    return yaml.safe_load(content)
-
-
-@lru_cache(maxsize=4096)
-def _section(text: bytes) -> bytes:
-    """Pickled, so that each reader gets values of its own."""
-    return pickle.dumps(list(dict(yaml.load(text, LOADER)).items()))
-
-
-def complete_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """The records of a metrics file with their lines, leaving out any that a kill has torn."""
+def _complete_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """Yield each record of a metrics file with its line, except those that a kill cut short."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -166,10 +152,10 @@ class RunWriter:
         files.write_json(self.folder.record_file, {"format_version": FORMAT_VERSION, **record})
 
     def drop_after(self, step: int) -> None:
-        """Forget the lines, details and pictures of steps that will be done again."""
+        """Remove the metrics, details and report of the steps that will be done again."""
         files.remove_temporaries(self.folder.path)
         with files.atomic_write(self.folder.metrics_file) as file:
-            for record, line in complete_lines(self.folder.metrics_file):
+            for record, line in _complete_lines(self.folder.metrics_file):
                 if record["step"] <= step:
                     file.write(line)
                     self.last_logged_step = record["step"]

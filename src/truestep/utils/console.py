@@ -1,4 +1,4 @@
-"""What a run says: to the terminal from the main rank, and to a log file from each."""
+"""Text for people: printing, routing the log, and formatting numbers and tables."""
 
 import logging
 import math
@@ -11,39 +11,40 @@ from pathlib import Path
 from typing import IO, Any
 
 LOGGER = logging.getLogger("truestep")
+MOST_COLUMNS = 7  # of metrics in a table
 
 
-def printable(text: str) -> str:
-    """Names from users' data must not reach a terminal as control codes."""
+def _printable(text: str) -> str:
+    """Replace control codes, which names in users' data must not send to a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def say(text: str, stream: IO[str] | None = None) -> None:
+    """Print text safely, whatever the stream's encoding and state."""
     stream = stream or sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = _printable(text).encode(encoding, "replace").decode(encoding)
     with suppress(OSError):  # a closed pipe or terminal must not cost the run
-        print(printable(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+        print(text, file=stream, flush=True)
 
 
 def table_text(header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 1000) -> str:
-    from rich.cells import cell_len  # its Table takes seconds for a thousand rows
+    from rich.cells import cell_len, set_cell_size  # its Table takes seconds for a thousand rows
 
     rows = list(rows)
     cells = [[" ".join(str(cell).split()) for cell in row] for row in [header, *rows[:most]]]
     widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
-    lines = []
-    for row in cells:
-        padded = (
-            cell + " " * (wide - cell_len(cell)) for cell, wide in zip(row, widths, strict=False)
-        )
-        lines.append(f"  {'  '.join(padded)}".rstrip())
+    lines = [f"  {'  '.join(map(set_cell_size, row, widths))}".rstrip() for row in cells]
     if len(rows) > most:
         lines.append(f"  and {len(rows) - most:,} more")
     return "\n".join(lines)
 
 
 class LogHandler(logging.Handler):
-    """Lines wait for the log file, since a start that is refused must leave its folder alone."""
+    """Prints log lines, and holds them until `also_to` names the log file.
+
+    A start that is refused must leave its folder alone, so the file comes late.
+    """
 
     def __init__(self, to_terminal: bool, to_stderr: bool) -> None:
         super().__init__()
@@ -71,7 +72,7 @@ class LogHandler(logging.Handler):
             with suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 with self._file.open("a", encoding="utf-8", errors="replace") as file:
-                    file.writelines(f"{printable(line)}\n" for line in self._waiting)
+                    file.writelines(f"{_printable(line)}\n" for line in self._waiting)
             self._waiting.clear()
 
 
@@ -89,9 +90,6 @@ def routing_log(to_terminal: bool, to_stderr: bool = False) -> Iterator[LogHandl
         LOGGER.setLevel(level)
 
 
-MOST_COLUMNS = 7
-
-
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
@@ -102,11 +100,12 @@ def describe_sizes(sizes: Mapping[str, int | None]) -> str:
 
 
 def nearby(path: Path) -> Path:
-    """The short form of a path under the working directory."""
+    """Shorten a path that lies under the working directory."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def number(value: Any) -> str:
+    """Format a metric to about four digits, or as a dash if it has no finite value."""
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "–"
     if 1e3 <= abs(value) < 1e9:
@@ -115,7 +114,7 @@ def number(value: Any) -> str:
 
 
 def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
-    """A header, then a row for each set of scores; with many metrics, for each of those."""
+    """Tabulate a summary's scores with a row per split, or per metric if there are many."""
     best = summary.get("best") or {}
     further = dict.fromkeys(key.partition("/")[0] for key in best if key.startswith("val_"))
     sets = {
@@ -140,7 +139,7 @@ def metrics_rows(summary: Mapping[str, Any]) -> list[list[str]]:
 
 
 def as_cell(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str):
         return cell
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))

@@ -1,4 +1,4 @@
-"""What this process was started with: its cores, its rank and its command. Needs no torch."""
+"""What this process was started with: its paths, cores, rank and command. Needs no torch."""
 
 import gc
 import os
@@ -11,12 +11,15 @@ from pathlib import Path
 
 from truestep.errors import UsageError
 
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ inside the package; a checkout has it at the top.
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
 LIBRARY_FOLDERS = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
 DEVICE_NAME = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use."""
+    """Count the physical cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError):
         if Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
@@ -25,7 +28,7 @@ def usable_cores() -> int:
 
 
 def expanded(path: str | Path) -> Path:
-    """A typed path as an absolute one, with its ~ expanded."""
+    """Make a typed path absolute, with its ~ expanded."""
     first = str(path).partition("/")[0]
     is_home = first == "~" or (first.startswith("~") and not Path(first).exists())
     if not is_home:
@@ -39,7 +42,7 @@ def expanded(path: str | Path) -> Path:
 
 
 def is_launched() -> bool:
-    """Whether torchrun or SLURM started this process as one of a group of ranks."""
+    """Tell whether torchrun or SLURM started this process as one of a group of ranks."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -60,7 +63,7 @@ def local_world_size() -> int:
 
 
 def program() -> str:
-    """The words that start training, as this user types them."""
+    """Return the command that starts training, as this user types it."""
     if wrapper := os.environ.get("TRUESTEP_WRAPPER"):  # scripts/train.sh, which knows the .venv
         return shlex.quote(wrapper)
     script = Path(sys.argv[0])
@@ -68,7 +71,7 @@ def program() -> str:
 
 
 def quieten_torch(*, profiling: bool = False) -> None:
-    """Before torch is imported: DDP and the profiler would warn, from C++, of what is meant."""
+    """Silence the needless C++ warnings of DDP and the profiler. Call it before importing torch."""
     if is_launched() or profiling:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if profiling:
@@ -77,7 +80,7 @@ def quieten_torch(*, profiling: bool = False) -> None:
 
 @contextmanager
 def importing_for_good(is_first_time: bool) -> Iterator[None]:
-    """The garbage collector would look through torch again and again, for a fifth of a start."""
+    """Keep the garbage collector away from large imports, where it takes a fifth of a start."""
     if not (is_first_time and gc.isenabled()):
         yield
         return

@@ -65,13 +65,13 @@ NAME_ARGUMENT = "_name_"
 
 
 class Section(BaseModel):
-    """Keys that stand together."""
+    """A group of config keys. A key without a rule for resuming has `unmarked_keys`."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
     unmarked_keys: ClassVar[OnResume] = OnResume.REFUSED
 
     def on_resume(self, key: str) -> OnResume:
-        """The rule of a key, which may lie in a section inside this one."""
+        """Return the rule for resuming of a key, which may lie in a nested section."""
         name, _, inner_key = key.partition(".")
         if name not in type(self).model_fields:
             return self.unmarked_keys
@@ -84,7 +84,7 @@ class Section(BaseModel):
 class Option(Section):
     """One option of a config group."""
 
-    needs_extra: ClassVar[str | None] = None  # a package, and the extra that installs it
+    needs_extra: ClassVar[str | None] = None  # the name of a package and of its extra
     name: str
 
     @property
@@ -113,8 +113,8 @@ class CustomOption(Option):
     def check(self, group: str) -> None:
         if not self.code:
             raise UsageError(f"{group}=custom needs {group}._target_=module.Name, your own code.")
-        user_code.check_reserved_keys(self._added(), group)
-        if group == "optimizer" and self._added().get("_args_"):
+        user_code.check_reserved_keys(self._added_keys(), group)
+        if group == "optimizer" and self._added_keys().get("_args_"):
             raise UsageError(
                 "optimizer._args_ would take the place of the parameters. "
                 "Give each argument by name, as +optimizer.NAME=…"
@@ -127,24 +127,22 @@ class CustomOption(Option):
     def locate(self, group: str) -> Any:
         return user_code.locate(self.label, f"{group}._target_")
 
-    def _added(self) -> dict[str, Any]:
+    def _added_keys(self) -> dict[str, Any]:
         added = dict(self.model_extra or {})
         if NAME_ARGUMENT in added:
             added["name"] = added.pop(NAME_ARGUMENT)
         return added
 
     def arguments(self, group: str) -> dict[str, Any]:
-        """The keyword arguments, without Hydra's reserved keys."""
-        added = self._added()
-        return user_code.keyword_arguments(added, group, added.get("_recursive_", True))
+        """Build the keyword arguments, without Hydra's reserved keys."""
+        return user_code.keyword_arguments(self._added_keys(), group)
 
     def positional(self, group: str) -> list[Any]:
-        """The arguments in `_args_`."""
-        added = self._added()
-        return user_code.positional_arguments(added, group, added.get("_recursive_", True))
+        """Build the arguments in `_args_`."""
+        return user_code.positional_arguments(self._added_keys(), group)
 
     def instantiate(self, group: str, offered: Mapping[str, Any]) -> Any:
-        """The user's object. It gets those `offered` arguments that its constructor names.
+        """Build the user's object, with those `offered` arguments that its constructor names.
 
         `_partial_` leaves that call to truestep, and so changes nothing, except for a loss
         function: that stays partial until there are outputs and targets.
@@ -153,7 +151,7 @@ class CustomOption(Option):
             return self._given
         make, positional = self.locate(group), self.positional(group)
         arguments = self.arguments(group)
-        if group == "task" and self._added().get("_partial_") and not inspect.isclass(make):
+        if group == "task" and self._added_keys().get("_partial_") and not inspect.isclass(make):
             missing = user_code.missing_arguments(make, arguments, group, positional)
             if not set(missing) <= offered.keys():
                 return partial(make, *positional, **arguments)

@@ -1,4 +1,4 @@
-"""Signals only set a flag; the loop acts on it at a step boundary."""
+"""Stop signals. They only set a flag, on which the loop acts between two updates."""
 
 import multiprocessing
 import os
@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from multiprocessing import resource_tracker
 from types import FrameType
 
@@ -19,13 +20,13 @@ SHOW_CURSOR = b"\x1b[?25h"
 
 
 def heeded_signals() -> list[signal.Signals]:
-    """Under nohup a hang-up is ignored, and stays so."""
+    """Return the signals that ask for a stop. Under nohup, a hang-up stays ignored."""
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
 
 
 class StopRequest:
-    """Whether a signal has asked this process to stop."""
+    """A flag that is true once a signal has asked this process to stop."""
 
     def __init__(self) -> None:
         self.received: list[signal.Signals] = []
@@ -36,7 +37,7 @@ class StopRequest:
         return bool(self.received)
 
     def interruption(self) -> Interrupted:
-        """What every rank raises once they have agreed to stop."""
+        """Note that the ranks have agreed to stop, and return the exception for them to raise."""
         self.agreed = True
         return Interrupted(f"received {self.received[0].name}" if self else "a rank got a signal")
 
@@ -47,7 +48,7 @@ class StopRequest:
             os.write(2, b"\nLeft at once, without saving.\n")
             os._exit(1)
         if number == signal.SIGHUP:  # each write to the terminal would fail, the user's prints too
-            for descriptor in (one for one in self._terminals if not os.isatty(one)):
+            for descriptor in filterfalse(os.isatty, self._terminals):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         is_in_front = multiprocessing.parent_process() is None and is_main_rank()
         if number == signal.SIGINT and is_in_front and os.isatty(2):
@@ -57,7 +58,7 @@ class StopRequest:
 
 @contextmanager
 def catching_signals(*, exiting: bool = False) -> Iterator[StopRequest]:
-    """In a process that is `exiting` afterwards, a late signal must not replace the exit status."""
+    """Turn stop signals into a StopRequest. If `exiting`, ignore those that come later."""
     request = StopRequest()
     # Python allows handlers in the main thread only.
     numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else []
@@ -65,13 +66,13 @@ def catching_signals(*, exiting: bool = False) -> Iterator[StopRequest]:
     try:
         yield request
     finally:
-        for number, handler in earlier.items():
+        for number, handler in earlier.items():  # a late one must not replace the exit status
             signal.signal(number, signal.SIG_IGN if exiting else handler or signal.SIG_DFL)
 
 
 @contextmanager
 def children_shielded() -> Iterator[None]:
-    """Processes started inside inherit blocked stop signals, from their very first instruction."""
+    """Block the stop signals, so that processes started inside never receive them."""
     if multiprocessing.get_start_method(allow_none=True) in ("spawn", "forkserver") or IS_MAC:
         resource_tracker.ensure_running()  # starting it would unblock them
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -1,4 +1,4 @@
-"""Noticing that data doesn't come, saying where it is stuck, and getting out of there."""
+"""A watchdog thread that notices when data doesn't come, says where it is stuck, and raises."""
 
 import logging
 import math
@@ -21,8 +21,7 @@ from truestep.utils.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
-# In seconds.
-POLL, WARN_AFTER, GRACE = 0.25, 60.0, 5.0
+POLL, WARN_AFTER, GRACE = 0.25, 60.0, 5.0  # seconds
 WAKE_UP = signal.SIGVTALRM  # which nothing else is likely to use
 
 
@@ -30,14 +29,14 @@ WAKE_UP = signal.SIGVTALRM  # which nothing else is likely to use
 class _Wait:
     what: str
     since: float
-    allowance: float  # beyond the limit
+    allowance: float  # seconds beyond the limit
     has_warned: bool = False
-    verdict: Exception | None = None
-    judged_at: float = math.inf
+    error: Exception | None = None
+    failed_at: float = math.inf
 
 
 class _WakeUp(BaseException):
-    """No Exception, which a dataset that tries again on errors would swallow."""
+    """Breaks a wait. It is no Exception, which a dataset that retries would swallow."""
 
 
 _current: _Wait | None = None
@@ -46,22 +45,22 @@ _limit = math.inf
 
 @contextmanager
 def waiting_for(what: str, *, allowance: float = 0.0) -> Iterator[None]:
-    """Around code that may hang, and that can be left at any point."""
+    """Mark code that may hang, and that the watchdog may interrupt at any point."""
     global _current
     outer, wait = _current, _Wait(what, time.monotonic(), allowance)
     try:
         _current = wait
         yield
     except _WakeUp as wake_up:
-        raise (wait.verdict or wake_up).with_traceback(wake_up.__traceback__) from None
+        raise (wait.error or wake_up).with_traceback(wake_up.__traceback__) from None
     finally:
         _current = outer
-    if wait.verdict:  # the wake-up was swallowed, so what came instead can't be trusted
-        raise wait.verdict
+    if wait.error:  # the wake-up was swallowed, so what came instead can't be trusted
+        raise wait.error
 
 
 def whereabouts() -> str:
-    """Of the main thread: its innermost line outside the libraries, and what it waits for."""
+    """Describe what the main thread waits for, and its innermost line outside the libraries."""
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     own = [one for one in frames if not one.filename.startswith((*LIBRARY_FOLDERS, "<", __file__))]
     frame = (own or frames)[-1]
@@ -73,7 +72,7 @@ def whereabouts() -> str:
 def watching(
     limit: float, stop: StopRequest | None, before_exit: Callable[[str], object]
 ) -> Iterator[None]:
-    """Inside, a wait ends with a TimeoutError after `limit` seconds, or soon after a `stop`."""
+    """Run the watchdog, which ends a wait after `limit` seconds, or soon after a `stop`."""
     global _limit
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield
@@ -92,7 +91,7 @@ def watching(
 
 
 def watch_for_workers() -> Callable[[int], None]:
-    """A DataLoader's `worker_init_fn`."""
+    """Return a `worker_init_fn` that starts the watchdog in a DataLoader's worker."""
     return partial(_watch_worker, _limit, os.getpid())
 
 
@@ -102,11 +101,11 @@ def _watch_worker(limit: float, parent: int, _number: int) -> None:
     signal.signal(WAKE_UP, _wake_up)
     arguments = (threading.Event(), None, lambda reason: None)
     threading.Thread(target=_watch, args=arguments, daemon=True).start()
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
-    """PyTorch's workers look for their parent only between two batches."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit once the parent has died. PyTorch's workers look only between two batches."""
     with suppress(ProcessLookupError):
         first = os.getppid()  # which is not the parent under a fork server
         while os.getppid() == first:
@@ -116,7 +115,7 @@ def _end_with(parent: int) -> None:
 
 
 def _wake_up(*_: object) -> None:
-    if _current and _current.verdict:
+    if _current and _current.error:
         raise _WakeUp
 
 
@@ -126,25 +125,25 @@ def _watch(
     while not ended.wait(POLL):
         if (wait := _current) is None:
             continue
-        if wait.verdict is None:
-            _judge(wait, stop)
-        elif time.monotonic() > wait.judged_at + GRACE:  # in code that Python can't interrupt
-            say(f"{wait.verdict}. It can't be interrupted, so this process ends.", sys.stderr)
-            before_exit(str(wait.verdict))
+        if wait.error is None:
+            _check_wait(wait, stop)
+        elif time.monotonic() > wait.failed_at + GRACE:  # in code that Python can't interrupt
+            say(f"{wait.error}. It can't be interrupted, so this process ends.", sys.stderr)
+            before_exit(str(wait.error))
             os._exit(1)
 
 
-def _judge(wait: _Wait, stop: StopRequest | None) -> None:
+def _check_wait(wait: _Wait, stop: StopRequest | None) -> None:
     seconds = time.monotonic() - wait.since
     if stop and seconds > GRACE:
-        wait.verdict = Interrupted(f"{stop.interruption()} while stuck in {whereabouts()}")
+        wait.error = Interrupted(f"{stop.interruption()} while stuck in {whereabouts()}")
     elif seconds > _limit + wait.allowance:
-        wait.verdict = TimeoutError(
+        wait.error = TimeoutError(
             f"Stuck in {whereabouts()} for {seconds:.0f} s, beyond distributed.timeout_minutes"
         )
     elif seconds > WARN_AFTER + wait.allowance and not wait.has_warned:
         wait.has_warned = True
         log.warning(f"Stuck in {whereabouts()} for {seconds:.0f} s so far.")
-    if wait.verdict:
-        wait.judged_at = time.monotonic()
+    if wait.error:
+        wait.failed_at = time.monotonic()
         signal.pthread_kill(threading.main_thread().ident or 0, WAKE_UP)

@@ -5,14 +5,14 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import UsageError, did_you_mean
 
-# They say how to call a `_target_`, and are no arguments of it.
+# These keys say how to call a `_target_`, and are no arguments of it.
 RESERVED_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 
 
@@ -30,8 +30,7 @@ def importable_from(*folders: Path) -> Iterator[None]:
 
 @contextmanager
 def working_in(directory: Path, then: Path | None = None) -> Iterator[None]:
-    """Where the run began, if that still exists: own code is imported there, and may name files
-    relative to it. With `then`, only the imports stay there."""
+    """Work in and import from `directory`, if it exists. With `then`, work there instead."""
     here = Path.cwd()
     if directory.is_dir():
         os.chdir(directory)
@@ -44,7 +43,7 @@ def working_in(directory: Path, then: Path | None = None) -> Iterator[None]:
 
 
 def locate(target: str, key: str) -> Any:
-    """The object with this dotted name. An error inside the user's module keeps its traceback."""
+    """Import the object with this dotted name. An error in its module keeps its traceback."""
     parts = target.split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise UsageError(f"{key}={target} must be module.Name, as nets.Mine for Mine in nets.py.")
@@ -80,10 +79,10 @@ def check_reserved_keys(node: Mapping[str, Any], key: str) -> None:
 
 
 def build_nested(value: Any, key: str, recursive: bool = True) -> Any:
-    """A value from the config, in which each mapping with a `_target_` has become its object.
+    """Replace each mapping that has a `_target_` by its object, anywhere in a config value.
 
-    This is `hydra.utils.instantiate(value, _convert_="all")`, which would wrap the user's
-    exceptions in its own, and which `truestep.fit` must not import.
+    The result is that of `hydra.utils.instantiate(value, _convert_="all")`. But that would wrap the
+    user's exceptions in its own, and wouldn't name the key of a wrong argument.
     """
     if isinstance(value, list):
         return [build_nested(item, f"{key}.{i}", recursive) for i, item in enumerate(value)]
@@ -102,41 +101,41 @@ def build_nested(value: Any, key: str, recursive: bool = True) -> Any:
     if value.get("_partial_"):
         missing_arguments(make, arguments, key, positional)  # which refuses unknown ones
         return partial(make, *positional, **arguments)
-    return make(*positional, **fitted_arguments(make, arguments, key, None, positional))
+    return make(*positional, **fitted_arguments(make, arguments, key, {}, positional))
 
 
-def positional_arguments(node: Mapping[str, Any], key: str, recursive: bool) -> list[Any]:
+def positional_arguments(node: Mapping[str, Any], key: str, recursive: bool = True) -> list[Any]:
     given = node.get("_args_", [])
-    return build_nested(given, f"{key}._args_") if recursive else given
+    return build_nested(given, f"{key}._args_") if node.get("_recursive_", recursive) else given
 
 
-def keyword_arguments(node: Mapping[str, Any], key: str, recursive: bool) -> dict[str, Any]:
+def keyword_arguments(node: Mapping[str, Any], key: str, recursive: bool = True) -> dict[str, Any]:
     given = {name: item for name, item in node.items() if name not in RESERVED_KEYS}
-    return build_nested(given, key) if recursive else given
+    return build_nested(given, key) if node.get("_recursive_", recursive) else given
 
 
 def fitted_arguments(
     make: Callable[..., Any],
     arguments: Mapping[str, Any],
     group: str,
-    offered: Mapping[str, Any] | None = None,
+    offered: Mapping[str, Any],
     positional: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """The `arguments`, and those `offered` that `make` names and that aren't given."""
+    """Return `arguments`, plus those `offered` that `make` names. Raise if one is missing."""
     named = _open_parameters(make, arguments, group, positional)
-    filled = {n: v for n, v in (offered or {}).items() if n in named and v is not None}
-    filled |= arguments
+    filled = {n: v for n, v in offered.items() if n in named and v is not None} | dict(arguments)
     if missing := missing_arguments(make, filled, group, positional):
         who, name = getattr(make, "__qualname__", group), missing[0]
-        if named[name].kind is inspect.Parameter.POSITIONAL_ONLY:
-            raise UsageError(f"{who} needs the argument {name}. Give it in +{group}._args_=[…]")
-        raise UsageError(f"{who} needs the argument {name}. Give it as +{group}.{name}=…")
+        is_positional = named[name].kind is inspect.Parameter.POSITIONAL_ONLY
+        how = f"in +{group}._args_=[…]" if is_positional else f"as +{group}.{name}=…"
+        raise UsageError(f"{who} needs the argument {name}. Give it {how}")
     return filled
 
 
 def missing_arguments(
     make: Callable[..., Any], arguments: Mapping[str, Any], group: str, positional: Sequence[Any]
 ) -> list[str]:
+    """Return the required arguments that aren't given. Raise for those that `make` lacks."""
     named = _open_parameters(make, arguments, group, positional)
     return [name for name, p in named.items() if name not in arguments and p.default is p.empty]
 
@@ -144,7 +143,7 @@ def missing_arguments(
 def _open_parameters(
     make: Callable[..., Any], arguments: Mapping[str, Any], group: str, positional: Sequence[Any]
 ) -> dict[str, inspect.Parameter]:
-    """Those that `positional` leaves. Arguments for which `make` has no room are refused."""
+    """Return the parameters that `positional` leaves open. Raise for an unknown argument."""
     if not callable(make):
         raise UsageError(f"{group}._target_ must name a class or a function, not {make!r}.")
     try:
@@ -168,10 +167,10 @@ def _open_parameters(
 
 
 def takes(make: Callable[..., Any], keyword: str) -> bool:
+    """Tell whether a callable accepts this keyword argument."""
     try:
-        inspect.signature(make).bind_partial(**{keyword: None})
+        with suppress(ValueError):  # some built-in classes have no signature
+            inspect.signature(make).bind_partial(**{keyword: None})
     except TypeError:
         return False
-    except ValueError:  # some built-in classes have no signature
-        return True
     return True

@@ -17,9 +17,11 @@ from truestep.errors import UsageError
 from truestep.storage import files
 from truestep.storage.code.meaning import meaning_of
 from truestep.storage.migrate import FORMAT_VERSION
-from truestep.storage.provenance import PACKAGE, OwnEdits, own_edits
+from truestep.storage.provenance import OwnEdits, own_edits
 from truestep.storage.run_folder import RunFolder, read_versioned
+from truestep.utils.environment import CONF
 
+MOST_BYTES = 5 * 2**20
 MANIFEST, OWN_DIFF = "code.json", "truestep.diff"
 CONFIGS = "conf"  # the folder in a copy that holds config files, from wherever they came
 BY_PATH = "by-path"  # and that for files which are loaded by their path, and not imported
@@ -32,19 +34,19 @@ class SourceFile(NamedTuple):
 
 @dataclass(frozen=True)
 class CodeCopy:
-    files: Mapping[str, SourceFile]  # a module stands where it would be imported from
+    files: Mapping[str, SourceFile]  # by name in the copy, which follows the import path
     own: OwnEdits = field(default_factory=own_edits)
-    left_out: tuple[str, ...] = ()  # for their size
+    left_out: tuple[str, ...] = ()  # the files that were too large
     folder: Path | None = None  # where it is kept
     unused: frozenset[str] = frozenset()  # in a trial's copy: files that only other trials need
 
     def extended(self, other: "CodeCopy") -> "CodeCopy":
-        """With those files of the other that it lacks."""
+        """Return this copy plus those files of the other that it lacks."""
         left_out = {*self.left_out, *other.left_out} - {*self.files, *other.files}
         return replace(self, files={**other.files, **self.files}, left_out=tuple(sorted(left_out)))
 
     def differing_files(self, other: "CodeCopy") -> list[str]:
-        """Those that both have, and that say something else."""
+        """Return the files that both copies have, and whose meaning differs."""
         shared = sorted(self.files.keys() & other.files.keys())
         return [name for name in shared if self._meaning(name) != other._meaning(name)]
 
@@ -52,7 +54,7 @@ class CodeCopy:
         return meaning_of(name, self.files[name].content)
 
     def write(self, folder: Path) -> None:
-        """The manifest comes last, so that a copy is whole if it has one."""
+        """Write the copy. The manifest comes last, so that a copy that has one is complete."""
         contents = {name: file.content for name, file in self.files.items()}
         if self.own.diff:
             contents[OWN_DIFF] = self.own.diff.encode()
@@ -68,7 +70,8 @@ class CodeCopy:
         own = {"commit": self.own.commit, "edited": self.own.meanings, "digest": self.own.digest}
         manifest = {"files": listed, "left_out": self.left_out, "truestep": own}
         text = files.strict_json({"format_version": FORMAT_VERSION, **manifest}, indent=2)
-        for name, content in (contents | {MANIFEST: f"{text}\n".encode()}).items():
+        contents[MANIFEST] = f"{text}\n".encode()
+        for name, content in contents.items():
             if not (folder / name).is_file() or (folder / name).read_bytes() != content:
                 with files.atomic_write(folder / name, durable=name == MANIFEST) as file:
                     file.write(content)
@@ -79,18 +82,18 @@ def module_name(name_in_copy: str) -> str:
 
 
 def copies_in(owner: Path) -> list[Path]:
-    """Of a run or a sweep, the oldest first. Those of a release before copies have none."""
+    """Return the folders of a run's or a sweep's copies, the oldest first."""
     found: list[Path] = []
-    while ((folder := _numbered(owner, len(found) + 1)) / MANIFEST).is_file():
+    while ((folder := _copy_folder(owner, len(found) + 1)) / MANIFEST).is_file():
         found.append(folder)
     return found
 
 
 def next_copy_in(owner: Path) -> Path:
-    return _numbered(owner, len(copies_in(owner)) + 1)
+    return _copy_folder(owner, len(copies_in(owner)) + 1)
 
 
-def _numbered(owner: Path, number: int) -> Path:
+def _copy_folder(owner: Path, number: int) -> Path:
     return owner / ("code" if number == 1 else f"code-{number}")
 
 
@@ -128,7 +131,7 @@ def latest_copy(owner: Path) -> CodeCopy | None:
 
 
 def copy_behind(run: Path, step: float) -> CodeCopy | None:
-    """The one that made the checkpoint of this step."""
+    """Read the copy of the code that made the checkpoint of this step, if there is one."""
     starts = RunFolder(run).record().get("starts", [])
     names = [start.get("code") for start in starts if start["step"] < step]
     found = [folder for folder in copies_in(run) if names and folder.name == names[-1]]
@@ -136,7 +139,7 @@ def copy_behind(run: Path, step: float) -> CodeCopy | None:
 
 
 def saved_code(folder: Path, step: float = math.inf) -> CodeCopy:
-    """For when it was asked for."""
+    """Read the copy that `code=saved` asks for. Raise if the run has none."""
     if (copy := copy_behind(folder, step)) is None:
         raise UsageError(
             f"{folder} has no copy of its code, so there is no saved code to run. "
@@ -146,7 +149,7 @@ def saved_code(folder: Path, step: float = math.inf) -> CodeCopy:
 
 
 def saved_options(owner: Path) -> Path | None:
-    """The folder with the config files of the latest copy."""
+    """Return the folder with the config files of the latest copy, if it has any."""
     folders = [copy / CONFIGS for copy in copies_in(owner)[-1:]]
     return next(filter(Path.is_dir, folders), None)
 
@@ -155,22 +158,20 @@ def manifests_in(owner: Path) -> list[dict[str, Any]]:
     return [files.read_json(folder / MANIFEST) for folder in copies_in(owner)]
 
 
-BUILT_IN = (PACKAGE / "conf", PACKAGE.parents[1] / "conf")
-
-
 def config_files(hydra: Mapping[str, Any]) -> CodeCopy:
-    """`hydra` is Hydra's own node, as plain values."""
+    """Collect the user's config files that Hydra composed, given its node as plain values."""
     runtime = hydra.get("runtime", {})
     sources = [one for one in runtime.get("config_sources") or () if one["schema"] == "file"]
     folders = [Path(source["path"]) for source in sources]
-    waiting = [f"{group.partition('@')[0]}/{name}" for group, name in _choices(runtime)]
+    choices = runtime.get("choices", {}).items()
+    waiting = [f"{group.partition('@')[0]}/{name}" for group, name in choices if name]
     waiting.append(str(hydra.get("job", {}).get("config_name")))
     found: dict[str, SourceFile] = {}
     while waiting:
         name = PurePosixPath(waiting.pop().removesuffix(".yaml") + ".yaml")
         folder = next((folder for folder in folders if (folder / name).is_file()), None)
         is_visible = not any(part.startswith(".") for part in name.parts)
-        if folder is None or folder in BUILT_IN or not is_visible or f"{CONFIGS}/{name}" in found:
+        if folder is None or folder == CONF or not is_visible or f"{CONFIGS}/{name}" in found:
             continue
         if (folder / name).stat().st_size <= MOST_BYTES:
             content = (folder / name).read_bytes()
@@ -179,22 +180,12 @@ def config_files(hydra: Mapping[str, Any]) -> CodeCopy:
     return CodeCopy(found)
 
 
-def _choices(runtime: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [(group, name) for group, name in runtime.get("choices", {}).items() if name]
-
-
 def _included_by(name: PurePosixPath, content: bytes) -> Iterator[str]:
-    """The entries of its defaults list that Hydra doesn't count among the choices."""
+    """Yield the entries of a file's defaults list that Hydra doesn't count among the choices."""
     with suppress(yaml.YAMLError, AttributeError):
         for entry in yaml.safe_load(content).get("defaults") or ():
-            lists = entry.items() if isinstance(entry, dict) else ()
-            paths = [f"{g.split()[-1].partition('@')[0]}/{o}" for g, v in lists for o in _all(v)]
-            for path in [entry.partition("@")[0]] if isinstance(entry, str) else paths:
-                yield str(name.parent / path).lstrip("/")
-
-
-def _all(options: Any) -> list[Any]:
-    return options if isinstance(options, list) else []
-
-
-MOST_BYTES = 5 * 2**20
+            paths = [entry.partition("@")[0]] if isinstance(entry, str) else []
+            for group, options in entry.items() if isinstance(entry, dict) else ():
+                if isinstance(options, list):
+                    paths += [f"{group.split()[-1].partition('@')[0]}/{one}" for one in options]
+            yield from (str(name.parent / path).lstrip("/") for path in paths)

@@ -50,7 +50,7 @@ class Module(NamedTuple):
 
 
 def dotted_names(value: Any) -> Iterator[str]:
-    """Text in a config that may name code: a `_target_`, a collate function, any argument."""
+    """Yield the text in a config that may name code: a `_target_`, or any argument."""
     if isinstance(value, str) and (DOTTED_NAME.fullmatch(value) or value.endswith(".py")):
         yield value
     elif isinstance(value, Mapping | list):
@@ -59,13 +59,13 @@ def dotted_names(value: Any) -> Iterator[str]:
 
 
 def collect(names: Iterable[str], imported: Iterable[str] = ()) -> CodeCopy:
-    """The modules on the way to these names, and all that they import, the nearest first.
+    """Copy the modules on the way to these names, and all they import, the nearest first.
 
-    `imported` names modules that are in `sys.modules`.
+    `imported` names further modules that are in `sys.modules`.
     """
     names = list(dict.fromkeys(names))
-    waiting = deque(module for name in names for module in modules_along(name))
-    waiting += filter(None, map(_imported, imported))
+    waiting = deque(module for name in names for module in _modules_along(name))
+    waiting += (module for name in imported for module in _loaded_module(name))
     sources: dict[str, SourceFile] = {}
     left_out: list[str] = []
     room = MOST_BYTES
@@ -77,65 +77,60 @@ def collect(names: Iterable[str], imported: Iterable[str] = ()) -> CodeCopy:
         if module.path.stat().st_size > room:
             left_out.append(name)
             continue
-        sources[name] = SourceFile(str(module.path), content := module.path.read_bytes())
+        content = module.path.read_bytes()
+        sources[name] = SourceFile(str(module.path), content)
         room -= len(content)
         waiting += _imported_by(module, content)
-        waiting += _loaded_by(module, content, names)
+        waiting += _loaded_by_path(module, content, names)
     return CodeCopy(sources, left_out=tuple(left_out))
 
 
-def modules_along(name: str, folders: Iterable[Path] = ()) -> Iterator[Module]:
-    """For `a.b.C`, the user's files of `a` and `a.b`. `folders` stand in for the import path."""
-    parts, folders = name.split("."), list(folders)
-    if not folders:
-        top, folders = _top_level(parts[0])
-        yield from top
-        parts, name = parts[1:], parts[0]
-    else:
-        name = ""
-    for part in parts:
-        name = f"{name}.{part}".lstrip(".")
-        files = [f for at in folders for f in (at / part / "__init__.py", at / f"{part}.py")]
-        found = next(filter(Path.is_file, files), None)
-        if found:
-            yield Module(name, found)
-        folders = [folder / part for folder in folders if (folder / part).is_dir()]
-
-
-def _top_level(name: str) -> tuple[list[Module], list[Path]]:
-    """Its file, if it has one, and the folders of its submodules."""
-    if name == "__main__":
-        return list(filter(None, [_imported(name)])), []
+def _modules_along(name: str) -> list[Module]:
+    """For `a.b.C`, return the user's modules `a` and `a.b`, as the import path has them."""
+    top, _, rest = name.partition(".")
+    if top == "__main__":
+        return _loaded_module(top)
     try:
-        spec = None if name in OURS else find_spec(name)
+        spec = None if top in OURS else find_spec(top)
     except (ImportError, ValueError):
         spec = None
     if spec is None:
-        return [], []
-    file = Path(spec.origin).absolute() if spec.origin and spec.origin.endswith(".py") else None
+        return []
+    file = Path(spec.origin or "").absolute()
+    found = [Module(top, file)] if file.suffix == ".py" and _is_users(file) else []
     folders = [Path(folder).absolute() for folder in spec.submodule_search_locations or ()]
-    own = [Module(name, file)] if file and _is_users(file) else []
-    return own, list(filter(_is_users, folders))
+    return found + _modules_in(list(filter(_is_users, folders)), rest, top)
 
 
-def _imported(name: str) -> Module | None:
+def _modules_in(folders: list[Path], name: str, package: str = "") -> list[Module]:
+    """For `a.b.C`, return the modules `a` and `a.b` that lie in these folders of a package."""
+    found = []
+    for part in name.split(".") if name else ():
+        package = f"{package}.{part}".lstrip(".")
+        files = [f for at in folders for f in (at / part / "__init__.py", at / f"{part}.py")]
+        found += [Module(package, file) for file in files if file.is_file()][:1]
+        folders = [folder / part for folder in folders if (folder / part).is_dir()]
+    return found
+
+
+def _loaded_module(name: str) -> list[Module]:
+    """Return the module of this name in `sys.modules`, if it is the user's."""
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] in OURS:
-        return None
-    return _module_in(name, file)
+        return []
+    return [Module(name, Path(file).absolute())] if _can_be_copied(name, file) else []
 
 
 @cache  # each trial of a sweep asks about every module
-def _module_in(name: str, file: str) -> Module | None:
+def _can_be_copied(name: str, file: str) -> bool:
+    path = Path(file)
     is_named = all(part.isidentifier() for part in name.split("."))
-    is_visible = Path(file).is_absolute() or name == "__main__"
-    is_visible &= not Path(file).name.startswith(".")
-    path = Path(file).absolute()
-    return Module(name, path) if is_named and is_visible and _is_users(path) else None
+    is_visible = (path.is_absolute() or name == "__main__") and not path.name.startswith(".")
+    return is_named and is_visible and _is_users(path.absolute())
 
 
 def is_users_module(name: str | None) -> bool:
-    return name == "__main__" or _imported(name or "") is not None
+    return name == "__main__" or bool(_loaded_module(name or ""))
 
 
 def _is_users(path: Path) -> bool:
@@ -145,16 +140,16 @@ def _is_users(path: Path) -> bool:
 
 
 def checkout_of(run: Path, began: Path, config: Mapping[str, Any]) -> Path:
-    """Where a run's current code is: where it began, unless it was copied here with that code."""
+    """Return where a run's current code is: where it began, or here if both were copied here."""
     here, run = Path.cwd(), run.resolve()
     if run.is_relative_to(began) or not run.is_relative_to(here):
         return began
-    own = [name for name in dotted_names(config) if any(modules_along(name, [began]))]
-    return here if own and all(any(modules_along(name, [here])) for name in own) else began
+    own = [name for name in dotted_names(config) if _modules_in([began], name)]
+    return here if own and all(_modules_in([here], name) for name in own) else began
 
 
-def _loaded_by(module: Module, content: bytes, in_config: list[str]) -> Iterator[Module]:
-    """The files that a module which loads by path may mean, by its own words and the config's."""
+def _loaded_by_path(module: Module, content: bytes, in_config: list[str]) -> Iterator[Module]:
+    """Yield the files that a module may load by path, going by its strings and the config's."""
     _, words = _scan(content, module.package)
     if LOADING_BY_PATH not in words:
         return
@@ -174,19 +169,19 @@ def _loaded_by(module: Module, content: bytes, in_config: list[str]) -> Iterator
 
 
 def _imported_by(module: Module, content: bytes) -> Iterator[Module]:
-    names, words = _scan(content, package := module.package)
-    folder = module.path.parent
+    package, folder = module.package, module.path.parent
+    names, words = _scan(content, package)
     for name in names:
-        found = list(modules_along(name))
+        found = _modules_along(name)
         if not found and "sys.path" in words and not _is_importable(name):
-            found = _near(folder, name)
+            found = _modules_beside(folder, name)
         yield from found
     if COMPUTED_IMPORT in words:  # any of its neighbours may be meant
         for path in sorted([*folder.glob("*.py"), *folder.glob("*/*.py")]):
             parts = [package, *path.relative_to(folder).with_suffix("").parts]
             is_near = len(parts) == 2 or (path.parent / "__init__.py").exists() or parts[1] in words
             if is_near and all(part.isidentifier() for part in parts[1:]):
-                yield from modules_along(".".join(filter(None, parts)).removesuffix(".__init__"))
+                yield from _modules_along(".".join(filter(None, parts)).removesuffix(".__init__"))
 
 
 def _is_importable(name: str) -> bool:
@@ -195,41 +190,43 @@ def _is_importable(name: str) -> bool:
     return True
 
 
-def _near(folder: Path, name: str) -> list[Module]:
-    """For a file that adds to `sys.path`: the one module of this name in a folder beside it."""
+def _modules_beside(folder: Path, name: str) -> list[Module]:
+    """Look for a module in the folders around a file that adds to `sys.path`. It must be unique."""
     places = [folder.parent]
     with suppress(OSError):
         places += [path for around in (folder, folder.parent) for path in around.iterdir()]
-    visible = [place for place in places if not place.name.startswith(".") and place.is_dir()]
-    found: list[list[Module]] = []
-    for place in visible:
+    found = []
+    for place in places:
         with suppress(OSError):  # someone else's folder
-            found += filter(None, [list(modules_along(name, [place]))])
+            if not place.name.startswith(".") and (modules := _modules_in([place], name)):
+                found.append(modules)
     return found[0] if len(found) == 1 else []
 
 
 @lru_cache(maxsize=1024)
 def _scan(content: bytes, package: str) -> tuple[list[str], set[str]]:
-    """The names that it imports, in functions too, and words that hint at further ones."""
+    """Return the names that a file imports anywhere, and the words that hint at further ones."""
     try:
         tree = parsed(content)
     except (SyntaxError, ValueError, RecursionError):  # importing it will say so
         return [], set()
     names, words = [], set()
     for node in ast.walk(tree):
+        function = node.func if isinstance(node, ast.Call) else None
+        called = getattr(function, "attr", None) or getattr(function, "id", None)
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):  # beyond the top of its package
                 base = resolve_name("." * node.level + (node.module or ""), package)
                 names += [f"{base}.{alias.name}" for alias in node.names]
-        elif isinstance(node, ast.Call) and _called(node) in IMPORTS_BY_NAME:
+        elif isinstance(node, ast.Call) and called in IMPORTS_BY_NAME:
             first = node.args[0] if node.args else None
             if isinstance(first, ast.Constant) and not str(first.value).startswith("."):
                 names.append(str(first.value))
             else:
                 words.add(COMPUTED_IMPORT)
-        elif isinstance(node, ast.Call) and _called(node) in LOADS_BY_PATH:
+        elif called in LOADS_BY_PATH:
             words.add(LOADING_BY_PATH)
         elif isinstance(node, ast.Attribute):
             words.add(f"{getattr(node.value, 'id', '')}.{node.attr}")
@@ -238,25 +235,27 @@ def _scan(content: bytes, package: str) -> tuple[list[str], set[str]]:
     return list(dict.fromkeys(names)), words
 
 
-def _called(call: ast.Call) -> str | None:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-
-
 def changed_modules(saved: CodeCopy) -> list[str]:
-    """Each as it would be imported now, since the checkout may have moved."""
+    """Return the modules of a copy that would mean something else if they were imported now."""
     changed = []
     for name, file in sorted(saved.files.items()):
         if not name.endswith(".py"):
             continue
-        if (now := _module_now(name, file)) is None:
+        # The checkout may have moved, so a file's old place comes last.
+        dotted = module_name(name)
+        paths = [module.path for module in _modules_along(dotted) if module.name == dotted]
+        if name.startswith(f"{BY_PATH}/"):
+            paths = [Path(name).relative_to(BY_PATH)]
+        now = next(filter(Path.is_file, [*paths, Path(file.origin)]), None)
+        if now is None:
             changed.append(f"{name} (gone)")
-        elif now != file.content and meaning_of(name, now) != meaning_of(name, file.content):
+        elif meaning_of(name, now.read_bytes()) != meaning_of(name, file.content):
             changed.append(name)
     return changed
 
 
 def refuse_changed_paths(copy: CodeCopy) -> None:
-    """For a copy that is to be run. Only an import can be led to it."""
+    """Raise if a file that is loaded by its path has changed: only imports can use the copy."""
     own = {n: f for n, f in copy.files.items() if n.startswith(BY_PATH) and n not in copy.unused}
     if changed := changed_modules(replace(copy, files=own)):
         names = listed([name.removeprefix(f"{BY_PATH}/") for name in changed])
@@ -267,23 +266,14 @@ def refuse_changed_paths(copy: CodeCopy) -> None:
 
 
 def changed_configs(saved: CodeCopy, current: CodeCopy) -> list[str]:
-    """Of those that are used again."""
+    """Return the config files that are used again, and have changed."""
     return [name for name in saved.differing_files(current) if not name.endswith(".py")]
 
 
 def changed_in_truestep(saved: CodeCopy) -> list[str]:
-    """Its user's edits. A newer truestep is no change, and nor is an edit that was committed."""
+    """Return truestep's modules whose edits have changed. An upgrade or a commit is no change."""
     then = saved.own.meanings
     names = sorted({*then, *own_edits().meanings})
     differing = [name for name in names if then.get(name) != meaning_of(name, own_file(name))]
     # A new option changes no run that doesn't choose it, and one that does has another config.
     return [name for name in differing if name.endswith(".py")]
-
-
-def _module_now(name: str, file: SourceFile) -> bytes | None:
-    dotted = module_name(name)
-    found = [module.path for module in modules_along(dotted) if module.name == dotted]
-    if name.startswith(f"{BY_PATH}/"):
-        found = [Path(name).relative_to(BY_PATH)]
-    paths = [path for path in [*found, Path(file.origin)] if path.is_file()]
-    return paths[0].read_bytes() if paths else None

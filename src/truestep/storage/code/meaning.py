@@ -1,4 +1,4 @@
-"""What a source file says, without its comments and its layout."""
+"""Digests of what a source file says, which ignore its comments, docstrings and layout."""
 
 import ast
 import hashlib
@@ -10,28 +10,33 @@ from typing import Any
 
 import yaml
 
-from truestep.utils.keys import with_exponent_read
+from truestep.utils.keys import map_leaves, with_exponent_read
 
 HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
+def digest(content: bytes | str) -> str:
+    raw = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    return hashlib.sha256(raw).hexdigest()[:12]
+
+
 def parsed(content: bytes | str) -> ast.Module:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # importing it shows those
+        warnings.simplefilter("ignore")  # importing the file will show them
         return ast.parse(content)
 
 
 @lru_cache(maxsize=4096)
 def meaning_of(name: str, content: bytes | str, *, with_seeds: bool = True) -> str:
-    """A digest. A file that can't be parsed counts by its bytes."""
+    """Return the digest of a Python or YAML file. One that can't be parsed counts by its bytes."""
     try:
-        text = _python(content, with_seeds) if name.endswith(".py") else _config(content)
+        text = _bare_code(content, with_seeds) if name.endswith(".py") else _bare_yaml(content)
     except (SyntaxError, ValueError, RecursionError, yaml.YAMLError):
         text = repr(content)
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+    return digest(text)
 
 
-def _python(content: bytes | str, with_seeds: bool) -> str:
+def _bare_code(content: bytes | str, with_seeds: bool) -> str:
     tree = parsed(content)
     for node in ast.walk(tree):
         if isinstance(node, HAS_DOCSTRING) and ast.get_docstring(node) is not None:
@@ -44,7 +49,7 @@ def _python(content: bytes | str, with_seeds: bool) -> str:
 
 
 def _seeds_in(node: ast.AST) -> list[ast.expr]:
-    """As in `SEED = 1`, `for seed in (1, 2)`, `seed=1`, `{"seed": 1}` and `manual_seed(1)`."""
+    """Return the values in `SEED = 1`, `for seed in …`, `seed=1`, `manual_seed(1)` and the like."""
     pairs: Iterable[tuple[Any, ast.expr]] = ()
     match node:
         case ast.Assign(targets=[name], value=value) | ast.For(target=name, iter=value):
@@ -53,23 +58,17 @@ def _seeds_in(node: ast.AST) -> list[ast.expr]:
             pairs = [(name, value) for value in values] + [(k.arg, k.value) for k in keywords]
         case ast.Dict(keys=names, values=values):
             pairs = zip(names, values, strict=True)
-    spelled = [(ast.unparse(n) if isinstance(n, ast.AST) else str(n), v) for n, v in pairs]
-    return [value for name, value in spelled if re.search(r"(?i)(\b|_)seeds?'?$", name)]
+    named = [(ast.unparse(n) if isinstance(n, ast.AST) else str(n), v) for n, v in pairs]
+    return [value for name, value in named if re.search(r"(?i)(\b|_)seeds?'?$", name)]
 
 
-def _config(content: bytes | str) -> str:
-    """Hydra's own node says which trials a sweep has, and not what one of them does."""
+def _bare_yaml(content: bytes | str) -> str:
     values = yaml.safe_load(content)
     if isinstance(values, dict):
-        values.pop("hydra", None)
-    return yaml.safe_dump(_by_value(values), sort_keys=True)
+        values.pop("hydra", None)  # it says which trials a sweep has, not what one of them does
+    return yaml.safe_dump(map_leaves(_normalised_number, values), sort_keys=True)
 
 
-def _by_value(value: Any) -> Any:
-    """1e-3 is 0.001, and 1.0 is 1."""
-    if isinstance(value, dict):
-        return {key: _by_value(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_by_value(item) for item in value]
-    value = with_exponent_read(value)
+def _normalised_number(value: Any) -> Any:
+    value = with_exponent_read(value)  # 1e-3 is 0.001, and 1.0 is 1
     return int(value) if isinstance(value, float) and value.is_integer() else value
