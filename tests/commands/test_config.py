@@ -1,15 +1,17 @@
 import subprocess
 import sys
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
 import yaml
 
 from support import ROOT, TINY, own
+from support.hydra_cache import cached_hydra  # noqa: F401
 from truestep.config.compose import composing
-from truestep.config.mistakes import CONF
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
+from truestep.utils.environment import CONF
 from truestep.utils.keys import quoted
 
 
@@ -57,13 +59,15 @@ from truestep.utils.keys import quoted
         ("model._target_=support.parts.plain +model.widht=3", "Did you mean width?"),
         ("model._target_=support.parts.plain model.width=3", "write +model.width"),
         ("optimizer.lr=0.1,0.2", "add --multirun"),
+        ("seed=range(2)", "requires --multirun"),
+        ("+seed=1", "seed exists already"),
         ("hydra/launcher=parallel", "Add --multirun"),
         ("distributed=ddp", "torchrun --standalone"),
         ("data.drop_last=true trainer.batch_size=5000", "leaves no batch"),
         ("epochs", "An override is KEY=VALUE"),
     ],
 )
-def test_a_mistake_is_refused_with_its_mend(refused, overrides, words):
+def test_a_mistake_is_refused_with_its_fix(refused, overrides, words):
     message = refused(*overrides.split())
     assert words in message and len(message.splitlines()) <= 4
 
@@ -73,14 +77,16 @@ def test_a_default_warm_up_shrinks(train):
 
 
 def test_the_yaml_and_the_schema_agree():
+    for group, options in GROUPS.items():
+        assert {file.stem for file in (CONF / group).glob("*.yaml")} == set(options)
     with composing() as composer:
         assert composer.plain(composer.compose([])) == parse_config({}).plain()
-        for group, options in GROUPS.items():
-            assert {file.stem for file in (CONF / group).glob("*.yaml")} == set(options)
-            for name in options:
-                written = composer.plain(composer.compose([f"{group}={name}"]))[group]
+        for names in zip_longest(*GROUPS.values()):  # one option of each group at a time
+            chosen = {group: name for group, name in zip(GROUPS, names, strict=True) if name}
+            written = composer.plain(composer.compose([f"{g}={n}" for g, n in chosen.items()]))
+            for group, name in chosen.items():
                 declared = option_class(group, name)(name=name).model_dump(by_alias=True)
-                assert {"name": "custom"} | written == declared
+                assert {"name": "custom"} | written[group] == declared
 
 
 @pytest.mark.parametrize("name", [file.stem for file in (CONF / "experiment").glob("*.yaml")])
@@ -113,6 +119,7 @@ def test_own_options_and_experiments(train):
     assert run.summary["step"] == 2 and run.weights["0.weight"].shape == (6, 2)
 
 
+@pytest.mark.slow
 def test_arguments_that_share_a_name_with_truesteps_keys_arrive(train, resume, at_step):
     Path("named_parts.py").write_text(
         "import torch\n"
@@ -152,6 +159,7 @@ def test_help_shows_the_groups_without_importing_torch():
     assert "hydra" in imported and not imported & {"torch", "wandb", "matplotlib"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

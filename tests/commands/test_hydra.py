@@ -15,6 +15,7 @@ import yaml
 from hydra.utils import instantiate
 
 from support import ROOT, Run, assert_same_run, environment, finish, start
+from support.hydra_cache import cached_hydra  # noqa: F401
 from support.hydra_users import echo
 from truestep.config.schema import parse_config
 from truestep.errors import UsageError
@@ -23,8 +24,8 @@ from truestep.utils.keys import flatten
 
 USERS = "support.hydra_users"
 SHORT = ("data.points=60", "trainer.max_steps=4", "trainer.checks=false")
-WITNESS = (*SHORT, "model=custom", f"model._target_={USERS}.witness")
-WHERE = "+model.where=${hydra:runtime.output_dir}/pictures"
+RECORDING = (*SHORT, "model=custom", f"model._target_={USERS}.recording_model")
+WHERE = "+model.where=${hydra:runtime.output_dir}/figures"
 TAG = "+model.tag=${now:%H-%M-%S.%f}"
 COLOUR = "+hydra.job.env_set.COLOUR=red"
 
@@ -56,7 +57,7 @@ def seen_in(folder):
 
 def assert_knows_its_folder(folder):
     seen = seen_in(folder)
-    assert (seen["folder"], seen["where"]) == (str(folder), f"{folder}/pictures")
+    assert (seen["folder"], seen["where"]) == (str(folder), f"{folder}/figures")
 
 
 def diary():
@@ -69,8 +70,9 @@ def read_diary():
     return lines
 
 
+@pytest.mark.slow
 def test_interpolations_resolve_for_each_trial_as_in_plain_hydra(sweep):
-    overrides = (*WITNESS, "seed=1,2", "optimizer=sgd,adam", "data.split_seed=${seed}", COLOUR)
+    overrides = (*RECORDING, "seed=1,2", "optimizer=sgd,adam", "data.split_seed=${seed}", COLOUR)
     overrides += ("+model.tag=${hydra:runtime.choices.optimizer}_${oc.env:COLOUR}", diary())
     overrides += ("+model.where=${optimizer.lr}", "scheduler.warmup_steps=${hydra:job.num}")
     expected, events = plain_hydra(*overrides), read_diary()
@@ -81,6 +83,7 @@ def test_interpolations_resolve_for_each_trial_as_in_plain_hydra(sweep):
     assert sweep(*overrides).count("finished earlier") == 4
 
 
+@pytest.mark.slow
 def test_a_key_that_follows_the_seed_is_averaged_and_the_best_can_be_run_again(sweep, train):
     output = sweep(*SHORT, "seed=1,2", "data.split_seed=${seed}", "data.noise=${hydra:job.num}")
     assert "data.split_seed" not in Path("sweep/sweep.csv").read_text()
@@ -88,8 +91,9 @@ def test_a_key_that_follows_the_seed_is_averaged_and_the_best_can_be_run_again(s
     assert_same_run(train(*command[2:]), Run(trials()[0]))
 
 
+@pytest.mark.slow
 def test_a_sweep_that_names_its_folder_and_the_time_is_found_again(sweep, at_step):
-    overrides = (*WITNESS, WHERE, TAG)
+    overrides = (*RECORDING, WHERE, TAG)
     at_step(2)
     sweep(*overrides, "seed=1,2", expect=75)
     Path("sweep").rename("moved")
@@ -101,10 +105,11 @@ def test_a_sweep_that_names_its_folder_and_the_time_is_found_again(sweep, at_ste
     assert len(json.loads((trials("moved")[0] / "run.json").read_text())["starts"]) == 2
 
 
+@pytest.mark.slow
 def test_the_parallel_launcher_runs_each_trial_as_a_hydra_job(sweep):
     launcher = ("hydra/launcher=parallel", "hydra.launcher.workers=1")
     settings = (COLOUR, diary(), "hydra.job.chdir=true", "hydra/job_logging=default")
-    sweep(*WITNESS, WHERE, *launcher, *settings, "+model.fail=false,true", expect=1)
+    sweep(*RECORDING, WHERE, *launcher, *settings, "+model.fail=false,true", expect=1)
     assert read_diary()[1:-1] == [
         "job start 0",
         "job end COMPLETED",
@@ -117,8 +122,9 @@ def test_the_parallel_launcher_runs_each_trial_as_a_hydra_job(sweep):
         assert (folder / "truestep.log").read_text().count("a line of mine") == 1
 
 
+@pytest.mark.slow
 def test_trials_can_be_named_as_in_plain_hydra(sweep):
-    numbered = (*WITNESS, WHERE, "hydra.sweep.subdir=runs/${hydra.job.num}")
+    numbered = (*RECORDING, WHERE, "hydra.sweep.subdir=runs/${hydra.job.num}")
     sweep(*numbered, "seed=1,2", "hydra.output_subdir=.hydra")
     assert trials() == [Path("sweep/runs", name).absolute() for name in "01"]
     for folder in trials():
@@ -133,7 +139,7 @@ def test_a_run_keeps_its_hydra_settings_when_repeated_moved_and_resumed(
     train, resume, at_step, cli, monkeypatch
 ):
     monkeypatch.setenv("TOKEN", "a secret")
-    overrides = (*WITNESS, WHERE, TAG, COLOUR, diary(), "hydra.job.chdir=true")
+    overrides = (*RECORDING, WHERE, TAG, COLOUR, diary(), "hydra.job.chdir=true")
     overrides += ("hydra.job.env_copy=[TOKEN]",)
     at_step(1)
     run = train(*overrides, expect=75)
@@ -150,37 +156,39 @@ def test_a_run_keeps_its_hydra_settings_when_repeated_moved_and_resumed(
     assert seen_in(moved.path)["colour"] == "blue" and "COLOUR" not in os.environ
     assert read_diary() == ["run start", "job start 0", "job end COMPLETED", "run end"] * 4
     assert "a secret" not in (moved.path / "run.json").read_text()
-    assert_same_run(moved, train(*WITNESS))
+    assert_same_run(moved, train(*RECORDING))
     (moved.path / "seen.json").unlink()
     cli("evaluate", moved.path)
     assert seen_in(moved.path)["folder"] == str(moved.path)
 
 
 def test_the_doctor_gives_own_code_the_runs_folder(cli):
-    cli("doctor", *WITNESS, WHERE, COLOUR, "hydra.run.dir=checked", "hydra.job.chdir=true")
+    cli("doctor", *RECORDING, WHERE, COLOUR, "hydra.run.dir=checked", "hydra.job.chdir=true")
     folder = Path("checked").absolute()
     assert_knows_its_folder(folder)
     assert (seen_in(folder)["cwd"], seen_in(folder)["colour"]) == (str(folder), "red")
 
 
 def test_callbacks_see_a_failure(train):
-    run = train(*WITNESS, "+model.fail=true", diary(), expect=1)
+    run = train(*RECORDING, "+model.fail=true", diary(), expect=1)
     assert 'raise ValueError("planted failure")' in run.output
     assert read_diary() == ["run start", "job start 0", "job end FAILED", "run end"]
 
 
+@pytest.mark.slow
 def test_logging_settings_apply_to_own_code(train):
-    assert "a line of mine" not in train(*WITNESS).output
-    assert "a line of mine" in train(*WITNESS, "hydra.verbose=mine").output
-    silenced = train(*WITNESS, "hydra/job_logging=disabled")
+    assert "a line of mine" not in train(*RECORDING).output
+    assert "a line of mine" in train(*RECORDING, "hydra.verbose=mine").output
+    silenced = train(*RECORDING, "hydra/job_logging=disabled")
     assert (silenced.path / "rank0.log").read_text()
 
 
+@pytest.mark.slow
 def test_options_are_found_on_the_search_path_and_placed_by_package(train, resume):
     Path("my_configs/model").mkdir(parents=True)
     Path("my_configs/__init__.py").touch()
     Path("my_configs/model/mine.yaml").write_text(
-        f"defaults: [custom]\n_target_: {USERS}.witness\nwhere: here\n"
+        f"defaults: [custom]\n_target_: {USERS}.recording_model\nwhere: here\n"
     )
     overrides = ("hydra.searchpath=[pkg://my_configs]", "model=mine", "+optimizer@model.tag=sgd")
     run = train(*SHORT, *overrides, "~model.where")
@@ -190,6 +198,7 @@ def test_options_are_found_on_the_search_path_and_placed_by_package(train, resum
     assert "can't be applied" in resume(run, "+optimizer@model.other=sgd", expect=2).output
 
 
+@pytest.mark.slow
 def test_hydra_mode_makes_a_sweep(cli):
     cli("train", *SHORT, "report=false", "hydra.mode=MULTIRUN", "hydra.sweep.dir=sweep", "seed=0,1")
     assert len(trials()) == 2
@@ -300,6 +309,7 @@ def test_omegaconf_containers_are_refused():
         user_code.build_nested(ECHO | {"_convert_": "none", "a": [1]}, "part")
 
 
+@pytest.mark.slow
 def test_truestep_completes_a_partial_option(train):
     whole = (*SHORT, "model._target_=torch.nn.Linear", "optimizer._target_=torch.optim.RMSprop")
     partials = [f"+{group}._partial_=true" for group in ("model", "optimizer", "task")]
@@ -312,6 +322,7 @@ def test_truestep_completes_a_partial_option(train):
     assert ratio.tolist() == pytest.approx([2] * len(ratio), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["python train.py", "truestep train"])
 def test_bash_completes_a_line(program):
     """In an interactive bash on a terminal, with a real Tab."""

@@ -2,22 +2,22 @@ import pytest
 import torch
 
 from support import TINY, largest_difference
+from support.hydra_cache import cached_hydra  # noqa: F401
 
 STILL = (*TINY, "optimizer.lr=0", "seed=5")
 
 
-@pytest.mark.parametrize(
-    "source", ["run", "checkpoint", "", "module.", "_orig_mod.", "module._orig_mod."]
-)
-def test_weights_come_from_a_run_a_checkpoint_or_a_state_dict(train, source):
+@pytest.mark.slow
+def test_weights_come_from_a_run_a_checkpoint_or_a_state_dict(train):
     donor = train(*TINY)
     weights = donor.checkpoint("best")["model_state_dict"]
-    torch.save({source + key: value for key, value in weights.items()}, "plain.pt")
-    path = {"run": donor.path, "checkpoint": donor.path / "checkpoints/best.pt"}.get(
-        source, "plain.pt"
-    )
-    run = train(*STILL, f"init_from={path}")
-    assert largest_difference(run.weights, weights) == 0 and run.lines[0]["step"] == 6
+    sources = [donor.path, donor.path / "checkpoints/best.pt"]
+    for prefix in ("", "module.", "_orig_mod.", "module._orig_mod."):
+        sources.append(f"{prefix}plain.pt")
+        torch.save({prefix + key: value for key, value in weights.items()}, sources[-1])
+    for source in sources:
+        run = train(*STILL, "trainer.epochs=1", f"init_from={source}")
+        assert largest_difference(run.weights, weights) == 0 and run.lines[0]["step"] == 6, source
 
 
 def test_keys_that_do_not_fit_are_listed_and_need_consent(train, refused):

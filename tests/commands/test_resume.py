@@ -22,17 +22,42 @@ from support import (
     make_npz,
     own,
 )
+from support.hydra_cache import cached_hydra  # noqa: F401
 from truestep.data.loader import Loader
 from truestep.storage import checkpoint_files
 
 LIVELY = (*TINY, "model.dropout=0.2", "trainer.log_every=4", "trainer.eval_every=2")
 
 
+@pytest.fixture(scope="module")
+def trained():
+    """Runs that several tests need, by their step and overrides. No test may change them."""
+    return {}
+
+
 @pytest.fixture
-def stopped(train, at_step):
+def stopped(trained, train, at_step, tmp_path, tmp_path_factory):
+    """Return a fresh copy of a run that a signal has stopped."""
+
     def run(*overrides, step=8):
-        at_step(step)
-        return train(*LIVELY, *overrides, expect=75)
+        if (step, overrides) not in trained:
+            at_step(step)
+            folder = tmp_path_factory.mktemp("stopped") / "run"
+            trained[step, overrides] = train(*LIVELY, *overrides, folder=folder, expect=75)
+        return Run(shutil.copytree(trained[step, overrides].path, tmp_path / "stopped"))
+
+    return run
+
+
+@pytest.fixture
+def unbroken(trained, train, tmp_path_factory):
+    """Return the run that was never stopped, to compare with."""
+
+    def run(*overrides):
+        if (None, overrides) not in trained:
+            folder = tmp_path_factory.mktemp("unbroken") / "run"
+            trained[None, overrides] = train(*LIVELY, *overrides, folder=folder)
+        return trained[None, overrides]
 
     return run
 
@@ -48,8 +73,10 @@ def killed(train, at_step, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_any_config_stopped_anywhere_ends_on_the_same_bits(train, cli, at_step, tmp_path, seed):
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))]
+)
+def test_any_config_stopped_anywhere_ends_bit_identical(train, cli, at_step, tmp_path, seed):
     draw = random.Random(seed)
     scheduler = ["cosine", "onecycle", "plateau", "cyclic", "wsd", "constant"][seed % 6]
     overrides = [
@@ -92,31 +119,35 @@ def test_a_signal_saves_and_says_how_to_go_on(train, at_step, number):
     assert number.name in run.summary["reason"] and "train resume=run0" in run.output
 
 
-def test_a_stop_inside_an_evaluation_repeats_it(stopped, resume, train):
+@pytest.mark.slow
+def test_a_stop_inside_an_evaluation_repeats_it(stopped, resume, unbroken):
     run = stopped("trainer.eval_batch_size=4", step=8)
     assert run.lines[-1]["step"] == 6 and run.checkpoint()["step"] == 8
-    assert_same_run(resume(run), train(*LIVELY, "trainer.eval_batch_size=4"))
+    assert_same_run(resume(run), unbroken("trainer.eval_batch_size=4"))
 
 
-def test_a_stop_in_the_last_evaluation(stopped, resume, train):
+@pytest.mark.slow
+def test_a_stop_in_the_last_evaluation(stopped, resume, unbroken):
     run = stopped("trainer.eval_batch_size=4", step=18)
-    assert_same_run(resume(run), train(*LIVELY, "trainer.eval_batch_size=4"))
+    assert_same_run(resume(run), unbroken("trainer.eval_batch_size=4"))
 
 
-def test_max_minutes_stops_in_the_same_way(train, resume):
+def test_max_minutes_stops_in_the_same_way(train, unbroken, resume):
     run = train(*LIVELY, "trainer.max_minutes=1e-9", expect=75)
     assert "max_minutes" in run.summary["reason"]
     assert resume(run, expect=75).summary["step"] == 2
-    assert_same_run(resume(run, "trainer.max_minutes=null"), train(*LIVELY))
+    assert_same_run(resume(run, "trainer.max_minutes=null"), unbroken())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra", ["optimizer=adamw8bit model.width=80", "trainer.patience=3 optimizer.lr=0.3"]
 )
-def test_more_state(stopped, resume, train, extra):
-    assert_same_run(resume(stopped(*extra.split(), step=5)), train(*LIVELY, *extra.split()))
+def test_8_bit_moments_and_early_stopping_resume(stopped, resume, unbroken, extra):
+    assert_same_run(resume(stopped(*extra.split(), step=5)), unbroken(*extra.split()))
 
 
+@pytest.mark.slow
 def test_augmented_images_in_a_channels_last_model(train, resume, at_step):
     rng = np.random.default_rng(0)
     np.savez("images.npz", x=rng.integers(0, 256, (40, 8, 8, 3), dtype="u1"), y=np.arange(40) % 2)
@@ -137,6 +168,7 @@ def test_augmented_images_in_a_channels_last_model(train, resume, at_step):
     assert_same_run(resume(train(*overrides, expect=75)), train(*overrides))
 
 
+@pytest.mark.slow
 def test_resuming_replays_no_batch(stopped, resume, monkeypatch):
     run, taken, take = stopped(step=16), [], Loader.take
     monkeypatch.setattr(Loader, "take", lambda loader: taken.append(1) or take(loader))
@@ -144,6 +176,7 @@ def test_resuming_replays_no_batch(stopped, resume, monkeypatch):
     assert len(taken) == 2
 
 
+@pytest.mark.slow
 def test_a_save_at_50_and_a_kill_at_62(killed, resume, train, at_step):
     data, _ = make_npz("data.npz", train=90)  # on which every evaluation is a new best
     overrides = (*data, *TINY[1:], "trainer.max_steps=80", "trainer.log_every=1")
@@ -166,18 +199,20 @@ def test_a_save_at_50_and_a_kill_at_62(killed, resume, train, at_step):
     }
 
 
-def test_a_kill_before_the_first_checkpoint_starts_over(killed, resume, train):
+@pytest.mark.slow
+def test_a_kill_before_the_first_checkpoint_starts_over(killed, resume, unbroken):
     run = resume(killed(*LIVELY, step=9))
     assert "starts over" in run.output
-    assert_same_run(run, train(*LIVELY))
+    assert_same_run(run, unbroken())
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_rename_loses_nothing(train, monkeypatch, tmp_path):
     overrides = (*LIVELY, "trainer.max_steps=6", "checkpoint.every_steps=2")
     renames, replace = [], Path.replace
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", lambda *paths: renames.append(1) or replace(*paths))
-        unbroken = train(*overrides)
+        whole = train(*overrides)
     for fatal in range(len(renames)):
         count = iter(range(len(renames)))
         with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -187,10 +222,10 @@ def test_a_kill_at_any_rename_loses_nothing(train, monkeypatch, tmp_path):
                 lambda *paths, c=count, f=fatal: die() if next(c) == f else replace(*paths),
             )
             train(*overrides, folder=tmp_path / f"kill{fatal}")
-        assert_same_run(train(*overrides, folder=tmp_path / f"kill{fatal}"), unbroken)
+        assert_same_run(train(*overrides, folder=tmp_path / f"kill{fatal}"), whole)
 
 
-def test_a_full_disk_is_loud_and_spares_the_checkpoint_before(stopped, resume, train):
+def test_a_full_disk_is_loud_and_spares_the_checkpoint_before(stopped, resume, unbroken):
     run = stopped()
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
@@ -205,11 +240,11 @@ def test_a_full_disk_is_loud_and_spares_the_checkpoint_before(stopped, resume, t
     assert "Could not write" in output and "File too large" in output
     assert run.summary["status"] == "failed" and run.checkpoint()["step"] == 8
     assert not list(run.path.rglob("*.tmp"))
-    assert_same_run(resume(run), train(*LIVELY))
+    assert_same_run(resume(run), unbroken())
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, resume, train, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, resume, unbroken, damage):
     run = stopped("checkpoint.every_steps=5", step=14)
     last = run.path / "checkpoints/last.pt"
     content, weight = last.read_bytes(), run.weights["head.weight"].numpy().tobytes()
@@ -217,7 +252,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, resume, trai
     if damage == "gone":
         last.unlink()
     assert "Falling back to previous.pt, step 10" in resume(run).output
-    assert_same_run(run, train(*LIVELY))
+    assert_same_run(run, unbroken())
 
 
 def test_with_no_whole_checkpoint_nothing_is_touched(stopped, resume):
@@ -227,6 +262,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(stopped, resume):
     assert "No whole checkpoint" in resume(run, expect=2).output and contents(run.path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("extra", "status"), [((), 0), (("optimizer.lr=1e20",), 3)])
 def test_a_run_that_is_over_says_so_and_changes_nothing(train, resume, extra, status):
     run = train(*TINY, *extra, expect=status)
@@ -294,26 +330,30 @@ def test_a_finished_run_can_be_made_longer(train, resume):
     assert_same_run(run, train(*steady, "trainer.epochs=5"))
 
 
-def test_a_longer_cosine_run_follows_the_longer_schedule(stopped, resume, train):
+@pytest.mark.slow
+def test_a_longer_cosine_run_follows_the_longer_schedule(stopped, resume, unbroken):
     warm_up = "scheduler.warmup_steps=2"
     longer = resume(stopped(warm_up), "trainer.epochs=6")
-    assert longer.logged("lr")[2:] == train(*LIVELY, warm_up, "trainer.epochs=6").logged("lr")[2:]
+    assert longer.logged("lr")[2:] == unbroken(warm_up, "trainer.epochs=6").logged("lr")[2:]
 
 
+@pytest.mark.slow
 def test_a_diverged_run_goes_on_at_a_lower_rate(train, resume):
     run = train(*TINY, "optimizer.lr=1e20", expect=3)
     assert resume(run, "optimizer.lr=1e-3").summary["status"] == "finished"
 
 
-def test_a_new_layout_changes_only_rounding(stopped, resume, train):
+@pytest.mark.slow
+def test_a_new_layout_changes_only_rounding(stopped, resume, unbroken):
     plain = ("optimizer=sgd", "model.dropout=0")
     run = resume(
         stopped(*plain), "trainer.micro_batch_size=5", "logger=local", "trainer.log_every=1"
     )
     assert "Float rounding may differ" in run.output
-    assert largest_difference(run.weights, train(*LIVELY, *plain).weights) < 1e-6
+    assert largest_difference(run.weights, unbroken(*plain).weights) < 1e-6
 
 
+@pytest.mark.slow
 def test_data_may_move_but_not_change(train, resume, at_step, monkeypatch):
     data, _ = make_npz("data.npz")
     at_step(3)
@@ -326,6 +366,7 @@ def test_data_may_move_but_not_change(train, resume, at_step, monkeypatch):
     assert resume(run, "data.path=../moved.npz").summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_own_code_is_found_from_another_directory(train, cli, at_step, monkeypatch, tmp_path):
     Path("far_nets.py").write_text("from torch.nn import Linear as Mine")
     at_step(3)
@@ -342,10 +383,10 @@ def without(run, key):
     return run
 
 
-def test_a_part_that_an_older_checkpoint_lacks_starts_fresh(stopped, resume, train):
+def test_a_part_that_an_older_checkpoint_lacks_starts_fresh(stopped, resume, unbroken):
     run = resume(without(stopped(), "guard_state_dict"))
     assert "no guard_state_dict, so that starts fresh" in run.output
-    assert largest_difference(run.weights, train(*LIVELY).weights) == 0
+    assert largest_difference(run.weights, unbroken().weights) == 0
 
 
 def test_a_checkpoint_that_does_not_say_where_the_run_is_is_refused(stopped, resume):
@@ -354,6 +395,7 @@ def test_a_checkpoint_that_does_not_say_where_the_run_is_is_refused(stopped, res
     )
 
 
+@pytest.mark.slow
 def test_the_run_of_format_1_opens_and_resumes(cli, resume, train):
     run = Run(Path(shutil.copytree(ROOT / "tests/fixtures/format_1", "old")))
     earlier = run.lines
@@ -387,6 +429,7 @@ def test_loading_never_runs_code(refused):
         checkpoint_files.read_checkpoint(Path("trap.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "words"), [(0, "from 1 to 18"), (1, "from 7 to 18")])
 def test_a_hole_in_the_history_is_said(train, resume, kept, words):
     file = (run := train(*TINY)).path / "metrics.jsonl"

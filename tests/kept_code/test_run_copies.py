@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 import truestep
 from support import ROOT, TINY, Run, assert_same_run, contents, environment, largest_difference
 from support.checkout import FILES, MINE, edit, forget, write
+from support.hydra_cache import cached_hydra  # noqa: F401
 from support.tables import write_clean
 from truestep.storage.code import discovery
 from truestep.storage.code.meaning import meaning_of
@@ -38,6 +39,7 @@ def test_the_copy_has_what_was_used_and_nothing_else(train, monkeypatch):
     assert (packages["torch"], packages["yaml"]) == (torch.__version__, yaml.__version__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lines", "found"),
     [
@@ -55,7 +57,7 @@ def test_other_ways_to_import_are_followed(train, cli, lines, found):
     Path("unused.py").unlink()
     forget()
     sys.modules.pop("lib", None)
-    assert "same bits" in cli("rerun", run.path)
+    assert "is bit-identical" in cli("rerun", run.path)
 
 
 def test_past_the_size_limit_the_rest_is_named(train, monkeypatch):
@@ -80,6 +82,7 @@ def test_a_resume_names_the_change_and_code_saved_undoes_it(train, resume, at_st
     assert (other.path / "code-2/parts/constants.py").read_text() == "FACTOR = 0.25\n"
 
 
+@pytest.mark.slow
 def test_comments_and_layout_are_no_change(train, resume):
     run = train(*MINE)
     edit("nets.py", '"""A model."""', '"""Another\nwording."""\n# and a comment\n\n')
@@ -88,6 +91,7 @@ def test_comments_and_layout_are_no_change(train, resume):
     assert not (run.path / "code-2").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_cannot_ask_for_its_own_code(train, resume):
     run = train(*MINE, "code=saved")
     config = yaml.safe_load((run.path / "config.yaml").read_text())
@@ -97,6 +101,7 @@ def test_a_folder_cannot_ask_for_its_own_code(train, resume):
     assert resume(run, "trainer.epochs=3").summary["step"] == 18
 
 
+@pytest.mark.slow
 def test_the_other_commands_name_the_change_and_take_the_copy(train, cli):
     run = train(*MINE)
     Path("points.csv").write_text("x,y\n0.5,-1.2\n")
@@ -115,6 +120,7 @@ def test_the_other_commands_name_the_change_and_take_the_copy(train, cli):
     assert ([cli(*one, "--code=saved") for one in commands], Path("out.npy").read_bytes()) == before
 
 
+@pytest.mark.slow
 def test_weights_that_no_longer_fit_are_put_down_to_the_code(train, resume, cli):
     run = train(*MINE)
     edit("nets.py", "nn.Tanh(),", "nn.Tanh(), nn.Tanh(),")
@@ -123,24 +129,26 @@ def test_weights_that_no_longer_fit_are_put_down_to_the_code(train, resume, cli)
         assert "since this run: nets.py" in output and "saved runs" in output
 
 
+@pytest.mark.slow
 def test_a_run_without_a_copy_goes_on_but_has_no_saved_code(train, resume, cli):
     shutil.rmtree((run := train(*MINE)).path / "code")
     assert "has no copy" in resume(run, "code=saved", "trainer.epochs=3", expect=2).output
     output = cli("rerun", run.path)
-    assert "the current code is used" in output and "same bits" in output
+    assert "the current code is used" in output and "is bit-identical" in output
     assert not resume(run, "trainer.epochs=3").summary["warnings"]
 
 
-def test_rerun_says_whether_the_bits_are_the_same_and_why_not(train, cli):
+def test_rerun_says_whether_it_is_bit_identical_and_why_not(train, cli):
     run = train(*MINE)
     edit()
-    assert "ended on the same bits" in cli("rerun", run.path, "hydra.run.dir=again")
+    assert "is bit-identical" in cli("rerun", run.path, "hydra.run.dir=again")
     assert (Path("again/code/parts/constants.py")).read_text() == FILES["parts/constants.py"]
     assert "What differs: parts/constants.py." in cli("rerun", run.path, "--code=current")
     assert "from step 6 on. What differs: seed: 0 → 1." in cli("rerun", run.path, "seed=1")
     assert "holds a run" in cli("rerun", run.path, "hydra.run.dir=again", expect=2)
 
 
+@pytest.mark.slow
 def test_a_finished_run_whose_data_has_changed_is_refused(train, resume):
     table = write_clean(Path("birds.csv"))
     overrides = ("data=csv", f"data.path={table}", "data.target=species", *TINY[1:])
@@ -164,6 +172,7 @@ def chain(middle=None, width=4):
     return nn.Sequential(nn.LazyLinear(width), middle or nn.Dropout(0.1), nn.Linear(width, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -191,6 +200,7 @@ def test_fit_keeps_the_code_and_refuses_an_edited_model_its_old_result(monkeypat
         fit(__import__("nets").Net(2, 1))
 
 
+@pytest.mark.slow
 def test_an_edit_to_truestep_is_kept_as_a_patch_and_a_newer_truestep_is_no_change():
     def git(*words):
         identity = ("-c", "user.name=A", "-c", "user.email=a@example.org")
@@ -198,26 +208,25 @@ def test_an_edit_to_truestep_is_kept_as_a_patch_and_a_newer_truestep_is_no_chang
 
     def in_own(code):
         paths = environment(PYTHONPATH=str(Path("own/src").absolute()))
-        imports = "from pathlib import Path; from truestep.snapshot import code_copy, differences"
+        imports = "from pathlib import Path; from truestep.storage.code import code_copy, discovery"
         command = [sys.executable, "-B", "-c", f"{imports}; {code}"]
         return subprocess.check_output(command, env=paths, text=True).strip()
 
     def changed():
-        return in_own("print(differences.changed_in_truestep(code_copy.read_copy(Path('kept'))))")
+        return in_own("print(discovery.changed_in_truestep(code_copy.read_copy(Path('kept'))))")
 
     shutil.copytree(ROOT / "src", "own/src", ignore=shutil.ignore_patterns("__pycache__"))
     for words in (["init"], ["add", "."], ["commit", "-m", "First"]):
         git(*words)
     loop = "own/src/truestep/engine/loop.py"
-    edit(loop, "self.optimizer.step()", "self.optimizer.step(None)")
-    write({"own/src/truestep/extra.py": "A = 1\n"})
-    edited = Path(loop).read_text()
+    edited = Path(loop).read_text() + "B = 2\n"
+    write({loop: edited, "own/src/truestep/extra.py": "A = 1\n"})
     in_own("code_copy.CodeCopy({}).write(Path('kept'))")
     git("stash", "--include-untracked")
     assert changed() == "['src/truestep/engine/loop.py', 'src/truestep/extra.py']"
     git("apply", str(Path("kept/truestep.diff").absolute()))
     assert Path(loop).read_text() == edited
-    edit("own/src/truestep/engine/averaging.py", "step > 1", "step > 2")
+    write({"own/src/truestep/engine/averaging.py": "C = 3\n"})
     for words in (["add", "."], ["commit", "-m", "Newer"]):
         git(*words)
     assert changed() == "[]"
@@ -230,19 +239,21 @@ spec.loader.exec_module(importlib.util.module_from_spec(spec))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["'bent.py'", "f'{spec_name}.py'"])
 def test_a_file_that_is_loaded_by_its_path_is_kept_and_compared(train, cli, name):
     lines = "spec_name = 'bent'" + LOADS_BY_PATH.format(name)
     write({"nets.py": FILES["nets.py"] + lines, "plugins/bent.py": "A = 1"})
     run = train(*MINE)
     assert "by-path/plugins/bent.py" in copied(run) and "by-path/unused.py" not in copied(run)
-    assert "same bits" in cli("rerun", run.path)
+    assert "is bit-identical" in cli("rerun", run.path)
     edit("plugins/bent.py", "1", "2")
     assert "plugins/bent.py" in cli("evaluate", run.path)
     for command in (("rerun", run.path), ("evaluate", run.path, "--code=saved")):
         assert "plugins/bent.py has changed, and is loaded by its path" in cli(*command, expect=2)
 
 
+@pytest.mark.slow
 def test_a_module_that_is_edited_before_its_late_import_runs_as_it_was_copied(train):
     whole = train(*MINE)
     write({"nets.py": FILES["nets.py"] + "Path('parts/constants.py').write_text('FACTOR = 0.0')"})
@@ -251,6 +262,7 @@ def test_a_module_that_is_edited_before_its_late_import_runs_as_it_was_copied(tr
     assert (run.path / "code/parts/constants.py").read_text() == FILES["parts/constants.py"]
 
 
+@pytest.mark.slow
 def test_a_copied_checkout_uses_its_own_code(train, cli, monkeypatch, tmp_path_factory):
     train(*MINE, folder=Path("first"))
     forget()
@@ -261,6 +273,7 @@ def test_a_copied_checkout_uses_its_own_code(train, cli, monkeypatch, tmp_path_f
     assert "parts/constants.py" in cli("train", "resume=first", "trainer.epochs=3")
 
 
+@pytest.mark.slow
 def test_saved_code_is_that_which_made_the_checkpoint(train, resume, cli):
     run = train(*MINE, "optimizer.lr=0.1")
     before = cli("evaluate", run.path, "--json")
@@ -270,6 +283,7 @@ def test_saved_code_is_that_which_made_the_checkpoint(train, resume, cli):
     assert "Warning" not in cli("evaluate", run.path, "--checkpoint=last", "--code=saved")
 
 
+@pytest.mark.slow
 def test_fit_names_other_first_weights_and_refuses_an_edited_helper(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path.cwd())
     helper = "\nSLOPE = 2\ndef scaled(x):\n    return SLOPE * x\n"

@@ -7,6 +7,7 @@ import pytest
 
 from support import TINY, Run, assert_same_run, contents
 from support.checkout import FILES, MINE, edit, forget, write
+from support.hydra_cache import cached_hydra  # noqa: F401
 from support.sweeps import rows
 from support.tables import write_clean
 
@@ -27,6 +28,7 @@ def test_trials_run_the_copy_although_the_checkout_changes_under_them(sweep, tra
     assert (trial(1).path / "code/parts/constants.py").read_text() == FILES["parts/constants.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [(), ("conf/experiment/sizes.yaml", "16", "8")], ids=["module", "config"]
 )
@@ -49,7 +51,8 @@ def test_a_sweep_is_not_extended_with_changed_code_until_code_says_which(sweep, 
     sweep(*MINE, "seed=4")
 
 
-def test_comments_and_a_mended_failure_need_no_word(sweep):
+@pytest.mark.slow
+def test_comments_and_a_fixed_failure_need_no_word(sweep):
     edit(new="1 / 0")
     sweep(*MINE, "seed=0,1", expect=1)
     edit(old="1 / 0", new="1.0")
@@ -60,6 +63,7 @@ def test_comments_and_a_mended_failure_need_no_word(sweep):
     assert [row["status"] for row in rows()] == ["finished"] * 3 and "code" not in rows()[0]
 
 
+@pytest.mark.slow
 def test_a_sweep_without_a_copy_can_be_extended(sweep):
     sweep(*MINE, "seed=0")
     for folder in list(Path("sweep").rglob("code")):
@@ -68,6 +72,7 @@ def test_a_sweep_without_a_copy_can_be_extended(sweep):
     assert "finished earlier" in sweep(*MINE, "seed=0,1")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_not_extended_on_changed_data(sweep):
     table = write_clean(Path("birds.csv"))
     data = ("data=csv", f"data.path={table}", "data.target=species", *TINY[1:])
@@ -78,6 +83,7 @@ def test_a_sweep_is_not_extended_on_changed_data(sweep):
     assert len(rows()) == 2
 
 
+@pytest.mark.slow
 def test_a_copy_reads_its_packages_data_and_leaves_out_its_neighbours(sweep):
     lines = "import importlib.resources; importlib.import_module('torch.nn')\n"
     lines += "importlib.resources.files('parts').joinpath('words.txt').read_text()\n"
@@ -86,6 +92,7 @@ def test_a_copy_reads_its_packages_data_and_leaves_out_its_neighbours(sweep):
     assert not Path("sweep/code/unused.py").exists()
 
 
+@pytest.mark.slow
 def test_every_trial_keeps_a_module_that_no_import_statement_names(sweep):
     write({"nets.py": FILES["nets.py"] + "exec('import unused')"})
     assert sweep(*MINE, "seed=0,1").count("lacks unused.py") == 1
@@ -94,6 +101,7 @@ def test_every_trial_keeps_a_module_that_no_import_statement_names(sweep):
     assert "unused.py" in sweep(*MINE, "seed=2", expect=2)
 
 
+@pytest.mark.slow
 def test_saved_code_needs_none_of_the_users_files(sweep):
     sweep(*MINE, "seed=0")
     for name in ("conf", "parts"):
@@ -103,6 +111,7 @@ def test_saved_code_needs_none_of_the_users_files(sweep):
     assert [row["status"] for row in rows()] == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_an_edit_splits_only_the_settings_that_use_the_file(sweep):
     both = ("model=mine,mlp", "experiment=short")
     sweep(*both, "seed=0")
@@ -112,6 +121,7 @@ def test_an_edit_splits_only_the_settings_that_use_the_file(sweep):
     assert versions == [("mine", "A"), ("mlp", "A"), ("mine", "B"), ("mlp", "A")]
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_in_a_moved_checkout(sweep, at_step, monkeypatch, tmp_path_factory):
     data = ("data=csv", f"data.path={write_clean(Path('b.csv'))}", "data.target=species", *TINY[1:])
     sweep(*data, "seed=0")
@@ -124,6 +134,7 @@ def test_a_sweep_goes_on_in_a_moved_checkout(sweep, at_step, monkeypatch, tmp_pa
     assert "data has changed" in sweep(*data, "seed=3", expect=2)
 
 
+@pytest.mark.slow
 def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli):
     output = sweep(*TINY, "data.split_seed=0,1", "optimizer.lr=1e-3,1e-2")
     assert "data.split_seed" not in output.partition("rank")[2].splitlines()[0]
@@ -134,6 +145,7 @@ def test_splits_are_averaged_as_seeds_are_and_test_metrics_are_shown(sweep, cli)
     assert page.count("<th>test/accuracy</th>") == 2 and 'alt="validation curves"' in page
 
 
+@pytest.mark.slow
 def test_report_does_not_take_unrelated_runs_for_a_grid(train, cli):
     for name in "ab":
         train(*TINY, folder=Path("all", name))

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from support import TINY, assert_same_run, largest_difference, parts
+from support.hydra_cache import cached_hydra  # noqa: F401
 from truestep.config.registry import option_class
-from truestep.models.binary import SignWithStraightThrough
 from truestep.models.initial_weights import initialise
+from truestep.models.mlp import SignWithStraightThrough
 from truestep.models.recompute import checkpoint_activations
 
 
@@ -48,6 +49,7 @@ def test_the_sign_lets_the_gradient_through_near_zero():
     assert y.tolist() == [-1, -1, 1, 1, 1] and x.grad.tolist() == [0, 2, 3, 4, 0]
 
 
+@pytest.mark.slow
 def test_the_binary_mlp_trains_and_resumes(train, resume, at_step):
     at_step(100)
     run = resume(train("model=binary_mlp", expect=75))
@@ -98,11 +100,12 @@ def test_checkpointing_gives_equal_gradients_and_keeps_less(make, inputs):
     )
 
 
-def test_checkpointing_changes_no_bit_of_a_run(train):
+def test_checkpointing_leaves_a_run_bit_identical(train):
     common = (*TINY, "model.dropout=0.2", "model.norm=batch")
     assert_same_run(train(*common), train(*common, "trainer.activation_checkpointing=true"))
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_loads_plain_and_exports(train, resume, at_step, cli):
     common = (
         "data.points=120",

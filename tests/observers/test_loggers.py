@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,25 +12,31 @@ import pytest
 import torch
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.util import get_core_path
 
 from support import TINY, Killed, assert_same_run, finish, own, start, steps
-from truestep.observers.wandb import is_logged_in
+from support.hydra_cache import cached_hydra  # noqa: F401
+from truestep.observers.loggers import is_logged_in
 
 
 @pytest.fixture(autouse=True)
 def _wandb_keeps_to_itself(monkeypatch, tmp_path):
+    """Give wandb a home of its own, and as its server a socket that is bound but not listening."""
     monkeypatch.setenv("HOME", str(tmp_path))
-    yield
-    wandb.teardown()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        yield
+        wandb.teardown()
 
 
 def read_back(folder):
-    """Per start of the run: its labels, config, history, summary and exit code."""
+    """Return, for each start of a run, its labels, config, history, summary and exit code."""
     starts = []
     for file in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
-        text = subprocess.check_output(
-            [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file], text=True
-        )
+        # What `wandb leet inspect` runs, without the seconds that importing wandb takes.
+        inspect = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+        text = subprocess.check_output([*inspect, "--run-file", file, file.parents[1]], text=True)
         records = [json.loads(line) for line in text.splitlines()]
         found = {
             kind: [r[kind] for r in records if kind in r]
@@ -51,6 +56,7 @@ def read_back(folder):
     return starts
 
 
+@pytest.mark.slow
 def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_step, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "from-the-shell")
     at_step(8)
@@ -59,14 +65,15 @@ def test_wandb_gets_everything_and_a_resume_continues_the_run(train, resume, at_
     assert first["run_id"] == second["run_id"] and first["config"]["optimizer"]["lr"] == 0.003
     assert (first["exit"], second["exit"], first["project"]) == (75, 0, "from-the-shell")
     assert (first["is_preempted"], second["is_preempted"]) == (True, False)
-    *history, pictures = first["history"] + second["history"]
+    *history, figures = first["history"] + second["history"]
     assert [
         {key: line[key] for key in ours} for line, ours in zip(history, run.lines, strict=True)
     ] == run.lines
-    assert any(key.startswith("report/decision_regions") for key in pictures)
+    assert any(key.startswith("report/decision_regions") for key in figures)
     assert second["summary"].items() >= ({"status": "finished"} | run.summary["test"]).items()
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_group_and_bad_runs_are_marked(cli):
     model = own("model", "Eventful")
     swept = ("+model.event=none,raise,poison", "+model.at=1", "trainer.max_steps=4", "report=false")
@@ -84,11 +91,12 @@ def test_a_sweep_is_one_group_and_bad_runs_are_marked(cli):
     }
 
 
+@pytest.mark.slow
 def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     overrides = (*TINY, "logger=wandb", "report=false", "device=cpu", "hydra.run.dir=run")
-    result = finish(start(*overrides, ranks=2, WANDB_BASE_URL="http://127.0.0.1:9"))
+    result = finish(start(*overrides, ranks=2))
     assert result.status == 0 and "not logged in" in result.output and "wandb sync" in result.output
     assert len(read_back("run")) == 1
 
@@ -101,13 +109,11 @@ def test_a_netrc_that_others_can_read_is_a_login(monkeypatch):
     assert is_logged_in("http://127.0.0.1:9") and not is_logged_in("http://127.0.0.1:8")
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_answer_means_offline(train, monkeypatch):
-    with socket.socket() as deaf:  # bound and not listening
-        deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setattr("truestep.observers.wandb.SECONDS_TO_CONNECT", 2)
-        run = train(*TINY, "logger=wandb", "logger.mode=online")
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr("truestep.observers.loggers.SECONDS_TO_CONNECT", 2)
+    run = train(*TINY, "logger=wandb", "logger.mode=online")
     assert "can't be reached" in run.output and "wandb sync" in run.output
     assert len(read_back(run.path)[0]["history"]) == len(run.lines)
 
@@ -128,6 +134,7 @@ def test_a_dead_wandb_service_does_not_cost_the_run(train, monkeypatch):
     assert_same_run(run, train(*TINY))
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_step_once_after_a_kill(train, at_step, tmp_path):
     overrides = (*TINY, "logger=tensorboard", "trainer.log_every=1", "checkpoint.every_steps=5")
     at_step(9, signal.SIGKILL)

@@ -38,7 +38,7 @@ MINE = ("model=mine", "experiment=short")
 
 
 def write(files):
-    """As a new process would find them."""
+    """Write files, and forget their modules, so that they are imported as in a new process."""
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)

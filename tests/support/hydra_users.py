@@ -11,8 +11,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import OmegaConf
 
 
-def witness(in_features, out_features, where=None, tag=None, fail=False):
-    """A model that notes, in Hydra's output folder, what it has seen."""
+def recording_model(in_features, out_features, where=None, tag=None, fail=False):
+    """Build a model, and write its arguments and surroundings to Hydra's output folder."""
     import torch
 
     folder = HydraConfig.get().runtime.output_dir
