@@ -10,7 +10,8 @@ from pathlib import Path
 from measuring import measure
 from sweep_tasks import Study, studies
 
-from truestep.analysis.ranking import RATE, Ranking, Setting
+from truestep.analysis.ranking import RATE, Ranking
+from truestep.analysis.settings import Setting
 from truestep.storage.runs import SweepFolder, Trial
 from truestep.utils.console import number
 

@@ -14,7 +14,7 @@ def share_with_a_winner(settings: int, seeds: int, lead: float) -> float:
     winners = 0
     for scores in draws:
         ordered = enumerate(sorted(scores, key=np.mean))
-        winners += Verdict.of({str(i): dict(enumerate(row)) for i, row in ordered}).has_winner
+        winners += Verdict({str(i): dict(enumerate(row)) for i, row in ordered}).has_winner
     return winners / COMPARISONS
 
 

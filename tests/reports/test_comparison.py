@@ -179,7 +179,7 @@ def test_the_latex_table_compiles(cli):
 
 def has_winner(scores):
     ordered = sorted(scores, key=np.mean)
-    return Verdict.of({str(i): dict(enumerate(row)) for i, row in enumerate(ordered)}).has_winner
+    return Verdict({str(i): dict(enumerate(row)) for i, row in enumerate(ordered)}).has_winner
 
 
 @pytest.mark.parametrize(("seeds", "settings"), [(2, 2), (3, 2), (5, 2), (10, 2), (3, 4)])
@@ -207,7 +207,7 @@ def test_runs_are_paired_only_if_they_share_their_seeds():
 
 
 def test_the_suggested_seeds_would_mostly_settle_it():
-    verdict = Verdict.of({"a": {0: 0.0, 1: 0.0, 2: 0.0}, "b": {0: 0.0, 1: 1.0, 2: 2.0}})
+    verdict = Verdict({"a": {0: 0.0, 1: 0.0, 2: 0.0}, "b": {0: 0.0, 1: 1.0, 2: 2.0}})
     seeds = 3 + verdict.more_seeds(verdict.leads["b"])
     assert f"about {seeds - 3} more seeds" in str(verdict)
     differences = np.random.default_rng(0).normal(1, 1, size=(2000, seeds))

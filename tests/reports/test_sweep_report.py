@@ -10,6 +10,7 @@ import yaml
 
 from truestep.analysis.findings import findings
 from truestep.analysis.ranking import Ranking
+from truestep.reports.tables import ranking_rows
 from truestep.storage.runs import SweepFolder
 
 RATES, CLIPS, SEEDS = [0.001, 0.01, 0.1], [0.1, 1.0, None], [0, 1, 2]
@@ -119,7 +120,7 @@ def test_no_clipping_is_no_edge():
 
 def test_seeds_are_one_setting_ranked_by_validation():
     ranking = made()
-    assert len(ranking.settings) == 9 and ranking.rows()[1] == [
+    assert len(ranking.settings) == 9 and ranking_rows(ranking)[1] == [
         "1",
         "0.01",
         "1.0",
@@ -141,8 +142,8 @@ def test_a_setting_with_a_diverged_seed_is_never_best():
     ranking = made(lambda **v: None if bowl(**v) == 1.02 else bowl(**v))
     assert (
         ranking.best.mean > 2
-        and ranking.rows()[-1][0] == "–"
-        and ranking.rows()[-1][-1] == "1 diverged"
+        and ranking_rows(ranking)[-1][0] == "–"
+        and ranking_rows(ranking)[-1][-1] == "1 diverged"
     )
 
 

@@ -1,62 +1,73 @@
-"""What a sweep shows, in plain sentences. Each function gives its sentences, or none."""
+"""What a sweep shows, in plain sentences. Each finding is a function that yields them, if any."""
 
 import math
 import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from truestep.analysis.ranking import CLIP, RATE, Ranking, Setting, is_number
-from truestep.analysis.settings import held_out_data_differ
-from truestep.analysis.significance import Verdict, folds_won
-from truestep.storage.runs import Trial
+from truestep.analysis.ranking import CLIP, RATE, Ranking
+from truestep.analysis.settings import Setting, explain_folds, held_out_data_differ
+from truestep.analysis.significance import Verdict
+from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
 from truestep.utils.keys import show
 
-SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
+SHARES = (
+    "dropout",
+    "momentum",
+    "smoothing",
+    "ema_decay",
+    "pct_start",
+    "_share",
+    "factor",
+)  # below 1
 
 
 def findings(ranking: Ranking) -> list[str]:
     if not ranking.has_monitor:
         return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
-    apart = [f"{sentence} They count as other settings." for sentence in ranking.versions.values()]
-    # The rates of a grid can be compared only if all have run to their end.
-    about_all = [what_was_saved] if ranking.is_cut_short else [largest_stable_rate, lr_sensitivity]
-    sentences = [*apart, *(sentence for find in about_all for sentence in find(ranking))]
+    sentences = [f"{one} They count as other settings." for one in ranking.versions.values()]
+    if ranking.is_cut_short:
+        sentences += _savings(ranking)
+    elif RATE in ranking.keys:  # rates can be compared only if all have run to their end
+        sentences += [*_stable_rate(ranking), *_lr_sensitivity(ranking)]
     if ranking.best is None:
-        how = " without diverging" * any(setting.diverged for setting in ranking.settings)
+        how = " without diverging" if any(one.diverged for one in ranking.settings) else ""
         return [f"No setting has finished{how}, so none is best.", *sentences]
-    about_best = (
-        lead_and_noise,
-        about_folds,
-        on_the_edge,
-        clipping_dominates,
-        suitable_clip,
-        still_improving,
-    )
+    about_best = [_lead, _folds_won, _edges, _constant_clipping, _suitable_clip, _still_improving]
     return [sentence for find in about_best for sentence in find(ranking, ranking.best)] + sentences
 
 
-def lead_and_noise(ranking: Ranking, best: Setting) -> Iterator[str]:
+def _lead(ranking: Ranking, best: Setting) -> Iterator[str]:
     if len(ranking.ranked) < 2:
         return
-    if held_out_data_differ([trial for setting in ranking.ranked for trial in setting.finished]):
+    if held_out_data_differ([trial for setting in ranking.ranked for trial in setting.scored]):
         yield "The settings' validation data differ, so their scores are not of the same thing."
     else:
-        yield str(Verdict.of({s.label: s.signed_scores(ranking.sign) for s in ranking.ranked}))
+        yield str(Verdict.among(ranking.ranked, ranking.sign))
 
 
-def about_folds(ranking: Ranking, best: Setting) -> Iterator[str]:
-    if ranking.folds:
-        others = ranking.ranked[1].finished if len(ranking.ranked) > 1 else []
-        won = folds_won(best.finished, others, lambda one: ranking.sign * one.best[ranking.monitor])
-        yield ranking.folds.explanation() + won
+def _folds_won(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if not ranking.folds:
+        return
+    runner_up = ranking.ranked[1].scored if len(ranking.ranked) > 1 else []
+    first, second = (
+        {one.replicate: ranking.sign * one.best[ranking.monitor] for one in trials if one.has_folds}
+        for trials in (best.scored, runner_up)
+    )
+    won = [first[key] < second[key] for key in first if key in second]
+    ahead = f" The leader is ahead of the runner-up in {sum(won)} of {len(won)} folds."
+    yield explain_folds(ranking.folds) + (ahead if won else "")
 
 
-def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
+def _edges(ranking: Ranking, best: Setting) -> Iterator[str]:
+    """Name the keys whose best value is at an end of those that were tried."""
     for key, (low, high) in ranking.early_stopping.get("edges", {}).items():
         if is_number(value := best.values.get(key)) and not low <= value <= high:
             yield f"The best {key}, {show(value)}, is near the end of its interval. Widen that."
-    for key, value in () if ranking.is_search else best.values.items():
+    if ranking.is_search:
+        return
+    for key, value in best.values.items():
         tried = ranking.values_of(key)
         numbers = [v for v in tried if is_number(v)]
         tried = [v for v in tried if v != "auto"]
@@ -67,15 +78,15 @@ def on_the_edge(ranking: Ranking, best: Setting) -> Iterator[str]:
             side, neighbour = "lowest", numbers[1]
         else:
             side, neighbour = "highest", numbers[-2]
-        if further := _continued(value, neighbour, key):
+        if further := _values_beyond(value, neighbour, key):
             yield (
                 f"The best {key}, {show(value)}, is on the edge of the grid: "
                 f"the {side} value tried. Next try {key}={','.join(map(show, further))}."
             )
 
 
-def _continued(edge: float, neighbour: float, key: str) -> list[float]:
-    """Two more values beyond the edge, in the grid's own stride."""
+def _values_beyond(edge: float, neighbour: float, key: str) -> list[float]:
+    """Return two more values beyond the edge, in the grid's own stride."""
     if edge > 0 and neighbour > 0:
         further = [edge * (edge / neighbour) ** steps for steps in (1, 2)]
     else:
@@ -86,9 +97,7 @@ def _continued(edge: float, neighbour: float, key: str) -> list[float]:
     return [v for v in dict.fromkeys(rounded) if v > 0 and v != edge]
 
 
-def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
-    if RATE not in ranking.keys:
-        return
+def _stable_rate(ranking: Ranking) -> Iterator[str]:
     by_limit = _by_clip_limit(ranking)
     breaks = {limit: _first_broken_rate(settings) for limit, settings in by_limit.items()}
     if all(map(math.isinf, breaks.values())):
@@ -98,36 +107,44 @@ def largest_stable_rate(ranking: Ranking) -> Iterator[str]:
         stable = [s.values[RATE] for s in by_limit[limit] if s.values[RATE] < breaks[limit]]
         rate = show(max(stable)) if stable else "none of those tried"
         or_more = " or more" if math.isinf(breaks[limit]) else ""
-        parts.append(f"{rate}{or_more} {_clipping(limit)}")
+        parts.append(f"{rate}{or_more} {_describe_limit(limit)}")
     yield f"The largest stable rate is {'; '.join(parts)}."
 
 
+def _first_broken_rate(settings: list[Setting]) -> float:
+    """Return the lowest rate that diverged, or that learnt nothing where a lower one did best."""
+    ranked = [setting for setting in settings if setting.is_ranked]  # the best comes first
+    best = ranked[0].values[RATE] if any(not one.stalled for one in ranked) else math.inf
+    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > best)]
+    return min((setting.values[RATE] for setting in broken), default=math.inf)
+
+
 def _by_clip_limit(ranking: Ranking) -> dict[Any, list[Setting]]:
-    """The settings that have ended, from the loosest limit to the tightest, and then auto."""
+    """Group the settings that have ended, from the loosest limit to the tightest, then auto."""
     found: dict[Any, list[Setting]] = {}
     for setting in ranking.through_best(RATE, CLIP):
-        if setting.finished or setting.diverged:
+        if setting.scored or setting.diverged:
             limits = [trial.value(CLIP) for trial in setting.trials if trial.config]
             found.setdefault(limits[0] if limits else None, []).append(setting)
     order = sorted(found, key=lambda limit: 0 if limit == "auto" else -(limit or math.inf))
     return {limit: found[limit] for limit in order}
 
 
-def _clipping(limit: Any) -> str:
+def _describe_limit(limit: Any) -> str:
     return "without clipping" if limit is None else f"with clipping at {show(limit)}"
 
 
-def lr_sensitivity(ranking: Ranking) -> Iterator[str]:
-    """Of Wortsman et al. (arXiv 2309.14322). A run that diverges is as bad as an untrained one."""
-    if RATE not in ranking.keys:
-        return
+def _lr_sensitivity(ranking: Ranking) -> Iterator[str]:
+    """Give each clip limit's LR sensitivity, as in Wortsman et al. (arXiv 2309.14322)."""
     parts = []
     for limit, settings in _by_clip_limit(ranking).items():
-        losses = [statistics.fmean(map(_loss_at_most_the_first, s.trials)) for s in settings]
+        losses = [statistics.fmean(map(_capped_loss, s.trials)) for s in settings]
         has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
-        finished = [setting for setting in settings if setting.finished]
+        finished = [setting for setting in settings if setting.scored]
         if has_all_rates and finished and not any(map(math.isnan, losses)):
-            parts.append(f"{number(statistics.fmean(losses) - min(losses))} {_clipping(limit)}")
+            parts.append(
+                f"{number(statistics.fmean(losses) - min(losses))} {_describe_limit(limit)}"
+            )
             if all(setting.stalled for setting in finished):
                 parts[-1] += " (where no rate learnt much, so it says little)"
     if parts:
@@ -137,17 +154,23 @@ def lr_sensitivity(ranking: Ranking) -> Iterator[str]:
         )
 
 
-def _loss_at_most_the_first(trial: Trial) -> float:
-    """NaN if that is unknown."""
-    logged = (line.get("train/loss") for line in trial.folder.metrics())
-    first = trial.summary.get("first_loss") or next(filter(None, logged), None)  # of a release
+def _capped_loss(trial: Trial) -> float:
+    """Return val/loss, capped at the untrained loss, which a diverged run gets. NaN if unknown."""
+    first = _first_loss(trial.summary, trial.folder.metrics())
     loss = first if trial.status == "diverged" else trial.best.get("val/loss")
     if first is None or loss is None or trial.status not in ("finished", "diverged"):
         return math.nan
     return min(first, loss)
 
 
-def what_was_saved(ranking: Ranking) -> Iterator[str]:
+def _first_loss(summary: dict[str, Any], lines: Iterator[dict[str, Any]]) -> float | None:
+    """Return the first batch's loss, or the first logged one where an older summary lacks it."""
+    logged = (line.get("train/loss") for line in lines)
+    return summary.get("first_loss") or next(filter(None, logged), None)
+
+
+def _savings(ranking: Ranking) -> Iterator[str]:
+    """Say how many updates the sweeper saved by stopping trials."""
     if any(trial.status in ("running", "interrupted") for trial in ranking.trials):
         yield "The sweep isn't over, so the ranking may change."
         return
@@ -167,17 +190,8 @@ def what_was_saved(ranking: Ranking) -> Iterator[str]:
     yield f"Only settings that ran to their end on all seeds are ranked.{more}"
 
 
-def _first_broken_rate(settings: list[Setting]) -> float:
-    """Too high a rate may kill a network without an explosion. So a trial is also broken if it
-    learnt nothing where a lower rate did best."""
-    ranked = [setting for setting in settings if setting.is_ranked]  # the best comes first
-    best = ranked[0].values[RATE] if any(not one.stalled for one in ranked) else math.inf
-    broken = [s for s in settings if s.diverged or (s.stalled and s.values[RATE] > best)]
-    return min((setting.values[RATE] for setting in broken), default=math.inf)
-
-
-def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
-    if best.clipped_share > 0.5 and best.finished[0].value(CLIP) != "auto":
+def _constant_clipping(ranking: Ranking, best: Setting) -> Iterator[str]:
+    if best.clipped_share > 0.5 and best.scored[0].value(CLIP) != "auto":
         yield (
             f"In the best setting, clipping acts on most updates ({best.clipped_share:.0%}). "
             "There it is no guard against spikes: "
@@ -185,14 +199,13 @@ def clipping_dominates(ranking: Ranking, best: Setting) -> Iterator[str]:
         )
 
 
-def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
-    norms = [norm for lines in best.logged("grad_norm") for _, norm in lines]
-    if len(norms) < 2 or not (high := statistics.quantiles(norms, n=10, method="inclusive")[-1]):
+def _suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
+    norms = [norm for trial in best.scored for norm in trial.logged("grad_norm").values()]
+    limit = best.scored[0].value(CLIP)
+    if len(norms) < 2 or limit == "auto":
         return
-    limit = best.finished[0].value(CLIP)
-    if limit == "auto":
-        return
-    if limit is None or not high / 2 <= limit <= high * 3:
+    high = statistics.quantiles(norms, n=10, method="inclusive")[-1]
+    if high and (limit is None or not high / 2 <= limit <= high * 3):
         yield (
             f"A clip limit of about {float(f'{high:.2g}'):g} would suit the best setting: "
             "nine in ten of its logged gradient norms are below that "
@@ -200,18 +213,18 @@ def suitable_clip(ranking: Ranking, best: Setting) -> Iterator[str]:
         )
 
 
-def still_improving(ranking: Ranking, best: Setting) -> Iterator[str]:
-    """The best score came in the last tenth, and the last quarter gained over 2%."""
+def _still_improving(ranking: Ranking, best: Setting) -> Iterator[str]:
+    """Say if the best score came in the last tenth, and the last quarter gained over 2%."""
     gains = []
-    for lines in best.logged(ranking.monitor):
-        signed = [(ranking.sign * value, step) for step, value in lines]
-        earlier = [value for value, step in signed if step <= 0.75 * lines[-1][0]]
+    for trial in best.scored:
+        signed = [(ranking.sign * v, step) for step, v in trial.logged(ranking.monitor).items()]
+        earlier = [value for value, step in signed if step <= 0.75 * signed[-1][1]]
         if earlier:
             (final, step), before = min(signed), min(earlier)
             # A score near 1 that is to rise, such as accuracy, gains in what it still gets wrong.
             room = 1 + before if ranking.mode == "max" and -1 <= before <= 0 else abs(before)
-            gains.append(step > 0.9 * lines[-1][0] and before - final > 0.02 * room)
-    if sum(gains) > len(best.finished) / 2:
+            gains.append(step > 0.9 * signed[-1][1] and before - final > 0.02 * room)
+    if sum(gains) > len(best.scored) / 2:
         yield (
             "The best trials were still improving at the end. "
             "A longer run may do better, and may rank the settings differently."

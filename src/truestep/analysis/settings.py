@@ -1,16 +1,25 @@
-"""The keys in which runs' configs differ."""
+"""Grouping runs into settings, and finding what sets them apart: config keys, code and data.
 
+A sweep's ranking, `compare` and halving each give `group_into_settings` the values that count.
+"""
+
+import math
+import re
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truestep.errors import listed
 from truestep.storage.code.code_copy import manifests_in
 from truestep.storage.runs import SEED_KEYS, Trial, replicate_keys
 from truestep.utils.keys import show, with_exponent_read
 
-# These change speed or logging. The schema says the same, but needs torch; a test compares them.
+CODE, DATA = "code", "data version"  # the keys that `mark_versions` adds to configs
+# These change only speed or logging. The schema marks them, but it needs torch, so they are
+# repeated here. A test keeps the two equal.
 FREE_KEYS = {"device", "report", "resume", "data.num_workers"} | {
     f"trainer.{name}"
     for name in (
@@ -20,96 +29,184 @@ FREE_KEYS = {"device", "report", "resume", "data.num_workers"} | {
 }
 FREE_SECTIONS = ("distributed.", "logger.", "checkpoint.", "debug.")
 
+Folds = dict[Any, set[Any]]  # those that a score must cover, by the value of `data.folds`
+
+
+class Setting:
+    """Runs that differ only in seed, split or fold, and their scores by the metric `monitor`."""
+
+    def __init__(
+        self, values: dict[str, Any], trials: list[Trial], monitor: str, folds: Folds
+    ) -> None:
+        self.name = as_overrides(values) or "this setting"
+        self.values = values  # of the keys that tell it from the other settings
+        self.trials, self.monitor, self.folds = trials, monitor, folds
+        self.wanted: frozenset[tuple[Any, ...]] = frozenset()  # the replicates that a rank requires
+        self.diverged = sum(trial.status == "diverged" for trial in trials)
+        self.stopped = [trial for trial in trials if trial.status == "stopped"]
+        self.finished = [trial for trial in trials if trial.status == "finished"]
+        self.scored = [trial for trial in self.finished if trial.score(monitor) is not None]
+        self.fold_count = len({trial.fold for trial in self.finished if trial.has_folds})
+        self.progress = max(trial.progress for trial in trials)
+        by_trial = [trial.best[monitor] for trial in self.scored]
+        self.results = list(self.scores(monitor).values()) if folds else by_trial
+        # While no seed has all folds, the mean is that of the folds so far.
+        self.mean = statistics.fmean(self.results or by_trial or [math.nan])
+        self.spread = statistics.stdev(self.results) if len(self.results) > 1 else math.nan
+
+    def scores(self, metric: str) -> dict[tuple[Any, ...], float]:
+        """Return each seed and split's mean over the folds, leaving out those that lack a fold."""
+        by_seed: dict[tuple[Any, ...], dict[Any, float]] = defaultdict(dict)
+        wanted: set[Any] = set()
+        for trial in self.finished:
+            if (score := trial.score(metric)) is not None:
+                by_seed[trial.replicate[: len(SEED_KEYS)]][trial.fold] = score
+                wanted = self.folds.get(trial.value("data.folds"), set())
+        complete = {seed: own for seed, own in by_seed.items() if own.keys() >= wanted}
+        return {seed: statistics.fmean(own.values()) for seed, own in complete.items()}
+
+    @property
+    def lacks_seeds(self) -> bool:
+        return not self.wanted <= {trial.replicate for trial in self.scored}
+
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.results) and not (self.diverged or self.lacks_seeds)
+
+    @cached_property
+    def stalled(self) -> bool:
+        """Whether a finished trial's training loss ended about where it began, or above."""
+        curves = [list(trial.logged("train/loss").values()) for trial in self.scored]
+        return any(len(c) > 2 and min(c[-3:]) > c[0] - 0.1 * abs(c[0]) for c in curves)
+
+    @cached_property
+    def clipped_share(self) -> float:
+        """The share of the finished trials' updates that were clipped."""
+        clipped = total = 0.0
+        for trial in self.scored:
+            before = 0
+            for step, share in trial.logged("clip_fraction").items():
+                clipped += share * (step - before)  # a line has the mean since the line before
+                before = step
+            total += before
+        return clipped / total if total else math.nan
+
+
+def group_into_settings(
+    runs: Sequence[Trial], values_of: Callable[[Trial], dict[str, Any]], monitor: str
+) -> list[Setting]:
+    """Group the runs whose values are equal, in the order in which they come."""
+    folds = folds_in(runs)
+    groups: dict[str, tuple[dict[str, Any], list[Trial]]] = {}
+    spellings: dict[tuple[str, str], Any] = {}  # 1 and 1.0 get the same one
+    for run in runs:
+        values = {
+            k: spellings.setdefault((k, _comparable(v)), v) for k, v in values_of(run).items()
+        }
+        groups.setdefault(as_overrides(values), (values, []))[1].append(run)
+    return [Setting(values, trials, monitor, folds) for values, trials in groups.values()]
+
+
+def folds_in(runs: Sequence[Trial]) -> Folds:
+    """Return the folds that any of the runs has."""
+    folds: Folds = {}
+    for run in runs:
+        if run.has_folds:
+            folds.setdefault(run.value("data.folds"), set()).add(run.fold)
+    return folds
+
+
+def explain_folds(folds: Folds) -> str:
+    counts = [
+        str(total) if len(own) == total else f"{len(own)} of the {total}"
+        for total, own in folds.items()
+    ]
+    return (
+        f"A score is the mean over {' or '.join(counts)} folds. They share training rows, "
+        "so they count as one run, and a seed that lacks a fold is left out."
+    )
+
+
+def as_overrides(values: Mapping[str, Any], separator: str = " ") -> str:
+    return separator.join(f"{key}={show(value)}" for key, value in values.items())
+
+
+def _comparable(value: Any) -> str:
+    """Return a text that is the same for equal values, such as 1, 1.0 and 1e0."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_comparable, value))}]"
+    value = with_exponent_read(value)
+    return repr(float(value)) if type(value) is int and abs(value) < 2**53 else show(value)
+
 
 def is_free(key: str) -> bool:
     return key in FREE_KEYS or key.startswith(FREE_SECTIONS)
 
 
 def shown_key(key: str) -> str:
-    """As on the command line, where `optimizer=sgd` sets `optimizer.name`."""
+    """Return a key as on the command line, where `optimizer=sgd` sets `optimizer.name`."""
     return key.removesuffix(".name") if key.count(".") == 1 else key
 
 
 def differing_keys(runs: Sequence[Trial]) -> list[str]:
-    """Without those that only one option has, unless they differ among its runs."""
-    values: dict[str, set[str]] = {}
-    by_option: dict[tuple[str, Any], list[Trial]] = {}
-    for run in runs:
-        for group in {key.partition(".")[0] for key in run.config}:
-            by_option.setdefault((group, run.config.get(f"{group}.name")), []).append(run)
-        for key, value in run.config.items():
-            values.setdefault(key, set()).add(comparable(value))
+    """Return the keys whose values differ. One option's own key must differ among its runs."""
     incidental = {key for run in runs for key in run.record.get("incidental", {})}
+    groups = [{key.partition(".")[0] for key in run.config} for run in runs]
     differing = []
-    for key in (key for key in values if key not in incidental):
-        alike = [own for (group, _), own in by_option.items() if group == key.partition(".")[0]]
-        # An earlier release's config lacks a later key, which is off by default.
-        is_added = any(len({run.config.get(key) is None for run in own}) > 1 for own in alike)
-        if len(values[key]) > 1 or is_added:
+    for key in dict.fromkeys(key for run in runs for key in run.config if key not in incidental):
+        values = {_comparable(run.config[key]) for run in runs if key in run.config}
+        # A key that only some of an option's runs have counts as null in the others.
+        group = key.partition(".")[0]
+        configs = [run.config for run, own in zip(runs, groups, strict=True) if group in own]
+        having = {config.get(f"{group}.name") for config in configs if config.get(key) is not None}
+        lacking = {config.get(f"{group}.name") for config in configs if config.get(key) is None}
+        if len(values) > 1 or having & lacking:
             differing.append(key)
     return differing
 
 
-def comparable(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(comparable, value))}]"
-    value = with_exponent_read(value)
-    return repr(float(value)) if type(value) is int and abs(value) < 2**53 else show(value)
-
-
 def setting_keys(runs: Sequence[Trial]) -> list[str]:
-    """Those that make another experiment, and don't just follow the seed or the split."""
+    """Return the differing keys that make another experiment."""
     averaged = replicate_keys(any(run.has_folds for run in runs))
+    overfits = any(run.config.get("debug.name") == "overfit" for run in runs)
     keys = [key for key in differing_keys(runs) if key not in averaged]
-    if any(run.config.get("debug.name") == "overfit" for run in runs):
-        return [key for key in keys if key == "debug.name" or _sets_apart(key, runs)]
-    return [key for key in keys if _sets_apart(key, runs)]
+    return [key for key in keys if _sets_apart(key, runs) or (overfits and key == "debug.name")]
 
 
 def _sets_apart(key: str, runs: Sequence[Trial]) -> bool:
+    """Return False for a free key, one that follows the seed, and a path to the same data."""
     having = [run for run in runs if key in run.config]
     follows = [all(run.config[key] == run.value(one) for run in having) for one in SEED_KEYS]
-    is_interpolated = all(
-        "${" in run.setting(key) and "seed}" in run.setting(key) for run in having
+    is_interpolated = all(re.search(r"\$\{.*seed\}", run.as_typed(key)) for run in having)
+    is_same_data = all(
+        one.fingerprint and one.fingerprint == having[0].fingerprint for one in having
     )
-    is_moved = key.startswith("data.") and key.endswith("path") and _have_the_same_data(having)
+    is_moved = key.startswith("data.") and key.endswith("path") and is_same_data
     return not (is_free(key) or (any(follows) and "seed" in key) or is_interpolated or is_moved)
 
 
-def _have_the_same_data(runs: Sequence[Trial]) -> bool:
-    return all(run.fingerprint and run.fingerprint == runs[0].fingerprint for run in runs)
-
-
-CODE, DATA = "code", "data version"
-
-
-@dataclass
-class Versions:
-    """Each run's letter, and the parts in which they differ."""
-
-    letters: list[str]
-    differing: list[str]
+class Versions(NamedTuple):
+    letters: list[str]  # one for each run
+    differing: list[str]  # the names of the parts in which they differ
 
 
 def _versions(parts: Sequence[Mapping[str, str]]) -> Versions:
-    """Two runs are of one version if they agree in all the parts that both have."""
+    """Give two runs the same letter if they agree in all the parts that both have."""
     known: list[dict[str, str]] = []
-    numbers, differing = [], set()
+    letters, differing = [], set()
     for own in parts:
         clashes = [{key for key in own if other.get(key, own[key]) != own[key]} for other in known]
         differing |= set().union(*clashes)
-        numbers.append(next((i for i, clash in enumerate(clashes) if not clash), len(known)))
-        if numbers[-1] == len(known):
+        number = next((i for i, clash in enumerate(clashes) if not clash), len(known))
+        if number == len(known):
             known.append({})
-        known[numbers[-1]] |= own
-    return Versions([_letter(number) for number in numbers], sorted(differing))
-
-
-def _letter(number: int) -> str:
-    return chr(ord("A") + number % 26) + str(number // 26 or "")
+        known[number] |= own
+        letters.append(chr(ord("A") + number % 26) + str(number // 26 or ""))
+    return Versions(letters, sorted(differing))
 
 
 def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> Versions:
+    """Compare the files that the runs used: the user's, and edited ones of truestep's."""
     copies = [manifests_in(run.folder.path) for run in runs]
     own = [manifest.get("truestep", {}) for manifests in copies for manifest in manifests]
     # An edit to truestep is the same one after it was committed.
@@ -137,14 +234,14 @@ def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) 
 
 
 def _is_used(own_file: str, run: Trial) -> bool:
-    """Of truestep's own files, a run uses all but the options that it doesn't choose."""
+    """Return whether a run uses a file of truestep's: all but the options that it didn't choose."""
     choices = run.record.get("hydra", {}).get("runtime", {}).get("choices", {})
     chosen = tuple(f"/{group}/{option}.yaml" for group, option in choices.items())
     return own_file.endswith((".py", "conf/config.yaml", "_keys.yaml", *chosen))
 
 
 def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
-    """The data that a flat config asks for, with its paths as they were typed in `directory`."""
+    """Describe the data that a flat config asks for, with its paths as typed in `directory`."""
     free = {"data.num_workers"}
     if config.get("data.name") not in ("spiral", "custom"):  # files are the same for any split
         free |= {"data.split_seed", "data.folds", "data.fold", "data.sampler", "data.order_by"}
@@ -156,53 +253,58 @@ def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
     return repr(sorted(asked.items()))
 
 
-def data_versions(runs: Sequence[Trial]) -> Versions:
-    """Of runs that ask for the same data."""
-    parts = []
-    for run in runs:
-        source = asked_data(run.config, run.first_start.get("directory", ""))
-        if run.config.get("data.name") == "custom":  # its fingerprint follows the reading
-            source += str(run.record.get("data", {}).get("reading_version"))
-        parts.append({source: repr(run.fingerprint)} if run.fingerprint else {})
-    return _versions(parts)
+def _fingerprint_by_source(run: Trial) -> dict[str, str]:
+    source = asked_data(run.config, run.first_start.get("directory", ""))
+    return {source + _fingerprint_scheme(run.record, run.config): repr(run.fingerprint)}
+
+
+def _fingerprint_scheme(record: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    """Name how the data was fingerprinted. For a user's dataset, releases have differed."""
+    is_custom = config.get("data.name") == "custom"
+    return str(record["data"].get("reading_version")) if is_custom else ""
+
+
+def _mark(runs: Sequence[Trial], key: str, versions: Versions) -> bool:
+    """Add each run's letter to its config if the versions differ, and return whether they do."""
+    if versions.differing:
+        for run, letter in zip(runs, versions.letters, strict=True):
+            run.config[key] = letter
+    return bool(versions.differing)
 
 
 def mark_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> dict[str, str]:
-    """Where they differ, add the version to each run's config. Returns a sentence for each key."""
-    code, data = code_versions(runs, is_code), data_versions(runs)
+    """Add keys for code and data that differ to the configs, and return a sentence for each."""
+    code = code_versions(runs, is_code)
+    data = _versions([_fingerprint_by_source(run) if run.fingerprint else {} for run in runs])
     sentences = {}
-    if code.differing:
+    if _mark(runs, CODE, code):
         sentences[CODE] = f"The runs' code differs, in {listed(code.differing, 4)}."
-    if data.differing:
+    if _mark(runs, DATA, data):
         sentences[DATA] = "The runs' data differ: a source changed between them."
-    for key, versions in ((CODE, code), (DATA, data)):
-        for run, letter in zip(runs, versions.letters if key in sentences else (), strict=False):
-            run.config[key] = letter
     return sentences
 
 
 def mark_objects(runs: Sequence[Trial]) -> list[str]:
-    """No config tells the models and tasks of `fit` apart. Returns the keys that now do."""
+    """Add keys for the models and tasks of `fit` that differ to the configs, and return them."""
     keys = []
     for role in ("model", "task"):
         described = [(run.record.get("objects") or [{}])[0].get(role) for run in runs]
         versions = _versions([{one["name"]: one["structure"]} if one else {} for one in described])
-        if versions.differing:
+        if _mark(runs, f"{role} variant", versions):
             keys.append(f"{role} variant")
-            for run, letter in zip(runs, versions.letters, strict=True):
-                run.config[keys[-1]] = letter
     return keys
 
 
 def held_out_data_differ(runs: Sequence[Trial]) -> bool:
-    """Then their validation scores are of different things."""
+    """Return whether runs of one split were validated on different data."""
     by_split: dict[object, set[str]] = {}
-    for run in (run for run in runs if run.fingerprint or run.value("data") == "spiral"):
-        by_split.setdefault(run.value("data.split_seed"), set()).add(_held_out(run))
+    for run in runs:
+        if run.fingerprint or run.value("data") == "spiral":
+            by_split.setdefault(run.value("data.split_seed"), set()).add(_held_out_source(run))
     return any(len(sources) > 1 for sources in by_split.values())
 
 
-def _held_out(run: Trial) -> str:
+def _held_out_source(run: Trial) -> str:
     if run.value("data") == "spiral":  # more points are more of the same
         return repr([run.config.get(f"data.{key}") for key in ("arms", "turns", "noise")])
     fingerprint = run.fingerprint or {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from truestep.analysis.comparison import Comparison
 from truestep.errors import UsageError
-from truestep.reports.comparison_tables import WRITERS
+from truestep.reports.tables import WRITERS
 from truestep.storage.files import output_file, write_text
 from truestep.storage.runs import Trial, runs_under
 from truestep.utils.console import nearby, say
@@ -38,7 +38,7 @@ def _write(comparison: Comparison, out: Path, format: str | None) -> None:
     if any(run.folder.path.resolve() == out.resolve().parent for run in comparison.runs):
         raise UsageError(f"--out {out} lies in a run's folder, among its own files.")
     if out.suffix.lower() in (".html", ".htm"):
-        from truestep.reports.comparison_page import write_comparison_page
+        from truestep.reports.study_pages import write_comparison_page
 
         write_comparison_page(comparison, out)
     elif format := format or BY_SUFFIX.get(out.suffix.lower()):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from truestep.commands.report import waiting_report
+from truestep.commands.report import report_sweep
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
@@ -24,32 +25,28 @@ from truestep.storage.code.discovery import dotted_names
 from truestep.storage.code.importing import running
 from truestep.storage.files import FolderLock
 from truestep.storage.run_folder import RunFolder
-from truestep.sweep.coordinator import Sweep, SweepStopped, checked_jobs, grid_of, run_grid
-from truestep.sweep.sweep_code import choose_code, mark_unused_files
+from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.utils.console import counted, nearby, say
 from truestep.utils.environment import importing_for_good, is_main_rank, world_size
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
 from truestep.utils.signals import StopRequest
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
+OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 
 
 def multirun(
     composer: Composer, overrides: list[str], folder: Path, command: str, stop: StopRequest
 ) -> int:
-    """Returns the exit status."""
-    overrides = [
-        *overrides,
-        f"hydra.sweep.dir={quoted(escaped(str(folder)))}",
-        "hydra.mode=MULTIRUN",
-    ]
+    """Run a sweep, and return the exit status."""
+    directory = quoted(escaped(str(folder)))
+    overrides = [*overrides, f"hydra.sweep.dir={directory}", "hydra.mode=MULTIRUN"]
     master = composer.compose(overrides, RunMode.MULTIRUN)
     _refuse_misplaced_settings(master, overrides, folder)
-    asked = _asked_code(master, overrides)
-    if asked == "saved":
+    if master.get("code") == "saved":
         composer.prefer(saved_options(folder))
         master = composer.compose(overrides, RunMode.MULTIRUN)
-    if all_folds := _all_folds(master):
+    if all_folds := _folds_override(master):
         overrides.append(all_folds)
         master = composer.compose(overrides, RunMode.MULTIRUN)
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
@@ -60,39 +57,34 @@ def multirun(
         parsed = composer.parse([*stated, *typed_overrides(master)])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = [key_of(key) for key, override in by_key.items() if override.is_sweep_override()]
-    sweep = Sweep(composer, folder, swept, command, stop)
+    sweep = Sweep(composer, master, folder, swept, command, stop)
     # A trial's overrides leave out Hydra's, but the command that runs it again needs these.
     composer.flags += [o for o in overrides if key_of(o).startswith(("hydra.search", "hydra.job."))]
     cache_trial_configs(composer.hydra, master)
 
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
-    jobs, size = prepare_sweeper(sweep, composer, master, list(by_key.values()))
-    sweep.use_code(code := _code_of_trials(sweep, asked, master, jobs))
-    mark_unused_files(jobs)
+    jobs, size = _prepare_sweeper(sweep, list(by_key.values()))
     with sweep.cleanup as stack:
-        stack.enter_context(running(code))
-        _screen(sweep, master, jobs, run_here=is_basic)
+        code = _settle_code_and_check(sweep, jobs, run_here=is_basic)
         if is_main_rank():
             stack.enter_context(FolderLock(folder)).sign()
             code.write(code.folder or folder)
             say(f"truestep: {size} in {nearby(folder)}")
-        with_page = all(job.config.report for job in jobs)
-        report = stack.enter_context(waiting_report(sweep.folder, with_page=with_page))
         is_cut_short = False
         try:
-            composer.hydra.multirun(composer.config_name, sweep, overrides)
+            composer.hydra.multirun(composer.config_name, sweep, overrides)  # type: ignore[arg-type]
         except (SweepStopped, KeyboardInterrupt):  # the latter while a search proposes
             is_cut_short = True
         except HydraException as error:
             raise UsageError(str(error)) from error
         if is_main_rank() and not stop:  # which is in a hurry
-            report()
+            report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
         return _conclude(sweep, command, is_cut_short=is_cut_short)
 
 
-def _all_folds(master: DictConfig) -> str | None:
-    """The override that sweeps over them, if there are folds and none is chosen."""
+def _folds_override(master: DictConfig) -> str | None:
+    """Return the override that sweeps over the folds, if there are some and none is chosen."""
     written = unresolved(master)
     swept = [*typed_overrides(master), *(master.hydra.sweeper.get("params") or ())]
     is_chosen = written.get("data.fold") is not None or "data.fold" in map(key_of, swept)
@@ -105,42 +97,9 @@ def _all_folds(master: DictConfig) -> str | None:
     return f"{'++' if is_custom else ''}data.fold={','.join(map(str, range(folds)))}"
 
 
-def _asked_code(master: DictConfig, overrides: list[str]) -> str | None:
+def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder: Path) -> None:
     if any(key_of(override) == "code" and "," in override for override in overrides):
         raise UsageError("code= can't be swept: a sweep runs one copy of the code.")
-    return master.get("code")
-
-
-def _code_of_trials(
-    sweep: Sweep, asked: str | None, master: DictConfig, jobs: list[Job]
-) -> CodeCopy:
-    written: Any = OmegaConf.to_container(master)
-    values = [written["hydra"]["callbacks"], *(job.config.plain() for job in jobs)]
-    if not jobs:  # a sweeper that chooses as it goes
-        typed = [re.split(r"[^\w.]+", o.partition("=")[2]) for o in typed_overrides(master)]
-        values += [list(unresolved(master).values()), typed]
-    hydras = {repr(job.hydra["runtime"]["choices"]): job.hydra for job in jobs}
-    return choose_code(
-        sweep.folder, asked, dotted_names(values), [written["hydra"], *hydras.values()]
-    )
-
-
-def _screen(sweep: Sweep, master: DictConfig, jobs: list[Job], *, run_here: bool) -> None:
-    from truestep.run.shared_checks import forget_checks  # these need torch
-    from truestep.sweep import screening
-
-    sweep.cleanup.callback(forget_checks)
-
-    if OmegaConf.is_interpolation(master.hydra.sweep, "subdir") or master.hydra.sweep.subdir != ".":
-        screening.refuse_shared_folders(jobs)
-    screening.refuse_changed_data(sweep.folder, jobs)
-    stops_early = master.hydra.sweeper._target_.startswith(OWN_SWEEPERS)
-    screening.screen(
-        jobs, _ranks_per_trial(master), run_here=run_here, needs_validation=stops_early
-    )
-
-
-def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder: Path) -> None:
     if "hydra.run.dir" in map(key_of, overrides):
         raise UsageError("hydra.run.dir is a single run's folder. A sweep's is hydra.sweep.dir.")
     if RunFolder(folder).config_file.exists():
@@ -152,44 +111,31 @@ def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder:
         raise UsageError(
             "Under torchrun the trials run in turn, on all ranks. Leave hydra/launcher out."
         )
-    if launcher.endswith("truestep_launchers.Slurm"):
-        from truestep.sweep.slurm import require_sbatch
-
-        require_sbatch()
-
-
-def _ranks_per_trial(master: DictConfig) -> int:
-    launcher = master.hydra.launcher
-    return world_size() * launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
+    if launcher == f"{OWN_LAUNCHERS}.Slurm" and shutil.which("sbatch") is None:
+        raise UsageError(
+            "hydra/launcher=slurm needs sbatch, which is not on the PATH. Submit from the "
+            "cluster's login node, or use hydra/launcher=parallel on this machine."
+        )
 
 
-def _conclude(sweep: Sweep, command: str, *, is_cut_short: bool) -> int:
-    statuses = set(sweep.statuses.values())
-    is_incomplete = is_cut_short or "interrupted" in statuses or not sweep.is_whole
-    if is_main_rank() and is_incomplete:
-        if "hydra.sweep.dir=" not in command:
-            folder = quoted(str(nearby(sweep.folder.path)))
-            command += " " + shlex.quote(f"hydra.sweep.dir={folder}")
-        say(f"The sweep was interrupted, and its running trials are saved. To go on:\n  {command}")
-    if "failed" in statuses and not (is_incomplete and sweep.stop):
-        return EXIT_STATUS["failed"]
-    return EXIT_STATUS["interrupted" if is_incomplete else "finished"]
-
-
-OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
-
-
-def prepare_sweeper(
-    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
-) -> tuple[list[Job], str]:
-    """Returns the jobs that can be checked ahead, and the sweep's size in words."""
-    node = master.hydra.sweeper
+def _prepare_sweeper(sweep: Sweep, overrides: list[Override]) -> tuple[list[Job], str]:
+    """Set `sweep.conduct`. Return the jobs that can be checked ahead, and the size in words."""
+    node = sweep.master.hydra.sweeper
     if node._target_ == f"{OWN_SWEEPERS}.Search":
-        return _prepare_search(sweep, composer, master, overrides)
+        with importing_for_good("torch" not in sys.modules):
+            from truestep.sweep.halving import SearchSettings, sweeper_settings
+            from truestep.sweep.search import Search
+
+        settings = sweeper_settings(SearchSettings, node)
+        search = Search(sweep, overrides, settings)
+        jobs = search.sample_jobs()
+        _refuse_unranked(jobs, "search")
+        sweep.conduct = search.run
+        return jobs, f"a search with {counted(settings.trials, 'trial')}"
     is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
     if not (is_halving or node._target_.endswith(".BasicSweeper")):
         return [], "a sweep"
-    jobs = checked_jobs(sweep, master, grid_of(composer, overrides))
+    jobs = sweep.jobs_for(sweep.grid_of(overrides))
     size = counted(len({job.folder for job in jobs}), "trial")
     if is_halving:
         from truestep.sweep.halving import HalvingSettings, run_halving, sweeper_settings
@@ -199,23 +145,8 @@ def prepare_sweeper(
         return jobs, f"halving a grid of {size}"
     if node.max_batch_size is not None and node.max_batch_size < 1:
         raise UsageError("hydra.sweeper.max_batch_size must be above 0, or null.")
-    sweep.conduct = partial(run_grid, sweep, jobs, node.max_batch_size)
+    sweep.conduct = partial(sweep.run_grid, jobs, node.max_batch_size)
     return jobs, size
-
-
-def _prepare_search(
-    sweep: Sweep, composer: Composer, master: DictConfig, overrides: list[Override]
-) -> tuple[list[Job], str]:
-    with importing_for_good("torch" not in sys.modules):
-        from truestep.sweep.halving import SearchSettings, sweeper_settings
-        from truestep.sweep.search import Search
-
-    settings = sweeper_settings(SearchSettings, master.hydra.sweeper)
-    search = Search(sweep, composer, master, overrides, settings)
-    jobs = search.sample_jobs()
-    _refuse_unranked(jobs, "search")
-    sweep.conduct = search.run
-    return jobs, f"a search with {counted(settings.trials, 'trial')}"
 
 
 def _refuse_unranked(jobs: list[Job], sweeper: str) -> None:
@@ -226,3 +157,46 @@ def _refuse_unranked(jobs: list[Job], sweeper: str) -> None:
             f"hydra/sweeper={sweeper} stops trials by their score, "
             "so all need the same trainer.monitor, and not null."
         )
+
+
+def _settle_code_and_check(sweep: Sweep, jobs: list[Job], *, run_here: bool) -> CodeCopy:
+    """Choose the code that the trials run, import from it from now on, and check them with it."""
+    from truestep.run.shared_checks import forget_checks  # these need torch
+    from truestep.sweep import screening
+
+    master = sweep.master
+    hydra: Any = OmegaConf.to_container(master.hydra)
+    values = [hydra["callbacks"], *(job.config.plain() for job in jobs)]
+    if not jobs:  # a sweeper that chooses as it goes
+        typed = [re.split(r"[^\w.]+", o.partition("=")[2]) for o in typed_overrides(master)]
+        values += [list(unresolved(master).values()), typed]
+    by_choices = {repr(job.hydra["runtime"]["choices"]): job.hydra for job in jobs}
+    hydras = [hydra, *by_choices.values()]
+    code = screening.choose_code(sweep.folder, master.get("code"), dotted_names(values), hydras)
+    sweep.use_code(code)
+    screening.mark_unused_files(jobs)
+    sweep.cleanup.enter_context(running(code))
+    sweep.cleanup.callback(forget_checks)
+
+    if sweep.has_users_names:
+        screening.refuse_shared_folders(jobs)
+    screening.refuse_changed_data(sweep.folder, jobs)
+    launcher = master.hydra.launcher
+    ranks = world_size() * launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
+    stops_early = master.hydra.sweeper._target_.startswith(OWN_SWEEPERS)
+    screening.check_trials(jobs, ranks, run_here=run_here, needs_validation=stops_early)
+    return code
+
+
+def _conclude(sweep: Sweep, command: str, *, is_cut_short: bool) -> int:
+    """Say how to go on if the sweep is incomplete, and return the exit status."""
+    statuses = set(sweep.statuses.values())
+    is_incomplete = is_cut_short or not statuses or not statuses.isdisjoint(["interrupted", None])
+    if is_main_rank() and is_incomplete:
+        if "hydra.sweep.dir=" not in command:
+            folder = quoted(str(nearby(sweep.folder.path)))
+            command += " " + shlex.quote(f"hydra.sweep.dir={folder}")
+        say(f"The sweep was interrupted, and its running trials are saved. To go on:\n  {command}")
+    if "failed" in statuses and not (is_incomplete and sweep.stop):
+        return EXIT_STATUS["failed"]
+    return EXIT_STATUS["interrupted" if is_incomplete else "finished"]

@@ -1,1 +1,1 @@
-"""Pages and pictures. They read run folders and nothing else, and never import torch."""
+"""Pages, figures and tables. They read run folders and nothing else, and never import torch."""

@@ -1,4 +1,4 @@
-"""Pictures of metrics.jsonl."""
+"""Figures of values over the updates, and the axes that all figures use."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,19 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, HEIGHT, drawing, short
+from truestep.reports.page import COLOURS, FULL_WIDTH, SMALL, WIDE, drawing, short
 from truestep.storage.runs import Trial
 
 MOST_POINTS = 500
-ABOUT_VALIDATION = "A thin line is a run, and a thick one the mean over a setting's runs."
+LAYER_PANELS = {
+    "mean": "Activation mean",
+    "spread": "Activation spread",
+    "dead_share": "Share of dead units",
+    "output_gradient_norm": "Gradient norm at the output",
+    "gradient_norm": "Gradient norm of the weights",
+    "update_ratio": "Update-to-weight ratio",
+}
+MOST_LAYERS = 24
 
 
 @dataclass
@@ -38,8 +46,11 @@ class Curve:
         return steps / counts, values / counts
 
 
-def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
-    curves: dict[str, Curve] = {}
+Curves = dict[str, Curve]  # by their key in metrics.jsonl
+
+
+def read_curves(records: Iterable[Mapping[str, Any]]) -> Curves:
+    curves: Curves = {}
     for record in records:
         for key, value in record.items():
             if isinstance(value, int | float) and key not in ("step", "epoch"):
@@ -47,8 +58,10 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
     return curves
 
 
-def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure, Axes]:
-    figure = Figure((HALF_WIDTH, HEIGHT))
+def new_axes(
+    title: str, y_label: str, x_label: str = "update", size: tuple[float, float] = SMALL
+) -> tuple[Figure, Axes]:
+    figure = Figure(size)
     title, x_label, y_label = short(title, 60), short(x_label, 60), short(y_label, 40)
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     if x_label == "update":
@@ -57,7 +70,7 @@ def new_axes(title: str, y_label: str, x_label: str = "update") -> tuple[Figure,
 
 
 def plain_log_scale(axes: Axes, axis: str = "y") -> None:
-    """A log axis with plain numbers: the usual powers of ten need math text, which is off."""
+    """Make an axis logarithmic, with plain numbers: powers of ten need math text, which is off."""
     axes.set(**{f"{axis}scale": "log"})
     line = axes.xaxis if axis == "x" else axes.yaxis
     low, high = line.get_data_interval()
@@ -79,42 +92,43 @@ def draw(axes: Axes, curve: Curve, **style: Any) -> None:
     axes.plot(steps, values, markersize=3, **style)
 
 
-def _mark_best(axes: Axes, step: int | None) -> None:
-    if step is not None:
-        axes.axvline(step, color="#777777", linestyle=":", label=f"best checkpoint (step {step:,})")
+def _add_legend(axes: Axes, best_step: int | None) -> None:
+    """Add the legend, after a line at the best checkpoint."""
+    if best_step is not None:
+        label = f"best checkpoint (step {best_step:,})"
+        axes.axvline(best_step, color="#777777", linestyle=":", label=label)
+    axes.legend()
 
 
-def loss_figure(curves: Mapping[str, Curve], best_step: int | None, name: str = "loss") -> Figure:
+def loss_figure(curves: Curves, best_step: int | None, name: str = "loss") -> Figure:
     figure, axes = new_axes("Loss" if name == "loss" else f"Loss: {short(name, 40)}", short(name))
     splits = [key.partition("/")[0] for key in curves if key.partition("/")[2] == name]
     for split in sorted(splits, key=lambda split: split != "train")[: len(COLOURS)]:
         label = {"train": "training", "val": "validation"}.get(split, split)
         draw(axes, curves[f"{split}/{name}"], label=short(label, 30))
-    _mark_best(axes, best_step)
+    _add_legend(axes, best_step)
     log_scale_if_wide(axes)
-    axes.legend()
     return figure
 
 
-def metrics_figure(curves: Mapping[str, Curve], keys: list[str], best_step: int | None) -> Figure:
+def metrics_figure(curves: Curves, keys: list[str], best_step: int | None) -> Figure:
     names = [key.partition("/")[2] for key in keys]
     figure, axes = new_axes("Validation metrics", ", ".join(names))
     for key, style in zip(keys, ("-", "--", "-."), strict=False):  # they may lie on each other
         draw(axes, curves[key], label=short(key, 40), linestyle=style)
-    _mark_best(axes, best_step)
-    axes.legend()
+    _add_legend(axes, best_step)
     return figure
 
 
-def rate_figure(curves: Mapping[str, Curve]) -> Figure:
+def rate_figure(curves: Curves) -> Figure:
     figure, axes = new_axes("Learning rate", "learning rate")
     draw(axes, curves["lr"])
     axes.set_ylim(bottom=0)
     return figure
 
 
-def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, Any]]) -> Figure:
-    """`limits` holds each clip limit with the step from which it applied."""
+def gradient_figure(curves: Curves, limits: list[tuple[int, Any]]) -> Figure:
+    """Draw the norm, and each clip limit of `limits` from the step at which it began."""
     figure, axes = new_axes("Gradient norm before clipping", "global L2 norm")
     draw(axes, curves["grad_norm"], label="norm")
     ends = [step for step, _ in limits[1:]] + [curves["grad_norm"].points[0][-1]]
@@ -131,8 +145,8 @@ def gradient_figure(curves: Mapping[str, Curve], limits: list[tuple[int, Any]]) 
 
 
 def validation_figure(settings: Mapping[str, Sequence[Trial]], metric: str) -> Figure | None:
-    figure, axes = new_axes(f"{metric} during training", metric)
-    figure.set_size_inches(FULL_WIDTH, 4.2)
+    """Draw each run's curve and each setting's mean. Return None if no run has the metric."""
+    figure, axes = new_axes(f"{metric} during training", metric, size=WIDE)
     for colour, (name, runs) in zip(COLOURS, settings.items(), strict=False):
         own = [curve for run in runs if (curve := read_curves(run.folder.metrics()).get(metric))]
         for curve in own:
@@ -149,17 +163,6 @@ def validation_figure(settings: Mapping[str, Sequence[Trial]], metric: str) -> F
     return figure
 
 
-PANELS = {
-    "mean": "Activation mean",
-    "spread": "Activation spread",
-    "dead_share": "Share of dead units",
-    "output_gradient_norm": "Gradient norm at the output",
-    "gradient_norm": "Gradient norm of the weights",
-    "update_ratio": "Update-to-weight ratio",
-}
-MOST_LAYERS = 24
-
-
 def layers_figure(samples: Mapping[int, Mapping[str, Mapping[str, float | None]]]) -> Figure:
     names = list(dict.fromkeys(name for layers in samples.values() for name in layers))
     shown = np.unique(np.linspace(0, len(names) - 1, MOST_LAYERS).round().astype(int))
@@ -168,7 +171,7 @@ def layers_figure(samples: Mapping[int, Mapping[str, Mapping[str, float | None]]
     panels = figure.subplots(3, 2, sharex=True).ravel()
     colours = colormaps["turbo"](np.linspace(0.05, 0.95, len(names)))
     style = {"linewidth": 1.2, "marker": ".", "markersize": 2}
-    for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
+    for axes, (key, title) in zip(panels, LAYER_PANELS.items(), strict=True):
         for name, colour in zip(names, colours, strict=True):
             values = np.array([layers.get(name, {}).get(key) for layers in samples.values()], float)
             if key.endswith(("norm", "ratio")):
@@ -189,6 +192,7 @@ def profile_figure(shares: Mapping[str, float]) -> Figure:
 
 
 def draw_range_test(folder: Path, rates: Any, losses: Any, suggestion: float | None) -> Path:
+    """Save the figure of `truestep lr-find`, and return its path."""
     with drawing(folder) as gallery:
         title = "Learning-rate range test"
         figure, axes = new_axes(title, "training loss, smoothed", "learning rate")

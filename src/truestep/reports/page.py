@@ -1,16 +1,17 @@
-"""What all pages share: the style of pictures, saving them, and the templates."""
+"""What all pages share: the style of figures, saving them, and the templates."""
 
 import base64
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 import matplotlib
@@ -18,6 +19,8 @@ from matplotlib import font_manager, rcsetup
 from matplotlib.figure import Figure
 
 from truestep.storage import files
+from truestep.utils.console import number
+from truestep.utils.keys import show
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then some more.
 COLOURS = (
@@ -40,35 +43,30 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
     "savefig.dpi": 120,
 }
-FULL_WIDTH, HALF_WIDTH, HEIGHT = 10.8, 5.4, 3.5  # inches
+FULL_WIDTH, HALF_WIDTH = 10.8, 5.4  # inches
+SMALL, TALL, WIDE = (HALF_WIDTH, 3.5), (HALF_WIDTH, 4.6), (FULL_WIDTH, 4.2)
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("truestep.reports"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
+TEMPLATES.filters.update(number=number, show=show)
 
-_numbers: dict[str, int] = {}  # of the words on this page that the pictures' font lacks
+_numbers: dict[str, int] = {}  # of the words on this page that the figures' font lacks
 _in_this_figure: dict[str, None] = {}
 
 
-@dataclass
-class Picture:
-    name: str
-    caption: str
-    data: str  # the PNG, in base64
-    wide: bool
-
-
 class Gallery:
-    """Pictures for a page. Each is embedded, and lies in the folder too, if there is one."""
+    """The figures of a page. Each is embedded, and also saved in the folder if there is one."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self.pictures: list[Picture] = []
+        self._figures: list[dict[str, Any]] = []
 
     def add(self, name: str, figure: Figure, caption: str) -> None:
-        figure.savefig(png := io.BytesIO(), format="png")
+        png = io.BytesIO()
+        figure.savefig(png, format="png")
         if self._folder is not None:
             with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
                 file.write(png.getvalue())
@@ -77,12 +75,20 @@ class Gallery:
         if key := ", ".join(f"[{_numbers[word]}] {word}" for word in _in_this_figure):
             caption = f"{caption} Key: {key}."
         _in_this_figure.clear()
-        self.pictures.append(Picture(name, caption, data, wide))
+        self._figures.append({"name": name, "caption": caption, "png": data, "wide": wide})
         figure.clear()
+
+    def write_page(self, path: Path, template: str, **values: Any) -> None:
+        def href(file: Path) -> str | None:
+            return f"./{quote(os.path.relpath(file, path.parent))}" if file.exists() else None
+
+        page = TEMPLATES.get_template(template).render(values, figures=self._figures, href=href)
+        files.write_text(path, page, durable=False)
 
 
 @contextmanager
 def drawing(folder: Path | None) -> Iterator[Gallery]:
+    """Set truestep's style for the figures that are made inside, and yield a gallery for them."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it announces its font cache
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # missing glyphs, overflow in a diverged run's axes
@@ -92,7 +98,7 @@ def drawing(folder: Path | None) -> Iterator[Gallery]:
 
 
 def short(label: object, most: int = 18) -> str:
-    """For a picture. What its font can't draw gets a number, which the caption explains."""
+    """Shorten a figure's label. What the font lacks gets a number, which the caption explains."""
     pieces = []
     for can_be_drawn, characters in groupby(" ".join(str(label).split()), _can_be_drawn):
         word = "".join(characters)
@@ -108,7 +114,3 @@ def short(label: object, most: int = 18) -> str:
 def _can_be_drawn(character: str) -> bool:
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     return font.get_char_index(ord(character)) != 0
-
-
-def write_page(path: Path, template: str, **values: Any) -> None:
-    files.write_text(path, TEMPLATES.get_template(template).render(values), durable=False)

@@ -1,7 +1,7 @@
-"""Pictures of what the model predicts."""
+"""Figures and tables of what the model predicts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,28 @@ from matplotlib.lines import Line2D
 
 from truestep.errors import listed
 from truestep.reports.curves import new_axes
-from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, HEIGHT, short
+from truestep.reports.page import COLOURS, FULL_WIDTH, TALL, short
 from truestep.utils.console import number
 
 MOST_NAMED_CLASSES = 30
+Entry = Mapping[str, Any]  # one class's counts and curve
+FEW = 30  # examples, with which a recall near a half is known to within about 0.17
+Z = 1.96  # for a 95% interval
 
 
 def confusion_figure(counts: Sequence[Sequence[int]], labels: Sequence[str], split: str) -> Figure:
     matrix = np.array(counts)
     size = len(matrix)
     is_small = size <= 6
-    figure = Figure((HALF_WIDTH, HEIGHT if is_small else 4.6))
-    if size > 12:
-        figure.set_size_inches(9, 8)
-    title = f"Confusion matrix ({split})"
-    axes = figure.add_subplot(title=title, xlabel="predicted", ylabel="actual")
+    figure, axes = new_axes(f"Confusion matrix ({split})", "actual", "predicted")
+    if not is_small:
+        figure.set_size_inches((9, 8) if size > 12 else TALL)
     shares = matrix / np.maximum(1, matrix.sum(1, keepdims=True))
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     figure.colorbar(image, label="share of the actual class")
     axes.grid(False)
     if size <= MOST_NAMED_CLASSES:
-        names = [short(labels[i] if i < len(labels) else i) for i in range(size)]
+        names = [short(_class_name(i, labels)) for i in range(size)]
         slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 30 else {}
         axes.set_xticks(range(size), names, **slant)
         axes.set_yticks(range(size), names)
@@ -57,10 +58,7 @@ def scatter_figure(details: Mapping[str, Any], target: str, split: str) -> Figur
 def regions_figure(
     plane: Mapping[str, Any], moments: Mapping[str, Mapping[str, Any]], labels: Sequence[str]
 ) -> Figure:
-    """A panel for each moment.
-
-    The colour is the likeliest class, and fades to white as the softmax nears an even guess.
-    """
+    """Draw the likeliest class at each moment, fading to white as it nears an even guess."""
     columns = min(3, len(moments))
     rows = math.ceil(len(moments) / columns)
     figure = Figure((FULL_WIDTH, 3.3 * rows + 0.5))
@@ -89,56 +87,52 @@ def regions_figure(
     return figure
 
 
-Entry = Mapping[str, Any]
-FEW = 30  # examples, with which a recall near a half is known to within about 0.17
-Z = 1.96
+def _class_name(index: int, labels: Sequence[str]) -> str:
+    return labels[index] if index < len(labels) else str(index)
 
 
-def _name(entry: Entry, labels: Sequence[str]) -> str:
-    return labels[entry["class"]] if entry["class"] < len(labels) else str(entry["class"])
-
-
-def wilson_interval(right: int, count: int) -> tuple[float, float]:
-    """Of a share, at 95%."""
+def _wilson_interval(right: int, count: int) -> tuple[float, float]:
     middle = (right + Z**2 / 2) / (count + Z**2)
     half = Z * math.sqrt(right * (count - right) / count + Z**2 / 4) / (count + Z**2)
     return max(0.0, middle - half), min(1.0, middle + half)
 
 
 def class_rows(entries: Sequence[Entry], labels: Sequence[str]) -> list[list[str]]:
-    """With a header."""
+    """Return a header and a row of scores for each class."""
     header = ["class", "examples", "precision", "recall", "its 95% interval", "F1"]
     rows = [[*header, "average precision", ""]]
     for entry in entries:
         actual, guessed, right = entry["actual"], entry["guessed"], entry["right"]
         shares = [(right, guessed), (right, actual), (2 * right, actual + guessed)]
         precision, recall, f1 = (number(part / whole if whole else None) for part, whole in shares)
-        interval = "{:.2f} to {:.2f}".format(*wilson_interval(right, actual)) if actual else "–"
+        interval = "{:.2f} to {:.2f}".format(*_wilson_interval(right, actual)) if actual else "–"
         scores = [precision, recall, interval, f1, number(entry.get("average_precision"))]
         note = "too few examples" if actual < FEW else ""
-        rows.append([_name(entry, labels), f"{actual:,}", *scores, note])
+        rows.append([_class_name(entry["class"], labels), f"{actual:,}", *scores, note])
     return rows
 
 
-def remarks(final: Mapping[str, Any], labels: Sequence[str], split: str) -> list[str]:
-    entries, sentences = final["classes"], []
-    if few := [f"{_name(one, labels)} ({one['actual']})" for one in entries if one["actual"] < FEW]:
-        sentences.append(
+def class_remarks(final: Mapping[str, Any], labels: Sequence[str], split: str) -> Iterator[str]:
+    """Yield what a reader of the table of classes must know."""
+    entries = final["classes"]
+    few = [
+        f"{_class_name(e['class'], labels)} ({e['actual']})" for e in entries if e["actual"] < FEW
+    ]
+    if few:
+        yield (
             f"With fewer than {FEW} {split} examples, a class has too few for its scores to mean "
             f"much: {listed(few)}."
         )
     if final["class_count"] > len(entries):
-        sentences.append(f"These are the {len(entries)} classes with the most mistakes.")
-    return sentences
+        yield f"These are the {len(entries)} classes with the most mistakes."
 
 
 def precision_recall_figure(entries: Sequence[Entry], labels: Sequence[str], split: str) -> Figure:
-    """Of many classes, the rarest: there precision tells what accuracy hides."""
-    figure, axes = new_axes(f"Precision against recall ({split})", "precision", "recall")
-    figure.set_size_inches(HALF_WIDTH, 4.6)
+    """Draw the rarest classes' curves: there precision tells what accuracy hides."""
+    figure, axes = new_axes(f"Precision against recall ({split})", "precision", "recall", TALL)
     rarest = sorted(entries, key=lambda entry: entry["actual"])[: len(COLOURS)]
     for entry in sorted(rarest, key=lambda entry: entry["class"]):
-        label = f"{short(_name(entry, labels))} ({entry['average_precision']:.2f})"
+        label = f"{short(_class_name(entry['class'], labels))} ({entry['average_precision']:.2f})"
         recall, precision = [0, *entry["recall"]], [entry["precision"][0], *entry["precision"]]
         axes.step(recall, precision, where="pre", label=label, linewidth=1.3)
     axes.set(xlim=(0, 1.02), ylim=(0, 1.03))

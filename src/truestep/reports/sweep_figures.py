@@ -1,4 +1,4 @@
-"""Pictures of a sweep."""
+"""The figures of a sweep."""
 
 import math
 import statistics
@@ -12,21 +12,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from truestep.analysis.ranking import CLIP, RATE, Ranking, Setting, is_number
+from truestep.analysis.ranking import CLIP, RATE, Ranking
+from truestep.analysis.settings import Setting
 from truestep.reports import curves
-from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, short
-from truestep.storage.runs import Trial
+from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, WIDE, short
+from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
 from truestep.utils.keys import show
 
 MOST_CURVES = 8
 DIVERGED_TEXT, DIVERGED_CURVE, OTHER_CURVE = "#b3261e", "#eba9a3", "#cccccc"
+MOST_TRIALS = 200
+STYLES: dict[str, dict[str, Any]] = {
+    "finished": {"color": COLOURS[0], "marker": "o"},
+    "stopped": {"color": "#888888", "marker": "o", "markerfacecolor": "white"},
+    "diverged": {"color": DIVERGED_TEXT, "marker": "x"},
+}
 
 
 def main_keys(ranking: Ranking) -> list[str]:
-    """The one or two keys that the pictures show: the rate and the clip limit, where swept."""
-    varied = [key for key in ranking.keys if len(ranking.values_of(key)) > 1]
-    return sorted(varied, key=lambda key: (key != RATE, key != CLIP))[:2]
+    """Return the one or two keys that figures show: the rate and the clip limit, where swept."""
+    return sorted(ranking.varied_keys, key=lambda key: (key != RATE, key != CLIP))[:2]
 
 
 def _last_part(key: str) -> str:
@@ -39,31 +45,25 @@ def _value_label(key: str, value: Any) -> str:
 
 def brief_label(setting: Setting) -> str:
     pairs = [f"{_last_part(key)}={_value_label(key, v)}" for key, v in setting.values.items()]
-    return " ".join(pairs) or setting.label
+    return " ".join(pairs) or setting.name
 
 
-def _is_wide(means: list[float]) -> bool:
+def _spans_a_decade(means: list[float]) -> bool:
     return bool(means) and min(means) > 0 and max(means) > 10 * min(means)
 
 
 def score_map(ranking: Ranking, across: str, down: str) -> Figure:
     means = [s.mean for s in ranking.through_best(across, down) if s.is_ranked]
-    scale = colors.LogNorm() if _is_wide(means) else colors.Normalize()
-    palette = "viridis_r" if ranking.mode == "min" else "viridis"
-    figure = _heat_map(
-        ranking, across, down, lambda s: s.mean, number, scale, palette, ranking.monitor
-    )
-    figure.axes[0].set_title(f"Best {ranking.monitor}, mean over seeds")
-    return figure
+    scale = colors.LogNorm() if _spans_a_decade(means) else colors.Normalize()
+    shades = {"norm": scale, "cmap": "viridis_r" if ranking.mode == "min" else "viridis"}
+    titles = f"Best {ranking.monitor}, mean over seeds", ranking.monitor
+    return _heat_map(ranking, across, down, lambda s: s.mean, number, shades, *titles)
 
 
 def clipped_map(ranking: Ranking, across: str, down: str | None) -> Figure:
-    scale, label = colors.Normalize(0, 1), "share of updates"
-    figure = _heat_map(
-        ranking, across, down, lambda s: s.clipped_share, "{:.0%}".format, scale, "Blues", label
-    )
-    figure.axes[0].set_title("Updates that were clipped")
-    return figure
+    shades, percent = {"norm": colors.Normalize(0, 1), "cmap": "Blues"}, "{:.0%}".format
+    titles = "Updates that were clipped", "share of updates"
+    return _heat_map(ranking, across, down, lambda s: s.clipped_share, percent, shades, *titles)
 
 
 def _heat_map(
@@ -71,26 +71,26 @@ def _heat_map(
     across: str,
     down: str | None,
     measure: Callable[[Setting], float],
-    spell: Callable[[float], str],
-    scale: colors.Normalize,
-    palette: str,
-    label: str,
+    as_text: Callable[[float], str],
+    shades: dict[str, Any],
+    title: str,
+    bar_label: str,
 ) -> Figure:
+    """Draw a measure of the settings over two keys, with the other keys as in the best one."""
     columns, rows = ranking.values_of(across), ranking.values_of(down) if down else [None]
     cells = {
         (rows.index(s.values[down]) if down else 0, columns.index(s.values[across])): s
-        for s in ranking.through_best(across, down or across)
+        for s in ranking.through_best(across, down)
     }
     grid = np.full((len(rows), len(columns)), np.nan)
     for position, setting in cells.items():
         grid[position] = measure(setting) if setting.is_ranked else np.nan
     width = FULL_WIDTH if len(columns) > 4 else HALF_WIDTH
     figure = Figure((width, 1.5 + 0.55 * max(2, len(rows))))
-    axes = figure.add_subplot(xlabel=across, ylabel=down or "", facecolor="#f3f3f3")
-    image = axes.imshow(grid, cmap=palette, norm=scale, aspect="auto")
+    axes = figure.add_subplot(title=title, xlabel=across, ylabel=down or "", facecolor="#f3f3f3")
+    image = axes.imshow(grid, aspect="auto", **shades)
     if np.isfinite(grid).any():
-        bar = figure.colorbar(image, label=label, format="{x:g}", pad=0.02)
-        bar.minorticks_off()
+        figure.colorbar(image, label=bar_label, format="{x:g}", pad=0.02).minorticks_off()
     axes.grid(False)
     axes.set_xticks(range(len(columns)), [_value_label(across, value) for value in columns])
     axes.set_yticks(range(len(rows)), [_value_label(down, value) if down else "" for value in rows])
@@ -103,56 +103,66 @@ def _heat_map(
             text = f"diverged\n{setting.diverged} of {len(setting.trials)}"
             axes.text(column, row, text, color=DIVERGED_TEXT, **style)
         elif math.isnan(value := grid[row, column]):
-            axes.text(column, row, _why_unranked(setting), color="#666666", **style)
+            axes.text(column, row, _unranked_text(setting), color="#666666", **style)
         else:
             is_dark = np.dot(image.cmap(image.norm(value))[:3], (0.3, 0.6, 0.1)) < 0.55
-            text = f"{spell(value)}\nbest" if setting is ranking.best else spell(value)
+            text = f"{as_text(value)}\nbest" if setting is ranking.best else as_text(value)
             axes.text(column, row, text, color="white" if is_dark else "black", **style)
     return figure
 
 
-def _why_unranked(setting: Setting) -> str:
+def _unranked_text(setting: Setting) -> str:
     if setting.stopped:
         return f"stopped\nat {setting.progress:.0%}"
-    if setting.finished:
-        return f"{number(setting.mean)}\n{counted(len(setting.finished), 'seed')} only"
+    if setting.scored:
+        return f"{number(setting.mean)}\n{counted(len(setting.scored), 'seed')} only"
     return "no result"
 
 
+def _position(value: Any, values: list[Any]) -> float:
+    return value if all(map(is_number, values)) else values.index(value)
+
+
+def _scale_key_axis(axes: Axes, key: str, values: list[Any], log_ratio: float) -> None:
+    """Fit the x axis to a key's values. It is logarithmic if they span this ratio."""
+    if not all(map(is_number, values)):
+        axes.set_xticks(range(len(values)), [_value_label(key, value) for value in values])
+    elif min(values) > 0 and max(values) >= log_ratio * min(values):
+        curves.plain_log_scale(axes, "x")
+        axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
+    elif all(isinstance(value, int) for value in values):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+
+
 def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
+    """Draw the score against one key, with a line for each value of another."""
     figure, axes = curves.new_axes(f"{ranking.monitor} against {across}", ranking.monitor, across)
     values = ranking.values_of(across)
-    is_numeric = all(map(is_number, values))
-    place = (lambda value: value) if is_numeric else values.index
-    settings = ranking.through_best(across, lines or across)
+    settings = ranking.through_best(across, lines)
     for index, line in enumerate(ranking.values_of(lines) if lines else [None]):
         own = [s for s in settings if not lines or s.values[lines] == line]
-        own.sort(key=lambda setting: place(setting.values[across]))
+        own.sort(key=lambda setting: _position(setting.values[across], values))
         colour = COLOURS[index % len(COLOURS)]
         label = f"{_last_part(lines)} {_value_label(lines, line)}" if lines else "mean ± spread"
         axes.errorbar(
-            [place(s.values[across]) for s in own],
+            [_position(s.values[across], values) for s in own],
             [s.mean if s.is_ranked else math.nan for s in own],
             [0 if math.isnan(s.spread) else s.spread for s in own],
             color=colour,
             marker="o",
             markersize=4,
             capsize=2,
-            linestyle="-" if is_numeric else "",
+            linestyle="-" if all(map(is_number, values)) else "",
             label=label,
         )
-        broken = [place(s.values[across]) for s in own if s.diverged]
+        broken = [_position(s.values[across], values) for s in own if s.diverged]
         heights = [0.97 - 0.04 * index] * len(broken)
         axes.plot(broken, heights, "x", color=colour, transform=axes.get_xaxis_transform())
     if any(setting.diverged for setting in settings):
         axes.plot([], [], "x", color="#555555", label="diverged")
-    if not is_numeric:
-        axes.set_xticks(range(len(values)), [_value_label(across, value) for value in values])
-    elif min(values) > 0 and (across == RATE or max(values) >= 8 * min(values)):
-        curves.plain_log_scale(axes, "x")
-        axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
+    _scale_key_axis(axes, across, values, log_ratio=1 if across == RATE else 8)
     means = [setting.mean for setting in settings if setting.is_ranked]
-    if _is_wide(means):
+    if _spans_a_decade(means):
         curves.plain_log_scale(axes)
         axes.set_ylim(min(means) / 2, max(means) * 4)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, columnspacing=1)
@@ -160,78 +170,67 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
 
 
 def training_curves(ranking: Ranking) -> Figure:
-    figure, axes = curves.new_axes("Training loss", "loss")
-    figure.set_size_inches(FULL_WIDTH, 4.2)
+    figure, axes = curves.new_axes("Training loss", "loss", size=WIDE)
     ceilings = []
-    for place, setting in reversed(list(enumerate(ranking.settings[:100]))):
+    for place, setting in enumerate(ranking.settings[:100]):
         trial = next((t for t in setting.trials if t.status == "diverged"), setting.trials[0])
         if not (curve := curves.read_curves(trial.folder.metrics()).get("train/loss")):
             continue
         ceilings.append(curve.points[1][0] if setting.diverged else curve.points[1].max())
         if setting.is_ranked and place < MOST_CURVES:
             label = f"{place + 1}. {short(brief_label(setting), 44)}"
-            curves.draw(axes, curve, color=COLOURS[place], label=label, marker="")
+            curves.draw(
+                axes, curve, color=COLOURS[place], label=label, marker="", zorder=99 - place
+            )
         else:
             colour = DIVERGED_CURVE if setting.diverged else OTHER_CURVE
             curves.draw(axes, curve, color=colour, linewidth=0.8, marker="", zorder=1)
-    handles, labels = (items[::-1] for items in axes.get_legend_handles_labels())
-    others = {}
     if len(ranking.ranked) > MOST_CURVES:
-        others["other settings"] = OTHER_CURVE
+        axes.plot([], [], color=OTHER_CURVE, label="other settings")
     if any(setting.diverged for setting in ranking.settings):
-        others["diverged"] = DIVERGED_CURVE
-    handles += [axes.plot([], [], color=colour)[0] for colour in others.values()]
+        axes.plot([], [], color=DIVERGED_CURVE, label="diverged")
     lowest, highest = axes.yaxis.get_data_interval()
     curves.log_scale_if_wide(axes)
     if ceilings and lowest > 0 and highest > (ceiling := 30 * float(np.median(ceilings))):
         axes.set_ylim(lowest / 1.5, ceiling)  # an explosion would flatten all the rest
-    figure.legend(handles, [*labels, *others], loc="outside right upper", fontsize=8)
+    figure.legend(loc="outside right upper", fontsize=8)
     return figure
 
 
-MOST_TRIALS = 200
-STYLES: dict[str, dict[str, Any]] = {
-    "finished": {"color": COLOURS[0], "marker": "o"},
-    "stopped": {"color": "#888888", "marker": "o", "markerfacecolor": "white"},
-    "diverged": {"color": DIVERGED_TEXT, "marker": "x"},
-}
+def _scores_by_step(trial: Trial, monitor: str) -> dict[int, float]:
+    """Return the scores that a trial logged, and those at its pauses."""
+    pauses = trial.folder.step_details("pauses")
+    scores = trial.logged(monitor) | {step: one.get(monitor) for step, one in pauses.items()}
+    return {step: score for step, score in sorted(scores.items()) if is_number(score)}
 
 
-def _scores(trial: Trial, monitor: str) -> dict[int, float]:
-    """By step: those that it logged, and those at its pauses."""
-    lines = {line["step"]: line for line in trial.folder.metrics()}
-    for step, scores in trial.folder.step_details("pauses").items():
-        lines[step] = lines.get(step, {}) | scores
-    return {
-        step: lines[step][monitor] for step in sorted(lines) if is_number(lines[step].get(monitor))
-    }
-
-
-def _fit_scale(axes: Axes, ranking: Ranking) -> None:
+def _scale_score_axis(axes: Axes, ranking: Ranking) -> None:
     if ranking.mode == "min":
         curves.log_scale_if_wide(axes)
 
 
 def _ceiling(ranking: Ranking) -> float:
-    """Higher scores are drawn there, since one explosion would flatten all the rest."""
+    """Return the height at which to draw higher scores, which would flatten all the rest."""
     firsts = [s.trials[0] for s in ranking.settings[:MOST_TRIALS]]
-    worst = [max(scores.values()) for one in firsts if (scores := _scores(one, ranking.monitor))]
+    worst = [
+        max(scores.values()) for one in firsts if (scores := _scores_by_step(one, ranking.monitor))
+    ]
     typical = statistics.median_low(worst) if worst and ranking.mode == "min" else 0
     return 5 * typical if typical > 0 else math.inf
 
 
 def stops_figure(ranking: Ranking) -> Figure:
-    figure, axes = curves.new_axes("Where each setting was stopped", ranking.monitor)
-    figure.set_size_inches(FULL_WIDTH, 4.2)
+    """Draw each setting's scores on its first seed, up to where it ended."""
+    figure, axes = curves.new_axes("Where each setting was stopped", ranking.monitor, size=WIDE)
     shown, ceiling = set(), _ceiling(ranking)
     for setting in reversed(ranking.settings[:MOST_TRIALS]):
         trial = setting.trials[0]
-        if trial.status in STYLES and (scores := _scores(trial, ranking.monitor)):
+        if trial.status in STYLES and (scores := _scores_by_step(trial, ranking.monitor)):
             label = None if trial.status in shown else trial.status
             shown.add(trial.status)
             style = {"markevery": [-1], "linewidth": 1, "label": label, **STYLES[trial.status]}
             axes.plot(list(scores), [min(score, ceiling) for score in scores.values()], **style)
-    _fit_scale(axes, ranking)
+    _scale_score_axis(axes, ranking)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure
 
@@ -239,48 +238,34 @@ def stops_figure(ranking: Ranking) -> Figure:
 def trials_against(ranking: Ranking, key: str) -> Figure:
     figure, axes = curves.new_axes(f"Trials against {key}", ranking.monitor, key)
     values = ranking.values_of(key)
-    is_numeric = all(map(is_number, values))
     ceiling = _ceiling(ranking)
     best_of = min if ranking.mode == "min" else max
     for status, style in STYLES.items():
-        pairs = [
-            (s.values[key], t) for s in ranking.settings for t in s.trials if t.status == status
-        ]
-        places = [value if is_numeric else values.index(value) for value, _ in pairs]
-        heights = [
-            best_of(_scores(t, ranking.monitor).values(), default=math.nan) for _, t in pairs
-        ]
-        heights = [min(height, ceiling) for height in heights]
+        trials = {t: s for s in ranking.settings for t in s.trials if t.status == status}
+        places = [_position(setting.values[key], values) for setting in trials.values()]
+        scores = [_scores_by_step(trial, ranking.monitor).values() for trial in trials]
+        heights = [min(best_of(own, default=math.nan), ceiling) for own in scores]
         if status == "diverged":  # which has no score, and stands at the top
             style = style | {"transform": axes.get_xaxis_transform()}
-            heights = [0.97] * len(pairs)
-        if pairs:
+            heights = [0.97] * len(trials)
+        if trials:
             axes.plot(places, heights, linestyle="", markersize=5, label=status, **style)
-    if not is_numeric:
-        axes.set_xticks(range(len(values)), [short(show(value)) for value in values])
-    elif min(values) > 0 and max(values) >= 20 * min(values):
-        curves.plain_log_scale(axes, "x")
-        axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
-    elif all(isinstance(value, int) for value in values):
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    _fit_scale(axes, ranking)
+    _scale_key_axis(axes, key, values, log_ratio=20)
+    _scale_score_axis(axes, ranking)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure
 
 
 def budget_figure(ranking: Ranking) -> Figure:
-    """On the first seed alone, so that the finalists' further draws don't pass for progress."""
-    figure, axes = curves.new_axes(
-        "Best score against the budget", ranking.monitor, "updates spent"
-    )
-    firsts = {setting.trials[0].name for setting in ranking.settings}
+    """Draw the best score so far, on the first seed alone: further seeds are no progress."""
+    title = "Best score against the budget"
+    figure, axes = curves.new_axes(title, ranking.monitor, "updates spent")
+    firsts = {s.trials[0].name for s in ranking.settings if s.trials[0] in s.scored}
     spent = list(accumulate(trial.summary["step"] for trial in ranking.trials))
     points = [
         (updates, trial.best[ranking.monitor])
         for updates, trial in zip(spent, ranking.trials, strict=True)
         if trial.name in firsts
-        and trial.status == "finished"
-        and is_number(trial.best.get(ranking.monitor))
     ]
     if points:
         places, scores = zip(*points, strict=True)
@@ -289,5 +274,5 @@ def budget_figure(ranking: Ranking) -> Figure:
         axes.plot(places, scores, "o", markersize=4, color=COLOURS[1], label="a finished trial")
         axes.set_xlim(left=0)
         axes.legend()
-    _fit_scale(axes, ranking)
+    _scale_score_axis(axes, ranking)
     return figure

@@ -3,7 +3,6 @@
 A single run, a resumed one and a trial under any launcher all come through here.
 """
 
-import copy
 import logging
 import math
 import os
@@ -40,12 +39,8 @@ from truestep.utils.user_code import importable_from
 if TYPE_CHECKING:
     from truestep.config.schema import Config
 
-OF_ONE_TRIAL = {
-    "job": ("id", "num", "override_dirname"),
-    "overrides": ("task",),
-    "runtime": ("output_dir",),
-    "sweep": ("subdir",),
-}
+
+PER_TRIAL_SECTIONS = ("job", "overrides", "runtime", "sweep")  # of Hydra's own node
 
 
 def make_job(
@@ -55,7 +50,7 @@ def make_job(
     known: "Config | None" = None,
     **fields: Any,
 ) -> Job:
-    """`known` is its config, where that is the same in any folder."""
+    """Return the job of a composed config. `known` is its config, if that follows no folder."""
     place(composed, folder)
     config, incidental = (known, []) if known else composer.settled(composed, folder)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
@@ -72,19 +67,16 @@ def make_job(
 
 
 def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
-    """Returns the run's summary. A failure is raised, after the callbacks have seen it."""
-    # Only now, so that a mistyped key need not wait for it.
-    with importing_for_good(is_first := "truestep.run.runner" not in sys.modules):
+    """Run the job, and return its summary. A failure is raised after the callbacks have seen it."""
+    # Torch is imported only now, so that a mistyped key need not wait for it.
+    is_first = "truestep.run.runner" not in sys.modules
+    with importing_for_good(is_first):
         import torch
 
         from truestep.run.runner import run_job
 
         if is_first:
             torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
-
-    if _needs_no_hydra(job):
-        with made_if_used(job.folder):
-            return run_job(job, stop)
 
     outcomes: list[Any] = []
 
@@ -100,7 +92,7 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
     config = _hydra_config(job.config.plain(), job.hydra, job.folder)
     # Hydra makes the folder, even for a refusal.
     with made_if_used(job.folder), keeping_root_logger(), running(job.code):
-        callbacks = job.callbacks or _callbacks(config, job.directory)
+        callbacks = job.callbacks or _make_callbacks(config, job.directory)
         names = {"config": config, "config_name": config.hydra.job.config_name}
         if job.sweep is None:
             callbacks.on_run_start(**names)
@@ -113,18 +105,8 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
     return outcomes[0]
 
 
-def _needs_no_hydra(job: Job) -> bool:
-    """Whether nothing in this trial could notice Hydra's job, which copies the config thrice."""
-    hydra = job.hydra
-    if job.sweep is None or job.config.custom_options():
-        return False
-    settings = [hydra[key] for key in ("callbacks", "verbose", "output_subdir")]
-    logging_config = {key: value for key, value in hydra["job_logging"].items() if key != "version"}
-    return not any([*settings, *logging_config.values(), job.chdir, hydra["job"]["env_set"]])
-
-
 def objective(job: Job, summary: Mapping[str, Any]) -> float:
-    """What a job returns to Hydra: its monitored metric, or the worst value if it has none."""
+    """Return a job's result for Hydra: its monitored metric, or the worst value if it has none."""
     trainer = job.config.trainer
     if trainer.monitor is None:
         return math.nan
@@ -136,7 +118,7 @@ def objective(job: Job, summary: Mapping[str, Any]) -> float:
 
 @contextmanager
 def as_in_job(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> Iterator[None]:
-    """The `HydraConfig` and environment of a run, for commands that only build its parts."""
+    """Set a run's `HydraConfig` and environment, for commands that only build its parts."""
     config = _hydra_config(plain, hydra, folder)
     HydraConfig.instance().set_config(config)
     try:
@@ -147,7 +129,7 @@ def as_in_job(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) 
 
 
 def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
-    """Own code that asked `HydraConfig` in training will ask again when it is rebuilt."""
+    """Set a saved run's `HydraConfig`, which the user's code may read again as it is rebuilt."""
     try:
         folder = RunFolder.open(run)
         return as_in_job(folder.config(), folder.record().get("hydra", {}), folder.path)
@@ -157,7 +139,7 @@ def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
 
 @contextmanager
 def rehearsing(job: Job) -> Iterator[None]:
-    """Own code finds all as in this job. Its folder stays only if something is written there."""
+    """Give the user's code a job's surroundings. The folder stays only if it is written to."""
     with ExitStack() as stack:
         for folder in reversed([job.folder, *job.folder.parents]):
             stack.enter_context(made_if_used(folder))
@@ -170,13 +152,14 @@ def rehearsing(job: Job) -> Iterator[None]:
 
 
 def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> DictConfig:
+    """Return the config as Hydra would compose it, with its own node, for a job in this folder."""
     if not OmegaConf.has_resolver("hydra"):  # in a launcher's worker, which composes nothing
         version.setbase("1.3")
         utils.setup_globals()
-    shared, own = _split_off_trial(hydra)
-    config = pickle.loads(_packed_hydra_node(pickle.dumps(shared)))
+    shared = {key: value for key, value in hydra.items() if key not in PER_TRIAL_SECTIONS}
+    config = pickle.loads(_pickled_hydra_node(pickle.dumps(shared)))
     with open_dict(node := config.hydra):
-        node.merge_with(own)
+        node.merge_with({key: value for key, value in hydra.items() if key not in shared})
     node.run.dir = node.runtime.output_dir = escaped(str(folder))
     if not is_main_rank():  # or the ranks would overwrite each other's files
         node.output_subdir = None
@@ -185,18 +168,9 @@ def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Pa
     return config
 
 
-def _split_off_trial(hydra: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a sweep's trials have in common, and the rest."""
-    shared, own = copy.deepcopy(dict(hydra)), {}
-    for section, keys in OF_ONE_TRIAL.items():
-        values = shared.get(section, {})
-        own[section] = {key: values.pop(key) for key in keys if key in values}
-    return shared, own
-
-
 @lru_cache(maxsize=8)
-def _packed_hydra_node(settings: bytes) -> bytes:
-    """Making one takes several times as long as unpickling it."""
+def _pickled_hydra_node(settings: bytes) -> bytes:
+    """Build Hydra's own node once for all trials: unpickling it is several times as fast."""
     node = OmegaConf.structured(HydraConf)
     with open_dict(node):  # as Hydra composes it
         del node.defaults
@@ -204,7 +178,7 @@ def _packed_hydra_node(settings: bytes) -> bytes:
     return pickle.dumps(OmegaConf.create({"hydra": node}))
 
 
-def _callbacks(config: DictConfig, directory: Path) -> Callbacks:
+def _make_callbacks(config: DictConfig, directory: Path) -> Callbacks:
     try:
         with importable_from(directory):
             return Callbacks(config)

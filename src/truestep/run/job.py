@@ -48,7 +48,7 @@ class Job:
         return bool(self.hydra and self.hydra["job"]["chdir"])
 
     def kept_for_resume(self) -> dict[str, Any]:
-        """What `resume=` needs, and config.yaml doesn't say."""
+        """Return the entries of run.json that `resume=` needs beside config.yaml."""
         if not self.hydra:
             return {}
         hydra = {key: self.hydra[key] for key in KEPT_HYDRA_KEYS}
@@ -58,6 +58,7 @@ class Job:
         return {"hydra": hydra, "incidental": self.incidental}
 
     def resume_command(self) -> str:
+        """Return what the user must type, or do, to go on with this run."""
         if self.from_python:
             return f"call truestep.fit again, with folder={str(self.shown)!r}"
         start = program()

@@ -1,12 +1,13 @@
-"""Finding runs, and reading what tables show of them. Needs no torch."""
+"""Finding runs and a sweep's trials, and reading what tables show of them. Needs no torch."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from truestep.errors import UsageError
 from truestep.storage.files import write_json
@@ -19,69 +20,65 @@ SEED_KEYS = ("seed", "data.split_seed")
 
 
 def replicate_keys(has_folds: bool) -> tuple[str, ...]:
-    """Runs that differ only in these are one setting. A lone `data.fold` is a user's argument."""
+    """Return the keys in which the runs of one setting differ."""
+    # Without `data.folds`, `data.fold` is an argument of the user's dataset.
     return (*SEED_KEYS, "data.fold") if has_folds else SEED_KEYS
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
+    """A run as it is read from its folder, whether or not it belongs to a sweep."""
+
     name: str  # its folder, relative to the sweep's or as its user would type it
     folder: RunFolder
     overrides: list[str]
     summary: dict[str, Any]
     config: dict[str, Any]  # by dotted key; empty if the trial hasn't started
-    record: dict[str, Any] = field(default_factory=dict)
+    record: dict[str, Any]  # run.json
 
-    @property
-    def status(self) -> str:
-        return self.summary["status"]
+    def __post_init__(self) -> None:
+        summary = self.summary
+        self.status: str = summary["status"]
+        self.best: dict[str, Any] = summary.get("best") or {}  # its best checkpoint's step, scores
+        self.test: dict[str, Any] = summary.get("test") or {}
+        self.progress = (
+            summary["step"] / summary["total_steps"] if summary.get("total_steps") else 0
+        )
+        self.first_start = first_start(self.record)
+        self.fingerprint: dict[str, str] | None = self.record.get("data", {}).get("fingerprint")
+        self.typed_values = {key_of(one): one.partition("=")[2] for one in self.overrides}
+        self.has_folds = self.value("data.folds") is not None
+        self.fold = self.value("data.fold") if self.has_folds else None
+        # What tells it from the other runs of its setting.
+        self.replicate = tuple(self.value(key) for key in replicate_keys(self.has_folds))
 
-    @property
-    def best(self) -> dict[str, Any]:
-        """The step and the scores of its best checkpoint; empty if there is none."""
-        return self.summary.get("best") or {}
+    def score(self, metric: str) -> float | None:
+        """Return a validation or test score of the best checkpoint, if it is a finite number."""
+        value = (self.best | self.test).get(metric)
+        return value if is_number(value) and math.isfinite(value) else None
 
-    @property
-    def test(self) -> dict[str, Any]:
-        return self.summary.get("test") or {}
-
-    @property
-    def replicate(self) -> tuple[Any, ...]:
-        """What tells it from the other runs of its setting."""
-        return tuple(self.value(key) for key in replicate_keys(self.has_folds))
-
-    @property
-    def has_folds(self) -> bool:
-        return self.value("data.folds") is not None
-
-    @property
-    def first_start(self) -> dict[str, Any]:
-        return first_start(self.record)
-
-    @property
-    def fingerprint(self) -> dict[str, str] | None:
-        return self.record.get("data", {}).get("fingerprint")
+    def logged(self, key: str) -> dict[int, float]:
+        """Return a key's values in metrics.jsonl, by step."""
+        return {one["step"]: one[key] for one in self.folder.metrics() if one.get(key) is not None}
 
     def value(self, key: str) -> Any:
-        """Of a key as on the command line. For a group, that is the option's name."""
+        """Return the value of a command-line key. For a group, that is the option's name."""
         if key in self.config and self.config[key] != {}:
             return self.config[key]
-        typed = [override for override in self.overrides if key_of(override) == key]
-        return (
-            parsed_value(typed[-1].partition("=")[2]) if typed else self.config.get(f"{key}.name")
-        )
+        typed = self.typed_values.get(key)
+        return parsed_value(typed) if typed is not None else self.config.get(f"{key}.name")
 
-    def setting(self, key: str) -> str:
-        """The value, or the interpolation by which it only follows another key or the folder."""
-        typed = {key_of(override): _unescaped(override) for override in self.overrides}.get(key, "")
+    def as_typed(self, key: str) -> str:
+        """Return a key's value as text, or the interpolation by which it follows another key."""
+        typed = _unescaped(self.typed_values.get(key, ""))
         if re.fullmatch(r"data\.\w*path", key) and typed and "${" not in typed:
             # As typed, since the config has it as seen from where the checkout was.
-            return os.path.abspath(str(parsed_value(typed.partition("=")[2])))  # noqa: PTH100
+            return os.path.abspath(str(parsed_value(typed)))  # noqa: PTH100
         follows = "${" in typed and "${oc.env:" not in typed
-        return typed.partition("=")[2] if follows else show(self.value(key))
+        return typed if follows else show(self.value(key))
 
     def rerun_overrides(self) -> list[str]:
-        """For a single run, which has no number in a sweep."""
+        """Return its overrides for a single run, which has no number in a sweep."""
         overrides = []
         for override in self.overrides:
             if re.search(r"\$\{hydra:job\.(num|id)\}", _unescaped(override)):
@@ -96,6 +93,10 @@ def _unescaped(override: str) -> str:
     return override.replace("\\", "")  # Hydra's sweeper writes ${seed} as $\{seed\}
 
 
+def is_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float)
+
+
 def parsed_value(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
@@ -104,7 +105,7 @@ def parsed_value(text: str) -> Any:
 
 
 def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None) -> Trial:
-    """A folder that is damaged counts as failed."""
+    """Read a run's folder. One that is damaged counts as failed."""
     try:
         record, summary = folder.record(), folder.current_summary()
         config = flatten(folder.settings()) if folder.config_file.is_file() else {}
@@ -115,13 +116,15 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
 
 
 def runs_under(top: Path) -> Iterator[Trial]:
-    """At any depth, or `top` itself. Other programs write a config.yaml too."""
+    """Yield the runs at any depth under `top`, or `top` itself if it is one."""
     if not top.is_dir():
         raise UsageError(f"{top} is not a folder." if top.exists() else f"{top} does not exist.")
     seen = set()
     for path, folders, names in os.walk(top, followlinks=True):
+        # Other programs write a config.yaml too.
         is_run = "config.yaml" in names and not {"summary.json", "run.json"}.isdisjoint(names)
-        is_new = (real := os.path.realpath(path)) not in seen
+        real = os.path.realpath(path)
+        is_new = real not in seen
         seen.add(real)
         visible = [name for name in sorted(folders) if not name.startswith(".")]
         folders[:] = visible if is_new and not is_run else []
@@ -137,6 +140,7 @@ class SweepFolder:
         self.report_file = path / "report.html"
 
     def plan(self) -> dict[str, Any]:
+        """Return sweep.json: the swept keys, and each trial's overrides by its folder's name."""
         plan = read_versioned(self.plan_file)
         return {"program": "truestep train", "flags": [], "swept": [], "trials": {}} | plan
 
@@ -152,16 +156,16 @@ class SweepFolder:
             write_json(self.plan_file, plan)
 
     def trials(self) -> list[Trial]:
-        """The planned ones, and any other run in the folder. Damage to one spares the rest."""
+        """Read the planned trials, and any other run in the folder."""
         planned = self.plan()["trials"]
         found = sorted(file.parent.name for file in self.path.glob("*/config.yaml"))
         names = dict.fromkeys([*planned, *found])
         return [read_trial(name, RunFolder(self.path / name), planned.get(name)) for name in names]
 
     def swept_keys(self, trials: list[Trial]) -> list[str]:
-        """Also keys that differ only because the sweep was started again with another value."""
-        typed = dict.fromkeys(key_of(override) for trial in trials for override in trial.overrides)
-        differing = [key for key in typed if len({trial.setting(key) for trial in trials}) > 1]
+        """Return the swept keys, and those that a later start of the sweep set otherwise."""
+        typed = dict.fromkeys(key for trial in trials for key in trial.typed_values)
+        differing = [key for key in typed if len({trial.as_typed(key) for trial in trials}) > 1]
         operational = ("report", "code", "logger", "checkpoint", "trainer.max_minutes", "data._own")
         differing = [key for key in differing if not key.startswith(operational)]
         return list(dict.fromkeys([*self.plan()["swept"], *differing]))

@@ -1,1 +1,1 @@
-"""Many runs: in turn, side by side, or on SLURM."""
+"""Running a sweep's trials: in turn, side by side or on SLURM, and stopping the losing ones."""

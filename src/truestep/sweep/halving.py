@@ -1,4 +1,4 @@
-"""How a trial stood at one point of its run, read from its folder."""
+"""Successive halving: pausing trials to compare them, and going on only with the better ones."""
 
 import logging
 import math
@@ -11,51 +11,31 @@ from typing import Annotated, Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
+from truestep.analysis.settings import group_into_settings
 from truestep.config.schema import validated
 from truestep.distributed.process_group import as_on_main_rank
 from truestep.errors import UsageError
 from truestep.run.finish import NOT_PAUSED
 from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder, pause_step
-from truestep.storage.runs import replicate_keys
+from truestep.storage.runs import Trial, replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.trial import TrialLines, say_once
 from truestep.utils.console import counted, nearby
 from truestep.utils.environment import is_main_rank
-from truestep.utils.keys import flatten, key_of, show
+from truestep.utils.keys import flatten, show
 from truestep.utils.options import Count, Section, Seed
+
+log = logging.getLogger(__name__)
 
 # The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
 Standing = list[float]
 UNKNOWN: Standing = []  # it ran past this point unscored, as in an earlier grid, and so goes on
-END = 1.0
-
-
-def standing_of(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
-    """As it was after this share of its updates, however far it has come since. None if broken."""
-    is_broken = summary["status"] in ("diverged", "failed")
-    if not summary.get("total_steps") or (is_broken and share == END):
-        return None
-    folder, monitor = RunFolder(job.folder), str(job.config.trainer.monitor)
-    step = pause_step(share, summary["total_steps"])
-    at_pause = folder.step_details("pauses").get(step) if share < END else None
-    if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
-        return None
-    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
-    if at_pause:
-        so_far.append(at_pause)
-    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
-        return UNKNOWN
-    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
-    scored = [line for line in so_far if line.get(monitor) is not None]
-    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
-    return min(standings, default=None)
-
-
-Share = Annotated[float, Field(gt=0, lt=1)]
+END = 1.0  # as a share of a trial's updates
 
 
 class HalvingSettings(Section):
-    pauses: list[Share]
+    pauses: list[Annotated[float, Field(gt=0, lt=1)]]
     keep: Annotated[float, Field(gt=0, le=1)]
     finalists: Count
 
@@ -67,6 +47,7 @@ class SearchSettings(HalvingSettings):
 
 
 def sweeper_settings(kind: type[HalvingSettings], node: DictConfig) -> Any:
+    """Check the keys under `hydra.sweeper`, and return them as `kind`."""
     plain: Any = OmegaConf.to_container(node, resolve=False)
     values = {key: value for key, value in plain.items() if key not in ("_target_", "params")}
     if unknown := [key for key in values if key not in kind.model_fields]:
@@ -75,9 +56,6 @@ def sweeper_settings(kind: type[HalvingSettings], node: DictConfig) -> Any:
     if settings.pauses != sorted(set(settings.pauses)):
         raise UsageError(f"hydra.sweeper.pauses={show(settings.pauses)} must rise.")
     return settings
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -89,19 +67,6 @@ class Candidate:
     results: list[Standing] = field(default_factory=list)  # of the trials that have finished
     is_broken: bool = False  # one of its trials diverged or failed
 
-    def seeds(self) -> set[tuple[int, ...]]:
-        """Each with the seed of its split, and its fold if there are folds."""
-        return {tuple(_replicate(job).values()) for job in self.jobs}
-
-
-def _replicate(job: Job) -> dict[str, int]:
-    config = flatten(job.config.plain())
-    return {
-        key: config[key]
-        for key in replicate_keys(config.get("data.folds") is not None)
-        if key in config
-    }
-
 
 class Halving:
     def __init__(self, sweep: Sweep, settings: HalvingSettings) -> None:
@@ -110,23 +75,23 @@ class Halving:
         self._has_warned = False
 
     def race(self, entrants: Sequence[Candidate]) -> None:
-        """One goes on if it is among the better of all that have come as far, earlier ones too."""
+        """Run the entrants' first trials from pause to pause, while they are among the better ones.
+
+        Their rivals are all that have come as far, in earlier calls too.
+        """
         self.candidates += entrants
-        self._note_seeds()
+        # The report ranks the settings that have finished on all of these.
+        seeds = [{_as_trial(job).replicate for job in one.jobs} for one in self.candidates]
+        shared = set.intersection(*seeds) if seeds else ()
+        self._sweep.early_stopping["seeds"] = sorted(map(list, shared))
         for share in [*self._settings.pauses, END]:
             self._advance(entrants, share)
             rivals = self._ranked_at(share)
-            kept = rivals[: self._places(len(rivals))]
+            kept = rivals[: self._number_to_keep(len(rivals))]
             unscored = [one for one in entrants if not (one.is_broken or share in one.standings)]
             entrants = [entrant for entrant in entrants if entrant in kept + unscored]
 
-    def _note_seeds(self) -> None:
-        """The report ranks the settings that have finished on all of them."""
-        each = [candidate.seeds() for candidate in self.candidates]
-        shared = sorted(set.intersection(*each)) if each else []
-        self._sweep.early_stopping |= {"seeds": list(map(list, shared))}
-
-    def _places(self, rivals: int) -> int:
+    def _number_to_keep(self, rivals: int) -> int:
         fewest = min(self._settings.finalists, math.ceil(len(self.candidates) / 2))
         return max(fewest, math.ceil(self._settings.keep * rivals - 1e-9))
 
@@ -135,6 +100,7 @@ class Halving:
         return sorted(there, key=lambda candidate: candidate.standings[share])
 
     def _advance(self, entrants: Sequence[Candidate], share: float) -> None:
+        """Run the entrants' first trials to this share, and record their standings."""
         goal = "their end" if share == END else f"{share * 100:g}% of their updates"
         jobs = [entrant.jobs[0] for entrant in entrants]
         standings = self._run(jobs, share, f"{counted(len(jobs), 'setting')} to {goal}:")
@@ -143,10 +109,11 @@ class Halving:
                 entrant.is_broken = True
             elif standing != UNKNOWN:
                 entrant.standings[share] = standing
-                entrant.results += [standing] * (share == END)
+                if share == END:
+                    entrant.results.append(standing)
 
-    def decide(self) -> None:
-        """Spend the other seeds. If no finalist stays stable, the next best get their turn."""
+    def run_finals(self) -> None:
+        """Run the finalists' other seeds. If none stays stable, the next best get their turn."""
         while True:
             finalists = [one for one in self._ranked_at(END) if not one.is_broken]
             if self._run_other_seeds(finalists[: self._settings.finalists]):
@@ -161,7 +128,7 @@ class Halving:
         return list(dict.fromkeys(one for share in shares for one in self._ranked_at(share)))
 
     def _run_other_seeds(self, finalists: list[Candidate]) -> bool:
-        """A second seed for all, and the rest for the better ones. Returns whether one is left."""
+        """Run a second seed of all, and the rest of the better ones. Return whether one is left."""
         for until in (2, None):
             due = [(one, job) for one in finalists for job in one.jobs[len(one.results) : until]]
             self._add_results(due, f"{counted(len(finalists), 'finalist')} on more seeds:")
@@ -169,9 +136,11 @@ class Halving:
             finalists = stable[: max(2, math.ceil(self._settings.keep * len(stable)))]
         return bool(finalists)
 
-    def hear_challengers(self) -> None:
-        """The finalists may have suited only the first seed. A setting gets a further seed as long
-        as its mean is better than that of the best one which has them all."""
+    def run_challengers(self) -> None:
+        """Give a setting further seeds while its mean beats that of the best one with all seeds.
+
+        The finalists may have suited only the first seed.
+        """
         while True:
             ranked = _by_mean_result(self.candidates)[: self._settings.finalists]
             ahead = takewhile(lambda one: len(one.results) < len(one.jobs), ranked)
@@ -191,7 +160,8 @@ class Halving:
     def _run(self, jobs: list[Job], share: float, text: str) -> list[Standing | None]:
         if not jobs:
             return []
-        self._sweep.announce(len(jobs), text)
+        self._sweep.lines = TrialLines(len(jobs))
+        say_once(text)
         summaries = self._sweep.run(jobs, None if share == END else share)
         statuses = [summary["status"] for summary in summaries.values()]
         if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
@@ -201,30 +171,52 @@ class Halving:
             self._has_warned = True
             cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
             log.warning(f"{unpaused[0].label}: {NOT_PAUSED} See {cause} for the cause.")
-        return as_on_main_rank([standing_of(job, summaries[job.folder], share) for job in jobs])
+        return as_on_main_rank([_standing_at(job, summaries[job.folder], share) for job in jobs])
+
+
+def _standing_at(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
+    """Return how a trial stood after this share of its updates, or None if it had broken."""
+    is_broken = summary["status"] in ("diverged", "failed")
+    if not summary.get("total_steps") or (is_broken and share == END):
+        return None
+    folder, monitor = RunFolder(job.folder), str(job.config.trainer.monitor)
+    step = pause_step(share, summary["total_steps"])
+    at_pause = folder.step_details("pauses").get(step) if share < END else None
+    if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
+        return None
+    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
+    if at_pause:
+        so_far.append(at_pause)
+    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
+        return UNKNOWN
+    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
+    scored = [line for line in so_far if line.get(monitor) is not None]
+    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
+    return min(standings, default=None)
 
 
 def _by_mean_result(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that have finished a trial, and broken in none."""
+    """Sort the candidates that have finished a trial, and broken in none."""
     stable = [one for one in candidates if one.results and not one.is_broken]
     return sorted(
         stable, key=lambda one: list(map(statistics.fmean, zip(*one.results, strict=True)))
     )
 
 
-def candidates_in(jobs: Sequence[Job]) -> list[Candidate]:
-    """Trials that differ only in their seed, split or fold are one."""
-    found: dict[tuple[str, ...], Candidate] = {}
-    for job in {job.folder: job for job in jobs}.values():
-        replicate = _replicate(job)
-        setting = tuple(one for one in job.overrides if key_of(one) not in replicate)
-        found.setdefault(setting, Candidate([])).jobs.append(job)
-    return list(found.values())
+def _as_trial(job: Job) -> Trial:
+    config = flatten(job.config.plain())
+    return Trial(job.label, RunFolder(job.folder), job.overrides, {"status": "planned"}, config, {})
+
+
+def _typed_setting(trial: Trial) -> dict[str, str]:
+    averaged = replicate_keys(trial.has_folds)
+    return {key: value for key, value in trial.typed_values.items() if key not in averaged}
 
 
 def run_halving(sweep: Sweep, jobs: list[Job], settings: HalvingSettings) -> None:
-    candidates = candidates_in(jobs)
+    by_trial = {_as_trial(job): job for job in {job.folder: job for job in jobs}.values()}
+    grouped = group_into_settings(list(by_trial), _typed_setting, monitor="")
     sweep.early_stopping = {"sweeper": "halving"}
     halving = Halving(sweep, settings)
-    halving.race(candidates)
-    halving.decide()
+    halving.race([Candidate([by_trial[trial] for trial in one.trials]) for one in grouped])
+    halving.run_finals()

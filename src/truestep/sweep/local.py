@@ -7,14 +7,8 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-    wait,
-)
+from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -27,7 +21,7 @@ from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy
 from truestep.storage.code.importing import running as running_copy
-from truestep.sweep.trial import record_lost, run_trial
+from truestep.sweep.trial import Outcomes, record_lost, run_trial
 from truestep.utils.environment import usable_cores
 from truestep.utils.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
 
@@ -48,14 +42,14 @@ def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
 
 
 def _die_with_parent() -> None:
-    """At once, so that a killed sweep that is started again finds its trials' folders free."""
+    """Exit as soon as the sweep dies, so that its next start finds the trials' folders free."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     multiprocessing.connection.wait([parent.sentinel])
     os._exit(1)
 
 
-def _work(job: Job) -> dict[str, Any]:
+def _run_in_worker(job: Job) -> dict[str, Any]:
     return run_trial(job, _workers_stop)
 
 
@@ -64,15 +58,16 @@ class Worker:
 
     def __init__(self, gpu: str | None) -> None:
         self._gpu = gpu
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: futures.ProcessPoolExecutor | None = None
 
-    def submit(self, job: Job) -> Future[dict[str, Any]]:
+    def submit(self, job: Job) -> futures.Future[dict[str, Any]]:
         resource_tracker.ensure_running()  # starting it would unblock the signals
         if self._pool is None:
             context = multiprocessing.get_context("spawn")  # a forked process can't use CUDA
-            self._pool = ProcessPoolExecutor(1, context, _start_worker, (self._gpu, job.code))
+            arguments = self._gpu, job.code
+            self._pool = futures.ProcessPoolExecutor(1, context, _start_worker, arguments)
         with children_shielded():
-            return self._pool.submit(_work, job)
+            return self._pool.submit(_run_in_worker, job)
 
     def ask_to_stop(self) -> None:
         for pid in getattr(self._pool, "_processes", None) or ():
@@ -85,14 +80,14 @@ class Worker:
             self._pool = None
 
 
-def visible_gpus() -> list[str]:
+def _visible_gpus() -> list[str]:
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
 class WorkerPool:
-    """They live as long as the sweep, so imports and the parsing of data are paid once in each."""
+    """Workers that live as long as the sweep, so that each imports and parses data only once."""
 
     def __init__(self, count: Any) -> None:
         if count != "auto" and (type(count) is not int or count < 1):
@@ -102,17 +97,17 @@ class WorkerPool:
         self._count = count
         self._workers: list[Worker] = []
 
-    def run(self, jobs: Sequence[Job], stop: StopRequest) -> Iterator[tuple[Job, dict[str, Any]]]:
-        """Each job with its summary, as they end. After a signal, no more are started."""
+    def run(self, jobs: Sequence[Job], stop: StopRequest) -> Outcomes:
+        """Yield each job with its summary as it ends. After a signal, no more are started."""
         if not jobs:
             return
         if not self._workers:
-            gpus = visible_gpus() if any(job.config.device != "cpu" for job in jobs) else []
+            gpus = _visible_gpus() if any(job.config.device != "cpu" for job in jobs) else []
             count = (len(gpus) or usable_cores()) if self._count == "auto" else self._count
             self._workers = [Worker(gpus[i % len(gpus)] if gpus else None) for i in range(count)]
         waiting, idle = deque(jobs), deque(self._workers[: len(jobs)])
         cores = max(1, usable_cores() // min(len(self._workers), jobs[0].beside))
-        running: dict[Future[dict[str, Any]], tuple[Worker, Job]] = {}
+        running: dict[futures.Future[dict[str, Any]], tuple[Worker, Job]] = {}
         while running or (waiting and not stop):
             while waiting and idle and not stop:
                 worker, job = idle.popleft(), waiting.popleft()
@@ -120,7 +115,7 @@ class WorkerPool:
             if stop:
                 for worker, _ in running.values():
                     worker.ask_to_stop()
-            for future in wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done:
+            for future in futures.wait(running, 0.1, futures.FIRST_COMPLETED).done:
                 worker, job = running.pop(future)
                 idle.append(worker)
                 try:
@@ -131,5 +126,5 @@ class WorkerPool:
                     yield job, record_lost(job, reason)
 
     def close(self) -> None:
-        with ThreadPoolExecutor() as threads:  # a process with torch takes a second to end
+        with futures.ThreadPoolExecutor() as threads:  # a process with torch takes a second to end
             list(threads.map(Worker.close, self._workers))

@@ -1,6 +1,7 @@
-"""Checking a sweep's trials before the first starts, as far as that takes no model."""
+"""What is settled before a sweep's first trial: its configs, its data, and the code to run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,23 +14,41 @@ from truestep.run.finish import NO_VALIDATION
 from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
 from truestep.run.start import changed_data
+from truestep.storage.code.code_copy import (
+    CodeCopy,
+    config_files,
+    latest_copy,
+    next_copy_in,
+)
+from truestep.storage.code.discovery import (
+    changed_configs,
+    changed_in_truestep,
+    changed_modules,
+    collect,
+    dotted_names,
+    refuse_changed_paths,
+)
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
-from truestep.sweep.trial import blaming
+from truestep.sweep.trial import naming_trial, with_unforeseen_modules
+from truestep.utils.console import nearby
 from truestep.utils.keys import flatten
 from truestep.utils.options import OnResume
 from truestep.utils.user_code import importable_from
 
 
-def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation: bool) -> None:
+def check_trials(
+    jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation: bool
+) -> None:
+    """Raise if a trial has a mistake that shows without a model."""
     for job in jobs:
-        with blaming(job.label):
+        with naming_trial(job.label):
             job.config.check_launch(ranks)
             job.config.check_paths()
             _check_modules_exist(job)
     readable = [job for job in jobs if job.config.data.is_quick_to_read()]
     for job in sorted(readable, key=lambda job: repr(job.config.data)):  # so each is read once
-        with blaming(job.label):
+        with naming_trial(job.label):
             data = components.load_data(job.config, cached=True)
             if needs_validation and not data.validation_sets():
                 raise UsageError(NO_VALIDATION)
@@ -40,7 +59,7 @@ def screen(jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation:
 
 
 def refuse_shared_folders(jobs: Sequence[Job]) -> None:
-    """With a `hydra.sweep.subdir` of the user's, two configs may get the same folder."""
+    """Raise if the user's `hydra.sweep.subdir` gives two configs the same folder."""
     holders: dict[Path, dict[str, Any]] = {}
     for job in jobs:
         folder = RunFolder(job.folder)
@@ -56,7 +75,7 @@ def refuse_shared_folders(jobs: Sequence[Job]) -> None:
 
 
 def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
-    """New trials are ranked beside the earlier ones, so one of those is asked for each source."""
+    """Raise if a data source has changed since an earlier trial read it."""
     unasked = {_data_of(job.config, job.directory): job for job in jobs}
     for trial in folder.trials():
         if not (unasked and trial.config and trial.folder.has_trained()):
@@ -83,9 +102,64 @@ def _data_of(config: Config, directory: str | Path) -> str:
 
 
 def _check_modules_exist(job: Job) -> None:
-    """Without importing them, which is the trial's business and may need a GPU."""
+    """Raise if a user's module is missing, without importing it, which may need a GPU."""
     with importable_from(job.directory):
         for group, option in job.config.custom_options().items():
             module = option.label.partition(".")[0]
             if not module.isidentifier() or find_spec(module) is None:
-                option.locate(group)  # for its message
+                option.locate(group)  # which raises
+
+
+def choose_code(
+    folder: SweepFolder,
+    asked: str | None,
+    names: Iterable[str],
+    hydras: Sequence[Mapping[str, Any]],
+) -> CodeCopy:
+    """Return the one copy of the code that all trials run. `names` and `hydras` lead to it."""
+    trials = [folder.path / name for name in folder.plan()["trials"]]
+    has_results = any(RunFolder(trial).has_trained() for trial in trials)
+    with importable_from(Path.cwd()):
+        current = collect(names)
+        for hydra in hydras:
+            current = current.extended(config_files(hydra))
+        current = replace(current, folder=next_copy_in(folder.path))
+        if (saved := latest_copy(folder.path)) is None:
+            if asked == "saved" and has_results:
+                raise UsageError(f"code=saved, but {nearby(folder.path)} has no copy of its code.")
+            return current
+        for trial in trials:
+            saved = with_unforeseen_modules(saved, trial)
+        changed = changed_modules(saved) + changed_configs(saved, current)
+    edited = changed_in_truestep(saved)
+    if asked == "saved" and edited:
+        raise UsageError(
+            f"code=saved can't undo the edits to truestep's own source ({listed(edited)}). "
+            f"Put back what {saved.folder} records, or accept them with code=current."
+        )
+    if asked == "saved" or not (changed or edited):
+        refuse_changed_paths(saved)
+        return saved.extended(current)
+    if asked is None and has_results:
+        raise UsageError(
+            f"The code has changed since this sweep began: {listed(changed + edited)}. Add\n"
+            "  code=saved    to run the new trials with the sweep's copy, or\n"
+            "  code=current  to run them with today's code, as settings of their own."
+        )
+    return current
+
+
+def mark_unused_files(jobs: Sequence[Job]) -> None:
+    """Mark the files that only other trials need, so that an edit there doesn't count for it."""
+    needs: dict[str, set[str]] = {}
+    kinds = []
+    with importable_from(Path.cwd()):
+        for job in jobs:
+            names = list(dotted_names(job.config.plain()))
+            kind = repr([names, job.hydra["runtime"]["choices"]])
+            kinds.append(kind)
+            if kind not in needs:
+                needs[kind] = {*collect(names).files, *config_files(job.hydra).files}
+    for job, kind in zip(jobs, kinds, strict=True):
+        unused = frozenset().union(*needs.values()) - needs[kind]
+        job.code = job.code and replace(job.code, unused=unused)

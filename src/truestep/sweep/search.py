@@ -1,32 +1,31 @@
-"""Hydra's sweep overrides as a space for Optuna."""
+"""hydra/sweeper=search: Optuna proposes settings from Hydra's overrides, and halving races them."""
 
 import logging
 import math
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optuna
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
 
-from truestep.config.compose import Composer, unresolved
+from truestep.analysis.settings import as_overrides
+from truestep.config.compose import unresolved
 from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.runs import replicate_keys
-from truestep.sweep.coordinator import Sweep, checked_jobs, grid_of
+from truestep.sweep.coordinator import Sweep
 from truestep.sweep.halving import END, Candidate, Halving, SearchSettings
-from truestep.utils.console import say
+from truestep.sweep.trial import say_once
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
 
-if TYPE_CHECKING:
-    from optuna import Trial
+log = logging.getLogger(__name__)
 
-DIGITS = 3
+OLDEST_OPTUNA = 4
+DIGITS = 3  # to which proposals are rounded
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Choices:
     is_ordered: bool  # a range, in which neighbours are alike
     is_log: bool = False
 
-    def suggest(self, trial: "Trial") -> str:
+    def suggest(self, trial: optuna.Trial) -> str:
         if self.is_ordered:
             place = trial.suggest_int(self.key, 1, len(self.values), log=self.is_log)
             return self.values[place - 1]
@@ -48,14 +47,14 @@ class Choices:
 
 @dataclass
 class Interval:
-    """As Hydra means it: without its end."""
+    """The numbers from `start` up to `end`, which Hydra leaves out."""
 
     key: str
     start: float
     end: float
     is_log: bool
 
-    def suggest(self, trial: "Trial") -> str:
+    def suggest(self, trial: optuna.Trial) -> str:
         if isinstance(self.start, int) and isinstance(self.end, int):
             return str(trial.suggest_int(self.key, self.start, self.end - 1, log=self.is_log))
         return self._rounded(trial.suggest_float(self.key, self.start, self.end, log=self.is_log))
@@ -67,7 +66,7 @@ class Interval:
         return [self._rounded(self.start + margin), self._rounded(self.end - margin)]
 
     def edges(self) -> list[float]:
-        """Beyond these a value is in the outer twentieth of the interval."""
+        """Return the values beyond which one is in the outer twentieth of the interval."""
         if self.is_log:
             margin = (self.end / self.start) ** 0.05
             return [self.start * margin, self.end / margin]
@@ -75,18 +74,15 @@ class Interval:
         return [self.start + margin if self.start else 0.0, self.end - margin]
 
     def _rounded(self, value: float) -> str:
-        """The trial runs with the value that people read. A narrow interval needs more digits."""
+        """Round a proposal to a value that people can read. A narrow interval needs more digits."""
         narrowness = abs(value) / (self.end - self.start)
         digits = DIGITS + max(0, math.floor(math.log10(narrowness or 1)))
-        spelled = (float(f"{value:.{count}g}") for count in range(digits, 18))
-        inside = (one for one in spelled if self.start < one < self.end or one == value)
+        rounded = (float(f"{value:.{count}g}") for count in range(digits, 18))
+        inside = (one for one in rounded if self.start < one < self.end or one == value)
         return repr(next(inside))
 
 
-Dimension = Choices | Interval
-
-
-def dimension_of(override: Override) -> Dimension:
+def dimension_of(override: Override) -> Choices | Interval:
     key, line = override.get_key_element(), override.input_line
     sweep: Any = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
@@ -105,48 +101,40 @@ def dimension_of(override: Override) -> Dimension:
     return Choices(key, values, override.is_range_sweep(), bool(tags))
 
 
-log = logging.getLogger(__name__)
-
-OLDEST_OPTUNA = 4
-
-
 class Search:
-    def __init__(
-        self,
-        sweep: Sweep,
-        composer: Composer,
-        master: DictConfig,
-        overrides: list[Override],
-        settings: SearchSettings,
-    ) -> None:
+    def __init__(self, sweep: Sweep, overrides: list[Override], settings: SearchSettings) -> None:
         if int(optuna.__version__.partition(".")[0]) < OLDEST_OPTUNA:
             raise UsageError(
                 f"hydra/sweeper=search needs Optuna {OLDEST_OPTUNA} or later, not "
                 f"{optuna.__version__}, which Hydra's own plugin installs. Upgrade it."
             )
-        self._sweep, self._master, self._settings = sweep, master, settings
-        averaged = replicate_keys(unresolved(master).get("data.folds") is not None)
-        searched = [one for one in overrides if _is_searched(one, averaged)]
+        self._sweep, self._settings = sweep, settings
+        # Seeds, splits and folds are averaged over. To search them would only find a lucky one.
+        averaged = replicate_keys(unresolved(sweep.master).get("data.folds") is not None)
+        swept = [one for one in overrides if one.is_sweep_override()]
+        searched = [one for one in swept if key_of(one.key_or_group) not in averaged]
         if not searched:
             raise UsageError(
                 "hydra/sweeper=search has nothing to search over. Give it a space, such as "
                 "'optimizer.lr=tag(log,interval(1e-4,1e-1))'."
             )
-        for one in (one for one in overrides if one.is_interval_sweep() and one not in searched):
-            raise UsageError(f"{one.input_line}: seeds are averaged over, so list them: 0,1,2.")
+        for one in swept:
+            if one.is_interval_sweep() and one not in searched:
+                raise UsageError(f"{one.input_line}: seeds are averaged over, so list them: 0,1,2.")
         self._space = list(map(dimension_of, searched))
         self._order = [override.get_key_element() for override in overrides]
-        self._seeds = grid_of(composer, [one for one in overrides if one not in searched])
+        self._seeds = sweep.grid_of([one for one in overrides if one not in searched])
         self._known: dict[tuple[str, ...], Candidate] = {}
 
     def sample_jobs(self) -> list[Job]:
-        """Each choice and each end of an interval once, to be checked before anything runs."""
+        """Return a job for each choice and each end of an interval, to check before any runs."""
         usual = {dimension.key: dimension.samples()[0] for dimension in self._space}
         points = [usual | {one.key: value} for one in self._space for value in one.samples()]
         trials = dict.fromkeys(tuple(self._trials_at(point)[0]) for point in points)
         try:
-            return checked_jobs(self._sweep, self._master, list(map(list, trials)))
+            return self._sweep.jobs_for(list(map(list, trials)))
         except UsageError as mistake:
+            # The refusal has only its text. If that changes, no more than this hint is lost.
             for one in (one for one in self._space if isinstance(one, Interval)):
                 if re.search(rf"{re.escape(key_of(one.key))}=.*whole number", str(mistake)):
                     whole = f"int(interval({one.start:g},{one.end:g}))"
@@ -154,6 +142,7 @@ class Search:
             raise
 
     def _trials_at(self, point: dict[str, str]) -> list[list[str]]:
+        """Return a setting's overrides for each seed, in the order in which they were typed."""
         chosen = [f"{key}={value}" for key, value in point.items()]
         return [
             sorted([*fixed, *chosen], key=lambda one: self._order.index(one.partition("=")[0]))
@@ -161,52 +150,48 @@ class Search:
         ]
 
     def run(self) -> None:
-        settings = self._settings
         edges = {key_of(one.key): one.edges() for one in self._space if isinstance(one, Interval)}
         self._sweep.early_stopping = {"sweeper": "search", "edges": edges}
-        halving = Halving(self._sweep, settings)
-        with _quiet_optuna():
-            # Settings are asked for in batches, and the liar keeps those of one batch apart.
-            sampler = optuna.samplers.TPESampler(
-                seed=settings.seed, multivariate=True, constant_liar=True
-            )
-            study = optuna.create_study(sampler=sampler)
-        for first in range(0, settings.trials, settings.batch):
-            last = min(first + settings.batch, settings.trials)
-            if is_main_rank():
-                say(f"Proposals {first + 1} to {last} of {settings.trials}")
-            with _quiet_optuna():
-                asked = [study.ask() for _ in range(first, last)]
-                candidates = [self._candidate(trial) for trial in asked]
+        halving = Halving(self._sweep, self._settings)
+        with ExitStack() as quiet:
+            quiet.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+            optuna.logging.set_verbosity(logging.ERROR)
+            quiet.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            self._race_proposals(halving)
+        halving.run_finals()
+        halving.run_challengers()
+
+    def _race_proposals(self, halving: Halving) -> None:
+        trials, batch, seed = self._settings.trials, self._settings.batch, self._settings.seed
+        # Settings are asked for in batches, and the liar keeps those of one batch apart.
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+        study = optuna.create_study(sampler=sampler)
+        for first in range(0, trials, batch):
+            last = min(first + batch, trials)
+            say_once(f"Proposals {first + 1} to {last} of {trials}")
+            asked = [study.ask() for _ in range(first, last)]
+            candidates = [self._candidate(trial) for trial in asked]
             new = [one for one in candidates if one and one not in halving.candidates]
             halving.race(list(dict.fromkeys(new)))
-            with _quiet_optuna():
-                for trial, candidate in zip(asked, candidates, strict=True):
-                    _tell(study, trial, candidate)
-        halving.decide()
-        halving.hear_challengers()
+            for trial, candidate in zip(asked, candidates, strict=True):
+                _tell(study, trial, candidate)
 
     def _candidate(self, trial: optuna.Trial) -> Candidate | None:
-        """None for values that are each allowed, but not together."""
+        """Return the proposed setting, or None if its values don't go together."""
         point = {dimension.key: dimension.suggest(trial) for dimension in self._space}
         trials = enumerate(self._trials_at(point), start=trial.number * len(self._seeds))
         try:
-            jobs = [self._sweep.checked_job(self._master, *numbered) for numbered in trials]
+            jobs = [self._sweep.job_for(*numbered) for numbered in trials]
         except UsageError as mistake:
             if is_main_rank():
-                label = " ".join(f"{key}={value}" for key, value in point.items())
-                log.warning(f"{label} is left out: {mistake}")
+                log.warning(f"{as_overrides(point)} is left out: {mistake}")
             return None
         return self._known.setdefault(tuple(point.values()), Candidate(jobs))
 
 
-def _is_searched(override: Override, averaged: tuple[str, ...]) -> bool:
-    """Seeds, splits and folds are averaged over. To search them would only find a lucky one."""
-    return override.is_sweep_override() and key_of(override.key_or_group) not in averaged
-
-
 def _tell(study: optuna.Study, trial: optuna.Trial, candidate: Candidate | None) -> None:
-    """The sampler ranks pruned trials by how far they came. One without a score is the worst."""
+    """Tell Optuna the outcome. It ranks pruned trials by how far they came, the unscored last."""
     standings = candidate.standings if candidate and not candidate.is_broken else {}
     if END in standings:
         study.tell(trial, standings[END][0])
@@ -214,15 +199,3 @@ def _tell(study: optuna.Study, trial: optuna.Trial, candidate: Candidate | None)
     for round_number, standing in enumerate(standings.values()):
         trial.report(standing[0], round_number)
     study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-
-
-@contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)

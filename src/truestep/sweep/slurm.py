@@ -3,12 +3,11 @@
 import os
 import pickle
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +18,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.run_folder import RunFolder
-from truestep.sweep.trial import has_come_so_far, record_lost, run_trial
+from truestep.sweep.trial import Outcomes, has_reached, record_lost, run_trial
 from truestep.utils.console import counted, say
 from truestep.utils.environment import is_main_rank, quieten_torch, usable_cores
 from truestep.utils.signals import StopRequest, catching_signals
@@ -32,18 +31,8 @@ LEFT_A_RESULT = {("COMPLETED", "0:0"), ("FAILED", f"{EXIT_STATUS['diverged']}:0"
 NEVER_STARTS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "JobHeld", "held")
 
 
-def require_sbatch() -> None:
-    if shutil.which("sbatch") is None:
-        raise UsageError(
-            "hydra/launcher=slurm needs sbatch, which is not on the PATH. Submit from the "
-            "cluster's login node, or use hydra/launcher=parallel on this machine."
-        )
-
-
-def run_array(
-    settings: Mapping[str, Any], jobs: Sequence[Job], stop: StopRequest
-) -> Iterator[tuple[Job, dict[str, Any]]]:
-    """Each job with its summary, as they end. A signal cancels them, and they save."""
+def run_array(settings: Mapping[str, Any], jobs: Sequence[Job], stop: StopRequest) -> Outcomes:
+    """Submit the jobs, and yield each with its summary as it ends. A signal cancels them."""
     if not jobs:
         return
     submitted = _submit(dict(settings), jobs)
@@ -72,9 +61,9 @@ def run_array(
 
 
 def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
-    """Of a job that has ended. A network file system may show its summary a minute late."""
+    """Return an ended job's summary, which a network file system may show a minute late."""
     folder = RunFolder(job.folder)
-    if has_come_so_far(summary := folder.summary(), job.pause_at):
+    if has_reached(summary := folder.summary(), job.pause_at):
         return summary
     # SLURM forgets a job after some minutes, and by then its files are here.
     about = _fields("job", job_id)
@@ -83,7 +72,7 @@ def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
     deadline = time.monotonic() + LONGEST_DELAY
     while time.monotonic() < deadline:
         list(job.folder.parent.iterdir())  # which renews the client's cache of names
-        if has_come_so_far(summary := folder.summary(), job.pause_at):  # else an earlier start's
+        if has_reached(summary := folder.summary(), job.pause_at):  # or else it is stale
             return summary
         time.sleep(0.5)
     reason = f"SLURM job {job_id} has ended well, but its summary.json can't be seen here yet."
@@ -119,7 +108,7 @@ def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
 
 
 def _queue(array: str) -> dict[str, str]:
-    """The array's jobs that haven't ended, each with SLURM's reason. It needs no accounting."""
+    """Return the array's jobs that haven't ended, with SLURM's reasons. It needs no accounting."""
     deadline = time.monotonic() + LONGEST_OUTAGE
     while True:
         answer = _slurm("squeue", "--noheader", "--array", "--format=%i %r", f"--jobs={array}")
@@ -135,8 +124,10 @@ def _queue(array: str) -> dict[str, str]:
 
 
 def run_task(packed_job: bytes, most_requeues: int) -> NoReturn:
-    """One rank of one trial. It exits with the run's status, since for a function that returns
-    SLURM shows COMPLETED and submitit leaves a result that would outlive a requeue."""
+    """Run one rank of one trial, and exit with the run's status.
+
+    If it returned, SLURM would show COMPLETED, and submitit's result would outlive a requeue.
+    """
     # submitit's own handler would requeue without saving.
     with catching_signals(exiting=True) as stop:
         _export_ranks()
@@ -155,7 +146,7 @@ def run_task(packed_job: bytes, most_requeues: int) -> NoReturn:
 
 
 def _export_ranks() -> None:
-    """The variables that torchrun would set. CUDA_VISIBLE_DEVICES stays as SLURM made it."""
+    """Set the variables that torchrun would. CUDA_VISIBLE_DEVICES stays as SLURM made it."""
     task = submitit.JobEnvironment()
     if task.num_tasks == 1:
         return
@@ -173,13 +164,13 @@ def _export_ranks() -> None:
 
 
 def _fields(kind: str, name: str) -> dict[str, str]:
-    """What scontrol knows of a job or a node."""
+    """Return what scontrol knows of a job or a node."""
     records = _slurm("scontrol", "--oneliner", "show", kind, name).stdout
     return dict(re.findall(r"(\w+)=(\S*)", records.partition("\n")[0]))
 
 
 def _should_requeue(stop: StopRequest, most_requeues: int) -> bool:
-    """scancel, preemption and the time limit all send TERM, so SLURM is asked which it was."""
+    """Ask SLURM why the job is ending: scancel, preemption and the time limit all send TERM."""
     job = _fields("job", submitit.JobEnvironment().job_id)
     is_running = job.get("JobState") == "RUNNING"
     if is_running and job.get("PreemptTime", "None") != "None":

@@ -1,4 +1,4 @@
-"""One trial of a sweep, wherever it runs. Its failure is a result, not the sweep's end."""
+"""One trial of a sweep, wherever it runs: its name, its outcome and its line of progress."""
 
 import gc
 import hashlib
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.errors import AnotherRankFailed, UsageError, reason_for
 from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import Job
+from truestep.storage.code.code_copy import CodeCopy, latest_copy, manifests_in
 from truestep.storage.files import read_json
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
@@ -24,9 +25,23 @@ from truestep.utils.keys import flatten
 from truestep.utils.options import OnResume
 from truestep.utils.signals import StopRequest
 
+if TYPE_CHECKING:
+    from truestep.config.schema import Config
+
+LONGEST_NAME = 120
+
+Outcomes = Iterator[tuple[Job, dict[str, Any]]]  # each job with its summary, as they end
+
+
+def say_once(text: str) -> None:
+    """Print on the main rank only."""
+    if is_main_rank():
+        say(text)
+
 
 @contextmanager
-def blaming(label: str) -> Iterator[None]:
+def naming_trial(label: str) -> Iterator[None]:
+    """Add to a refusal which trial it is about."""
     try:
         yield
     except UsageError as mistake:
@@ -36,12 +51,12 @@ def blaming(label: str) -> Iterator[None]:
 
 @cache
 def _freeze_the_libraries() -> None:
-    """They are what is left after a first trial, and take the collector 0.2 s to look through."""
+    """Hide what is left after a first trial from the collector, which would spend 0.2 s on it."""
     gc.freeze()
 
 
 def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
-    """The trial's summary."""
+    """Run a trial, and return its summary. Its failure is a result, not the sweep's end."""
     try:
         return run_hydra_job(job, stop)
     except Exception as error:
@@ -52,23 +67,19 @@ def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
         _freeze_the_libraries()
 
 
-def has_come_so_far(summary: dict[str, Any], pause_at: float | None) -> bool:
+def has_reached(summary: dict[str, Any], pause_at: float | None) -> bool:
+    """Return whether a trial has ended, or has paused at this share of its updates or later."""
     if summary.get("status") == "stopped" and pause_at is not None:
         return summary["step"] >= pause_step(pause_at, summary["total_steps"])
     return summary.get("status") in ("finished", "diverged")
 
 
-def has_outcome(job: Job, summary: dict[str, Any]) -> bool:
-    """Of this start. An earlier pause is none."""
-    is_cut_short = summary.get("status") in ("failed", "interrupted")
-    return is_cut_short or has_come_so_far(summary, job.pause_at)
-
-
 def record_lost(job: Job, reason: str) -> dict[str, Any]:
-    """The summary of a trial whose process has ended. If it left no outcome, it has failed."""
+    """Return the summary of a trial whose process has ended. With no outcome, it has failed."""
     folder = RunFolder(job.folder)
     summary = folder.summary()
-    if not has_outcome(job, summary):
+    is_cut_short = summary.get("status") in ("failed", "interrupted")
+    if not (is_cut_short or has_reached(summary, job.pause_at)):  # an earlier pause is no outcome
         empty = {"format_version": FORMAT_VERSION, "step": 0, "last": {}, "best": {}, "test": {}}
         summary = empty | summary | {"status": "failed", "reason": reason}
         RunWriter(folder).write_summary(summary)
@@ -78,7 +89,7 @@ def record_lost(job: Job, reason: str) -> dict[str, Any]:
 
 
 class TrialLines:
-    """For one round of trials. A sweeper that chooses as it goes has no `total`."""
+    """Prints a line for each trial of a round. A sweeper that chooses as it goes has no `total`."""
 
     def __init__(self, total: int | None = None) -> None:
         self._total = total
@@ -92,8 +103,7 @@ class TrialLines:
             status += " earlier"
         else:
             self._trained += 1
-        if is_main_rank():
-            say(f"{self._progress()} {job.label}  {status}, {_outcome(job, summary)}")
+        say_once(f"{self._progress()} {job.label}  {status}, {_describe_outcome(job, summary)}")
 
     def _progress(self) -> str:
         if self._total is None:
@@ -106,7 +116,7 @@ class TrialLines:
         return f"[{count}, {minutes}:{seconds:02} left]"
 
 
-def _outcome(job: Job, summary: dict[str, Any]) -> str:
+def _describe_outcome(job: Job, summary: dict[str, Any]) -> str:
     if summary["status"] == "finished" and (monitor := job.config.trainer.monitor):
         return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
     if summary["status"] == "failed":
@@ -117,13 +127,9 @@ def _outcome(job: Job, summary: dict[str, Any]) -> str:
     return f"at step {summary.get('step', 0):,}"
 
 
-if TYPE_CHECKING:
-    from truestep.config.schema import Config
-
-LONGEST_NAME = 120
-
-
 class TrialNames:
+    """Names trials' folders by their swept values and a digest of their configs."""
+
     def __init__(self, folder: SweepFolder) -> None:
         planned = folder.plan()["trials"]
         self._by_digest = {name.rpartition("-")[2]: name for name in planned}
@@ -131,8 +137,10 @@ class TrialNames:
         began = {first_start(record).get("directory", "") for record in records}
         self._earlier_directories = sorted(began - {"", str(Path.cwd())})
 
-    def of(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
-        """Keys that follow the folder or the clock count by their `expressions`."""
+    def name_for(
+        self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]
+    ) -> str:
+        """Return a name. Keys that follow the folder or the clock count by their `expressions`."""
         # Without defaults, so that a key that a later release adds renames no trial.
         flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
         identity = {}
@@ -140,23 +148,37 @@ class TrialNames:
             is_swept = key in values or key.partition(".")[0] in values
             if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
                 identity[key] = value
-        known_as = [identity | expressions, identity]  # older sweeps counted all keys by value
+        known_as = [identity | expressions, *_older_identities(identity)]
         movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
         for directory in self._earlier_directories:  # the checkout has moved, with its data
             then = {key: _as_seen_from(directory, identity[key]) for key in movable}
             known_as.append(identity | then | expressions)
         digests = list(map(_digest, known_as))
-        if name := next(filter(None, map(self._by_digest.get, digests)), None):
-            return name
+        for digest in digests:
+            if digest in self._by_digest:
+                return self._by_digest[digest]
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
         return self._by_digest.setdefault(digests[0], f"{readable}-{digests[0]}")
 
 
+def _older_identities(identity: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return what else older releases hashed for a trial: they counted every key by its value."""
+    return [identity]
+
+
 def _as_seen_from(directory: str, path: Any) -> Any:
+    """Return where a path in the working directory was when the checkout lay in `directory`."""
     is_here = isinstance(path, str) and Path(path).is_relative_to(Path.cwd())
     return str(directory / Path(path).relative_to(Path.cwd())) if is_here else path
 
 
 def _digest(identity: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def with_unforeseen_modules(code: CodeCopy, trial: Path) -> CodeCopy:
+    """Add the modules that only running this trial revealed, if it ran this code."""
+    names = {name for manifest in manifests_in(trial)[-1:] for name in manifest.get("files", {})}
+    own = latest_copy(trial) if names - code.files.keys() else None
+    return code.extended(own) if own and not code.differing_files(own) else code
