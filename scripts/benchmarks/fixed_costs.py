@@ -62,12 +62,13 @@ def muon_against_adamw(scratch: Path, text: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="Tiny Shakespeare")
-    text = parser.parse_args().text.absolute()
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare; without it, Muon is left out")
+    text = parser.parse_args().text
     with tempfile.TemporaryDirectory() as scratch:
         print(outside_training(Path(scratch)), flush=True)
         print(start_of_a_large_sweep(Path(scratch)), flush=True)
-        print(muon_against_adamw(Path(scratch), text))
+        if text:
+            print(muon_against_adamw(Path(scratch), text.absolute()))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def write_digits(path: Path) -> Path:
 
 
 def studies(scratch: Path, fashion: Path, text: Path) -> list[Study]:
-    """Each evaluates twenty times, so that a stop at another step can be read from its log."""
+    """Return the studies. Each evaluates twenty times, so that its log shows any other stop."""
     for_sgd, for_adamw = "1e-6,1e-2", "1e-3,1"
     images = f"data=idx data.path={fashion}"
     return [

@@ -39,7 +39,7 @@ def score_until(trial: Trial, step: int) -> float:
 
 
 def fixed_cut(grid: Ranking, budget: int, few: int) -> Setting:
-    """Replayed: one seed of each setting to one step, and then the best few on all seeds."""
+    """Replay the simplest sweeper: one seed of each setting to one step, then the best few."""
     firsts = [setting.trials[0] for setting in grid.settings]
     length, seeds = firsts[0].summary["total_steps"], len(grid.settings[0].trials)
     affordable = (budget - few * seeds * length) / (len(firsts) - few)

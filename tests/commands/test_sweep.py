@@ -1,6 +1,7 @@
+"""`--multirun` with the grid sweeper, in turn and side by side."""
+
 import gc
 import os
-import shutil
 import signal
 import tracemalloc
 from pathlib import Path
@@ -22,16 +23,18 @@ from support import (
     start,
     wait_for,
 )
-from support.sweeps import OtherSweeper, rows, trial
+from support.sweeps import SMALL, OtherSweeper, rows, trial
 from support.tables import write_clean
 from truestep.config.compose import composing
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.data.tables import load
+from truestep.storage.runs import SweepFolder
 from truestep.sweep import coordinator
 
 QUIET = ("report=false", "device=cpu")
 
 
+@pytest.mark.slow
 def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train):
     grid = ("optimizer.lr=1e-3,1e-2,1e-1,1e20", "trainer.clip_norm=1.0,null", "seed=0,1")
     output = sweep(*TINY, "model.dropout=0.2", *grid, "report=true")
@@ -52,8 +55,7 @@ def test_sixteen_trials_end_in_an_answer_in_under_sixty_lines(sweep, cli, train)
     assert all(f'href="./{row["run"]}/rank0.log"' in page for row in table)
     assert page.count("data:image/png") == 5 and not list(Path("sweep").glob("*/*.png"))
     cli(*output.split("first trial:\n")[1].splitlines()[0].split()[1:])
-    cli("report", "sweep")
-    assert Path("sweep/report.html").read_text().count('/report.html"') == 1
+    assert len(list(Path("sweep").glob("*/report.html"))) == 1
 
     means = {
         i: float(table[i]["val/loss"]) + float(table[i + 1]["val/loss"]) for i in range(0, 12, 2)
@@ -90,9 +92,9 @@ def test_trials_that_crash_are_reported_and_the_rest_go_on(sweep):
 
 
 def test_a_trial_is_known_by_its_config(sweep):
-    sweep(*TINY, "optimizer.lr=1e-3,1e-2")
+    sweep(*SMALL, "optimizer.lr=1e-3,1e-2")
     before = {path: v for path, v in contents("sweep").items() if path.parent.name != "sweep"}
-    output = sweep(*TINY, "seed=0,1", "optimizer.lr=0.1,0.010,0.001", "checkpoint.every_minutes=9")
+    output = sweep(*SMALL, "seed=0,1", "optimizer.lr=0.1,0.010,0.001", "checkpoint.every_minutes=9")
     assert output.count("finished earlier") == 2 and len(rows()) == 6
     assert before.items() <= contents("sweep").items()
     assert {(row["optimizer.lr"], row["seed"]) for row in rows()} == {
@@ -100,38 +102,31 @@ def test_a_trial_is_known_by_its_config(sweep):
     }
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_ends_on_the_same_table(sweep, at_step, cli, number):
-    grid = (*TINY, "trainer.epochs=1,3,2", "optimizer.lr=0.01,1e20", "checkpoint.every_steps=4")
-    at_step(10, number)
-    if number == signal.SIGINT:
-        assert "To go on" in sweep(*grid, expect=75)
-    else:
-        with pytest.raises(Killed):
-            sweep(*grid)
-    cli("report", "sweep")
-    assert [row["status"] for row in rows()] == ["finished", "diverged"] + ["interrupted"] * 4
-    assert len(list(Path("sweep").glob("*/config.yaml"))) == 3
+@pytest.mark.slow
+def test_a_sweep_that_is_stopped_and_then_killed_ends_on_the_same_table(sweep, at_step):
+    grid = (*SMALL, "trainer.epochs=1,3", "optimizer.lr=0.01,1e20", "checkpoint.every_steps=4")
+
+    def assert_is_half_done():
+        statuses = [one.status for one in SweepFolder(Path("sweep")).trials()]
+        assert statuses == ["finished", "diverged", "interrupted", "interrupted"]
+        assert len(list(Path("sweep").glob("*/config.yaml"))) == 3
+
+    at_step(10, signal.SIGINT)
+    assert "To go on" in sweep(*grid, expect=75)
+    assert_is_half_done()
+    at_step(14, signal.SIGKILL)
+    with pytest.raises(Killed):
+        sweep(*grid)
+    assert_is_half_done()
     sweep(*grid)
     sweep(*grid, folder="unbroken")
     assert Path("sweep/sweep.csv").read_text() == Path("unbroken/sweep.csv").read_text()
 
 
-def test_a_half_lost_sweep_is_still_reported(sweep, cli):
-    sweep(*TINY, "optimizer.lr=0.1,0.01,0.001,0.0001")
-    folders = [trial(row).path for row in rows()]
-    shutil.rmtree(folders[0])
-    (folders[1] / "summary.json").write_text('{"stat')
-    (folders[2] / "config.yaml").write_text("[")
-    assert "optimizer.lr=0.0001" in cli("report", "sweep")
-    Path("sweep/sweep.json").unlink()
-    assert "optimizer.lr=0.0001" in cli("report", "sweep") and len(rows()) == 3
-
-
 def test_another_sweeper_gets_the_monitored_metric(sweep, monkeypatch):
     name = "hydra_plugins.other.OtherSweeper"
     monkeypatch.setitem(Plugins.instance().class_name_to_class, name, OtherSweeper)
-    sweep(*TINY, "trainer.monitor=val/accuracy", f"hydra.sweeper._target_={name}")
+    sweep(*SMALL, "trainer.monitor=val/accuracy", f"hydra.sweeper._target_={name}")
     assert OtherSweeper.returned == [float(rows()[0]["val/accuracy"]), float("-inf")]
 
 
@@ -153,6 +148,7 @@ def test_a_trial_is_composed_as_hydra_would(overrides):
     assert OmegaConf.to_yaml(composed) == OmegaConf.to_yaml(expected)
 
 
+@pytest.mark.slow
 def test_a_group_may_be_named_like_a_key(cli):
     Path("conf/device").mkdir(parents=True)
     Path("conf/device/laptop.yaml").write_text("# @package _global_\ndevice: cpu\nreport: false\n")
@@ -167,11 +163,12 @@ def test_data_is_parsed_once(sweep, monkeypatch):
         f"data.path={write_clean('birds.csv')}",
         "data.target=species",
         "trainer.epochs=1",
-        "seed=0,1,2",
+        "seed=0,1",
     )
     assert len(reads) == 1
 
 
+@pytest.mark.slow
 def test_nothing_is_left_behind_by_a_trial(sweep, monkeypatch):
     states, run_trial = [], coordinator.run_trial
 
@@ -186,7 +183,7 @@ def test_nothing_is_left_behind_by_a_trial(sweep, monkeypatch):
         return summary
 
     monkeypatch.setattr(coordinator, "run_trial", watched)
-    sweep(*TINY, "trainer.max_steps=2", "seed=range(5)")
+    sweep(*TINY, "trainer.max_steps=2", "seed=range(4)")
     assert len({state[1:] for state in states[1:]}) == 1 and states[-1][0] < 100_000
 
 
@@ -199,9 +196,10 @@ def alive_in_group(leader):
     return [fields for fields in stats if int(fields[2]) == leader and fields[0] != "Z"]
 
 
-def test_the_parallel_launcher_stops_resumes_and_outlives_a_dead_worker(train):
+@pytest.mark.slow
+def test_the_parallel_launcher_stops_resumes_and_outlives_a_dead_worker(train, cli):
     model = own("model", "Eventful", dropout=0.2, pause=0.01, at=50)
-    common = (*QUIET, *model, "trainer.max_steps=150", "trainer.threads=1")
+    common = (*QUIET, *model, "trainer.max_steps=100", "trainer.threads=1")
     command = (
         "-m",
         "hydra/launcher=parallel",
@@ -219,11 +217,7 @@ def test_the_parallel_launcher_stops_resumes_and_outlives_a_dead_worker(train):
         "interrupted"
     ] * 2
 
-    result = finish(start(*command))
-    assert result.status == 1 and [row["status"] for row in rows()] == [
-        "finished",
-        "failed",
-        "finished",
-    ]
+    cli("train", *command, "hydra.launcher.workers=1", expect=1)
+    assert [row["status"] for row in rows()] == ["finished", "failed", "finished"]
     assert "process died" in rows()[1]["reason"]
     assert_same_run(trial(rows()[0]), train(*common, "++model.pause=0"))

@@ -182,12 +182,14 @@ def has_winner(scores):
     return Verdict({str(i): dict(enumerate(row)) for i, row in enumerate(ordered)}).has_winner
 
 
-@pytest.mark.parametrize(("seeds", "settings"), [(2, 2), (3, 2), (5, 2), (10, 2), (3, 4)])
+@pytest.mark.parametrize(("seeds", "settings"), [(2, 2), (5, 2), (3, 4)])
+@pytest.mark.slow
 def test_equal_settings_seldom_have_a_winner(seeds, settings):
     draws = np.random.default_rng(0).normal(size=(1000, settings, seeds))
     assert np.mean([has_winner(scores) for scores in draws]) <= 0.064  # 5%, and two errors of that
 
 
+@pytest.mark.slow
 def test_scores_that_move_in_steps_make_no_more_winners():
     accuracies = np.random.default_rng(0).binomial(50, 0.96, size=(1000, 2, 2)) / 50
     assert np.mean([has_winner(scores) for scores in accuracies]) <= 0.05

@@ -1,3 +1,5 @@
+"""A run's page."""
+
 import re
 
 import numpy as np
@@ -9,9 +11,10 @@ from truestep.reports.curves import MOST_POINTS, read_curves
 
 
 @pytest.mark.parametrize(
-    ("target", "picture"), [("<i>kind", "confusion_matrix"), ("$y_{", "predicted_against_actual")]
+    ("target", "figure"), [("<i>kind", "confusion_matrix"), ("$y_{", "predicted_against_actual")]
 )
-def test_names_from_the_data_are_text(train, target, picture):
+@pytest.mark.slow
+def test_names_from_the_data_are_text(train, target, figure):
     labels = ["<script>alert(1)</script>", "$\\bad{$", "日本\x1b[2J"]
     write(
         "t.csv",
@@ -24,13 +27,13 @@ def test_names_from_the_data_are_text(train, target, picture):
     page = (run.path / "report.html").read_text()
     assert not re.search("<script|<i>|<img src=x|https?://", page) and "&lt;img src=x&gt;" in page
     assert (
-        (run.path / f"{picture}.png").exists()
+        (run.path / f"{figure}.png").exists()
         and "\x1b" not in run.output
         and "Warning" not in run.output
     )
 
 
-def test_report_false_writes_no_picture_and_the_command_does(train, cli):
+def test_report_false_writes_no_figure_and_the_command_does(train, cli):
     run = train(*TINY)
     assert not list(run.path.glob("*.png")) and not (run.path / "report.html").exists()
     assert "test, best checkpoint" in cli("report", run.path) and (run.path / "loss.png").exists()

@@ -3,11 +3,14 @@
 import csv
 import itertools
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
+from support.sweeps import rows
 from truestep.analysis.findings import findings
 from truestep.analysis.ranking import Ranking
 from truestep.reports.tables import ranking_rows
@@ -52,6 +55,7 @@ def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", 
         (run := folder.path / f"trial{number}").mkdir(parents=True)
         (run / "config.yaml").write_text(yaml.safe_dump(config))
         (run / "summary.json").write_text(json.dumps(summary))
+        (run / "run.json").write_text('{"starts": [{"command": "truestep train -m"}]}')
         (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         trials[run.name] = [f"{key}={json.dumps(v)}" for key, v in chosen.items()]
     folder.add_to_plan(trials, grid)
@@ -105,10 +109,27 @@ def test_the_lr_sensitivity_counts_a_broken_run_as_untrained():
     assert f"The LR sensitivity is {expected} clipping at auto." in " ".join(findings(ranking))
 
 
-def test_a_map_of_clipping_that_never_acted_is_left_out(cli):
+def test_a_map_of_clipping_that_never_acted_is_left_out_and_trials_are_linked(cli):
     made(clipped=0.0)
+    for file in ("trial0/report.html", "trial0/rank0.log", "trial1/rank0.log"):
+        Path("sweep", file).touch()
     cli("report", "sweep")
+    links = re.findall(r'href="(.*?)"', Path("sweep/report.html").read_text())
+    assert links == ["./trial0/report.html", "./trial1/rank0.log"]
     assert Path("sweep/heat_map.png").exists() and not Path("sweep/clipped_updates.png").exists()
+
+
+def test_a_half_lost_sweep_is_still_reported(cli):
+    made(**{"optimizer.lr": [0.1, 0.01, 0.001, 0.0001]})
+    shutil.rmtree("sweep/trial0")
+    Path("sweep/trial1/summary.json").write_text('{"stat')
+    Path("sweep/trial2/config.yaml").write_text("[")
+    Path("sweep/trial3/run.json").write_text(
+        '{"overrides": ["optimizer.lr=0.0001"], "starts": [{"command": "truestep train -m"}]}'
+    )
+    assert "optimizer.lr=0.0001" in cli("report", "sweep")
+    Path("sweep/sweep.json").unlink()
+    assert "optimizer.lr=0.0001" in cli("report", "sweep") and len(rows()) == 3
 
 
 def test_no_clipping_is_no_edge():
@@ -148,7 +169,7 @@ def test_a_setting_with_a_diverged_seed_is_never_best():
 
 
 @pytest.mark.parametrize(
-    ("grid", "pictures"),
+    ("grid", "figures"),
     [
         ({"seed": SEEDS}, "training_curves validation_curves"),
         (
@@ -161,10 +182,11 @@ def test_a_setting_with_a_diverged_seed_is_never_best():
         ),
     ],
 )
-def test_other_grids_make_sense_too(cli, grid, pictures):
+@pytest.mark.slow
+def test_other_grids_make_sense_too(cli, grid, figures):
     made(**grid)
     cli("report", "sweep")
-    assert sorted(path.stem for path in Path("sweep").glob("*.png")) == pictures.split()
+    assert sorted(path.stem for path in Path("sweep").glob("*.png")) == figures.split()
 
 
 def test_users_text_stays_text(cli):

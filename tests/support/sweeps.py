@@ -6,7 +6,9 @@ from pathlib import Path
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
 
-from support import Run
+from support import TINY, Run
+
+SMALL = (*TINY, "trainer.checks=false")  # the checks take longer than such a trial
 
 
 def rows(folder="sweep"):

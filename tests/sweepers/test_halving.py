@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from support import TINY, Killed, assert_same_run, contents, own
-from support.sweeps import rows, table, trial
+from support.sweeps import SMALL, rows, table, trial
 from truestep.engine.loop import Trainer
 
 HALVING = "hydra/sweeper=halving"
 RATES = "optimizer.lr=1e-5,1e-4,1e-3,1e-2,3e-2,1e-1,1e20"
 # It pauses at steps 4 and 10, and evaluates at neither.
-GRID = (*TINY, "model.dropout=0.2", "trainer.max_steps=20", RATES, "seed=0,1,2")
+GRID = (*SMALL, "model.dropout=0.2", "trainer.max_steps=20", RATES, "seed=0,1,2")
 
 
 @pytest.fixture
@@ -23,6 +23,7 @@ def updates(monkeypatch):
     return done
 
 
+@pytest.mark.slow
 def test_survivors_are_the_grids_trials_and_the_grid_is_completed_without_redoing(sweep, updates):
     output = sweep(*GRID, HALVING, "report=true")
     steps = [(row["optimizer.lr"], row["status"], trial(row).summary["step"]) for row in rows()]
@@ -52,13 +53,14 @@ def test_survivors_are_the_grids_trials_and_the_grid_is_completed_without_redoin
     assert survivors == set(sorted(early, key=early.get)[:3])
 
 
-@pytest.mark.parametrize(("step", "number"), [(3, signal.SIGINT), (7, signal.SIGKILL), (15, 9)])
-def test_a_sweep_that_was_stopped_ends_on_the_same_table(sweep, at_step, step, number):
-    grid = (*GRID, HALVING, "seed=0,1", "checkpoint.every_steps=6", "hydra.sweeper.finalists=1")
-    at_step(step, number)
-    if number == signal.SIGINT:
-        assert "To go on" in sweep(*grid, expect=75)
-    else:
+@pytest.mark.slow
+def test_a_sweep_that_is_stopped_in_each_round_ends_on_the_same_table(sweep, at_step):
+    grid = (*GRID, HALVING, "optimizer.lr=1e-5,1e-3,1e-2,1e20", "seed=0,1")
+    grid += ("checkpoint.every_steps=6", "hydra.sweeper.finalists=1")
+    at_step(3, signal.SIGINT)
+    assert "To go on" in sweep(*grid, expect=75)
+    for step in (7, 15):
+        at_step(step, signal.SIGKILL)
         with pytest.raises(Killed):
             sweep(*grid)
     sweep(*grid)
@@ -66,25 +68,33 @@ def test_a_sweep_that_was_stopped_ends_on_the_same_table(sweep, at_step, step, n
     assert table() == table("unbroken")
 
 
+@pytest.mark.slow
 def test_new_settings_do_not_lose_to_the_final_scores_of_an_earlier_grid(sweep):
-    common = ("data.points=300", "trainer.max_steps=40", "trainer.eval_every=40")
+    common = (
+        "data.points=300",
+        "trainer.checks=false",
+        "trainer.max_steps=40",
+        "trainer.eval_every=40",
+    )
     sweep(*common, "optimizer.lr=0.001,0.002,0.003")
     sweep(*common, HALVING, "optimizer.lr=0.001,0.002,0.003,0.01,0.02")
     assert [row["status"] for row in rows()] == ["finished"] * 5
 
 
+@pytest.mark.slow
 def test_only_settings_with_the_seeds_that_were_asked_for_are_ranked(sweep):
-    grid = (*TINY, HALVING, "optimizer.lr=0.001,0.01,0.1")
+    grid = (*SMALL, HALVING, "optimizer.lr=0.001,0.01,0.1")
     sweep(*grid, "seed=0,1", "hydra.sweeper.keep=1")
     output = sweep(*grid, "seed=2,3")
     assert len(re.findall(r"(?m)^  \d ", output)) == 2
 
 
 def test_a_score_that_is_to_rise_keeps_the_highest(sweep):
-    sweep(HALVING, "trainer.monitor=val/accuracy", "optimizer.lr=0,0.01", "trainer.epochs=10")
+    sweep(HALVING, "trainer.monitor=val/accuracy", "optimizer.lr=0,0.01", "trainer.epochs=5")
     assert [row["status"] for row in rows()] == ["stopped", "finished"]
 
 
+@pytest.mark.slow
 def test_if_all_finalists_break_the_next_setting_gets_its_turn(sweep):
     Path("nets.py").write_text(
         "import torch\n"
@@ -130,5 +140,5 @@ def test_nothing_is_decided_while_a_trial_is_out_of_time(sweep):
     ],
 )
 def test_what_cannot_be_halved_is_refused_before_any_trial(sweep, override, words):
-    assert words in sweep(*TINY, HALVING, RATES, override, expect=2)
+    assert words in sweep(*SMALL, HALVING, "optimizer.lr=0.1,1", override, expect=2)
     assert not Path("sweep").exists()

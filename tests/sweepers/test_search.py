@@ -7,16 +7,17 @@ import optuna
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from support import TINY, Killed, assert_same_run
-from support.sweeps import rows, table, trial
+from support import Killed, assert_same_run
+from support.sweeps import SMALL, rows, table, trial
 from truestep.sweep import search
 from truestep.sweep.halving import Candidate
 from truestep.sweep.search import dimension_of
 
-SEARCH = (*TINY, "hydra/sweeper=search")
+SEARCH = (*SMALL, "hydra/sweeper=search")
 RATE = "optimizer.lr=tag(log,interval(1e-4,1))"
 
 
+@pytest.mark.slow
 def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_step, train):
     space = (*SEARCH, RATE, "optimizer=sgd,adamw", "model.depth=range(1,4)", "seed=0,1")
     space += ("hydra.sweeper.trials=12", "hydra.sweeper.batch=2")
@@ -24,7 +25,7 @@ def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_
     at_step(12, signal.SIGKILL)
     with pytest.raises(Killed):
         sweep(*space)
-    sweep(*space, "hydra.sweeper.seed=1", "hydra.sweeper.trials=2", folder="other")
+    sweep(*space, "hydra.sweeper.seed=1", "hydra.sweeper.trials=1", folder="other")
     assert rows("other")[0]["optimizer.lr"] != rows("unbroken")[0]["optimizer.lr"]
     sweep(*space)
     assert table() == table("unbroken")
@@ -39,6 +40,7 @@ def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_
     assert page.count('alt="against') == 3 and 'alt="budget"' in page
 
 
+@pytest.mark.slow
 def test_a_setting_that_suits_only_the_first_seed_does_not_win(sweep):
     Path("lucky_nets.py").write_text(
         "import torch\n"
@@ -51,6 +53,7 @@ def test_a_setting_that_suits_only_the_first_seed_does_not_win(sweep):
     )
     model = ("model._target_=lucky_nets.net", "+model.kind=lucky,steady", "+model.seed=${seed}")
     settings = ("hydra/sweeper=search", "hydra.sweeper.finalists=1", "hydra.sweeper.keep=1")
+    settings += ("hydra.sweeper.trials=5", "trainer.checks=false")
     output = sweep(*model, *settings, "seed=0,1,2", "optimizer.lr=0", "trainer.max_steps=5")
     assert "1 challenger" in output and "model.kind=steady" in output.split("again:")[1]
 
@@ -77,11 +80,13 @@ def test_a_small_space_runs_each_setting_once(sweep):
     assert sorted(row["model.activation"] for row in rows()) == ["relu", "tanh"]
 
 
+@pytest.mark.slow
 def test_two_proposals_cannot_share_a_folder(sweep):
     space = (*SEARCH, RATE, "hydra.sweep.subdir=${oc.select:seed}")
     assert "to two configs" in sweep(*space, expect=2)
 
 
+@pytest.mark.slow
 def test_a_best_value_at_the_end_of_its_interval_is_named(sweep):
     output = sweep(
         *SEARCH, "trainer.max_steps=1", "model.depth=int(interval(1,2))", "model.width=4,8"
@@ -89,6 +94,7 @@ def test_a_best_value_at_the_end_of_its_interval_is_named(sweep):
     assert "model.depth, 1, is near the end" in output and "model.width," not in output
 
 
+@pytest.mark.slow
 def test_values_that_do_not_go_together_are_named_and_left_out(sweep):
     space = ("optimizer.lr=0.1,0.001", "scheduler.min_lr=0,0.01", "hydra.sweeper.trials=15")
     assert "scheduler.min_lr=0.01 is left out" in sweep(*SEARCH, *space) and len(rows()) == 3

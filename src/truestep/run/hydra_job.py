@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from truestep.config.schema import Config
 
 
-PER_TRIAL_SECTIONS = ("job", "overrides", "runtime", "sweep")  # of Hydra's own node
+PER_TRIAL_SECTIONS = ("job", "overrides", "sweep")  # of Hydra's own node
 
 
 def make_job(
@@ -157,6 +157,7 @@ def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Pa
         version.setbase("1.3")
         utils.setup_globals()
     shared = {key: value for key, value in hydra.items() if key not in PER_TRIAL_SECTIONS}
+    shared["runtime"] = {**hydra.get("runtime", {}), "output_dir": ""}
     config = pickle.loads(_pickled_hydra_node(pickle.dumps(shared)))
     with open_dict(node := config.hydra):
         node.merge_with({key: value for key, value in hydra.items() if key not in shared})

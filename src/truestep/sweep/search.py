@@ -180,6 +180,8 @@ class Search:
     def _candidate(self, trial: optuna.Trial) -> Candidate | None:
         """Return the proposed setting, or None if its values don't go together."""
         point = {dimension.key: dimension.suggest(trial) for dimension in self._space}
+        if known := self._known.get(tuple(point.values())):
+            return known
         trials = enumerate(self._trials_at(point), start=trial.number * len(self._seeds))
         try:
             jobs = [self._sweep.job_for(*numbered) for numbered in trials]
