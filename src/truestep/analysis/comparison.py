@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from truestep.analysis.settings import (
@@ -99,7 +98,7 @@ class Comparison:
     def _group(self) -> list[Setting]:
         """Return the settings, each with the latest finished run of each seed, split and fold."""
         settings = []
-        for one in group_into_settings(self.runs, partial(_values, keys=self.keys), self.monitor):
+        for one in group_into_settings(self.runs, lambda r: _values(r, self.keys), self.monitor):
             runs = sorted(one.trials, key=lambda run: (run.first_start.get("time", ""), run.name))
             latest = {run.replicate: run for run in runs if run.status == "finished"}
             runs = [run for run in runs if run.status == "diverged" or run in latest.values()]

@@ -255,13 +255,14 @@ def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
 
 def _fingerprint_by_source(run: Trial) -> dict[str, str]:
     source = asked_data(run.config, run.first_start.get("directory", ""))
-    return {source + _fingerprint_scheme(run.record, run.config): repr(run.fingerprint)}
+    source += _fingerprint_scheme(run.record, run.config)
+    return {source: repr(run.fingerprint)} if run.fingerprint else {}
 
 
 def _fingerprint_scheme(record: Mapping[str, Any], config: Mapping[str, Any]) -> str:
     """Name how the data was fingerprinted. For a user's dataset, releases have differed."""
     is_custom = config.get("data.name") == "custom"
-    return str(record["data"].get("reading_version")) if is_custom else ""
+    return str(record.get("data", {}).get("reading_version")) if is_custom else ""
 
 
 def _mark(runs: Sequence[Trial], key: str, versions: Versions) -> bool:
@@ -275,7 +276,7 @@ def _mark(runs: Sequence[Trial], key: str, versions: Versions) -> bool:
 def mark_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> dict[str, str]:
     """Add keys for code and data that differ to the configs, and return a sentence for each."""
     code = code_versions(runs, is_code)
-    data = _versions([_fingerprint_by_source(run) if run.fingerprint else {} for run in runs])
+    data = _versions([_fingerprint_by_source(run) for run in runs])
     sentences = {}
     if _mark(runs, CODE, code):
         sentences[CODE] = f"The runs' code differs, in {listed(code.differing, 4)}."

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -52,19 +51,14 @@ def multirun(
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
         overrides.append(f"hydra.launcher._target_={OWN_LAUNCHERS}.InTurn")
-    stated = [f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()]
-    with composer.explaining(overrides):
-        parsed = composer.parse([*stated, *typed_overrides(master)])
-    by_key = {override.get_key_element(): override for override in parsed}
-    swept = [key_of(key) for key, override in by_key.items() if override.is_sweep_override()]
-    sweep = Sweep(composer, master, folder, swept, command, stop)
+    sweep = Sweep(composer, master, folder, command, stop)
     # A trial's overrides leave out Hydra's, but the command that runs it again needs these.
     composer.flags += [o for o in overrides if key_of(o).startswith(("hydra.search", "hydra.job."))]
     cache_trial_configs(composer.hydra, master)
 
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
-    jobs, size = _prepare_sweeper(sweep, list(by_key.values()))
+    jobs, size = _prepare_sweeper(sweep)
     with sweep.cleanup as stack:
         code = _settle_code_and_check(sweep, jobs, run_here=is_basic)
         if is_main_rank():
@@ -118,24 +112,22 @@ def _refuse_misplaced_settings(master: DictConfig, overrides: list[str], folder:
         )
 
 
-def _prepare_sweeper(sweep: Sweep, overrides: list[Override]) -> tuple[list[Job], str]:
+def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
     """Set `sweep.conduct`. Return the jobs that can be checked ahead, and the size in words."""
     node = sweep.master.hydra.sweeper
     if node._target_ == f"{OWN_SWEEPERS}.Search":
         with importing_for_good("torch" not in sys.modules):
-            from truestep.sweep.halving import SearchSettings, sweeper_settings
             from truestep.sweep.search import Search
 
-        settings = sweeper_settings(SearchSettings, node)
-        search = Search(sweep, overrides, settings)
+        search = Search(sweep)
         jobs = search.sample_jobs()
         _refuse_unranked(jobs, "search")
         sweep.conduct = search.run
-        return jobs, f"a search with {counted(settings.trials, 'trial')}"
+        return jobs, f"a search with {counted(search.settings.trials, 'trial')}"
     is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
     if not (is_halving or node._target_.endswith(".BasicSweeper")):
         return [], "a sweep"
-    jobs = sweep.jobs_for(sweep.grid_of(overrides))
+    jobs = sweep.jobs_for(sweep.grid_of(sweep.overrides))
     size = counted(len({job.folder for job in jobs}), "trial")
     if is_halving:
         from truestep.sweep.halving import HalvingSettings, run_halving, sweeper_settings

@@ -35,17 +35,16 @@ def main_keys(ranking: Ranking) -> list[str]:
     return sorted(ranking.varied_keys, key=lambda key: (key != RATE, key != CLIP))[:2]
 
 
-def _last_part(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
 def _value_label(key: str, value: Any) -> str:
     return "off" if key == CLIP and value is None else short(show(value))
 
 
+def _pair_label(key: str, value: Any) -> str:
+    return f"{key.rpartition('.')[2]}={_value_label(key, value)}"
+
+
 def brief_label(setting: Setting) -> str:
-    pairs = [f"{_last_part(key)}={_value_label(key, v)}" for key, v in setting.values.items()]
-    return " ".join(pairs) or setting.name
+    return " ".join(_pair_label(*pair) for pair in setting.values.items()) or setting.name
 
 
 def _spans_a_decade(means: list[float]) -> bool:
@@ -143,7 +142,7 @@ def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
         own = [s for s in settings if not lines or s.values[lines] == line]
         own.sort(key=lambda setting: _position(setting.values[across], values))
         colour = COLOURS[index % len(COLOURS)]
-        label = f"{_last_part(lines)} {_value_label(lines, line)}" if lines else "mean ± spread"
+        label = _pair_label(lines, line) if lines else "mean ± spread"
         axes.errorbar(
             [_position(s.values[across], values) for s in own],
             [s.mean if s.is_ranked else math.nan for s in own],
@@ -222,12 +221,11 @@ def _ceiling(ranking: Ranking) -> float:
 def stops_figure(ranking: Ranking) -> Figure:
     """Draw each setting's scores on its first seed, up to where it ended."""
     figure, axes = curves.new_axes("Where each setting was stopped", ranking.monitor, size=WIDE)
-    shown, ceiling = set(), _ceiling(ranking)
+    ceiling = _ceiling(ranking)
     for setting in reversed(ranking.settings[:MOST_TRIALS]):
         trial = setting.trials[0]
         if trial.status in STYLES and (scores := _scores_by_step(trial, ranking.monitor)):
-            label = None if trial.status in shown else trial.status
-            shown.add(trial.status)
+            label = None if trial.status in axes.get_legend_handles_labels()[1] else trial.status
             style = {"markevery": [-1], "linewidth": 1, "label": label, **STYLES[trial.status]}
             axes.plot(list(scores), [min(score, ceiling) for score in scores.values()], **style)
     _scale_score_axis(axes, ranking)

@@ -5,7 +5,6 @@ A single run, a resumed one and a trial under any launcher all come through here
 
 import logging
 import math
-import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
@@ -34,11 +33,10 @@ from truestep.storage.run_folder import RunFolder
 from truestep.utils.environment import importing_for_good, is_main_rank
 from truestep.utils.keys import flatten
 from truestep.utils.signals import StopRequest
-from truestep.utils.user_code import importable_from
+from truestep.utils.user_code import importable_from, working_in
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
-
 
 PER_TRIAL_SECTIONS = ("job", "overrides", "sweep")  # of Hydra's own node
 
@@ -145,9 +143,7 @@ def rehearsing(job: Job) -> Iterator[None]:
             stack.enter_context(made_if_used(folder))
         stack.enter_context(as_in_job(job.config.plain(), job.hydra, job.folder))
         if job.chdir:
-            stack.enter_context(importable_from(job.directory))
-            stack.callback(os.chdir, job.directory)
-            os.chdir(job.folder)
+            stack.enter_context(working_in(job.directory, job.folder))
         yield
 
 
@@ -159,7 +155,8 @@ def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Pa
     shared = {key: value for key, value in hydra.items() if key not in PER_TRIAL_SECTIONS}
     shared["runtime"] = {**hydra.get("runtime", {}), "output_dir": ""}
     config = pickle.loads(_pickled_hydra_node(pickle.dumps(shared)))
-    with open_dict(node := config.hydra):
+    node = config.hydra
+    with open_dict(node):
         node.merge_with({key: value for key, value in hydra.items() if key not in shared})
     node.run.dir = node.runtime.output_dir = escaped(str(folder))
     if not is_main_rank():  # or the ranks would overwrite each other's files

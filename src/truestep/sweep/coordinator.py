@@ -49,15 +49,15 @@ class Sweep:
     """A sweep's trials. Hydra hands it to truestep's plugins in place of a task function."""
 
     def __init__(
-        self,
-        composer: Composer,
-        master: DictConfig,
-        folder: Path,
-        swept: list[str],
-        command: str,
-        stop: StopRequest,
+        self, composer: Composer, master: DictConfig, folder: Path, command: str, stop: StopRequest
     ) -> None:
         self.composer, self.master = composer, master
+        stated = [f"{key}={v}" for key, v in (master.hydra.sweeper.get("params") or {}).items()]
+        with composer.explaining([]):
+            parsed = composer.parse([*stated, *typed_overrides(master)])
+        by_key = {override.get_key_element(): override for override in parsed}  # the last counts
+        self.overrides = list(by_key.values())
+        self._swept = [key_of(key) for key, one in by_key.items() if one.is_sweep_override()]
         self.folder = SweepFolder(folder)
         self.stop = stop
         self.statuses: dict[Path, str | None] = {}  # None while a trial has no outcome
@@ -67,7 +67,7 @@ class Sweep:
         self.conduct: Callable[[], None] = lambda: None  # what truestep's sweepers do
         self.early_stopping: dict[str, Any] = {}  # what the report must know of it
         self.has_users_names = False  # of the trials' folders
-        self._swept, self._command = swept, command
+        self._command = command
         self._code: CodeCopy | None = None  # which all trials run
         self._jobs: list[Job] = []
         self.lines = TrialLines()

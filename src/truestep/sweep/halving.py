@@ -24,7 +24,7 @@ from truestep.sweep.trial import TrialLines, say_once
 from truestep.utils.console import counted, nearby
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import flatten, show
-from truestep.utils.options import Count, Section, Seed
+from truestep.utils.options import Count, Section
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,6 @@ class HalvingSettings(Section):
     pauses: list[Annotated[float, Field(gt=0, lt=1)]]
     keep: Annotated[float, Field(gt=0, le=1)]
     finalists: Count
-
-
-class SearchSettings(HalvingSettings):
-    trials: Count
-    batch: Count
-    seed: Seed
 
 
 def sweeper_settings(kind: type[HalvingSettings], node: DictConfig) -> Any:
@@ -100,17 +94,10 @@ class Halving:
         return sorted(there, key=lambda candidate: candidate.standings[share])
 
     def _advance(self, entrants: Sequence[Candidate], share: float) -> None:
-        """Run the entrants' first trials to this share, and record their standings."""
+        """Run the entrants' first trials to this share of their updates."""
         goal = "their end" if share == END else f"{share * 100:g}% of their updates"
-        jobs = [entrant.jobs[0] for entrant in entrants]
-        standings = self._run(jobs, share, f"{counted(len(jobs), 'setting')} to {goal}:")
-        for entrant, standing in zip(entrants, standings, strict=True):
-            if standing is None:
-                entrant.is_broken = True
-            elif standing != UNKNOWN:
-                entrant.standings[share] = standing
-                if share == END:
-                    entrant.results.append(standing)
+        due = [(entrant, entrant.jobs[0]) for entrant in entrants]
+        self._run_round(due, share, f"{counted(len(due), 'setting')} to {goal}:")
 
     def run_finals(self) -> None:
         """Run the finalists' other seeds. If none stays stable, the next best get their turn."""
@@ -118,20 +105,18 @@ class Halving:
             finalists = [one for one in self._ranked_at(END) if not one.is_broken]
             if self._run_other_seeds(finalists[: self._settings.finalists]):
                 return
-            left = [one for one in self._by_progress() if not one.is_broken]
+            shares = [END, *reversed(self._settings.pauses)]
+            by_progress = dict.fromkeys(one for share in shares for one in self._ranked_at(share))
+            left = [one for one in by_progress if not one.is_broken]
             if not left:
                 return
             self._advance([c for c in left[: self._settings.finalists] if not c.results], END)
-
-    def _by_progress(self) -> list[Candidate]:
-        shares = [END, *reversed(self._settings.pauses)]
-        return list(dict.fromkeys(one for share in shares for one in self._ranked_at(share)))
 
     def _run_other_seeds(self, finalists: list[Candidate]) -> bool:
         """Run a second seed of all, and the rest of the better ones. Return whether one is left."""
         for until in (2, None):
             due = [(one, job) for one in finalists for job in one.jobs[len(one.results) : until]]
-            self._add_results(due, f"{counted(len(finalists), 'finalist')} on more seeds:")
+            self._run_round(due, END, f"{counted(len(finalists), 'finalist')} on more seeds:")
             stable = _by_mean_result(finalists)
             finalists = stable[: max(2, math.ceil(self._settings.keep * len(stable)))]
         return bool(finalists)
@@ -147,31 +132,32 @@ class Halving:
             due = [(one, one.jobs[len(one.results)]) for one in ahead]
             if not due:
                 return
-            self._add_results(due, f"{counted(len(due), 'challenger')} on another seed:")
+            self._run_round(due, END, f"{counted(len(due), 'challenger')} on another seed:")
 
-    def _add_results(self, due: list[tuple[Candidate, Job]], text: str) -> None:
-        standings = self._run([job for _, job in due], END, text)
-        for (candidate, _), standing in zip(due, standings, strict=True):
-            if standing is None:
-                candidate.is_broken = True
-            else:
-                candidate.results.append(standing)
-
-    def _run(self, jobs: list[Job], share: float, text: str) -> list[Standing | None]:
-        if not jobs:
-            return []
+    def _run_round(self, due: list[tuple[Candidate, Job]], share: float, text: str) -> None:
+        """Run these trials to this share of their updates, and record how they stand."""
+        if not (jobs := [job for _, job in due]):
+            return
         self._sweep.lines = TrialLines(len(jobs))
         say_once(text)
         summaries = self._sweep.run(jobs, None if share == END else share)
         statuses = [summary["status"] for summary in summaries.values()]
         if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
             raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
-        unpaused = [job for job in jobs if NOT_PAUSED in summaries[job.folder].get("warnings", ())]
-        if unpaused and is_main_rank() and not self._has_warned:
+        unpaused = [job for job in jobs if not summaries[job.folder].get("resumes_exactly", True)]
+        if unpaused and share < END and is_main_rank() and not self._has_warned:
             self._has_warned = True
             cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
             log.warning(f"{unpaused[0].label}: {NOT_PAUSED} See {cause} for the cause.")
-        return as_on_main_rank([_standing_at(job, summaries[job.folder], share) for job in jobs])
+        standings = [_standing_at(job, summaries[job.folder], share) for job in jobs]
+        for (candidate, job), standing in zip(due, as_on_main_rank(standings), strict=True):
+            if standing is None:
+                candidate.is_broken = True
+            elif standing != UNKNOWN:
+                if job is candidate.jobs[0]:
+                    candidate.standings[share] = standing
+                if share == END:
+                    candidate.results.append(standing)
 
 
 def _standing_at(job: Job, summary: dict[str, Any], share: float) -> Standing | None:

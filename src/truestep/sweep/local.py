@@ -2,7 +2,6 @@
 
 import atexit
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import threading
@@ -45,7 +44,7 @@ def _die_with_parent() -> None:
     """Exit as soon as the sweep dies, so that its next start finds the trials' folders free."""
     parent = multiprocessing.parent_process()
     assert parent is not None
-    multiprocessing.connection.wait([parent.sentinel])
+    parent.join()
     os._exit(1)
 
 

@@ -42,10 +42,14 @@ def check_trials(
 ) -> None:
     """Raise if a trial has a mistake that shows without a model."""
     for job in jobs:
-        with naming_trial(job.label):
+        with naming_trial(job.label), importable_from(job.directory):
             job.config.check_launch(ranks)
             job.config.check_paths()
-            _check_modules_exist(job)
+            # A user's modules are found, but not imported, which may need a GPU.
+            for group, option in job.config.custom_options().items():
+                module = option.label.partition(".")[0]
+                if not module.isidentifier() or find_spec(module) is None:
+                    option.locate(group)  # which raises
     readable = [job for job in jobs if job.config.data.is_quick_to_read()]
     for job in sorted(readable, key=lambda job: repr(job.config.data)):  # so each is read once
         with naming_trial(job.label):
@@ -99,15 +103,6 @@ def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
 
 def _data_of(config: Config, directory: str | Path) -> str:
     return asked_data(flatten(config.plain()), directory)
-
-
-def _check_modules_exist(job: Job) -> None:
-    """Raise if a user's module is missing, without importing it, which may need a GPU."""
-    with importable_from(job.directory):
-        for group, option in job.config.custom_options().items():
-            module = option.label.partition(".")[0]
-            if not module.isidentifier() or find_spec(module) is None:
-                option.locate(group)  # which raises
 
 
 def choose_code(

@@ -4,7 +4,6 @@ import logging
 import math
 import re
 import warnings
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +16,22 @@ from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep
-from truestep.sweep.halving import END, Candidate, Halving, SearchSettings
+from truestep.sweep.halving import END, Candidate, Halving, HalvingSettings, sweeper_settings
 from truestep.sweep.trial import say_once
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
+from truestep.utils.options import Count, Seed
 
 log = logging.getLogger(__name__)
 
 OLDEST_OPTUNA = 4
 DIGITS = 3  # to which proposals are rounded
+
+
+class SearchSettings(HalvingSettings):
+    trials: Count
+    batch: Count
+    seed: Seed
 
 
 @dataclass
@@ -102,15 +108,17 @@ def dimension_of(override: Override) -> Choices | Interval:
 
 
 class Search:
-    def __init__(self, sweep: Sweep, overrides: list[Override], settings: SearchSettings) -> None:
+    def __init__(self, sweep: Sweep) -> None:
         if int(optuna.__version__.partition(".")[0]) < OLDEST_OPTUNA:
             raise UsageError(
                 f"hydra/sweeper=search needs Optuna {OLDEST_OPTUNA} or later, not "
                 f"{optuna.__version__}, which Hydra's own plugin installs. Upgrade it."
             )
-        self._sweep, self._settings = sweep, settings
+        self._sweep = sweep
+        self.settings = sweeper_settings(SearchSettings, sweep.master.hydra.sweeper)
         # Seeds, splits and folds are averaged over. To search them would only find a lucky one.
         averaged = replicate_keys(unresolved(sweep.master).get("data.folds") is not None)
+        overrides = sweep.overrides
         swept = [one for one in overrides if one.is_sweep_override()]
         searched = [one for one in swept if key_of(one.key_or_group) not in averaged]
         if not searched:
@@ -152,18 +160,10 @@ class Search:
     def run(self) -> None:
         edges = {key_of(one.key): one.edges() for one in self._space if isinstance(one, Interval)}
         self._sweep.early_stopping = {"sweeper": "search", "edges": edges}
-        halving = Halving(self._sweep, self._settings)
-        with ExitStack() as quiet:
-            quiet.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-            optuna.logging.set_verbosity(logging.ERROR)
-            quiet.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            self._race_proposals(halving)
-        halving.run_finals()
-        halving.run_challengers()
-
-    def _race_proposals(self, halving: Halving) -> None:
-        trials, batch, seed = self._settings.trials, self._settings.batch, self._settings.seed
+        halving = Halving(self._sweep, self.settings)
+        optuna.logging.set_verbosity(logging.ERROR)
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        trials, batch, seed = self.settings.trials, self.settings.batch, self.settings.seed
         # Settings are asked for in batches, and the liar keeps those of one batch apart.
         sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
         study = optuna.create_study(sampler=sampler)
@@ -176,6 +176,8 @@ class Search:
             halving.race(list(dict.fromkeys(new)))
             for trial, candidate in zip(asked, candidates, strict=True):
                 _tell(study, trial, candidate)
+        halving.run_finals()
+        halving.run_challengers()
 
     def _candidate(self, trial: optuna.Trial) -> Candidate | None:
         """Return the proposed setting, or None if its values don't go together."""
