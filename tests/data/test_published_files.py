@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from truestep.config.schema import parse_config
+from truestep.data.tables.features import encode_table
 from truestep.errors import UsageError
 from truestep.run.components import load_data
+from truestep.storage.migrate import reading_rules
 
 RANDOM = np.random.default_rng(0)
 HEADER = ["length", "width", "kind", "mass"]
@@ -27,7 +29,7 @@ ROWS = [
     for n, (a, b, c) in enumerate(RANDOM.normal(5, 1, size=(60, 3)))
 ]
 DAYS = [datetime.date(2021, 3, 1) + datetime.timedelta(int(n)) for n in RANDOM.permutation(60)]
-QUICK = ("data=csv", "model.width=4", "trainer.max_steps=1")
+QUICK = ("data=csv", "model.width=4", "trainer.max_steps=1", "trainer.checks=false")
 
 
 def write(rows, name="table.csv", **options):
@@ -39,6 +41,12 @@ def write(rows, name="table.csv", **options):
 def load(path, target="kind", stored=None, **keys):
     config = parse_config({"data": {"name": "csv", "path": path, "target": target, **keys}})
     return load_data(config, stored)
+
+
+def encoded(path, spec):
+    """Return the inputs that `predict` makes of a new file."""
+    examples, _ = encode_table(Path(path), lambda _: "utf-8", spec, labelled=False)
+    return examples.fetch(torch.arange(len(examples)), 0).inputs
 
 
 def assert_as_clean(data, rows=(HEADER, *ROWS), target="kind"):
@@ -111,13 +119,12 @@ def test_spaces_that_line_columns_up_and_a_delimiter_that_ends_each_row():
 
 
 @pytest.mark.parametrize(("code", "column"), [(-200, 3), (-999, 0), (9999, 1), (-1, 0), (None, 0)])
-def test_a_code_for_gaps_gets_a_warning_with_its_mend(train, code, column):
+def test_a_code_for_missing_values_gets_a_warning_with_its_fix(code, column):
     rows = [list(row) for row in ROWS]
     for row in rows[::9] if code else ():
         row[column] = code
-    common = (*QUICK, f"data.path={write([HEADER, *rows])}", "data.target=mass")
-    found = [f"data.missing=[{code}]" in one for one in train(*common).summary["warnings"]]
-    assert found == [True] * bool(code)
+    cautions = load(write([HEADER, *rows]), "mass").cautions
+    assert [f"data.missing=[{code}]" in one.fix for one in cautions] == [True] * bool(code)
     assert not code or not load("table.csv", "mass", missing=[code]).cautions
 
 
@@ -143,27 +150,35 @@ def test_a_footer_without_a_target_costs_no_column():
     assert_as_clean(load(write([*rows, *footers])), rows)
 
 
-@pytest.mark.parametrize(("gap", "categories"), [("NA", 3), ("", 3), ("None", 2)])
-def test_none_is_a_category_beside_other_gaps(gap, categories, train, cli):
-    cells = ["brick", "None", "stone", gap] * 15
+@pytest.mark.parametrize(("missing", "categories"), [("NA", 3), ("", 3), ("None", 2)])
+def test_none_is_a_category_beside_other_missing_values(missing, categories):
+    cells = ["brick", "None", "stone", missing] * 15
     write([["wall", *HEADER], *([cell, *row] for cell, row in zip(cells, ROWS, strict=True))])
-    data = load("table.csv")
-    assert len(data.spec.encoding["features"][0]["categories"]) == categories
-    run = train(*QUICK, "data.path=table.csv", "data.target=kind")
-    write([["wall", *HEADER], ["None", *ROWS[0]], ["NA", *ROWS[0]]], "new.csv")
-    cli("predict", run.path, "new.csv", "--out=out.npy")
-    assert len(np.unique(np.load("out.npy"), axis=0)) == categories - 1
+    spec = load("table.csv").spec
+    assert len(spec.encoding["features"][0]["categories"]) == categories
+    new = write([["wall", *HEADER], ["None", *ROWS[0]], ["NA", *ROWS[0]]], "new.csv")
+    assert len(encoded(new, spec).unique(dim=0)) == categories - 1
 
 
-def test_a_run_that_began_before_these_mends_keeps_its_reading():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_that_began_before_these_fixes_keeps_its_reading(version):
     cells = [[["brick", "None", "NA"][n % 3], f"{n % 4}:30"] for n in range(60)]
     write([["wall", "at", *HEADER], *([*own, *row] for own, row in zip(cells, ROWS, strict=True))])
     stored = load("table.csv").spec
-    stored.reading_version = 1
+    stored.rules = reading_rules(version)
     wall, at, *_ = load("table.csv", stored=stored).spec.encoding["features"]
     assert wall["categories"] == ["brick"] and at["type"] == "category"
 
 
+@pytest.mark.parametrize("stored", [{}, {"sheet": None, "optional": (), "reading_version": 3}])
+def test_conventions_load_as_earlier_releases_stored_them(stored):
+    spec = load(write([HEADER, *ROWS])).spec
+    expected = encoded("table.csv", spec)
+    spec.encoding["conventions"] = {"missing": [], "decimal": None, **stored}
+    assert encoded("table.csv", spec).equal(expected)
+
+
+@pytest.mark.slow
 def test_predictions_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(train, cli):
     for labels, written in ((["=1+1", "@SUM(A1)"], ["'=1+1", "'@SUM(A1)"]), (["-1", "-2"],) * 2):
         write([["x", "label"], *([n % 2 + n / 99, labels[n % 2]] for n in range(60))])
@@ -173,23 +188,12 @@ def test_predictions_stay_text_in_a_spreadsheet_and_numbers_stay_numbers(train, 
             "data.target=label",
             "trainer.max_steps=60",
             "optimizer.lr=0.1",
+            "trainer.eval_every=60",
         )
         cli("predict", run.path, "table.csv", "--out=out.csv")
         assert [
             line.split(",")[0] for line in Path("out.csv").read_text().splitlines()[1:3]
         ] == written
-
-
-@pytest.mark.parametrize("place", [5, 3000, 30_000])
-@pytest.mark.parametrize("line", ["Съешь же ещё этих мягких булок. ", "Voilà un été très naïf. "])
-def test_a_bad_byte_in_utf_8_is_refused_with_its_place(refused, place, line):
-    content = f"{line}\n".encode() * 2000
-    place = content.index(b" ", place)
-    Path("text.txt").write_bytes(content[:place] + b"\xe9" + content[place:])
-    message = refused("data=text", "data.path=text.txt", "model=gpt", "trainer.max_steps=1")
-    assert (
-        f"line {content[:place].count(bytes([10])) + 1}:" in message and "data.encoding" in message
-    )
 
 
 def workbook(name="book.xlsx", **sheets):
@@ -273,7 +277,7 @@ def test_a_formula_counts_by_its_saved_value_which_may_be_an_empty_text():
     ("cell", "code", "mark"),
     [("1.0E+30", "1.0E+30", "."), ("1e30", 1e30, "."), ("-99,9", "-99,9", ",")],
 )
-def test_a_code_for_gaps_is_read_as_the_cells_are(cell, code, mark):
+def test_a_code_for_missing_values_is_read_as_the_cells_are(cell, code, mark):
     rows = [[str(value).replace(".", mark) for value in row] for row in ROWS]
     rows[3][0] = cell
     data = load(write([HEADER, *rows], delimiter=";"), missing=[code])

@@ -12,7 +12,7 @@ import torch
 
 from support.tables import HEADER, birds, write, write_clean
 from truestep.config.schema import parse_config
-from truestep.data import source
+from truestep.data import encodings, source
 from truestep.errors import UsageError
 from truestep.run.components import load_data
 
@@ -103,19 +103,25 @@ SAVINGS = {
         FILE, [[cell.replace("'", "’") for cell in row] for row in birds()[:30]] + birds()[30:]
     ),
     **{
-        f"missing as {gap!r}": lambda gap=gap: write(
-            FILE, changed(lambda cell: gap if cell == "NA" else cell)
+        f"missing as {word!r}": lambda word=word: write(
+            FILE, changed(lambda cell: word if cell == "NA" else cell)
         )
-        for gap in ("", "n/a", "NULL", "None", "?", "-", "#N/A", "nan")
+        for word in ("", "n/a", "NULL", "None", "?", "-", "#N/A", "nan")
     },
 }
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    file = write_clean(tmp_path_factory.mktemp("clean") / "clean.csv")
+    return {target: everything(load(file, target)) for target in ("species", "mass")}
+
+
 @pytest.mark.parametrize("saving", SAVINGS)
-def test_a_file_as_it_was_saved_reads_like_the_clean_one(saving, caplog):
+def test_a_file_as_it_was_saved_reads_like_the_clean_one(saving, clean, caplog):
     SAVINGS[saving]()
-    for target in ("species", "mass"):
-        assert everything(load(target=target)) == everything(load(write_clean("clean.csv"), target))
+    for target, expected in clean.items():
+        assert everything(load(target=target)) == expected
     assert not caplog.messages
 
 
@@ -202,6 +208,7 @@ def test_what_is_wrong_or_ambiguous_is_named(prepare, words):
     assert words in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_what_lies_beyond_the_first_rows_is_noticed_too():
     rows = [["ab"[i % 2], f"{i / 7:.3f}", "plain"] for i in range(30_000)]
     rows[-1][2] = "café"
@@ -214,6 +221,7 @@ def test_what_lies_beyond_the_first_rows_is_noticed_too():
     assert "x is missing" in load(missing=["oops"], val_fraction=0.0).feature_names
 
 
+@pytest.mark.slow
 def test_spaces_before_quotes_and_a_huge_cell_may_come_late():
     start = "species, word\n" + "a, plain\nb, simple\n" * 20_000
     FILE.write_text(start + 'a, "one, ""two"", three"\n')
@@ -235,8 +243,10 @@ def test_one_word_among_numbers_is_enough_to_tell_the_encoding(name, encoding):
     assert load(write(FILE, rows, [name, "species"], encoding)).feature_names == [name]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [("utf-8", gzip.compress), pytest.param("cp1252", bytes, marks=pytest.mark.slow)],
+)
 def test_the_first_accent_may_come_after_megabytes(encoding, pack):
     text = "species,word\n" + "a,plain\nb,simple\n" * 200_000 + "a,café\n"
     FILE.write_bytes(pack(text.encode(encoding)))
@@ -245,15 +255,30 @@ def test_the_first_accent_may_come_after_megabytes(encoding, pack):
     assert data.notes == [f"table.csv is read as {encoding} (data.encoding sets this)"]
 
 
-@pytest.mark.parametrize("rows", [300, 30_000])
-def test_a_byte_that_cant_be_decoded_is_named(rows):
-    FILE.write_bytes(write(FILE, birds(rows)).read_bytes() + b"Ad\xe9lie,a,1,1,male,\n")
-    with pytest.raises(UsageError, match=f"line {rows + 2}: the byte 0xe9 .*data.encoding"):
+def test_beyond_the_bytes_that_are_examined_a_file_is_utf_8_or_refused(monkeypatch):
+    monkeypatch.setattr(encodings, "MAX_BYTES", 1000)
+    text = "species,word\n" + "a,plain\nb,simple\n" * 200 + "a,café\n"
+    FILE.write_bytes(text.encode())
+    assert "word=café" in load(val_fraction=0.0).feature_names
+    FILE.write_bytes(text.encode("cp1252"))
+    with pytest.raises(UsageError, match=r"line 402: the byte 0xe9 is not utf-8.*data\.encoding"):
         load()
+    assert "word=café" in load(val_fraction=0.0, encoding="cp1252").feature_names
+
+
+@pytest.mark.parametrize(
+    ("rows", "saved_as", "asked"), [(300, "utf-8-sig", None), (10_000, "utf-8", "UTF8")]
+)
+def test_a_byte_that_cant_be_decoded_is_named(rows, saved_as, asked):
+    content = write(FILE, birds(rows), encoding=saved_as).read_bytes()
+    FILE.write_bytes(content + b"Ad\xe9lie,a,1,1,male,\n")
+    with pytest.raises(UsageError, match=f"line {rows + 2}: the byte 0xe9 .*data.encoding"):
+        load(encoding=asked)
     with pytest.raises(UsageError, match="line 1: the byte 0xee is not utf-8"):
         load(write(FILE, [["a", 1], ["b", 2]] * 9, ["species", "île"], "cp1252"), encoding="UTF8")
 
 
+@pytest.mark.slow
 def test_the_user_names_the_encoding_and_new_files_may_be_unicode(train, cli, refused):
     rows = [["кот", "лес"], ["пёс", "дом"]] * 20
     for encoding in ("cp1251", "utf-8"):

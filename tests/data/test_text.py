@@ -10,10 +10,12 @@ from torch.nn import functional
 
 from support import assert_same_run, largest_difference
 from truestep.config.schema import parse_config
+from truestep.data import encodings
 from truestep.data.spec import DataRequest, DataSpec
 from truestep.data.tokens import Windows, read_new_text, spell
 from truestep.errors import UsageError
 from truestep.models.gpt import GPT, GPTConfig
+from truestep.storage.migrate import reading_rules
 
 TEXT = "the <b>quick</b> brown fox jumps over the lazy dög.\n" * 40
 RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n"
@@ -42,6 +44,7 @@ def test_training_windows_are_full_and_move():
     assert {int(batch.inputs[0, 0]) for batch in batches} == set(range(5))
 
 
+@pytest.mark.slow
 def test_a_character_model_learns_reports_and_continues(train, cli, refused):
     Path("text.txt").write_text(
         unicodedata.normalize("NFD", TEXT), encoding="utf-16", newline="\r\n"
@@ -91,7 +94,7 @@ def text_of(data):
         ("Où est le château? Très près de la forêt.\n", "cp1252"),
         ("Die Größe der Straße kostet 5 €.\n", "cp1252"),
         ("¿Dónde está el señor Muñoz?\n", "cp1252"),
-        ("It was plain for long.\n" * 50_000 + "Then it wasn’t.\n", "cp1252"),
+        ("It was plain for long.\n" * 15_000 + "Then it wasn’t.\n", "cp1252"),
         (RUSSIAN, "cp1251"),
         ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n", "cp932"),
         ("我们今天去学校学习中文，明天在家里休息。\n", "gb18030"),
@@ -104,6 +107,23 @@ def test_the_encoding_is_found_and_shown(text, encoding):
     data = load(text.encode(encoding))
     assert text_of(data) == text
     assert data.notes == [f"text.txt is read as {encoding} (data.encoding sets this)"]
+
+
+@pytest.mark.parametrize("max_bytes", [400, 401])
+def test_detection_sees_no_half_character(monkeypatch, max_bytes):
+    monkeypatch.setattr(encodings, "MAX_BYTES", max_bytes)
+    text = "我们今天去学校学习中文，明天在家里休息。\n" * 20
+    assert text_of(load(text.encode("gb18030"))) == text
+
+
+@pytest.mark.parametrize("line", [RUSSIAN, "Voilà un été très naïf.\n"])
+def test_a_bad_byte_in_utf_8_is_refused_with_its_line(monkeypatch, line):
+    content = line.encode() * 200 + b"\xe9 " + line.encode()
+    with pytest.raises(UsageError, match=r"line 201: the byte 0xe9.*data\.encoding"):
+        load(content, encoding="utf-8")
+    monkeypatch.setattr(encodings, "MAX_BYTES", 1000)
+    with pytest.raises(UsageError, match=r"line 201: the byte 0xe9.*data\.encoding"):
+        load(content)
 
 
 def test_a_log_full_of_control_characters_is_text():
@@ -120,11 +140,12 @@ def test_the_user_names_the_encoding():
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (TEXT.encode() * 10 + b"\xff\n", "line 401: the byte 0xff is not utf-8.*data.encoding"),
+        (TEXT.encode("utf-8-sig") + b"\xff\n", "line 41: the byte 0xff is not utf-8.*encoding"),
+        ("吾輩は猫である。\n".encode() * 40 + b"\xe9\n", "line 41: the byte 0xe9 is not utf-8"),
         (TEXT.encode() + b"\0", "line 41 holds a NUL"),
         (bytes(range(256)), r"is not text.*\.bin or \.npy"),
     ],
-    ids=["bad byte", "NUL", "binary"],
+    ids=["bad byte after a byte-order mark", "no encoding fits", "NUL", "binary"],
 )
 def test_what_is_not_text_is_named(content, words):
     with pytest.raises(UsageError, match=words):
@@ -144,18 +165,20 @@ def test_a_saved_run_keeps_its_encoding_and_detects_that_of_new_files():
     [RUSSIAN.encode("cp1251"), TEXT.encode() * 200 + b"\xff\n", b"\x1b[1mbold\x1b[0m\n"],
     ids=["Cyrillic", "a late bad byte", "control characters"],
 )
-def test_reading_version_1_takes_what_is_not_unicode_for_windows_1252(content):
-    stored = DataSpec("text", "language_model", [64], 99, reading_version=1)
+def test_reading_version_1_takes_what_is_not_unicode_for_windows_1252(content, monkeypatch):
+    monkeypatch.setattr(encodings, "MAX_BYTES", 1000)  # which such a run doesn't heed
+    stored = DataSpec("text", "language_model", [64], 99, rules=reading_rules(1))
     assert text_of(load(content, stored)) == content.decode("cp1252")
     assert read_new_text(Path("text.txt"), stored) == content.decode("cp1252")
     assert text_of(load(TEXT.encode(), stored)) == TEXT
 
 
+@pytest.mark.slow
 def test_token_files(train, refused):
     ids = (np.arange(999) * 7 % 31).astype("u2")
     ids.tofile("ids.bin")
     np.save("ids.npy", ids.astype("i4"))
-    common = (*SMALL, "optimizer=sgd", "trainer.max_steps=6")
+    common = (*SMALL, "optimizer=sgd", "trainer.max_steps=6", "trainer.checks=false")
     run = train(*common, "data.path=ids.bin")
     assert largest_difference(run.weights, train(*common, "data.path=ids.npy").weights) == 0
     assert_same_run(run, train(*common, "data.path=ids.bin", "data.num_workers=1"))

@@ -1,4 +1,4 @@
-"""A small made-up table of birds, with text, gaps and decimals."""
+"""A small made-up table of birds, with text, missing values and decimals."""
 
 import csv
 import random

@@ -1,4 +1,4 @@
-"""NumPy archives, and folders of .npy files."""
+"""`data=npz` and `data=idx`: NumPy archives, folders of .npy files, and MNIST's IDX files."""
 
 import math
 import re
@@ -12,26 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from truestep.data import source
 from truestep.data.arrays import Pair, assemble
 from truestep.data.pixels import AugmentedConfig
-from truestep.data.source import (
-    PATH_KEYS,
-    FileConfig,
-    SplitFilesConfig,
-    digest,
-    digest_file,
-    existing_path,
-    open_bytes,
-    refuse_if_too_large,
-)
 from truestep.data.spec import SPLITS, Data, DataRequest
 from truestep.errors import UsageError, listed
 from truestep.utils.options import AtLeastTwo, Fraction, Names
 
 MAP_FROM = 256 * 2**20  # bytes; smaller arrays are read into memory
+IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+IDX_SPLIT_NAMES = {"train": "train", "val": "val|valid", "test": "t10k|test"}
 
 
-class NpzConfig(SplitFilesConfig, AugmentedConfig):
+class NpzConfig(source.SplitFilesConfig, AugmentedConfig):
     classes: AtLeastTwo | None = None
 
     def load(self, request: DataRequest) -> Data:
@@ -39,7 +32,7 @@ class NpzConfig(SplitFilesConfig, AugmentedConfig):
         inside = [split for split in SPLITS if f"x_{split}" in given["train"].names]
         archives = dict.fromkeys(inside, given["train"]) | given
         pairs = {split: archive.pair(split) for split, archive in archives.items()}
-        fingerprint = {PATH_KEYS[split]: archive.digest() for split, archive in given.items()}
+        fingerprint = {source.PATH_KEYS[split]: own.digest() for split, own in given.items()}
         plan = self.split_plan
         return assemble(pairs, fingerprint, plan, request, self.augmentation, classes=self.classes)
 
@@ -63,9 +56,10 @@ class Archive:
 
     def digest(self) -> str:
         files = [self.path] if self._zipped else map(Path, self.names.values())
-        return " ".join(map(digest_file, files))
+        return " ".join(map(source.digest_file, files))
 
     def pair(self, split: str) -> Pair:
+        """Return a split's `x_SPLIT` and `y_SPLIT`, or else `x` and `y`."""
         suffix = f"_{split}" if f"x_{split}" in self.names else ""
         x, y = f"x{suffix}", f"y{suffix}"
         return Pair(self[x], self[y], f"{self.path}: {x}", f"{self.path}: {y}")
@@ -78,7 +72,7 @@ class Archive:
             )
         try:
             if self._zipped:
-                return self._member(self.names[name])
+                return self._read_member(self.names[name])
             file = Path(self.names[name])
             return np.load(file, mmap_mode="r" if file.stat().st_size >= MAP_FROM else None)
         except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -87,12 +81,13 @@ class Archive:
                 f"({str(error).split('. ')[0]})."
             ) from error
 
-    def _member(self, member: str) -> np.ndarray:
+    def _read_member(self, member: str) -> np.ndarray:
+        """Read an array from the zip file, or memory-map it if it is large and uncompressed."""
         with zipfile.ZipFile(self.path) as archive, archive.open(member) as content:
             entry = archive.getinfo(member)
             if entry.file_size < MAP_FROM or entry.compress_type != zipfile.ZIP_STORED:
                 fix = "Save it with np.savez, not np.savez_compressed, and it is memory-mapped."
-                refuse_if_too_large(entry.file_size, f"{self.path}: {member}", fix)
+                source.refuse_if_too_large(entry.file_size, f"{self.path}: {member}", fix)
                 return npy.read_array(content)
             first_version = npy.read_magic(content) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -100,22 +95,22 @@ class Archive:
             end = content.tell() + math.prod(shape) * dtype.itemsize
             if dtype.hasobject or end > entry.file_size:
                 raise ValueError("its header doesn't fit its content")
-            offset = self._start_of(entry) + content.tell()
+            offset = self._content_offset(entry) + content.tell()
         return np.memmap(self.path, dtype, "r", offset, shape, "F" if fortran_order else "C")
 
-    def _start_of(self, entry: zipfile.ZipInfo) -> int:
-        """A member's content follows a 30-byte header that ends with two more fields' lengths."""
+    def _content_offset(self, entry: zipfile.ZipInfo) -> int:
+        """Return where a member's content starts: after 30 bytes, its name and an extra field."""
         with self.path.open("rb") as file:
             file.seek(entry.header_offset + 26)
             return entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
 def send_by_name() -> None:
-    """From now on a read-only map travels as its file's name, in a user's Dataset too."""
-    ForkingPickler.register(np.memmap, _reduce)
+    """Make read-only memory maps pickle as their file's name, so that workers don't copy them."""
+    ForkingPickler.register(np.memmap, _reduce_memmap)
 
 
-def _reduce(array: np.memmap) -> Any:
+def _reduce_memmap(array: np.memmap) -> Any:
     whole = array
     while isinstance(whole.base, np.memmap):
         whole = whole.base
@@ -128,24 +123,19 @@ def _reduce(array: np.memmap) -> Any:
 
 def _map_again(place: tuple[str, int, int], shape: Any, dtype: Any, *view: Any) -> np.memmap:
     file, offset, size = place
-    return np.ndarray.__new__(
-        np.memmap, shape, dtype, np.memmap(file, "u1", "r", offset, size), *view
-    )
+    whole = np.memmap(file, "u1", "r", offset, size)
+    return np.ndarray.__new__(np.memmap, shape, dtype, whole, *view)
 
 
-DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-SPLIT_NAMES = {"train": "train", "val": "val|valid", "test": "t10k|test"}
-
-
-class IdxConfig(FileConfig, AugmentedConfig):
+class IdxConfig(source.FileConfig, AugmentedConfig):
     val_fraction: Fraction = 0.1
     labels: Names | None = None
 
     def load(self, request: DataRequest) -> Data:
-        folder = existing_path(str(self.path))
+        folder = Path(str(self.path))
         if not folder.is_dir():
             raise UsageError(f"data.path must be the folder with the IDX files, not {folder}.")
-        found = {split: _find(folder, names) for split, names in SPLIT_NAMES.items()}
+        found = {split: _find_idx_images(folder, names) for split, names in IDX_SPLIT_NAMES.items()}
         if found["train"] is None:
             content = listed(sorted(entry.name for entry in folder.iterdir())) or "nothing"
             raise UsageError(
@@ -153,13 +143,12 @@ class IdxConfig(FileConfig, AugmentedConfig):
                 f"It holds {content}."
             )
         pairs = {split: read_idx_pair(images) for split, images in found.items() if images}
-        fingerprint = {"data.path": digest(a for pair in pairs.values() for a in (pair.x, pair.y))}
-        return assemble(
-            pairs, fingerprint, self.split_plan, request, self.augmentation, self.labels
-        )
+        digest = source.digest(array for pair in pairs.values() for array in (pair.x, pair.y))
+        plan = self.split_plan
+        return assemble(pairs, {"data.path": digest}, plan, request, self.augmentation, self.labels)
 
 
-def _find(folder: Path, split_names: str) -> Path | None:
+def _find_idx_images(folder: Path, split_names: str) -> Path | None:
     pattern = re.compile(rf"(?<![a-z])({split_names})[-_.]images", re.IGNORECASE)
     files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.name[0] != "."]
     files = [file for file in files if pattern.search(file.name)]
@@ -172,7 +161,7 @@ def _find(folder: Path, split_names: str) -> Path | None:
 
 
 def read_idx_pair(images: Path) -> Pair:
-    """The images in a file, with the labels in the file of the matching name."""
+    """Read an IDX file of images, and the labels in the file of the matching name."""
     start = images.name.lower().split("images")[0] + "labels"
     siblings = sorted(images.parent.iterdir())
     labels = [file for file in siblings if file.is_file() and file.name.lower().startswith(start)]
@@ -182,11 +171,11 @@ def read_idx_pair(images: Path) -> Pair:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    with open_bytes(path) as file:
+    with source.open_bytes(path) as file:
         content = file.read()
-    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in DTYPES:
+    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in IDX_DTYPES:
         raise UsageError(f"{path} is not an IDX file.")
-    dtype, start = np.dtype(DTYPES[content[2]]), 4 + 4 * content[3]
+    dtype, start = np.dtype(IDX_DTYPES[content[2]]), 4 + 4 * content[3]
     shape = [int.from_bytes(content[i : i + 4], "big") for i in range(4, start, 4)]
     if len(content) != start + math.prod(shape) * dtype.itemsize:
         raise UsageError(

@@ -10,7 +10,7 @@ import torch
 from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
 from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.splits import SplitPlan, one_to_stratify_by
+from truestep.data.splits import SplitPlan, stratification_target
 from truestep.errors import UsageError, listed
 
 log = logging.getLogger(__name__)
@@ -42,17 +42,16 @@ def assemble(
     labels: list[str] | None = None,
     classes: int | None = None,
 ) -> Data:
-    """`pairs` holds `train` and any of `val` and `test`. What it lacks is cut from `train`."""
+    """Check, encode and split arrays. Held-out splits that `pairs` lacks are cut from `train`."""
     source = pairs["train"]
+    ignore_index = request.ignore_index
     for pair in pairs.values():
         check_pair(pair, source.x.shape[1:])
-    spec = _describe(pairs, request, labels, classes)
-    targets = {
-        name: encode_targets(pair, spec, request.ignore_index) for name, pair in pairs.items()
-    }
+    spec = _infer_spec(source, request, labels, classes)
+    targets = {name: encode_targets(pair, spec, ignore_index) for name, pair in pairs.items()}
     strata = targets["train"].numpy()
     if spec.task == "multilabel":
-        strata = one_to_stratify_by(strata, spec.task)
+        strata = stratification_target(strata, spec.task)
     rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=strata)
     if spec.kind == "image":
         spec.encoding |= pixel_statistics(source.x, rows["train"])
@@ -61,17 +60,15 @@ def assemble(
 
     inputs = {name: held(pair.x) for name, pair in pairs.items()}
     data = Data({}, spec, fingerprint, rows)
-    for name in SPLITS:
-        if name in rows or name in pairs:
-            home = "train" if name in rows else name
-            own_rows = torch.from_numpy(rows[name]) if name in rows and len(rows) > 1 else None
-            examples = ArrayExamples(inputs[home], targets[home], own_rows)
-            changes = augmentation if name == "train" else None
-            if changes or source.x.dtype == np.uint8:
-                examples.transform = PixelTransform(spec.encoding, changes, len(examples))
-            data.splits[name] = examples
+    for name in [split for split in SPLITS if split in rows or split in pairs]:
+        origin = "train" if name in rows else name
+        own_rows = torch.from_numpy(rows[name]) if name in rows and len(rows) > 1 else None
+        examples = data.splits[name] = ArrayExamples(inputs[origin], targets[origin], own_rows)
+        changes = augmentation if name == "train" else None
+        if changes or source.x.dtype == np.uint8:
+            examples.transform = PixelTransform(spec.encoding, changes, len(examples))
     data.train_targets = lambda: targets["train"].numpy()[rows["train"]]
-    spec.may_ignore_targets = any(bool((t == request.ignore_index).any()) for t in targets.values())
+    spec.may_ignore_targets = any(bool((t == ignore_index).any()) for t in targets.values())
     data.locate = lambda split, i: (
         source.place(int(rows[split][i])) if split in rows else pairs[split].place(i)
     )
@@ -79,6 +76,7 @@ def assemble(
 
 
 def held(inputs: np.ndarray | OnDemand) -> torch.Tensor | np.ndarray | OnDemand:
+    """Return inputs as they are kept for training: as a tensor, unless they stay on the disk."""
     return inputs if isinstance(inputs, np.memmap | OnDemand) else as_model_input(inputs)
 
 
@@ -118,10 +116,10 @@ def _check_finite(array: np.ndarray, name: str) -> None:
             )
 
 
-def _describe(
-    pairs: dict[str, Pair], request: DataRequest, labels: list[str] | None, classes: int | None
+def _infer_spec(
+    pair: Pair, request: DataRequest, labels: list[str] | None, classes: int | None
 ) -> DataSpec:
-    x, y = pairs["train"].x, pairs["train"].y
+    x, y = pair.x, pair.y
     is_image = x.dtype == np.uint8 and x.ndim in (3, 4)
     shape = as_planes(torch.empty(0, *x.shape[1:])).shape[1:] if is_image else x.shape[1:]
     natural = "regression" if y.dtype.kind == "f" else "classification"
@@ -139,20 +137,21 @@ def _describe(
     if y.dtype.kind in "US":
         labels = sorted(set(y.astype(str).ravel().tolist()))
         spec.encoding["named_targets"] = True
-    count = classes or (0 if labels else count_classes(pairs["train"], request.ignore_index))
+    count = classes or (0 if labels else _count_classes(pair, request.ignore_index))
     spec.labels = labels or [str(number) for number in range(count)]
     spec.outputs = len(spec.labels)
     if spec.outputs < 2:
-        raise UsageError(f"{pairs['train'].y_name} has one class only, so nothing can be learnt.")
+        raise UsageError(f"{pair.y_name} has one class only, so nothing can be learnt.")
     return spec
 
 
 def name_labels(spec: DataSpec, count: int) -> None:
+    """Make the spec that of a multilabel task, whose labels are named by their numbers."""
     spec.task, spec.outputs, spec.labels = "multilabel", count, list(map(str, range(count)))
 
 
 def refuse_unless_answers(targets: np.ndarray, name: str) -> None:
-    """Shares between no and yes are soft labels."""
+    """Raise unless all multilabel targets lie in 0 to 1. Values between are soft labels."""
     is_number = targets.dtype.kind in "fiub"
     if not is_number or (targets < 0).any() or (targets > 1).any():
         found = f"values from {targets.min()} to {targets.max()}" if is_number else "text"
@@ -162,7 +161,7 @@ def refuse_unless_answers(targets: np.ndarray, name: str) -> None:
 
 
 def soft_label_axis(targets: torch.Tensor) -> int | None:
-    """Where float targets for classification hold probabilities; None for class numbers."""
+    """Return the axis along which float targets hold probabilities, or None for class numbers."""
     for axis in (1, -1) if targets.ndim > 1 else ():
         if targets.shape[axis] > 1 and (targets.sum(axis) - 1).abs().max() < 1e-2:
             return axis
@@ -174,11 +173,10 @@ def soft_label_axis(targets: torch.Tensor) -> int | None:
     return 1  # as PyTorch takes them
 
 
-def count_classes(pair: Pair, ignore_index: int) -> int:
-    """The largest label plus one, unless that label looks like a slip."""
-    present, counts = np.unique(
-        pair.y[(pair.y != ignore_index) & (pair.y >= 0)], return_counts=True
-    )
+def _count_classes(pair: Pair, ignore_index: int) -> int:
+    """Return the largest label plus one, or raise if that label looks like a mistake."""
+    is_class = (pair.y != ignore_index) & (pair.y >= 0)
+    present, counts = np.unique(pair.y[is_class], return_counts=True)
     if len(present) < 2:
         return 2 if present.any() else 0
     count, runner_up = int(present[-1]) + 1, int(present[-2])
@@ -197,6 +195,7 @@ def count_classes(pair: Pair, ignore_index: int) -> int:
 
 
 def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tensor:
+    """Return the targets as class numbers or floats, or raise if one doesn't fit the spec."""
     y = np.asarray(pair.y)
     if spec.task == "multilabel":
         refuse_unless_answers(y, pair.y_name)

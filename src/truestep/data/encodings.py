@@ -1,8 +1,7 @@
-"""Turning a file's bytes into text."""
+"""Turning a file's bytes into text. chardet detects the encoding, and a saved run keeps it."""
 
 import codecs
 import re
-from itertools import chain, filterfalse
 from pathlib import Path
 
 import chardet
@@ -10,6 +9,7 @@ import chardet
 from truestep.data.source import SplitFilesConfig, open_bytes
 from truestep.data.spec import Data, DataRequest, DataSpec
 from truestep.errors import UsageError, listed
+from truestep.storage.migrate import ReadingRules
 from truestep.utils.options import Name
 
 UTF_8 = ("ascii", "utf-8", "utf-8-sig")
@@ -17,10 +17,12 @@ UNICODE = (*UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "u
 # Given more to choose from, chardet takes the few accents of a table for another alphabet.
 TABLE_ENCODINGS = (*UNICODE, "cp1252")
 PROSE_ENCODINGS = (*TABLE_ENCODINGS, "cp1251", "cp932", "cp949", "gb18030", "big5hkscs")
-BLOCK_BYTES = 4096
+MAX_BYTES = 2**24  # that chardet examines; it takes 0.2 s for each MiB that isn't Unicode
 
 
 class EncodedFilesConfig(SplitFilesConfig):
+    """A source of text files, with the key `data.encoding`."""
+
     encoding: Name | None = None
 
     def check(self, group: str) -> None:
@@ -35,70 +37,63 @@ class EncodedFilesConfig(SplitFilesConfig):
 
 
 class FileEncodings:
-    """Chooses the encoding of each file that a run trains on. A saved run keeps its choices."""
+    """The encodings of a run's files: as the user asked, else as stored, else as detected."""
 
     def __init__(self, config: EncodedFilesConfig, request: DataRequest, kind: str) -> None:
+        self._kind, self._rules = kind, request.rules
         self._asked = config.encoding and codecs.lookup(config.encoding).name
-        self._stored = request.stored.encoding.get("file_encodings", {}) if request.stored else {}
-        self._kind, self._version = kind, request.rules.version
-        self._chosen: dict[str, str] = {}
-        self._names: dict[str, list[str]] = {}  # of the files, by their encoding
+        self._paths = {key: Path(path) for key, path in config.paths().items()}
+        stored = request.stored.encoding.get("file_encodings", {}) if request.stored else {}
+        self._known = {path: self._asked or stored.get(key) for key, path in self._paths.items()}
+        self._used: dict[Path, str] = {}
 
-    def choose(self, key: str, path: Path) -> str:
-        encoding = self._asked or self._stored.get(key) or _detect(path, self._kind, self._version)
-        self._chosen[key] = encoding
-        self._names.setdefault(encoding, []).append(path.name)
-        return encoding
+    def choose(self, path: Path) -> str:
+        self._used[path] = self._known[path] or _detect(path, self._kind, self._rules)
+        return self._used[path]
 
     def record(self, data: Data) -> None:
-        data.spec.encoding |= {"asked_encoding": self._asked, "file_encodings": self._chosen}
-        for encoding, names in self._names.items():
-            verb = "is" if len(names) == 1 else "are"
-            data.notes.append(
-                f"{listed(names, 3)} {verb} read as {encoding} (data.encoding sets this)"
-            )
+        """Store the chosen encodings in the spec, and note them for the start of the run."""
+        by_key = {key: self._used[path] for key, path in self._paths.items() if path in self._used}
+        data.spec.encoding |= {"asked_encoding": self._asked, "file_encodings": by_key}
+        for encoding in dict.fromkeys(self._used.values()):
+            names = [path.name for path, own in self._used.items() if own == encoding]
+            files = f"{listed(names, 3)} {'is' if len(names) == 1 else 'are'}"
+            data.notes.append(f"{files} read as {encoding} (data.encoding sets this)")
 
 
 def new_file_encoding(spec: DataSpec, path: Path) -> str:
-    """A file to predict or evaluate needn't have been saved as the training files were."""
-    return _detect(path, spec.kind, spec.rules.version, spec.encoding.get("asked_encoding"))
+    """Return the encoding of a file to predict or evaluate, which may differ from training's."""
+    return _detect(path, spec.kind, spec.rules, spec.encoding.get("asked_encoding"))
 
 
-def _detect(path: Path, kind: str, reading_version: int, code_page: str | None = None) -> str:
-    """A file that isn't Unicode is in `code_page`, if that is known."""
-    block_bytes = BLOCK_BYTES
-    if reading_version == 1:  # it knew one code page, and judged by the whole file
-        code_page, block_bytes = "cp1252", -1
-    # ASCII tells nothing, so chardet is shown the first part of the file that has more.
+def _detect(path: Path, kind: str, rules: ReadingRules, asked: str | None = None) -> str:
+    """Ask chardet. Where the run has a code page, chardet only tells whether it is Unicode."""
+    code_page = rules.code_page or asked
     with open_bytes(path) as file:
-        start = file.read(block_bytes)
-        blocks = chain([start], iter(lambda: file.read(block_bytes), b""))
-        sample = next(filterfalse(bytes.isascii, blocks), start) + file.read(block_bytes)
-    if reading_version > 2 and _is_damaged_utf_8(sample):
-        return "utf-8"  # so that the stray byte is named, and the rest isn't garbled
-    candidates = PROSE_ENCODINGS if kind == "text" and not code_page else TABLE_ENCODINGS
+        # Up to a line's end, since half a character would rule out its encoding.
+        start = file.read(-1 if rules.code_page else MAX_BYTES) + file.readline(MAX_BYTES)
     found = chardet.detect(
-        sample, max_bytes=len(sample) or 1, include_encodings=candidates, compat_names=False
+        start,
+        max_bytes=len(start) or 1,
+        include_encodings=PROSE_ENCODINGS if kind == "text" and not code_page else TABLE_ENCODINGS,
+        no_match_encoding="cp1252" if code_page else "utf-8",
+        compat_names=False,
     )["encoding"]
     if code_page and found not in UNICODE:
         return code_page
-    return found or "utf-8"
-
-
-def _is_damaged_utf_8(sample: bytes) -> bool:
-    """One stray byte makes chardet choose a code page, in which hardly any bytes pair up so."""
-    beyond_ascii = [letter for letter in sample.decode(errors="replace") if not letter.isascii()]
-    return len(beyond_ascii) > 10 * beyond_ascii.count("\ufffd") > 0
+    # UTF-8 includes ASCII, and the control characters for which chardet answers None.
+    return "utf-8" if found is None or found == "ascii" else found
 
 
 def decode_file(path: Path, encoding: str) -> str:
+    """Return a file's text, or raise with the line of the first byte that can't be decoded."""
     with open_bytes(path) as file:
         content = file.read()
     try:
         return content.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         refuse_nul(content.decode(encoding, "replace"), path)
-        line = _last_line(error.object[: error.start].decode(encoding, "replace"))
+        line = _count_lines(error.object[: error.start].decode(encoding, "replace"))
         raise UsageError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding}. "
             "Fix that line, save the file as UTF-8, or set data.encoding."
@@ -107,10 +102,10 @@ def decode_file(path: Path, encoding: str) -> str:
 
 def refuse_nul(text: str, path: Path) -> None:
     if "\0" in text:
-        line = _last_line(text.partition("\0")[0])
+        line = _count_lines(text.partition("\0")[0])
         fix = "Check data.encoding. Token ids belong in a .bin or .npy file."
         raise UsageError(f"{path} is not text: line {line} holds a NUL byte. {fix}")
 
 
-def _last_line(text: str) -> int:
+def _count_lines(text: str) -> int:
     return len(re.findall(r"\r\n?|\n", text)) + 1

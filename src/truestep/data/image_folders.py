@@ -1,4 +1,4 @@
-"""A folder of images per class."""
+"""`data=images`: a folder of images for each class, held in memory or decoded on demand."""
 
 import logging
 import math
@@ -13,16 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from truestep.data import source
 from truestep.data.arrays import Pair, assemble
 from truestep.data.examples import OnDemand, usual_workers
 from truestep.data.pixels import AugmentedConfig
-from truestep.data.source import (
-    SplitFilesConfig,
-    digest,
-    digest_file,
-    memory_limit,
-    refuse_if_too_large,
-)
 from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
 from truestep.utils.console import counted
@@ -45,11 +39,12 @@ SPLIT_OF_FOLDER = {
 }
 LARGEST_DERIVED_SIDE = 64
 MOST_HELD = 2**28  # bytes; more images than that are decoded batch by batch
-FILES_AT_ONCE, FINGERPRINTED = 256, 256
+FILES_AT_ONCE = 256
+FINGERPRINTED = 256  # files whose content is read for the fingerprint
 EXIF_ORIENTATION = 0x0112
 
 
-class ImagesConfig(SplitFilesConfig, AugmentedConfig):
+class ImagesConfig(source.SplitFilesConfig, AugmentedConfig):
     size: Count | None = None
 
     def is_quick_to_read(self) -> bool:
@@ -67,18 +62,21 @@ class ImagesConfig(SplitFilesConfig, AugmentedConfig):
             )
         stored = request.stored
         shape = stored.input_shape if stored else None
-        shape = shape or _common_shape(_all_of(files["train"]), self.size)
+        shape = shape or _common_shape(_all_files(files["train"]), self.size)
         count = sum(len(group) for by_class in files.values() for group in by_class.values())
-        on_demand = stored.encoding.get("on_demand", False) if stored else is_too_much(count, shape)
-        if not on_demand:  # which only a run that began so can still be refused for
+        on_demand = (
+            stored.encoding.get("on_demand", False) if stored else _too_big_to_hold(count, shape)
+        )
+        if not on_demand:  # a run that began in memory stays there, even on a smaller machine
+            what = f"{count:,} images of shape {shape}"
             fix = "Start a new run from its weights, with init_from."
-            refuse_if_too_large(count * math.prod(shape), f"{count:,} images of shape {shape}", fix)
+            source.refuse_if_too_large(count * math.prod(shape), what, fix)
         elif not stored:
             for split in files.keys() - {"train"}:
-                _common_shape(_all_of(files[split]), self.size)  # which names unreadable files
+                _common_shape(_all_files(files[split]), self.size)  # to name unreadable files
         pairs = {split: read_classes(own, labels, shape, on_demand) for split, own in files.items()}
-        contents = [part for pair in pairs.values() for part in (*_content(pair.x), pair.y)]
-        fingerprint = {"data.path": digest([repr(labels).encode(), *contents])}
+        contents = [part for pair in pairs.values() for part in (*_to_digest(pair.x), pair.y)]
+        fingerprint = {"data.path": source.digest([repr(labels).encode(), *contents])}
         data = assemble(pairs, fingerprint, self.split_plan, request, self.augmentation, labels)
         if on_demand:
             data.spec.encoding["on_demand"] = True
@@ -102,17 +100,17 @@ class ImageFiles(OnDemand):
         return _decode_all(self.files[rows], self.image_shape)
 
 
-def is_too_much(count: int, shape: Sequence[int]) -> bool:
-    return count * math.prod(shape) > min(MOST_HELD, memory_limit())
+def _too_big_to_hold(count: int, shape: Sequence[int]) -> bool:
+    return count * math.prod(shape) > min(MOST_HELD, source.memory_limit())
 
 
-def _content(images: Any) -> list[Any]:
-    """For the fingerprint. Of files that stay on the disk: all sizes, and some contents."""
+def _to_digest(images: Any) -> list[Any]:
+    """Return what to fingerprint: an array, or all files' sizes and some of their contents."""
     if not isinstance(images, ImageFiles):
         return [images]
     sizes = np.fromiter(map(os.path.getsize, images.files), np.int64)
     sample = images.files[:: math.ceil(len(images) / FINGERPRINTED)]
-    return [sizes, *(digest_file(_as_path(file)).encode() for file in sample)]
+    return [sizes, *(source.digest_file(_as_path(file)).encode() for file in sample)]
 
 
 def _as_path(file: bytes) -> Path:
@@ -120,11 +118,11 @@ def _as_path(file: bytes) -> Path:
 
 
 def as_names(files: Sequence[Path]) -> np.ndarray:
-    """A million Path objects would take as much memory as a model."""
+    """Pack paths into an array of bytes, since a million Path objects take much memory."""
     return np.array(list(map(os.fsencode, files)), dtype=bytes)
 
 
-def _all_of(by_class: dict[str, np.ndarray]) -> np.ndarray:
+def _all_files(by_class: dict[str, np.ndarray]) -> np.ndarray:
     return np.concatenate(list(by_class.values()))
 
 
@@ -139,17 +137,15 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
+    """Return the folder of each split under `root`, or `root` itself as `train`."""
     named = {SPLIT_OF_FOLDER.get(folder.name.lower(), ""): folder for folder in _subfolders(root)}
     # "train" may also be a class, as among vehicles. A split holds folders; a class holds images.
-    if "train" in named and _subfolders(named["train"]):
-        return {split: folder for split, folder in named.items() if split and _is_labelled(folder)}
-    return {"train": root}
-
-
-def _is_labelled(folder: Path) -> bool:
-    if not _subfolders(folder):
-        log.warning(f"{folder} has no class folders, and is left out.")
-    return bool(_subfolders(folder))
+    if "train" not in named or not _subfolders(named["train"]):
+        return {"train": root}
+    for split, folder in list(named.items()):
+        if split and not _subfolders(folder):
+            log.warning(f"{named.pop(split)} has no class folders, and is left out.")
+    return {split: folder for split, folder in named.items() if split}
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -174,29 +170,30 @@ def read_classes(
     shape: Sequence[int],
     on_demand: bool | None = None,
 ) -> Pair:
+    """Pair each class's images with that class's number among `labels`."""
     for name, group in by_class.items():
         if name not in labels:
             raise UsageError(
                 f"{_as_path(group[0])} is in the class {name}, "
                 f"which training doesn't have: {listed(labels)}."
             )
-    files = _all_of(by_class)
+    files = _all_files(by_class)
     y = np.repeat([labels.index(name) for name in by_class], list(map(len, by_class.values())))
     images = read_images(files, shape, on_demand)
     return Pair(images, y, "images", "classes", lambda row: os.fsdecode(files[row]))
 
 
 def read_images(files: np.ndarray, shape: Sequence[int], on_demand: bool | None = None) -> Any:
-    """An array, or what stands in for one."""
-    if is_too_much(len(files), shape) if on_demand is None else on_demand:
+    """Decode images into an array, or return an `ImageFiles` that decodes them on demand."""
+    if _too_big_to_hold(len(files), shape) if on_demand is None else on_demand:
         return ImageFiles(files, shape)
     return _decode_all(files, shape)
 
 
 def _common_shape(files: np.ndarray, side: int | None) -> list[int]:
-    """Grey if all are grey. The most common size, shrunk to a side that trains quickly."""
+    """Return the shape to train on: grey if all are, and `side` or the commonest size, shrunk."""
     sizes, are_grey = Counter[tuple[int, int]](), True
-    for size, is_grey in _for_each(files, _header):
+    for size, is_grey in _read_each(files, _read_header):
         sizes[size] += 1
         are_grey &= is_grey
     height, width = sizes.most_common(1)[0][0]
@@ -205,7 +202,8 @@ def _common_shape(files: np.ndarray, side: int | None) -> list[int]:
     return [1 if are_grey else 3, *sides]
 
 
-def _header(file: Path) -> tuple[tuple[int, int], bool]:
+def _read_header(file: Path) -> tuple[tuple[int, int], bool]:
+    """Return an image's height and width when upright, and whether it is grey."""
     with Image.open(file) as image:
         on_its_side = image.getexif().get(EXIF_ORIENTATION, 1) > 4
         size = image.size if on_its_side else (image.height, image.width)
@@ -214,13 +212,13 @@ def _header(file: Path) -> tuple[tuple[int, int], bool]:
 
 def _decode_all(files: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     images = np.empty((len(files), *shape), dtype=np.uint8)
-    for index, pixels in enumerate(_for_each(files, lambda file: _decode(file, shape))):
+    for index, pixels in enumerate(_read_each(files, lambda file: _decode(file, shape))):
         images[index] = pixels
     return images
 
 
 def _decode(file: Path, shape: Sequence[int]) -> np.ndarray:
-    """Upright, on white, scaled to cover the shape and cropped to it around the centre."""
+    """Decode an image upright and on white, scaled to cover the shape and cropped centrally."""
     channels, height, width = shape
     with Image.open(file) as opened:
         opened.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes faster when small
@@ -234,8 +232,8 @@ def _decode(file: Path, shape: Sequence[int]) -> np.ndarray:
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _for_each(files: np.ndarray, read: Any) -> Iterable[Any]:
-    """`read` of each file, in order. At the end, all files that couldn't be read are named."""
+def _read_each(files: np.ndarray, read: Any) -> Iterable[Any]:
+    """Yield `read(file)` for each file in order, then raise with all unreadable ones."""
 
     def guarded(file: Path) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""The classes of a user's Dataset: their labels, and their names."""
+"""Class labels: finding them and their names in a user's Dataset, and balanced sampling."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,11 +13,13 @@ from truestep.data.samplers import BalancedSampler, Examples, Permutation
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 
-SCAN_BATCH, SAMPLED = 256, 10_000
+SCAN_BATCH = 256
+SAMPLED = 10_000  # examples of a dataset that is too large to read
 MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own
 
 
 def name_classes(spec: DataSpec, dataset: Any, count: int | None) -> None:
+    """Set the spec's outputs and labels for `count` classes, by the dataset's names if any."""
     if spec.task == "language_model":
         spec.outputs = count
     elif count is not None and count <= MOST_CLASSES:
@@ -28,7 +30,7 @@ def name_classes(spec: DataSpec, dataset: Any, count: int | None) -> None:
 
 
 def _class_names(dataset: Any) -> Any:
-    """As torchvision's datasets have them, also from inside PyTorch's wrappers."""
+    """Return a dataset's `classes`, as torchvision sets them, also through PyTorch's wrappers."""
     if hasattr(dataset, "classes"):
         return dataset.classes
     if isinstance(dataset, ConcatDataset):
@@ -38,7 +40,7 @@ def _class_names(dataset: Any) -> Any:
 
 
 def _stated_targets(dataset: Any) -> np.ndarray | None:
-    """A label per item, from a `targets` attribute, which saves reading them all."""
+    """Return each item's label from a `targets` attribute, which saves reading all items."""
     stated = getattr(dataset, "targets", None)
     if isinstance(stated, list | Tensor | np.ndarray) and len(stated) == len(dataset):
         return np.asarray(stated) if np.ndim(stated[0]) == 0 else None
@@ -51,7 +53,7 @@ def _stated_targets(dataset: Any) -> np.ndarray | None:
 
 
 def read_labels(examples: Examples, dataset: Any) -> np.ndarray:
-    """All of them in one row, however many an example has."""
+    """Return the labels of all examples as one flat array."""
     if (stated := _stated_targets(dataset)) is not None:
         first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets
         if first.tolist() == stated[:8].tolist():  # else a transform changes them
@@ -60,7 +62,7 @@ def read_labels(examples: Examples, dataset: Any) -> np.ndarray:
 
 
 def sampled_labels(examples: Examples) -> np.ndarray:
-    """Of examples from all over a dataset that is too large to read."""
+    """Return the labels of a random sample of the examples."""
     ids = Permutation(len(examples), "labels")[np.arange(min(SAMPLED, len(examples)))]
     return _labels_of(examples, torch.from_numpy(ids))
 
@@ -71,6 +73,7 @@ def _labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
 
 
 def balance(data: Data, ignore_index: int, *, shuffles: bool) -> None:
+    """Give the data a sampler that draws each class equally often."""
     if not shuffles:
         raise UsageError("data.sampler=balanced draws at random, so it needs data.shuffle=true.")
     has_classes = data.spec.task == "classification" and "soft_axis" not in data.spec.encoding

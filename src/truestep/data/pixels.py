@@ -24,20 +24,19 @@ COLOUR_CHANNELS = (1, 3, 4)
 
 
 def channels_are_last(shape: Sequence[int]) -> bool:
-    """Whether an image of this shape is height x width x channels."""
+    """Return whether an image of this shape is height x width x channels."""
     return len(shape) == 3 and shape[-1] in COLOUR_CHANNELS and shape[0] > max(COLOUR_CHANNELS)
 
 
 def pixel_statistics(images: Any, rows: np.ndarray) -> dict[str, list[float]]:
-    """Per channel, the mean and spread of evenly spaced training images, on a scale of 0 to 1."""
+    """Return each channel's mean and std over evenly spaced rows, on a scale of 0 to 1."""
     per_image, count = math.prod(images.shape[1:]), STATISTICS_SAMPLE
     if isinstance(images, OnDemand):
         count = min(count, max(FEWEST_SAMPLED, MOST_SAMPLED_BYTES // per_image))
     sample = rows[:: math.ceil(len(rows) / count)]
     by_channel: Any = np.zeros((1, 256), dtype=np.int64)
-    for part in np.array_split(
-        sample, min(len(sample), 1 + len(sample) * per_image // BLOCK_BYTES)
-    ):
+    blocks = min(len(sample), 1 + len(sample) * per_image // BLOCK_BYTES)
+    for part in np.array_split(sample, blocks):
         planes = as_planes(torch.from_numpy(np.asarray(images[part]))).numpy().swapaxes(0, 1)
         by_channel = by_channel + [np.bincount(plane.ravel(), minlength=256) for plane in planes]
     levels = np.arange(256) / 255
@@ -49,7 +48,7 @@ def pixel_statistics(images: Any, rows: np.ndarray) -> dict[str, list[float]]:
 
 
 def as_planes(images: Tensor) -> Tensor:
-    """A view of a batch as images x channels x height x width."""
+    """View a batch as images x channels x height x width."""
     if images.ndim == 3:
         return images.unsqueeze(1)
     return images.permute(0, 3, 1, 2) if channels_are_last(images.shape[1:]) else images
@@ -103,7 +102,7 @@ class AugmentedConfig(BuiltInDataConfig):
 
 
 class PixelTransform:
-    """Augments, if asked to. Then bytes become standardised planes, and floats stay as they are."""
+    """Augments a batch if asked to, then standardises byte images. Floats keep their scale."""
 
     def __init__(
         self, statistics: dict[str, Any], augmentation: Augmentation | None = None, size: int = 0

@@ -1,9 +1,9 @@
-"""The keys that data sources share."""
+"""The base classes of the `data` configs, and opening, fingerprinting and sizing their files."""
 
 import gzip
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal, cast
@@ -25,20 +25,12 @@ from truestep.utils.options import (
 )
 
 QUICK_TO_READ = 2**30  # bytes
+WHOLE_FILE_LIMIT = 2**30  # larger files are fingerprinted by their size and by samples
 PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 
 
-def existing_path(path: str, key: str = "data.path") -> Path:
-    found = expanded(path)
-    if not found.exists():
-        raise UsageError(f"{key}: {found} does not exist.")
-    if not os.access(found, os.R_OK):
-        raise UsageError(f"{key}: {found} can't be read: permission denied.")
-    return found
-
-
 class Sampling(Section):
-    """Keys that every source has. Under `custom` these names may also be the user's arguments."""
+    """The keys for folds and samplers. Under `custom` these may also be the user's arguments."""
 
     folds: AtLeastTwo | None = None
     fold: Whole | None = None
@@ -57,6 +49,8 @@ class Sampling(Section):
 
 
 class DataConfig(Option):
+    """The keys that every data source has. `load` reads the data."""
+
     holds_tokens: ClassVar[bool] = False
 
     val_fraction: Fraction = 0.15
@@ -79,7 +73,7 @@ class DataConfig(Option):
         return SplitPlan(self.val_fraction, self.test_fraction, self.split_seed, folds, fold)
 
     def paths(self) -> dict[str, str]:
-        """The files or folders that it reads, by their key."""
+        """Return the files or folders that the source reads, by their config key."""
         return {}
 
     def check_paths(self) -> None:
@@ -87,7 +81,7 @@ class DataConfig(Option):
             existing_path(path, key)
 
     def is_quick_to_read(self) -> bool:
-        """Whether a sweep reads it to check its trials, perhaps on a cluster's login node."""
+        """Return whether a sweep may read the data to check its trials, as on a login node."""
         paths = [Path(path) for path in self.paths().values()]
         files = [file for path in paths for file in (path, *path.rglob("*"))]
         return sum(file.stat().st_size for file in files) <= QUICK_TO_READ
@@ -102,6 +96,8 @@ class BuiltInDataConfig(Sampling, DataConfig):
 
 
 class FileConfig(BuiltInDataConfig):
+    """A source that is read from `data.path`."""
+
     path: Moved[Location | None] = None
 
     def check(self, group: str) -> None:
@@ -123,19 +119,24 @@ class SplitFilesConfig(FileConfig):
         given = zip(PATH_KEYS.values(), (self.path, self.val_path, self.test_path), strict=True)
         return {key: path for key, path in given if path is not None}
 
-    def split_paths(self, existing: Callable[[str, str], Path] = existing_path) -> dict[str, Path]:
-        """That of `train`, and of each other split that has its own."""
+    def split_paths(self) -> dict[str, Path]:
+        """Return the path of `train`, and of each other split that has its own."""
         given = self.paths()
-        return {split: existing(given[k], k) for split, k in PATH_KEYS.items() if k in given}
+        return {split: Path(given[key]) for split, key in PATH_KEYS.items() if key in given}
 
 
-WHOLE_FILE_LIMIT = 2**30  # larger files are fingerprinted by their size and by samples
-
-
-def existing_file(path: str, key: str = "data.path") -> Path:
-    if not (found := existing_path(path, key)).is_file():
-        raise UsageError(f"{key}: {found} is not a file.")
+def existing_path(path: str, key: str = "data.path") -> Path:
+    found = expanded(path)
+    if not found.exists():
+        raise UsageError(f"{key}: {found} does not exist.")
+    if not os.access(found, os.R_OK):
+        raise UsageError(f"{key}: {found} can't be read: permission denied.")
     return found
+
+
+def require_file(path: Path, key: str) -> None:
+    if not existing_path(str(path), key).is_file():
+        raise UsageError(f"{key}: {path} is not a file.")
 
 
 def is_gzipped(path: Path) -> bool:
@@ -145,7 +146,7 @@ def is_gzipped(path: Path) -> bool:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, unpacked if it is gzipped, whatever its name says."""
+    """Open a file for reading, unpacked if it is gzipped, whatever its name says."""
     try:
         with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
             yield cast(IO[bytes], file)
@@ -154,6 +155,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def digest(chunks: Iterable[Any]) -> str:
+    """Return the total size and the checksum of some buffers."""
     checksum = size = 0
     for chunk in chunks:
         checksum, size = zlib.crc32(chunk, checksum), size + memoryview(chunk).nbytes
@@ -161,6 +163,7 @@ def digest(chunks: Iterable[Any]) -> str:
 
 
 def digest_file(path: Path, samples: int | None = None) -> str:
+    """Fingerprint a file. Of a large one, or given `samples`, read only evenly spaced blocks."""
     size, block = path.stat().st_size, 2**20
     stride = block if size <= WHOLE_FILE_LIMIT else size // 256
     if samples:
@@ -171,7 +174,7 @@ def digest_file(path: Path, samples: int | None = None) -> str:
 
 
 def memory_limit() -> float:
-    """Data that is held in memory may take half of it."""
+    """Return the bytes that data may take in memory: half of the machine's."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
 
 

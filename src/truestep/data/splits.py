@@ -12,6 +12,7 @@ from truestep.errors import UsageError
 from truestep.utils.console import counted
 from truestep.utils.randomness import new_generator
 
+Shares = dict[str, float]  # of the rows, by split
 REGRESSION_STRATA = 10
 
 
@@ -22,27 +23,29 @@ class LazyRows:
     permutation: Permutation
     start: int
     stop: int
-    gap: range = range(0)  # inside the stretch, which another split has
+    skipped: range = range(0)  # a part of the stretch that belongs to another split
 
     def __len__(self) -> int:
-        return self.stop - self.start - len(self.gap)
+        return self.stop - self.start - len(self.skipped)
 
     def __getitem__(self, positions: Any) -> Any:
         places = self.start + np.atleast_1d(positions)
-        rows = self.permutation[np.where(places < self.gap.start, places, places + len(self.gap))]
+        rows = self.permutation[places + len(self.skipped) * (places >= self.skipped.start)]
         return rows if np.ndim(positions) else rows[0]
 
 
 @dataclass(frozen=True)
 class SplitPlan:
+    """The config's settings for splitting, and the ways to cut rows by them."""
+
     val_fraction: float
     test_fraction: float | None  # None: as val_fraction, unless the data brings a split
     seed: int
     folds: int | None = None
     fold: int = 0
 
-    def fractions(self, given: Collection[str] = ()) -> dict[str, float]:
-        """Of each held-out split that has to be cut."""
+    def fractions(self, given: Collection[str] = ()) -> Shares:
+        """Return the share of each held-out split that isn't `given`, and so has to be cut."""
         test_fraction = self.test_fraction
         if test_fraction is None:
             test_fraction = 0.0 if given else self.val_fraction
@@ -64,34 +67,33 @@ class SplitPlan:
         targets: np.ndarray | None = None,
         groups: np.ndarray | None = None,
     ) -> dict[str, np.ndarray]:
-        """The rows of `train` and of each split that isn't `given`, in their original order.
+        """Return the rows of `train` and of each split that isn't `given`, in ascending order.
 
         Every class, and every tenth of a numeric target, is shared out in the same proportions.
         Rows of one group stay together.
         """
         fractions, strata = self.fractions(given), _strata(targets, size)
         if not self.folds:
-            return self._at_random(fractions, strata, groups)
+            return self._cut_at_random(fractions, strata, groups)
         # The test split is the one that a run without folds has.
-        held_out = self._at_random(fractions, strata, groups) if "test" in fractions else {}
-        test = {name: rows for name, rows in held_out.items() if name == "test"}
+        test = {}
+        if "test" in fractions:
+            test["test"] = self._cut_at_random(fractions, strata, groups)["test"]
         rest = np.setdiff1d(np.arange(size), test.get("test", []))
         own_groups = None if groups is None else groups[rest]
-        is_val = assign_folds(strata[rest], own_groups, self.folds, self.seed) == self.fold
+        is_val = _assign_folds(strata[rest], own_groups, self.folds, self.seed) == self.fold
         return {"train": rest[~is_val], "val": rest[is_val]} | test
 
     def cut_lazily(self, size: int, given: Collection[str] = ()) -> dict[str, LazyRows]:
-        """At random, without regard to the classes."""
-        counts = {
-            name: max(1, round(share * size)) for name, share in self.fractions(given).items()
-        }
-        permutation, start = Permutation(size, "split", self.seed), counts.get("test", 0)
+        """Cut at random without stratifying, in constant memory."""
+        fractions = self.fractions(given)
+        counts = {name: max(1, round(share * size)) for name, share in fractions.items()}
+        start = counts.get("test", 0)
         val = range(start, start + counts.get("val", 0))
         if self.folds:
-            ends = [
-                start + (size - start) * fold // self.folds for fold in (self.fold, self.fold + 1)
-            ]
-            val = range(*ends)
+            bounds = [start + (size - start) * n // self.folds for n in range(self.folds + 1)]
+            val = range(bounds[self.fold], bounds[self.fold + 1])
+        permutation = Permutation(size, "split", self.seed)
         rows = {
             "train": LazyRows(permutation, start, size, val),
             "val": LazyRows(permutation, val.start, val.stop),
@@ -100,62 +102,63 @@ class SplitPlan:
         return {name: own for name, own in rows.items() if len(own)}
 
     def cut_by_time(self, times: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:
-        """Each split comes after the one before. Rows of one moment stay together.
+        """Cut so that each split comes after the one before. Rows of one moment stay together.
 
         With folds, what precedes the test split is cut into one block more than there are folds.
         A fold validates on one block, and trains on all earlier ones.
         """
         fractions = self.fractions(given)
-        shares = [1 - sum(fractions.values()), *fractions.values()]
-        if self.folds:
-            shares = [(1 - fractions.get("test", 0)) / (self.folds + 1)] * (self.folds + 1)
-            shares += [fractions["test"]] if "test" in fractions else []
-        blocks = _blocks_in_time(times, shares)
         if not self.folds:
-            return {
-                name: np.flatnonzero(blocks == i) for i, name in enumerate(["train", *fractions])
-            }
-        chosen = {"train": blocks <= self.fold, "val": blocks == self.fold + 1}
-        chosen |= {"test": blocks > self.folds} if "test" in fractions else {}
-        return {name: np.flatnonzero(is_own) for name, is_own in chosen.items()}
+            shares = [1 - sum(fractions.values()), *fractions.values()]
+            return _rows_by_split(_blocks_in_time(times, shares), fractions)
+        test = fractions.get("test", 0)
+        shares = [(1 - test) / (self.folds + 1)] * (self.folds + 1)
+        blocks = _blocks_in_time(times, [*shares, test] if test else shares)
+        masks = {"train": blocks <= self.fold, "val": blocks == self.fold + 1}
+        masks["test"] = blocks > self.folds
+        return {name: np.flatnonzero(mask) for name, mask in masks.items() if mask.any()}
 
-    def _at_random(
-        self, fractions: dict[str, float], strata: np.ndarray, groups: np.ndarray | None
+    def _cut_at_random(
+        self, fractions: Shares, strata: np.ndarray, groups: np.ndarray | None
     ) -> dict[str, np.ndarray]:
         if not fractions:
             return {"train": np.arange(len(strata))}
         if groups is None:
-            homes = self._assign(strata, list(fractions.values()), "examples")
+            split_of = self._assign_splits(strata, fractions, "examples")
         else:
             _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
             mixed = (strata != strata[first_rows][group_of_row]).any()
             group_strata = np.zeros_like(first_rows) if mixed else strata[first_rows]
-            homes = self._assign(group_strata, list(fractions.values()), "groups")[group_of_row]
-        return {name: np.flatnonzero(homes == i) for i, name in enumerate(["train", *fractions])}
+            split_of = self._assign_splits(group_strata, fractions, "groups")[group_of_row]
+        return _rows_by_split(split_of, fractions)
 
-    def _assign(self, strata: np.ndarray, fractions: list[float], noun: str) -> np.ndarray:
-        """Per unit, 0 for training or the number of its held-out split."""
+    def _assign_splits(self, strata: np.ndarray, fractions: Shares, noun: str) -> np.ndarray:
+        """Return for each example or group 0 for training, or its held-out split's number."""
         size = len(strata)
-        lined_up = line_up(strata, new_generator("split", self.seed))
+        ordered = _shuffle_within_strata(strata, new_generator("split", self.seed))
         # The first of each class stays in training, so that no class is unknown there.
-        spare = lined_up[np.flatnonzero(np.diff(strata[lined_up]) == 0) + 1]
-        homes = np.zeros(size, dtype=np.int8)
-        for number, fraction in enumerate(fractions, start=1):
+        spare = ordered[np.flatnonzero(np.diff(strata[ordered]) == 0) + 1]
+        split_of = np.zeros(size, dtype=np.int8)
+        for number, fraction in enumerate(fractions.values(), start=1):
             count = max(1, round(fraction * size))
             if count > len(spare):
                 raise UsageError(
                     f"{size} {noun} in {len(np.unique(strata))} classes are too few to split. Add "
                     "data, give a validation set, or set data.val_fraction=0."
                 )
-            # Evenly spaced along the line, so each class gives its share to within one.
+            # Evenly spaced in that order, so each class gives its share to within one.
             picked = ((np.arange(count) + 0.5) * len(spare) / count).astype(np.int64)
-            homes[spare[picked]] = number
+            split_of[spare[picked]] = number
             spare = np.delete(spare, picked)
-        return homes
+        return split_of
+
+
+def _rows_by_split(split_of: np.ndarray, held_out: Shares) -> dict[str, np.ndarray]:
+    return {name: np.flatnonzero(split_of == i) for i, name in enumerate(["train", *held_out])}
 
 
 def _blocks_in_time(times: np.ndarray, shares: list[float]) -> np.ndarray:
-    """Each row's block. Each block has at least one moment, and about its share of the rows."""
+    """Return each row's block. A block has at least one moment, and about its share of rows."""
     _, moments, counts = np.unique(times, return_inverse=True, return_counts=True)
     if len(counts) < len(shares):
         raise UsageError(
@@ -170,6 +173,7 @@ def _blocks_in_time(times: np.ndarray, shares: list[float]) -> np.ndarray:
 
 
 def _strata(targets: np.ndarray | None, size: int) -> np.ndarray:
+    """Return each row's stratum: its class, or its quantile bin of a numeric target."""
     if targets is None or targets.size != size:
         return np.zeros(size, dtype=np.int64)
     targets = targets.reshape(size)
@@ -179,8 +183,8 @@ def _strata(targets: np.ndarray | None, size: int) -> np.ndarray:
     return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
 
 
-def one_to_stratify_by(targets: np.ndarray, task: str) -> np.ndarray:
-    """Of several targets the first, or of several labels the rarest that a row has."""
+def stratification_target(targets: np.ndarray, task: str) -> np.ndarray:
+    """Return one value for each row: its first target, or the rarest of its labels."""
     if task != "multilabel":
         return targets.reshape(len(targets), -1)[:, 0]
     labels = targets.reshape(len(targets), -1) > 0.5
@@ -188,34 +192,33 @@ def one_to_stratify_by(targets: np.ndarray, task: str) -> np.ndarray:
     return np.where(rarest_first.any(1), rarest_first.argmax(1) + 1, 0)
 
 
-def line_up(strata: np.ndarray, generator: torch.Generator) -> np.ndarray:
-    """All positions, class by class, and within a class at random."""
+def _shuffle_within_strata(strata: np.ndarray, generator: torch.Generator) -> np.ndarray:
+    """Return all positions, stratum by stratum, and within each in random order."""
     shuffled = torch.randperm(len(strata), generator=generator).numpy()
     narrow = strata.astype(np.min_scalar_type(strata.max()))  # NumPy sorts these fastest
     return shuffled[np.argsort(narrow[shuffled], kind="stable")]
 
 
-def assign_folds(
+def _assign_folds(
     strata: np.ndarray, groups: np.ndarray | None, count: int, seed: int
 ) -> np.ndarray:
-    """Each row's fold."""
-    units, noun = (
-        (len(strata), "examples") if groups is None else (len(np.unique(groups)), "groups")
-    )
+    """Return each row's fold."""
+    units = len(strata if groups is None else np.unique(groups))
+    noun = "examples" if groups is None else "groups"
     if units < count:
         raise UsageError(f"data.folds={count}, but there are only {units} {noun} to share out.")
     generator = new_generator("folds", seed)
     if groups is not None:
-        return _by_groups(strata, np.unique(groups, return_inverse=True)[1], count, generator)
+        return _folds_of_groups(strata, np.unique(groups, return_inverse=True)[1], count, generator)
     folds = np.empty(len(strata), dtype=np.int64)
-    folds[line_up(strata, generator)] = np.arange(len(strata)) % count
+    folds[_shuffle_within_strata(strata, generator)] = np.arange(len(strata)) % count
     return folds
 
 
-def _by_groups(
+def _folds_of_groups(
     strata: np.ndarray, groups: np.ndarray, count: int, generator: torch.Generator
 ) -> np.ndarray:
-    """From the largest on, each group joins the fold that has least of its classes so far."""
+    """Put each group, largest first, into the fold that has least of its classes so far."""
     sizes, totals = np.bincount(groups), np.bincount(strata)
     members = np.split(strata[np.argsort(groups, kind="stable")], np.cumsum(sizes)[:-1])
     shuffled = torch.randperm(len(sizes), generator=generator).numpy()

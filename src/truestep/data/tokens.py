@@ -1,9 +1,8 @@
 """Text for language models, as characters or as token ids, and its windows."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """A stretch of the shards, end to end. Unlike a memory map, it keeps nothing it has read."""
+    """A range of the shards' tokens, laid end to end. Unlike a memory map, it caches nothing."""
 
     shards: Sequence[Shard]
     ends: np.ndarray
@@ -42,7 +41,7 @@ class TokenFiles:
 
     @classmethod
     def open(cls, paths: Sequence[Path], dtype: str, vocab_size: int | None) -> "TokenFiles":
-        shards = [_shard(path, dtype) for path in paths]
+        shards = [_open_shard(path, dtype) for path in paths]
         ends = np.cumsum([shard.size for shard in shards])
         return cls(shards, ends, 0, int(ends[-1]), vocab_size or LARGEST_VOCABULARY)
 
@@ -54,20 +53,18 @@ class TokenFiles:
         return replace(self, start=self.start + start, stop=self.start + max(start, stop))
 
     def read(self) -> np.ndarray:
-        return np.concatenate(list(self._blocks()))
+        return np.concatenate(list(self._read_blocks()))
 
     def largest(self) -> int:
-        return max(int(block.max()) for block in self._blocks())
+        return max(int(block.max()) for block in self._read_blocks())
 
-    def _blocks(self) -> Iterator[np.ndarray]:
+    def _read_blocks(self) -> Iterator[np.ndarray]:
         position = self.start
         while position < self.stop:
             number = int(np.searchsorted(self.ends, position, "right"))
             shard, end = self.shards[number], int(self.ends[number])
-            count, first = (
-                min(self.stop, end, position + SCAN_BLOCK) - position,
-                position - end + shard.size,
-            )
+            count = min(self.stop, end, position + SCAN_BLOCK) - position
+            first = position - end + shard.size
             offset = shard.offset + first * shard.dtype.itemsize
             block = np.fromfile(shard.path, shard.dtype, count, offset=offset)
             self._check(block, count, shard.path, first)
@@ -111,16 +108,15 @@ class Windows:
         if self.moving:
             starts = np.minimum(starts + seed % self.context, max(0, last - self.context))
         positions = starts[:, None] + np.arange(self.context + 1)
-        window = self._at(np.minimum(positions, last))
+        window = self._tokens_at(np.minimum(positions, last))
         targets = np.where(positions[:, 1:] <= last, window[:, 1:], self.ignore_index)
         return Batch(torch.from_numpy(window[:, :-1].copy()), torch.from_numpy(targets), ids)
 
-    def _at(self, positions: np.ndarray) -> np.ndarray:
+    def _tokens_at(self, positions: np.ndarray) -> np.ndarray:
         if isinstance(self.tokens, np.ndarray):
             return self.tokens[positions].astype(np.int64)
-        return np.stack(
-            [self.tokens[row[0] : row[-1] + 1].read()[row - row[0]] for row in positions]
-        )
+        rows = [self.tokens[row[0] : row[-1] + 1].read()[row - row[0]] for row in positions]
+        return np.stack(rows)
 
     def near(self, device: torch.device) -> "Windows":
         return self
@@ -140,7 +136,7 @@ class JoinedWindows:
         return sum(map(len, self.parts))
 
     def place(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's source, and its number there."""
+        """Return each example's source, and its number there."""
         starts = torch.tensor([0, *map(len, self.parts)]).cumsum(0)
         sources = torch.searchsorted(starts, ids.contiguous(), right=True) - 1
         return sources, ids - starts[sources]
@@ -164,23 +160,25 @@ def refuse_too_much_text(paths: Sequence[Path]) -> None:
     refuse_if_too_large(size * BYTES_PER_CHARACTER, f"The text {listed(paths, 2)}", fix)
 
 
-def read_text(path: Path, encoding_of: Callable[[Path], str]) -> str:
-    refuse_too_much_text([path])
-    text = encodings.decode_file(path, encoding_of(path))
+def read_text(path: Path, encoding: str) -> str:
+    text = encodings.decode_file(path, encoding)
     encodings.refuse_nul(text, path)
     return plain_text(text)
 
 
 def read_new_text(path: Path, spec: DataSpec) -> str:
-    return read_text(path, partial(encodings.new_file_encoding, spec))
+    """Read a text file that a trained model is to score or continue."""
+    refuse_too_much_text([path])
+    return read_text(path, encodings.new_file_encoding(spec, path))
 
 
 def plain_text(text: str) -> str:
-    """One spelling of line ends and of accented letters, whichever system wrote them."""
+    """Normalise line ends and accented letters, whichever system wrote them."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def encode_text(text: str, characters: str, source: str) -> np.ndarray:
+    """Return each character's index in `characters`, or raise if one isn't there."""
     points = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
     table = np.full(0x110000, -1, dtype=np.int32)
     table[[ord(character) for character in characters]] = np.arange(len(characters))
@@ -196,13 +194,14 @@ def encode_text(text: str, characters: str, source: str) -> np.ndarray:
 
 
 def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
-    """Tokens as text; as numbers if the model learnt from a file of ids."""
+    """Decode tokens as text, or as numbers if the model learnt from a file of ids."""
     if (characters := encoding.get("characters")) is None:
         return "".join(f"{token} " for token in tokens)
     return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)
 
 
 def read_like_training(path: Path, spec: DataSpec) -> np.ndarray | TokenFiles:
+    """Read a new file as tokens, in the way in which the training files were read."""
     if "characters" in spec.encoding:
         return encode_text(read_new_text(path, spec), spec.encoding["characters"], str(path))
     if path.suffix not in SUFFIXES:
@@ -210,7 +209,7 @@ def read_like_training(path: Path, spec: DataSpec) -> np.ndarray | TokenFiles:
     return TokenFiles.open([path], spec.encoding["token_dtype"], spec.outputs)
 
 
-def _shard(path: Path, dtype: str) -> Shard:
+def _open_shard(path: Path, dtype: str) -> Shard:
     try:
         if path.suffix == ".npy":
             tokens = np.load(path, mmap_mode="r")

@@ -1,57 +1,58 @@
 """Trying a stream before training: whether it repeats, how long it is, and how it can resume."""
 
 from collections.abc import Sized
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from truestep.data.spec import Caution
-from truestep.data.streams.reader import EmptyStream, Place, Stream, checksum_of
+from truestep.data.streams.reader import START, EmptyStream, Position, Stream, checksum_of
 from truestep.errors import UsageError
 from truestep.storage.state_dicts import refuse_unloadable
 
-# A size that no buffer or file is likely to be a multiple of.
-DRAW_SIZE, DRAWS, CUTS = 7, 40, (0, 5, 18)
+CHUNK_SIZE = 7  # no buffer or file is likely to be a multiple of this
+CHUNKS = 40  # that are read for a check
+CUTS = (1, 6, 19)  # the numbers of chunks after which a stream's own state is tried
 LONGEST_HELD_OUT = 10**6
 MOST_COMPARED = 20_000
 
 
-def _places(stream: Stream, start: Place, count: int, *, with_state: bool = False) -> list[Place]:
-    draws = stream.draws(DRAW_SIZE, 0, start, endless=True, with_state=with_state)
-    return [draw.after for draw in islice(draws, count)]
+def _positions(stream: Stream, count: int, start: Position = START) -> list[Position]:
+    """Return the position after each of `count` chunks."""
+    return [chunk.after for chunk in islice(stream.chunks(CHUNK_SIZE, start, endless=True), count)]
 
 
-def refuse_unrepeatable(stream: Stream) -> list[Place]:
-    """Returns the places that it passes."""
-    try:
-        first, second = (_places(stream, Place(), DRAWS) for _ in range(2))
-    except EmptyStream:  # which it wasn't at first
-        first, second = [], [Place()]
-    if first != second:
-        raise UsageError(
-            f"The {stream.name} stream ({type(stream.dataset).__name__}) is not repeatable: read "
-            "twice from its start, it gives other examples, so ranks and resumed runs would too. "
-            "Open its files in __iter__, and seed its shuffling or use the global generators."
-        )
-    return first
+def _not_repeatable(stream: Stream, when: str, fix: str) -> UsageError:
+    return UsageError(
+        f"The {stream.name} stream ({type(stream.dataset).__name__}) is not repeatable: {when}, "
+        f"it gives other examples, so ranks and resumed runs would too. {fix}"
+    )
+
+
+def refuse_unrepeatable(stream: Stream) -> list[Position]:
+    """Raise unless the stream gives the same items twice, and return the positions passed."""
+    with suppress(EmptyStream):  # it had items when it was opened, so that is a difference too
+        if (positions := _positions(stream, CHUNKS)) == _positions(stream, CHUNKS):
+            return positions
+    fix = "Open its files in __iter__, and seed its shuffling or use the global generators."
+    raise _not_repeatable(stream, "read twice from its start", fix)
 
 
 def refuse_other_on_rebuilding(stream: Stream, rebuilt: Any) -> None:
-    if _places(stream, Place(), 4) != _places(replace(stream, dataset=rebuilt), Place(), 4):
-        raise UsageError(
-            f"The {stream.name} stream ({type(stream.dataset).__name__}) is not repeatable: built "
-            "a second time, it gives other examples, so ranks and resumed runs would too. "
-            "Give its shuffling a seed, as in shuffle(seed=0)."
-        )
+    """Raise if `rebuilt`, the same stream built a second time, gives other items."""
+    if _positions(stream, 4) != _positions(replace(stream, dataset=rebuilt), 4):
+        fix = "Give its shuffling a seed, as in shuffle(seed=0)."
+        raise _not_repeatable(stream, "built a second time", fix)
 
 
 def refuse_entangled(train: Stream, other: Stream) -> None:
-    """Two that can't be copied may share an open file."""
-    draws = train.draws(DRAW_SIZE, 0, Place(), endless=True)
-    interrupted = [next(draws).after]
-    _places(other, Place(), 2)
-    interrupted += [draw.after for draw in islice(draws, 2)]
-    if interrupted != _places(train, Place(), 3):
+    """Raise if reading `other` moves `train`, as when both share an open file."""
+    chunks = train.chunks(CHUNK_SIZE, endless=True)
+    interrupted = [next(chunks).after]
+    _positions(other, 2)
+    interrupted += [chunk.after for chunk in islice(chunks, 2)]
+    if interrupted != _positions(train, 3):
         raise UsageError(
             f"Reading the {other.name} stream moves the train stream, so each evaluation would "
             "change what is trained on. Let each open its own files, in __iter__."
@@ -59,10 +60,11 @@ def refuse_entangled(train: Stream, other: Stream) -> None:
 
 
 def caution_about_moving_split(train: Stream, other: Stream) -> list[Caution]:
-    """In `datasets`, set_epoch shuffles anew beneath `take` and `skip`."""
+    """Warn if a held-out stream has other examples in its second epoch than in its first."""
     have_epochs = all(hasattr(one.dataset, "set_epoch") for one in (train, other))
     if not have_epochs or (other.size or 0) > MOST_COMPARED:
         return []
+    # In `datasets`, set_epoch shuffles anew beneath `take` and `skip`.
     first, second = (_checksums_in(other, epoch) for epoch in (0, 1))
     evidence = (
         "It has other examples in another epoch, as take() has after shuffle(). If train is the "
@@ -72,30 +74,28 @@ def caution_about_moving_split(train: Stream, other: Stream) -> list[Caution]:
     return [] if first == second else [Caution(f"the {other.name} stream", evidence, fix)]
 
 
-def state_is_exact(stream: Stream, expected: list[Place]) -> bool:
-    """Whether its own `state_dict` leads on as if it had never stopped."""
+def state_is_exact(stream: Stream, expected: list[Position]) -> bool:
+    """Return whether the stream's own `state_dict` resumes it as if it had never stopped."""
     try:
-        saved = _places(stream, Place(), max(CUTS) + 1, with_state=True)
+        saved = _positions(replace(stream, saves_state=True), max(CUTS))
         refuse_unloadable(saved[-1].state, "stream")
-        return all(
-            _places(stream, saved[cut], DRAWS - cut - 1) == expected[cut + 1 :] for cut in CUTS
-        )
-    except Exception:  # replaying needs none of this
+        return all(_positions(stream, CHUNKS - n, saved[n - 1]) == expected[n:] for n in CUTS)
+    except Exception:  # a resume can still replay the stream
         return False
 
 
 def stated_length(dataset: object) -> int | None:
     try:
         return (len(dataset) or None) if isinstance(dataset, Sized) else None
-    except (TypeError, NotImplementedError):  # as PyTorch's own wrappers say that they have none
+    except (TypeError, NotImplementedError):  # how PyTorch's wrappers say that they have none
         return None
 
 
 def count_held_out(stream: Stream) -> int:
-    """Its stated length may be wrong."""
+    """Count a held-out stream's items, since its stated length may be wrong or absent."""
     count, most = 0, 2 * stream.size + 10_000 if stream.size else LONGEST_HELD_OUT
-    for draw in stream.draws(1024, 0, Place(), endless=False):
-        if (count := draw.after.items) > most:
+    for chunk in stream.chunks(1024):
+        if (count := chunk.after.items) > most:
             length = f"a length of {stream.size:,}, but" if stream.size else "no length, and"
             raise UsageError(
                 f"The {stream.name} stream has {length} no end within {most:,} examples. "
@@ -105,5 +105,5 @@ def count_held_out(stream: Stream) -> int:
 
 
 def _checksums_in(stream: Stream, epoch: int) -> list[int]:
-    draws = stream.draws(DRAW_SIZE, 0, Place(epoch), endless=False)
-    return sorted(checksum_of(item) for draw in draws for item in draw.items)
+    chunks = stream.chunks(CHUNK_SIZE, Position(epoch))
+    return sorted(checksum_of(item) for chunk in chunks for item in chunk.items)

@@ -1,4 +1,4 @@
-"""Going through a stream, epoch after epoch, with a bookmark after every batch."""
+"""Reading a stream in chunks, epoch after epoch, and knowing the position after each chunk."""
 
 import copy
 import itertools
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from truestep.data.dataset_examples import bytes_of
 from truestep.errors import UsageError, add_note
-from truestep.task import Stateful
 from truestep.utils import randomness
 from truestep.utils.stalls import waiting_for
 from truestep.utils.tensors import tensors_in
@@ -23,110 +22,107 @@ SHARED_FROM = 2**24  # bytes; a larger array that a stream holds is data, and is
 
 
 class EmptyStream(UsageError):
-    pass
+    """A fresh copy of a stream gave no item."""
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
+    """How far a stream has been read. Checkpoints store these fields."""
+
     epoch: int = 0
-    items: int = 0  # of this epoch
-    checksum: int = 0  # of those
+    items: int = 0  # read in this epoch
+    checksum: int = 0  # of those items
     earlier: int = 0  # the items of the epochs before
     state: dict[str, Any] | None = None  # the source's own, and that of the global generators
 
 
-class Draw(NamedTuple):
+START = Position()
+
+
+class Chunk(NamedTuple):
     items: list[Any]
-    after: Place
+    after: Position
 
 
 @dataclass
 class Stream:
-    """It is always a copy of the user's object that is read, so each reading begins alike."""
+    """A user's IterableDataset. Each pass reads a copy of it, so that all begin alike."""
 
     dataset: Any
     name: str
     size: int | None = None
     has_exact_state: bool = False
+    saves_state: bool = False  # whether each position holds the dataset's own state
 
-    @property
-    def has_state(self) -> bool:
-        return isinstance(self.dataset, Stateful)
-
-    def draws(
-        self, size: int, seed: int, start: Place, *, endless: bool, with_state: bool = False
-    ) -> Iterator[Draw]:
-        """From an epoch's start, or from a place with a state. An epoch's last may be smaller."""
-        dataset, place, is_new = self._copy(), start, True
+    def chunks(
+        self, size: int, start: Position = START, seed: int = 0, *, endless: bool = False
+    ) -> Iterator[Chunk]:
+        """Yield `size` items at a time, from an epoch's start or a position with a state."""
+        dataset, position, is_new = self._copy(), start, True
         while True:
-            for draw in _Epoch(dataset, self.name, seed, place, with_state).draws(size):
-                place = draw.after
-                yield draw
-            if not place.items and is_new:
+            for chunk in self._read_epoch(dataset, size, position, seed):
+                position = chunk.after
+                yield chunk
+            if not position.items and is_new:
                 raise EmptyStream(f"The {self.name} stream is empty.")
-            if not place.items:  # it stays at its end, as a file does
+            if not position.items:  # the stream stays at its end, as a file does
                 dataset, is_new = self._copy(), True
-                continue
-            if not endless:
+            elif endless:
+                position = Position(position.epoch + 1, earlier=position.earlier + position.items)
+                is_new = False
+            else:
                 return
-            place, is_new = Place(place.epoch + 1, earlier=place.earlier + place.items), False
+
+    def _read_epoch(self, dataset: Any, size: int, at: Position, seed: int) -> Iterator[Chunk]:
+        """Read on to the epoch's end, with global generators that are the stream's own."""
+        with randomness.forked(seed=randomness.derive_seed("stream", seed, at.epoch)):
+            if callable(getattr(dataset, "set_epoch", None)):
+                dataset.set_epoch(at.epoch)
+            if at.state:
+                dataset.load_state_dict(copy.deepcopy(at.state["source"]))
+            with waiting_for(f"the start of the {self.name} stream"), _explain_errors(self.name):
+                source = iter(dataset)
+            generators = at.state["generators"] if at.state else randomness.capture()
+        while True:
+            with randomness.forked():
+                randomness.restore(generators)
+                items = self._take(source, size, at.items)
+                generators = randomness.capture()
+            if not items:
+                return
+            checksum, state = at.checksum, None
+            for item in items:
+                checksum = checksum_of(item, checksum)
+            if self.saves_state:
+                state = {"source": copy.deepcopy(dataset.state_dict()), "generators": generators}
+            at = at._replace(items=at.items + len(items), checksum=checksum, state=state)
+            yield Chunk(items, at)
+
+    def _take(self, source: Iterator[Any], count: int, done: int) -> list[Any]:
+        items: list[Any] = []
+        try:
+            where = f"the {self.name} stream, after item {done}"
+            with waiting_for(where), _explain_errors(self.name):
+                items.extend(itertools.islice(source, count))
+        except Exception as error:  # its traceback would not say which item
+            add_note(error, f"item {done + len(items)} of the dataset")
+            raise
+        return items
 
     def _copy(self) -> Any:
-        held = getattr(self.dataset, "__dict__", {}).values()
-        arrays = [value for value in held if isinstance(value, Tensor | np.ndarray)]
+        """Copy the dataset deeply, except for its large arrays and the items of long lists."""
+        attributes = getattr(self.dataset, "__dict__", {}).values()
+        arrays = [value for value in attributes if isinstance(value, Tensor | np.ndarray)]
         known: dict[int, Any] = {id(one): one for one in arrays if one.nbytes >= SHARED_FROM}
-        known |= {id(one): list(one) for one in held if type(one) is list and len(one) > 1000}
+        known |= {id(one): list(one) for one in attributes if type(one) is list and len(one) > 1000}
         try:
             return copy.deepcopy(self.dataset, known)
-        except (
-            Exception
-        ):  # such as an open file; the rehearsal shows whether it starts over by itself
+        except Exception:  # as for an open file; the checks show whether it starts over by itself
             return self.dataset
 
 
-class _Epoch:
-    """The global generators are the stream's own while it is read, and follow seed and epoch."""
-
-    def __init__(self, dataset: Any, name: str, seed: int, start: Place, with_state: bool) -> None:
-        self._dataset, self._name, self._place, self._with_state = dataset, name, start, with_state
-        with randomness.forked(seed=randomness.derive_seed("stream", seed, start.epoch)):
-            if callable(getattr(dataset, "set_epoch", None)):
-                dataset.set_epoch(start.epoch)
-            if start.state:
-                dataset.load_state_dict(copy.deepcopy(start.state["source"]))
-            with waiting_for(f"the start of the {name} stream"), _explaining_workers(name):
-                self._items = iter(dataset)
-            self._generators = start.state["generators"] if start.state else randomness.capture()
-
-    def draws(self, size: int) -> Iterator[Draw]:
-        while items := self._read(size):
-            checksum = self._place.checksum
-            for item in items:
-                checksum = checksum_of(item, checksum)
-            state = None
-            if self._with_state:
-                own = copy.deepcopy(self._dataset.state_dict())
-                state = {"source": own, "generators": self._generators}
-            count = self._place.items + len(items)
-            self._place = self._place._replace(items=count, checksum=checksum, state=state)
-            yield Draw(items, self._place)
-
-    def _read(self, size: int) -> list[Any]:
-        items: list[Any] = []
-        with randomness.forked():
-            randomness.restore(self._generators)
-            try:
-                where = f"the {self._name} stream, after item {self._place.items}"
-                with waiting_for(where), _explaining_workers(self._name):
-                    items.extend(itertools.islice(self._items, size))
-            except Exception as error:  # its traceback would not say which item
-                add_note(error, f"item {self._place.items + len(items)} of the dataset")
-                raise
-            self._generators = randomness.capture()
-        return items
-
-
 @contextmanager
-def _explaining_workers(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
+    """Turn the errors of a stream that needs or starts worker processes into refusals."""
     try:
         yield
     except AttributeError as error:
@@ -137,7 +133,7 @@ def _explaining_workers(name: str) -> Iterator[None]:
             "None, as without workers. Let it give all its examples then."
         ) from error
     except AssertionError as error:
-        if "daemonic processes" not in str(error):
+        if "daemonic processes" not in str(error):  # multiprocessing gives nothing but this text
             raise
         raise UsageError(
             f"The {name} stream starts processes, which a worker can't. Set data.num_workers=0."
@@ -145,22 +141,19 @@ def _explaining_workers(name: str) -> Iterator[None]:
 
 
 def checksum_of(item: Any, checksum: int = 0) -> int:
+    """Continue a CRC-32 over the content of an item, however that is nested."""
     if isinstance(item, Mapping):
         item = list(item.values())
     if isinstance(item, list | tuple) and not set(map(type, item)) <= {int, float}:
         for part in item:
             checksum = checksum_of(part, checksum)
         return checksum
-    for chunk in _chunks(item):
-        checksum = zlib.crc32(chunk, checksum)
+    if isinstance(item, bytes):
+        return zlib.crc32(item, checksum)
+    if isinstance(item, Image.Image) or (isinstance(item, np.ndarray) and item.dtype != object):
+        return zlib.crc32(item.tobytes(), checksum)
+    if isinstance(item, int | float | str | np.generic | list | tuple):
+        return zlib.crc32(repr(item).encode(), checksum)
+    for tensor in tensors_in(item):
+        checksum = zlib.crc32(bytes_of(tensor).data, checksum)
     return checksum
-
-
-def _chunks(leaf: Any) -> list[Any]:
-    if isinstance(leaf, bytes):
-        return [leaf]
-    if isinstance(leaf, Image.Image) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
-        return [leaf.tobytes()]
-    if isinstance(leaf, int | float | str | np.generic | list | tuple):
-        return [repr(leaf).encode()]
-    return list(map(bytes_of, tensors_in(leaf)))

@@ -1,11 +1,11 @@
-"""A stream among a run's splits. Checks and pictures see its first examples, by their number."""
+"""A stream as one of a run's splits, and the batch sampler that reads and resumes it."""
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,42 +15,51 @@ from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import AdaptedExamples, unwrapped
 from truestep.data.samplers import Examples, GlobalBatch, Replaying, count_batches
 from truestep.data.streams import checks
-from truestep.data.streams.reader import Draw, Place, Stream
+from truestep.data.streams.reader import START, Chunk, Position, Stream
 from truestep.errors import UsageError, listed
+from truestep.task import Stateful
 from truestep.utils.randomness import derive_seed
 
-HEAD_SIZE, SCANNED_DRAWS = 64, 160
+log = logging.getLogger(__name__)
+
+HEAD_SIZE = 64  # the first items, which are kept for checks and figures
+SCANNED_CHUNKS = 160  # of that size, in which the classes are counted
+LOOKAHEAD = 32  # items after a saved position, whose checksums confirm a resume
+REPORT_EVERY = 16  # batches of a replay
 
 
 @dataclass(kw_only=True)
 class StreamExamples(DatasetExamples):
+    """A stream's first items as numbered examples, for checks and figures."""
+
     stream: Stream
 
     def first_labels(self) -> np.ndarray:
-        """Of some thousand examples: all could take hours."""
-        draws = islice(self.stream.draws(HEAD_SIZE, 0, Place(), endless=False), SCANNED_DRAWS)
-        batches = (
-            replace(self, dataset=d.items).fetch(torch.arange(len(d.items)), 0) for d in draws
-        )
+        """Return the labels in the first few thousand examples, since all could take hours."""
+        chunks = islice(self.stream.chunks(HEAD_SIZE), SCANNED_CHUNKS)
+        parts = (replace(self, dataset=chunk.items) for chunk in chunks)
+        batches = (part.fetch(torch.arange(len(part.dataset)), 0) for part in parts)
         return torch.cat([batch.targets.flatten().long().unique() for batch in batches]).numpy()
 
 
 def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple[Stream, list[Any]]:
-    """With its first items. `stored` is what the rehearsal found when the run began."""
+    """Return a stream and its first items. Check it, unless `stored` has earlier findings."""
     stream = Stream(dataset, name, checks.stated_length(dataset))
-    head = next(stream.draws(HEAD_SIZE, 0, Place(), endless=False)).items
+    head = next(stream.chunks(HEAD_SIZE)).items
     if stored is not None:
         size = stored["size"] if stream.size is None or name != "train" else stream.size
         return replace(stream, size=size, has_exact_state=stored["has_exact_state"]), head
-    places = checks.refuse_unrepeatable(stream)
+    positions = checks.refuse_unrepeatable(stream)
     if name == "train":
-        stream.has_exact_state = stream.has_state and checks.state_is_exact(stream, places)
+        has_state = isinstance(dataset, Stateful)
+        stream.has_exact_state = has_state and checks.state_is_exact(stream, positions)
     else:
         stream.size = checks.count_held_out(stream)
     return stream, head
 
 
 def reading(stream: Stream, head: list[Any], reader: DatasetExamples) -> StreamExamples:
+    """Return a stream's examples, collated with the settings of `reader`."""
     settings = {field.name: getattr(reader, field.name) for field in fields(DatasetExamples)}
     return replace(StreamExamples(**settings, stream=stream), dataset=head)
 
@@ -59,13 +68,13 @@ def describe_stream(stream: Stream) -> str:
     way = "a resume replays the current epoch"
     if stream.has_exact_state:
         way = "a resume uses its own state, which was seen to be exact"
-    elif stream.has_state:
+    elif isinstance(stream.dataset, Stateful):
         way += ", since its own state was seen to be inexact or can't be saved"
     return f"the train stream is read in its own order, and whole by each rank; {way}"
 
 
 def note_on_ready_batches(item: Any) -> list[str]:
-    """No more than a note, since a sequence with a label for each step looks the same."""
+    """Note an item that looks like a batch. A sequence with a label per step looks the same."""
     parts = list(item.values()) if isinstance(item, Mapping) else item
     if not isinstance(parts, list | tuple) or not all(map(_has_one_shape, parts)):
         return []
@@ -89,26 +98,23 @@ def stream_of(examples: Examples) -> Stream | None:
 
 
 def size_of(examples: Examples) -> int | None:
+    """Return a split's number of examples, or None for a stream of unknown length."""
     stream = stream_of(examples)
     return stream.size if stream else len(examples)
 
 
-def holding(examples: Examples, items: list[Any], first: int) -> Examples:
-    """Examples that are collated as these are, and numbered from `first` on."""
+def _with_items(examples: Examples, items: list[Any], first: int) -> Examples:
+    """Return examples that hold `items`, numbered from `first`, and collate as `examples` do."""
     if isinstance(examples, AdaptedExamples):
-        return replace(examples, source=holding(examples.source, items, first))
+        return replace(examples, source=_with_items(examples.source, items, first))
     assert isinstance(examples, StreamExamples)
     return replace(examples, dataset=dict(enumerate(items, first)))
 
 
-log = logging.getLogger(__name__)
-
-WITNESSES = 32  # examples after a bookmark, by which a resume knows that it is in the right place
-REPORT_EVERY = 16  # batches of a replay
-
-
 @dataclass
 class StreamBatchSampler:
+    """The global batches of a stream. Each carries the stream state to resume from."""
+
     is_sequential = True
 
     stream: Stream
@@ -118,7 +124,7 @@ class StreamBatchSampler:
     drop_last: bool = False
     endless: bool = True
     position: int = 0
-    bookmark: dict[str, Any] | None = None
+    stream_state: dict[str, Any] | None = None  # stored as "bookmark"
 
     @property
     def size(self) -> int | None:
@@ -130,44 +136,44 @@ class StreamBatchSampler:
 
     @property
     def epoch(self) -> int:
-        return self.bookmark["ahead"][0][0] if self.bookmark else 0
+        return self.stream_state["ahead"][0][0] if self.stream_state else 0
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
+        chunks = self._chunks(START)
         if not self.endless:
-            yield from map(self._batch, self._draws(Place()))
+            yield from map(self._batch, chunks)
             return
-        draws = (yield from self._go_back(self.bookmark)) if self.bookmark else self._draws(Place())
-        ahead = deque(islice(draws, -(-WITNESSES // self.batch_size)))
-        for later in draws:
+        if self.stream_state:
+            chunks = yield from self._resume(self.stream_state)
+        ahead = deque(islice(chunks, -(-LOOKAHEAD // self.batch_size)))
+        for later in chunks:
             ahead.append(later)
-            draw = ahead.popleft()
-            bookmark = {"place": draw.after._asdict(), "ahead": list(map(_witness, ahead))}
-            self._warn_of_another_length(draw, ahead[0].after)
-            yield self._batch(draw)._replace(bookmark=bookmark)
+            chunk = ahead.popleft()
+            state = {"place": chunk.after._asdict(), "ahead": _checksums(ahead)}
+            self._warn_of_wrong_length(chunk, ahead[0].after)
+            yield self._batch(chunk)._replace(bookmark=state)
 
-    def _batch(self, draw: Draw) -> GlobalBatch:
-        first = draw.after.items - len(draw.items)
-        seed, ids = (
-            derive_seed("epoch", self.seed, draw.after.epoch),
-            torch.arange(first, draw.after.items),
-        )
-        return GlobalBatch(seed, ids, holding(self.examples, draw.items, first))
+    def _batch(self, chunk: Chunk) -> GlobalBatch:
+        first = chunk.after.items - len(chunk.items)
+        seed = derive_seed("epoch", self.seed, chunk.after.epoch)
+        ids = torch.arange(first, chunk.after.items)
+        return GlobalBatch(seed, ids, _with_items(self.examples, chunk.items, first))
 
-    def _draws(self, start: Place) -> Iterator[Draw]:
-        options = {"endless": self.endless, "with_state": self.stream.has_exact_state}
-        for draw in self.stream.draws(self.batch_size, self.seed, start, **options):
-            if len(draw.items) == self.batch_size or not self.drop_last:
-                yield draw
-            elif len(draw.items) == draw.after.items:
+    def _chunks(self, start: Position) -> Iterator[Chunk]:
+        stream = replace(self.stream, saves_state=self.stream.has_exact_state)
+        for chunk in stream.chunks(self.batch_size, start, self.seed, endless=self.endless):
+            if len(chunk.items) == self.batch_size or not self.drop_last:
+                yield chunk
+            elif len(chunk.items) == chunk.after.items:
                 raise UsageError(
                     f"data.drop_last=true leaves no batch: trainer.batch_size is "
-                    f"{self.batch_size}, and the stream has {len(draw.items)} examples."
+                    f"{self.batch_size}, and the stream has {len(chunk.items)} examples."
                 )
 
-    def _warn_of_another_length(self, draw: Draw, following: Place) -> None:
-        if self.size is None or draw.after.epoch:
+    def _warn_of_wrong_length(self, chunk: Chunk, following: Position) -> None:
+        if self.size is None or chunk.after.epoch:
             return
-        if draw.after.items - len(draw.items) <= self.size < draw.after.items:
+        if chunk.after.items - len(chunk.items) <= self.size < chunk.after.items:
             given = "more"
         elif following.epoch and following.earlier < self.size:
             given = f"{following.earlier:,} examples"
@@ -178,20 +184,20 @@ class StreamBatchSampler:
             "The run's length in updates follows the first."
         )
 
-    def _go_back(self, bookmark: dict[str, Any]) -> Generator[Replaying, None, Iterator[Draw]]:
-        """The draws after the bookmark, by the quickest way that is seen to arrive there."""
-        goal, witnesses = Place(**bookmark["place"]), bookmark["ahead"]
+    def _resume(self, state: dict[str, Any]) -> Generator[Replaying, None, Iterator[Chunk]]:
+        """Return the chunks after a saved state, by the quickest way whose checksums match."""
+        goal, expected = Position(**state["place"]), state["ahead"]
         if goal.state:
             with suppress(Exception):
-                if draws := _confirmed(self._draws(goal), witnesses):
-                    return draws
+                if chunks := _confirm(self._chunks(goal), expected):
+                    return chunks
             log.info("The stream's own state doesn't lead back to where the run stopped.")
         # From the first epoch, if the stream carries something over from one to the next.
-        for start in dict.fromkeys([Place(goal.epoch, earlier=goal.earlier), Place()]):
-            replayed = self._draws(start)
-            reached = yield from _replay(replayed, start, goal)
-            if _witness(reached) == list(goal[:3]) and (draws := _confirmed(replayed, witnesses)):
-                return draws
+        for start in dict.fromkeys([Position(goal.epoch, earlier=goal.earlier), START]):
+            replayed = self._chunks(start)
+            has_arrived = yield from _replay(replayed, start, goal)
+            if has_arrived and (chunks := _confirm(replayed, expected)):
+                return chunks
         raise UsageError(
             f"The train stream has changed, or isn't repeatable: read again up to example "
             f"{goal.items:,} of epoch {goal.epoch + 1}, it gives other examples than before. "
@@ -199,33 +205,35 @@ class StreamBatchSampler:
         )
 
     def advance(self, bookmark: dict[str, Any] | None) -> None:
-        self.position, self.bookmark = self.position + 1, bookmark
+        self.position, self.stream_state = self.position + 1, bookmark
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "bookmark": self.bookmark}
+        return {"position": self.position, "bookmark": self.stream_state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position, self.bookmark = state["position"], state["bookmark"]
+        self.position, self.stream_state = state["position"], state["bookmark"]
 
 
-def _witness(draw: Draw) -> list[int]:
-    return [draw.after.epoch, draw.after.items, draw.after.checksum]
+def _checksums(chunks: Iterable[Chunk]) -> list[list[int]]:
+    return [[chunk.after.epoch, chunk.after.items, chunk.after.checksum] for chunk in chunks]
 
 
-def _confirmed(draws: Iterator[Draw], witnesses: list[list[int]]) -> Iterator[Draw] | None:
-    following = list(islice(draws, len(witnesses)))
-    return chain(following, draws) if list(map(_witness, following)) == witnesses else None
+def _confirm(chunks: Iterator[Chunk], expected: list[list[int]]) -> Iterator[Chunk] | None:
+    """Return `chunks` as they are if they start with the expected checksums, or else None."""
+    following = list(islice(chunks, len(expected)))
+    return chain(following, chunks) if _checksums(following) == expected else None
 
 
-def _replay(draws: Iterator[Draw], start: Place, goal: Place) -> Generator[Replaying, None, Draw]:
-    """Returns the draw that has reached the goal, or passed it."""
+def _replay(
+    chunks: Iterator[Chunk], start: Position, goal: Position
+) -> Generator[Replaying, None, bool]:
+    """Read up to `goal` while yielding progress, and return whether the checksum there matches."""
     total = goal.earlier + goal.items - start.earlier
     yield Replaying(0, total)
-    for number in count(1):
-        draw = next(draws)
-        if (draw.after.epoch, draw.after.items) >= (goal.epoch, goal.items):
+    for number, (_, after) in enumerate(chunks, start=1):
+        if (after.epoch, after.items) >= (goal.epoch, goal.items):
             break
         if number % REPORT_EVERY == 0:
-            yield Replaying(draw.after.earlier + draw.after.items - start.earlier, total)
+            yield Replaying(after.earlier + after.items - start.earlier, total)
     yield Replaying(total, total)
-    return draw
+    return after[:3] == goal[:3]

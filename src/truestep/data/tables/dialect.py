@@ -1,4 +1,4 @@
-"""How a delimited text file is written, and on which line a row stands.
+"""Sniffing a delimited file's delimiter and header, and finding the line of a row.
 
 Arrow parses the table, but tells neither the rows above a header nor line numbers. Python's `csv`
 looks those up, and none of the cells that it sees reach the table.
@@ -6,14 +6,13 @@ looks those up, and none of the cells that it sees reach the table.
 
 import csv
 import io
-import itertools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
 from typing import IO
@@ -26,9 +25,12 @@ DELIMITERS = "\t;|,"  # at a tie the earlier wins: commas are also found inside 
 HEAD_BYTES = 2**18
 LONGEST_HEAD = 2**26
 MOST_TITLE_ROWS = 30
-ROW_NAMES = "(row names)"
-RUN_TOGETHER = re.compile(r"([-+]?[\d.]+ +)+[-+]?[\d.]+ *")
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}( \d{3})+(\.\d+)? *")  # 1 234 567
+ROW_NAMES = "(row names)"  # for the column that R writes without a name in the header
+GROUPED = r"[-+]?[1-9]\d{0,2}( \d{3})+(\.\d+)? *"  # 1 234 567
+RUN_TOGETHER = re.compile(rf"(?!{GROUPED}\Z)([-+]?[\d.]+ +)+[-+]?[\d.]+ *")
+PLAIN_MARKS = str.maketrans("‘’“”–—", "''\"\"--")
+MISSING_WORDS = ("", "na", "nan", "?", "null")
+FEWEST_ROWS = 5  # from which a first row can be judged
 
 
 @dataclass
@@ -38,55 +40,55 @@ class TableText:
     path: Path
     encoding: str
     content: bytes | None = None
+    notes: Sequence[str] = ()
+    float_columns: Collection[int] = ()  # true numbers of a sheet, whose decimal mark is known
 
     def open(self) -> AbstractContextManager[IO[bytes]]:
         return open_bytes(self.path) if self.content is None else io.BytesIO(self.content)
 
-    def read(self) -> str:
-        if self.content is None:
-            return decode_file(self.path, self.encoding)
-        return self.content.decode(self.encoding)
-
 
 @dataclass
 class Dialect:
+    """How a delimited file is written, as its first rows show."""
+
     text: TableText
     delimiter: str
     header: list[str]
     header_line: int  # its last one, since a quoted name may hold line ends
     sample: list[list[str]]  # the first rows
     bytes_per_row: float
-    needs_rewriting: bool  # Arrow can't take it straight from the disk
-    has_row_names: bool = False  # as R writes them, without a name in the header
+    needs_normalising: bool  # Arrow can't take it straight from the disk
 
     @property
     def path(self) -> Path:
         return self.text.path
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row after the header that isn't empty, with the number of its first line."""
+        """Yield each row after the header that isn't empty, with the number of its first line."""
         with self.text.open() as file:
             lines = io.TextIOWrapper(file, self.text.encoding, errors="replace", newline="")
             for first_line, _, cells in _numbered_rows(lines, self.delimiter):
                 if first_line > self.header_line:
                     yield first_line, cells
 
-    def rewritten(self) -> bytes:
-        """As UTF-8, and without spaces before a cell: in `1, "a, b"` Arrow would see no quotes."""
+    def normalised(self) -> bytes:
+        """Return UTF-8 without spaces before cells. In `1, "a, b"` Arrow would see no quotes."""
         cell_start = rf"(?<![^{re.escape(self.delimiter)}\r\n])"
         quoted = '"[^"]*(?:""[^"]*)*"'
-        text = self.text.read() + "\n"
-        if self.delimiter == " ":  # any number of them part two cells, and none ends a row
+        content = self.text.content
+        text = (content.decode() if content else decode_file(self.path, self.text.encoding)) + "\n"
+        if self.delimiter == " ":  # any number of spaces separates two cells
             text = re.sub(rf"({quoted})|\t", lambda found: found[1] or " ", text)
             return re.sub(rf"({quoted})|(?<![^\r\n]) +| +(?![^ \r\n])", r"\1", text).encode()
         return re.sub(f"{cell_start}(?: *({quoted})| +)", r"\1", text).encode()
 
     def line_of(self, row: int) -> int:
         lines = (line for line, cells in self.rows() if len(cells) == len(self.header))
-        return next(itertools.islice(lines, row, None))
+        return next(islice(lines, row, None))
 
 
 def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield the first line, the last line and the cells of each row that isn't empty."""
     csv.field_size_limit(2**31 - 1)
     if delimiter == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
@@ -101,7 +103,7 @@ def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, 
 def sniff(
     text: TableText, names: Collection[str], delimiter: str | None, *, has_header: bool = True
 ) -> Dialect:
-    """The `names` of expected columns help to tell the header from title rows above it."""
+    """Find the delimiter and header. Expected column `names` help to skip title rows."""
     head, head_bytes = _read_head(text)
     first_line = 0
     if stated := re.match(r'"?sep=(.)"?\s*[\r\n]', head):  # Excel's hint
@@ -137,16 +139,13 @@ def sniff(
 
 
 def _has_numbers_run_together(dialect: Dialect) -> bool:
-    """As `1,5 2,5` has when it is cut at its commas."""
-    rows = [
-        any(RUN_TOGETHER.fullmatch(cell) and not GROUPED.fullmatch(cell) for cell in row)
-        for row in dialect.sample[:200]
-    ]
-    return 2 * sum(rows) > len(rows)
+    """Return whether most rows have a cell like `5 2`, as `1,5 2,5` has when cut at commas."""
+    rows = dialect.sample[:200]
+    return 2 * sum(any(map(RUN_TOGETHER.fullmatch, row)) for row in rows) > len(rows)
 
 
 def _with_sample(dialect: Dialect, rows: list[list[str]]) -> Dialect:
-    """If all rows have a cell more than the header, it is a last empty one, or a row's name."""
+    """Add the sample rows, and fit the header to rows that are all one cell wider or narrower."""
     header = dialect.header
     if header[:1] == ["#"] and rows and all(len(row) == len(header) - 1 for row in rows):
         dialect = replace(dialect, header=header[1:])  # as NumPy's savetxt writes it
@@ -154,11 +153,12 @@ def _with_sample(dialect: Dialect, rows: list[list[str]]) -> Dialect:
         if not any(row[-1] for row in rows):
             dialect = replace(dialect, header=[*header, ""])
         elif len({row[0] for row in rows}) == len(rows):
-            dialect = replace(dialect, header=[ROW_NAMES, *header], has_row_names=True)
+            dialect = replace(dialect, header=[ROW_NAMES, *header])
     return replace(dialect, sample=[row for row in rows if len(row) == len(dialect.header)])
 
 
 def _score(dialect: Dialect, keys: set[str]) -> tuple[bool, bool, int]:
+    """Rank a dialect: by an expected name, then by several columns, then by rows that fit."""
     return _has_name(dialect.header, keys), len(dialect.header) > 1, len(dialect.sample)
 
 
@@ -167,7 +167,7 @@ def _has_name(cells: list[str], keys: set[str]) -> bool:
 
 
 def _read_head(source: TableText) -> tuple[str, int]:
-    """The file's first complete lines, and the bytes that they take."""
+    """Return the file's first complete lines, and the number of bytes read."""
     with source.open() as file:
         start = file.read(HEAD_BYTES)
         while max(start.count(b"\n"), start.count(b"\r")) < 100 and len(start) < LONGEST_HEAD:
@@ -183,42 +183,33 @@ def _read_head(source: TableText) -> tuple[str, int]:
 
 
 def _header_position(rows: list[list[str]], keys: set[str]) -> int:
-    """Title rows are narrower than the table, or are padded to its width with empty cells."""
+    """Return the header's index. Title rows are narrower, or padded with empty cells."""
     width = Counter(map(len, rows)).most_common(1)[0][0]
     filled = [len([cell for cell in row if cell.strip()]) for row in rows]
     usual = sorted(filled)[len(filled) // 2]
-    candidates = [
-        position
-        for position, count in enumerate(filled[:MOST_TITLE_ROWS])
-        if count >= min(usual, 2) and count * 2 > usual
-    ]
+    least = max(min(usual, 2), usual // 2 + 1)
+    candidates = [i for i, count in enumerate(filled[:MOST_TITLE_ROWS]) if count >= least]
     naming = [position for position in candidates if _has_name(rows[position], keys)]
     fitting = [position for position in candidates if len(rows[position]) == width]
     both = [position for position in naming if position in fitting]
     return (both or naming or fitting or [0])[0]
 
 
-PLAIN_MARKS = str.maketrans("‘’“”–—", "''\"\"--")
-
-
 def tidy(text: str) -> str:
+    """Normalise accents, and strip spaces and invisible marks."""
     return unicodedata.normalize("NFC", text).strip().strip("\u200b\ufeff")
 
 
 def name_key(name: str) -> str:
-    """Column names match whatever their letter case, and whether a space or _ parts the words."""
+    """Return a key by which column names match, whatever their case, spaces or underscores."""
     return re.sub(r"[\s_]+", "_", tidy(name).casefold())
 
 
 def word_key(word: str) -> str:
-    """Categories match whatever their letter case, spaces, shape of quotes or final full stop."""
+    """Return a key by which categories match, whatever their case, spaces, quotes or full stop."""
     word = " ".join(unicodedata.normalize("NFKC", word).translate(PLAIN_MARKS).split())
     word = word.rstrip(".") or word
     return word.casefold() if len(word) > 1 else word  # single letters may differ by case alone
-
-
-GAPS = ("", "na", "nan", "?", "null")
-FEWEST_ROWS = 5
 
 
 def column_names(dialect: Dialect) -> list[str]:
@@ -234,7 +225,7 @@ def column_names(dialect: Dialect) -> list[str]:
 
 
 def refuse_missing_header(dialect: Dialect) -> None:
-    if _seems_an_example(dialect.header, [row for row in dialect.sample if row != dialect.header]):
+    if _looks_like_data(dialect.header, [row for row in dialect.sample if row != dialect.header]):
         raise UsageError(
             f"{dialect.path} seems to have no header: row {dialect.header_line} "
             f"({dialect.delimiter.join(dialect.header)[:60]}) looks like the rows below it. "
@@ -244,7 +235,7 @@ def refuse_missing_header(dialect: Dialect) -> None:
 
 
 def refuse_title_row(dialect: Dialect) -> None:
-    """Without a header to start from, a title can't be told from an example with many gaps."""
+    """Raise if a table without a header starts with one cell, which may be a title."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in dialect.sample]
     if len(filled) >= FEWEST_ROWS and filled[0] == 1 and median(filled) > 2:
         raise UsageError(
@@ -253,30 +244,30 @@ def refuse_title_row(dialect: Dialect) -> None:
         )
 
 
-def _seems_an_example(first: list[str], rows: list[list[str]]) -> bool:
+def _looks_like_data(first: list[str], rows: list[list[str]]) -> bool:
     if len(rows) < FEWEST_ROWS:
         return False
     numbers, recurs = [], False
     for cell, column in zip(first, zip(*rows, strict=True), strict=True):
         cell = cell.strip()
-        below = [one.strip() for one in column if one.strip().lower() not in GAPS]
-        if cell.lower() in GAPS or not below:
+        below = [one.strip() for one in column if one.strip().lower() not in MISSING_WORDS]
+        if cell.lower() in MISSING_WORDS or not below:
             continue
-        if sum(_number(one) is not None for one in below[:200]) > 0.9 * len(below[:200]):
-            if (number := _number(cell)) is None:
+        if sum(_as_number(one) is not None for one in below[:200]) > 0.9 * len(below[:200]):
+            if (number := _as_number(cell)) is None:
                 return False
             numbers.append(number)
         elif cell in below:
             recurs = True
         elif len(set(below)) <= len(below) / 5:  # a few categories, and it is none of them
             return False
-    if _names_columns(numbers) and not recurs:
+    if _look_like_names(numbers) and not recurs:
         return False
     return bool(numbers) or recurs
 
 
-def _names_columns(numbers: Sequence[float]) -> bool:
-    """As years, wavelengths and pandas' 0, 1, 2 do."""
+def _look_like_names(numbers: Sequence[float]) -> bool:
+    """Return whether numbers look like a header, as years, wavelengths and 0, 1, 2 do."""
     steps = [after - before for before, after in pairwise(numbers)]
     are_years = all(number.is_integer() and 1800 <= number <= 2200 for number in numbers)
     is_ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
@@ -285,7 +276,7 @@ def _names_columns(numbers: Sequence[float]) -> bool:
     return bool(numbers) and is_ordered and (are_years or is_even or counts or len(numbers) > 7)
 
 
-def _number(cell: str) -> float | None:
+def _as_number(cell: str) -> float | None:
     with suppress(ValueError):
         return float(cell.replace(",", ".")) if any(map(str.isdigit, cell)) else None
     return None

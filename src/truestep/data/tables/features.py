@@ -13,17 +13,10 @@ import torch
 from truestep.data.examples import ArrayExamples
 from truestep.data.source import refuse_if_too_large
 from truestep.data.spec import DataSpec
-from truestep.data.tables.cells import Column
-from truestep.data.tables.dates import UnclearDates, odd_one_among_times
+from truestep.data.tables import targets
+from truestep.data.tables.cells import Column, UnclearDates, find_non_time
 from truestep.data.tables.dialect import name_key, word_key
 from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
-from truestep.data.tables.targets import (
-    as_tensor,
-    blank_rows,
-    read_targets,
-    rows_with_target,
-    target_names,
-)
 from truestep.errors import UsageError, listed
 from truestep.utils.environment import usable_cores
 
@@ -31,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Feature = dict[str, Any]
 
+MOST_THREADS = 4  # each holds a few copies of a column
 MOST_CATEGORIES = 100
 FEWEST_ROWS_TO_JUDGE = 20
 IDENTIFIER_NAME = re.compile(r"(^|_)(id|uuid|index|idx|key)$|^unnamed|^_*index_level|^(row|no|#)$")
@@ -43,30 +37,29 @@ class LeftOut(Exception):
 def fit_feature(
     column: Column, train_rows: np.ndarray, *, categorical: bool = False, keep: bool = False
 ) -> tuple[Feature, np.ndarray]:
-    """The column's feature, and its values for `fill`. `keep` overrules the identifier guess."""
+    """Return a column's feature and values. `keep` uses it even if it looks like an identifier."""
     feature: Feature = {"name": column.name}
-    is_mended = column.table.conventions.is_mended
+    rules = column.table.conventions.rules
     if not categorical:
         if column.is_numeric():
             numbers = column.numbers()
             if not keep:
-                _reject_numbered_rows(column.name, numbers)
-            return feature | {"type": "number"} | _scale(numbers[train_rows]), numbers
-        if is_mended and (shares := column.times()) is not None:
-            return feature | {
-                "type": "time",
-                "has_gaps": _scale(shares[train_rows])["has_gaps"],
-            }, shares
+                _reject_row_numbers(column.name, numbers)
+            return feature | {"type": "number"} | _statistics(numbers[train_rows]), numbers
+        if rules.reads_times_of_day and (shares := column.times()) is not None:
+            has_missing = _statistics(shares[train_rows])["has_gaps"]
+            return feature | {"type": "time", "has_gaps": has_missing}, shares
         if dates := column.dates():
             days, order = dates
-            return feature | {"type": "date", "order": order} | _scale(days[train_rows]), days
-    if is_mended and column.is_text and not column.present()[train_rows].all():
-        feature["words"] = column.words_beside_gaps(train_rows)
+            return feature | {"type": "date", "order": order} | _statistics(days[train_rows]), days
+    tells_none_apart = rules.keeps_words_beside_missing and column.is_text
+    if tells_none_apart and not column.present()[train_rows].all():
+        feature["words"] = column.words_beside_missing(train_rows)
         column = Column(column.table, column.name, words=feature["words"])
     words, codes = column.words()
     if not (keep or categorical):
         _reject_unique_text(words, codes)
-    words, codes = _one_spelling_each(words, codes)
+    words, codes = _merge_spellings(words, codes)
     counts = np.bincount(codes[train_rows] + 1, minlength=len(words) + 1)
     if np.count_nonzero(counts) < 2:
         raise LeftOut("constant" if words else "empty")
@@ -76,28 +69,28 @@ def fit_feature(
     return feature, _category_numbers(feature, words, codes)
 
 
-def _one_spelling_each(words: list[str], codes: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """Spellings of one word become one category, named by the most frequent."""
+def _merge_spellings(words: list[str], codes: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Merge the spellings of one word into one category, named by the most frequent."""
     keys, key_of_word = np.unique([word_key(word) for word in words], return_inverse=True)
     rarest_first = np.argsort(np.bincount(codes + 1, minlength=len(words) + 1)[1:], kind="stable")
     names = {key_of_word[index]: words[index] for index in rarest_first}
     return [names[index] for index in range(len(keys))], np.append(key_of_word, -1)[codes]
 
 
-def _scale(numbers: np.ndarray) -> Feature:
-    gaps = np.isnan(numbers)
-    has_gaps = bool(gaps.any())
-    known = numbers[~gaps] if has_gaps else numbers
+def _statistics(numbers: np.ndarray) -> Feature:
+    missing = np.isnan(numbers)
+    has_missing = bool(missing.any())
+    known = numbers[~missing] if has_missing else numbers
     if not len(known):
         raise LeftOut("empty")
     varies = known.min() < known.max()
-    if not (varies or has_gaps):
+    if not (varies or has_missing):
         raise LeftOut("constant")
     spread = float(known.std()) if varies else 1.0
-    return {"mean": float(known.mean()), "std": spread, "has_gaps": has_gaps}
+    return {"mean": float(known.mean()), "std": spread, "has_gaps": has_missing}
 
 
-def _reject_numbered_rows(name: str, numbers: np.ndarray) -> None:
+def _reject_row_numbers(name: str, numbers: np.ndarray) -> None:
     start = numbers[:1000][~np.isnan(numbers[:1000])]
     if (start != start.round()).any() or len(np.unique(start)) < max(3, len(start)):
         return
@@ -111,7 +104,7 @@ def _reject_numbered_rows(name: str, numbers: np.ndarray) -> None:
 def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
     rows = int((codes >= 0).sum())
     if rows >= FEWEST_ROWS_TO_JUDGE and len(words) > rows / 2:
-        if odd := odd_one_among_times(words):
+        if odd := find_non_time(words):
             raise LeftOut(f"{odd!r} is not a time of day like the others")
         spaces = np.mean([word.count(" ") for word in words[:1000]])
         kind = "free text" if spaces >= 3 else "identifier"
@@ -119,21 +112,19 @@ def _reject_unique_text(words: list[str], codes: np.ndarray) -> None:
 
 
 def _category_numbers(feature: Feature, words: list[str], codes: np.ndarray) -> np.ndarray:
-    """Per row: its category's number, the one after the last for a gap, or -1 if it is unknown."""
+    """Return each row's category. Missing values follow the last, and unknown words get -1."""
     known = feature["categories"]
     number_of = {word_key(word): number for number, word in enumerate(known)}
     numbers = [number_of.get(word_key(word), -1) for word in words]
     return np.array([*numbers, len(known) if feature["has_gaps"] else -1], dtype=np.int32)[codes]
 
 
-def read_values(feature: Feature, column: Column) -> np.ndarray:
-    """Another file's values of a fitted feature."""
+def _read_values(feature: Feature, column: Column) -> np.ndarray:
+    """Return the values of a fitted feature's column in another file."""
     if feature["type"] == "number":
         return column.numbers()
-    if feature["type"] == "date":
-        return _read_dates(feature, column)
-    if feature["type"] == "time":
-        return _read_times(column)
+    if feature["type"] != "category":
+        return _read_dates_or_times(feature, column)
     words, codes = Column(column.table, column.name, words=feature.get("words", ())).words()
     numbers = _category_numbers(feature, words, codes)
     if unknown := [words[code] for code in np.unique(codes[(numbers < 0) & (codes >= 0)])]:
@@ -144,28 +135,22 @@ def read_values(feature: Feature, column: Column) -> np.ndarray:
     return numbers
 
 
-def _read_dates(feature: Feature, column: Column) -> np.ndarray:
+def _read_dates_or_times(feature: Feature, column: Column) -> np.ndarray:
     if not column.present().any():
         return column.numbers()
+    if feature["type"] == "time" and (shares := column.times(are_expected=True)) is not None:
+        return shares
     try:
-        dates = column.dates(feature["order"])
+        if feature["type"] == "date" and (dates := column.dates(feature["order"])):
+            return dates[0]
     except UnclearDates as reason:
         raise UsageError(f"{column.where}: {reason}.") from None
-    if dates is None:
-        raise UsageError(f"{column.where}: it held dates in training, but not here.")
-    return dates[0]
-
-
-def _read_times(column: Column) -> np.ndarray:
-    if not column.present().any():
-        return column.numbers()
-    if (shares := column.times(are_expected=True)) is None:
-        raise UsageError(f"{column.where}: it held times of day in training, but not here.")
-    return shares
+    kind = "dates" if feature["type"] == "date" else "times of day"
+    raise UsageError(f"{column.where}: it held {kind} in training, but not here.")
 
 
 def input_names(feature: Feature) -> list[str]:
-    """The name of each model input that the feature fills."""
+    """Return the name of each model input that the feature fills."""
     name = feature["name"]
     own = [f"{name}={c}" for c in feature["categories"]] if "categories" in feature else [name]
     if feature["type"] == "time":
@@ -173,50 +158,41 @@ def input_names(feature: Feature) -> list[str]:
     return [*own, f"{name} is missing"] if feature["has_gaps"] else own
 
 
-def fill(feature: Feature, values: np.ndarray, target: np.ndarray) -> None:
-    """Write the feature's inputs into `target`, which has a row for each of them."""
-    if feature["type"] == "category":
-        for number, row in enumerate(target):
-            row[:] = values == number
-        return
-    if feature["type"] == "time":  # on a circle, since 23:59 is near 00:00
-        target[:2] = np.sin(2 * np.pi * values), np.cos(2 * np.pi * values)
-    else:
-        target[0] = (values - feature["mean"]) / feature["std"]
-    gaps = np.isnan(target[0])
-    target[:, gaps] = 0.0  # the training mean, or the circle's centre
-    if feature["has_gaps"]:
-        target[-1] = gaps
-
-
 def describe(feature: Feature) -> str:
     if feature["type"] == "category":
         count = len(feature["categories"])
         text = f"{count} categories: {listed(feature['categories'], 4)}"
         text = f"the most frequent {text}" if count == MOST_CATEGORIES else text
-        return f"{text}; gaps are one more" if feature["has_gaps"] else text
+        return f"{text}; missing values are one more" if feature["has_gaps"] else text
     if feature["type"] == "date":
         text = f"date ({feature['order']}), as days"
     elif feature["type"] == "time":
         text = "time of day, as a sine and a cosine"
     else:
         text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
-    return f"{text}; gaps filled and marked" if feature["has_gaps"] else text
+    return f"{text}; missing values filled and marked" if feature["has_gaps"] else text
 
 
-MOST_THREADS = 4  # each holds a few copies of a column
-
-
-def block_of(feature: Feature, values: np.ndarray, table: RawTable, earlier: int = 0) -> np.ndarray:
+def encode(feature: Feature, values: np.ndarray, table: RawTable, earlier: int = 0) -> np.ndarray:
+    """Return a feature's inputs x rows, if they fit in memory beside `earlier` other inputs."""
     width = len(input_names(feature))
     refuse_if_too_large(8 * (earlier + width) * table.size, f"Encoding {table.path}", TOO_LARGE)
     block = np.empty((width, table.size), dtype=np.float32)
-    fill(feature, values, block)
+    if feature["type"] == "category":
+        return np.equal(values, np.arange(width, dtype=values.dtype)[:, None], out=block)
+    if feature["type"] == "time":  # on a circle, since 23:59 is near 00:00
+        block[:2] = np.sin(2 * np.pi * values), np.cos(2 * np.pi * values)
+    else:
+        block[0] = (values - feature["mean"]) / feature["std"]
+    missing = np.isnan(block[0])
+    block[:, missing] = 0.0  # the training mean, or the circle's centre
+    if feature["has_gaps"]:
+        block[-1] = missing
     return block
 
 
-def side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
-    """Rows x inputs. Transposing a slab at a time stays within the processor's cache."""
+def join_blocks(blocks: list[np.ndarray]) -> torch.Tensor:
+    """Join blocks into rows x inputs. Transposing a slab at a time stays within the CPU's cache."""
     size, slab = blocks[0].shape[1], 2048
     matrix = np.empty((size, sum(map(len, blocks))), dtype=np.float32)
 
@@ -232,36 +208,34 @@ def side_by_side(blocks: list[np.ndarray]) -> torch.Tensor:
 def encode_table(
     path: Path, encoding_of: Callable[[Path], str], spec: DataSpec, *, labelled: bool
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
-    """A table's rows as training encoded its own, and each example's place in the file."""
-    fitted, wanted = spec.encoding["features"], target_names(spec)
-    conventions = Conventions(**spec.encoding["conventions"])
-    as_text = [feature["name"] for feature in fitted if feature["type"] != "number"]
+    """Encode a table as the training table was. Also return each example's place in the file."""
+    fitted = {feature["name"]: feature for feature in spec.encoding["features"]}
+    target = spec.encoding["target"]
+    target_names = target if isinstance(target, list) else [target]
+    as_text = [name for name in fitted if fitted[name]["type"] != "number"]
     if not spec.encoding["numeric_target"]:
-        as_text += wanted
-    expected = [feature["name"] for feature in fitted]
-    table = read_table(path, encoding_of, conventions, expected, as_text)
+        as_text += target_names
+    table = read_table(path, encoding_of, Conventions.of(spec), fitted, as_text)
     for note in table.notes:
         log.info(note)
-    names = [table.require(name, "the model was trained on it") for name in expected]
+    names = {name: table.require(name, "the model was trained on it") for name in fitted}
     if labelled:
-        found = [table.require(name, "the target") for name in wanted]
-        values, has_target = read_targets(table, found, spec)
-        targets, rows = as_tensor(values, spec), rows_with_target(table, has_target)
+        found = [table.require(name, "the target") for name in target_names]
+        values, has_target = targets.read_targets(table, found, spec)
+        y, rows = targets.as_tensor(values, spec), targets.rows_with_target(table, has_target)
     else:
-        targets, rows = torch.zeros(table.size), np.flatnonzero(~blank_rows(table))
+        y, rows = torch.zeros(table.size), np.flatnonzero(~targets.blank_rows(table))
     if not len(rows):
-        lacking = "rows with a target" if labelled else "rows"
-        raise UsageError(f"{path} has no {lacking}.")
+        raise UsageError(f"{path} has no {'rows with a target' if labelled else 'rows'}.")
     blocks = [
-        block_of(feature, read_values(feature, Column(table, name)), table)
-        for feature, name in zip(fitted, names, strict=True)
+        encode(feature, _read_values(feature, Column(table, names[name])), table)
+        for name, feature in fitted.items()
     ]
     table.columns.clear()
-    return examples_of(table, side_by_side(blocks), targets, rows)
+    return examples_of(table, join_blocks(blocks), y, rows)
 
 
 def examples_of(
-    table: RawTable, inputs: torch.Tensor, targets: torch.Tensor, rows: np.ndarray
+    table: RawTable, x: torch.Tensor, y: torch.Tensor, rows: np.ndarray
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
-    examples = ArrayExamples(inputs, targets, torch.from_numpy(rows))
-    return examples, lambda example: table.place(rows[example])
+    return ArrayExamples(x, y, torch.from_numpy(rows)), lambda example: table.place(rows[example])

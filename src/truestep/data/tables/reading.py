@@ -11,18 +11,11 @@ from pyarrow import csv, parquet
 
 from truestep.data.encodings import UTF_8
 from truestep.data.source import is_gzipped, refuse_if_too_large
-from truestep.data.tables.dialect import (
-    ROW_NAMES,
-    Dialect,
-    TableText,
-    column_names,
-    name_key,
-    refuse_missing_header,
-    refuse_title_row,
-    sniff,
-    tidy,
-)
+from truestep.data.spec import DataSpec
+from truestep.data.tables import dialect as sniffing
+from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, name_key, tidy
 from truestep.errors import UsageError, did_you_mean, listed
+from truestep.storage.migrate import ReadingRules
 
 BYTES_PER_CELL = 16  # at the peak of reading
 TOO_LARGE = "Use fewer rows or columns, or save arrays for data=npz, which memory-maps them."
@@ -36,7 +29,7 @@ THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")  # 1.234: one, or ov
 
 @dataclass
 class Conventions:
-    """How a file spells things, where the user said so."""
+    """How a run's tables are written, as far as the user said so. Checkpoints store this."""
 
     missing: Collection[str] = ()
     decimal: str | None = None
@@ -44,12 +37,16 @@ class Conventions:
     # For a table without a header: the names of its columns, and of those that it may lack.
     numbered: list[str] | None = None
     optional: Sequence[str] = ()
-    reading_version: int = 1
+    rules: ReadingRules = field(default_factory=ReadingRules)  # stored by the spec itself
 
-    @property
-    def is_mended(self) -> bool:
-        """Earlier runs keep their reading of times of day, of None and of rows without a target."""
-        return self.reading_version > 2
+    def store_in(self, spec: DataSpec) -> None:
+        spec.encoding["conventions"] = {k: v for k, v in vars(self).items() if k != "rules"}
+        spec.rules = self.rules
+
+    @classmethod
+    def of(cls, spec: DataSpec) -> "Conventions":
+        known = {k: v for k, v in spec.encoding["conventions"].items() if k in cls.__annotations__}
+        return cls(**known, rules=spec.rules)
 
 
 @dataclass
@@ -64,14 +61,14 @@ class RawTable:
     decimal: str | None = None  # the mark that the columns of numbers were seen to use
     delimiter: str | None = None
     notes: list[str] = field(default_factory=list)  # guesses about how it is written
-    with_points: Collection[str] = ()  # columns whose decimal mark is known to be a point
+    with_decimal_point: Collection[str] = ()  # columns that are known to use one
 
     def place(self, row: int, column: str | None = None) -> str:
         cell = "" if column is None else f", column {column!r}"
         return f"{self.path}, row {self.line_of(row)}{cell}"
 
     def require(self, name: str, why: str) -> str:
-        """The column's name as this table spells it."""
+        """Return a column's name as this table spells it, or raise if it has no such column."""
         if name in self.columns:
             return name
         alike = [column for column in self.columns if name_key(column) == name_key(name)]
@@ -95,9 +92,10 @@ def read_table(
     for_training: bool = False,
     doubts_header: bool = False,
 ) -> RawTable:
+    """Read a delimited file, a workbook or Parquet. Columns named in `as_text` stay text."""
     with path.open("rb") as file:
         signature = file.read(4)
-    is_workbook, notes = signature == b"PK\x03\x04", []
+    is_workbook = signature == b"PK\x03\x04"
     if for_training and conventions.sheet is not None and not is_workbook:
         raise UsageError(f"data.sheet is for an .xlsx workbook, which {path} is not.")
     if signature == b"PAR1":
@@ -109,33 +107,30 @@ def read_table(
     if is_workbook:
         from truestep.data.tables import workbook  # its library takes a while to import
 
-        name, decimal = conventions.sheet, conventions.decimal
-        sheet = workbook.read_sheet(path, name, decimal, must_exist=for_training)
-        text, delimiter = sheet.text, workbook.DELIMITER
-        notes.append(f"{path.name} is read from {sheet.description}")
+        text = workbook.read_sheet(path, conventions.sheet, conventions.decimal, for_training)
+        delimiter = workbook.DELIMITER
     else:
         text = TableText(path, encoding_of(path))
-    dialect = sniff(text, expected_names, delimiter, has_header=conventions.numbered is None)
+    has_header = conventions.numbered is None
+    dialect = sniffing.sniff(text, expected_names, delimiter, has_header=has_header)
     if doubts_header:
-        refuse_missing_header(dialect)
-    if conventions.numbered is not None:
-        refuse_title_row(dialect)
+        sniffing.refuse_missing_header(dialect)
+    if not has_header:
+        sniffing.refuse_title_row(dialect)
     if conventions.numbered:
-        dialect = _numbered_as_in_training(dialect, conventions)
+        dialect = _number_as_in_training(dialect, conventions)
     table = _read_columns(dialect, conventions, as_text)
-    if is_workbook:
-        numbered = enumerate(table.columns)
-        table.with_points = {name for index, name in numbered if index in sheet.fractional_columns}
     if dialect.delimiter == " " and not delimiter:
-        notes.append(f"spaces part the cells of {path.name} (data.delimiter sets this)")
-    if dialect.has_row_names:
+        table.notes.append(f"spaces part the cells of {path.name} (data.delimiter sets this)")
+    if dialect.header[0] == ROW_NAMES:
         del table.columns[ROW_NAMES]
-        notes.append(f"{path.name} has a cell more than its header in each row: the row's name")
-    return replace(table, notes=notes)
+        note = f"{path.name} has a cell more than its header in each row: the row's name"
+        table.notes.append(note)
+    return table
 
 
-def _numbered_as_in_training(dialect: Dialect, conventions: Conventions) -> Dialect:
-    """The columns after a target that is left out keep their numbers."""
+def _number_as_in_training(dialect: Dialect, conventions: Conventions) -> Dialect:
+    """Name the columns as training did, so that those after an absent target keep their number."""
     whole = conventions.numbered or []
     for names in (whole, [name for name in whole if name not in conventions.optional]):
         if len(names) == len(dialect.header):
@@ -149,7 +144,7 @@ def _numbered_as_in_training(dialect: Dialect, conventions: Conventions) -> Dial
 
 
 def _read_columns(dialect: Dialect, conventions: Conventions, as_text: Collection[str]) -> RawTable:
-    path, names = dialect.path, column_names(dialect)
+    path, names = dialect.path, sniffing.column_names(dialect)
     size = len(dialect.text.content or "") or path.stat().st_size * (3 if is_gzipped(path) else 1)
     rows = size / dialect.bytes_per_row
     refuse_if_too_large(rows * len(names) * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
@@ -157,15 +152,16 @@ def _read_columns(dialect: Dialect, conventions: Conventions, as_text: Collectio
     numeric -= {name for name in names if name_key(name) in map(name_key, as_text)}
     table = _read_delimited(dialect, names, numeric, seen or conventions.decimal or ".")
     columns = dict(zip(names, table.columns, strict=True))
-    return RawTable(
-        path, conventions, columns, len(table), dialect.line_of, seen, dialect.delimiter
-    )
+    raw = RawTable(path, conventions, columns, len(table), dialect.line_of, seen, dialect.delimiter)
+    raw.notes += dialect.text.notes
+    raw.with_decimal_point = {n for i, n in enumerate(names) if i in dialect.text.float_columns}
+    return raw
 
 
 def _plain_numbers(
     dialect: Dialect, names: list[str], decimal: str | None
 ) -> tuple[set[str], str | None]:
-    """The columns that Arrow can read as numbers at once, and the decimal mark that they show."""
+    """Return the columns that Arrow can parse as numbers, and the decimal mark that they show."""
     whole: set[str] = set()
     showing: dict[str, set[str]] = {".": set(), ",": set()}
     for index, name in enumerate(names):
@@ -182,17 +178,17 @@ def _plain_numbers(
 
 
 def _read_delimited(dialect: Dialect, names: list[str], numeric: set[str], mark: str) -> pa.Table:
-    """Where the first rows misled about the rest, the file is read again."""
+    """Parse the file, and parse it again where the first rows misled about the rest."""
     try:
         return _parse(dialect, names, numeric, mark)
     except (pa.ArrowInvalid, OSError, UnicodeError) as error:
-        column = re.match(r"In CSV column #(\d+)", str(error))
+        column = re.match(r"In CSV column #(\d+)", str(error))  # Arrow gives nothing but this text
         if column and (name := names[int(column[1])]) in numeric:
             # Once a few columns have turned out to hold text, many will.
             rest = numeric - {name} if len(numeric) > len(names) - 3 else set()
             return _read_delimited(dialect, names, rest, mark)
-        if not dialect.needs_rewriting:  # rewriting also names a bad byte or a damaged file
-            return _read_delimited(replace(dialect, needs_rewriting=True), names, numeric, mark)
+        if not dialect.needs_normalising:  # decoding it also names a bad byte or a damaged file
+            return _read_delimited(replace(dialect, needs_normalising=True), names, numeric, mark)
         _refuse_uneven_rows(dialect)
         raise UsageError(f"{dialect.path} can't be read as a table ({error}).") from error
 
@@ -200,8 +196,8 @@ def _read_delimited(dialect: Dialect, names: list[str], numeric: set[str], mark:
 def _parse(dialect: Dialect, names: list[str], numeric: set[str], decimal_mark: str) -> pa.Table:
     reading = csv.ReadOptions(column_names=names, skip_rows=dialect.header_line)
     reading.block_size = max(2**20, int(dialect.bytes_per_row * 1024))
-    if dialect.needs_rewriting:
-        stream = pa.BufferReader(dialect.rewritten())
+    if dialect.needs_normalising:
+        stream = pa.BufferReader(dialect.normalised())
         reading.block_size = max(2**26, reading.block_size)  # the longest row must fit
     else:
         stream = pa.input_stream(dialect.path, "gzip" if is_gzipped(dialect.path) else None)

@@ -6,11 +6,10 @@ import io
 import warnings
 import zipfile
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import openpyxl
+from openpyxl import load_workbook
 
 from truestep.data.source import refuse_if_too_large
 from truestep.data.tables.dialect import TableText
@@ -20,15 +19,8 @@ DELIMITER = "\t"
 BYTES_PER_BYTE_OF_XML = 4
 
 
-@dataclass
-class Sheet:
-    text: TableText
-    description: str
-    fractional_columns: set[int]  # they hold true numbers, so their decimal mark is known
-
-
-def read_sheet(path: Path, name: str | None, decimal: str | None, *, must_exist: bool) -> Sheet:
-    """By default, the first that shows anything. A workbook's only sheet may have any name."""
+def read_sheet(path: Path, name: str | None, decimal: str | None, must_exist: bool) -> TableText:
+    """Read the named sheet, or the first with content. A lone sheet may have any name."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -36,7 +28,7 @@ def read_sheet(path: Path, name: str | None, decimal: str | None, *, must_exist:
         refuse_if_too_large(size * BYTES_PER_BYTE_OF_XML, f"The workbook {path}", fix)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions
-            title, titles, rows = _cells(path, name, must_exist)
+            title, titles, rows = _find_sheet(path, name, must_exist)
     except UsageError:
         raise
     except Exception as error:  # damage can surface as nearly any exception
@@ -44,19 +36,18 @@ def read_sheet(path: Path, name: str | None, decimal: str | None, *, must_exist:
             f"{path} is damaged, or is no .xlsx workbook ({error}). Save the table as CSV."
         ) from error
     width = max(map(len, rows), default=0)
-    lines = [[_spelled(cell, decimal) for cell in row] + [""] * (width - len(row)) for row in rows]
-    csv.writer(text := io.StringIO(), delimiter=DELIMITER).writerows(lines)
+    lines = [[_as_text(cell, decimal) for cell in row] + [""] * (width - len(row)) for row in rows]
+    text = io.StringIO()
+    csv.writer(text, delimiter=DELIMITER).writerows(lines)
     others = f", of {listed(titles)} (data.sheet sets this)" if len(titles) > 1 else ""
-    return Sheet(
-        TableText(path, "utf-8", text.getvalue().encode()),
-        f"the sheet {title}{others}",
-        {index for row in rows for index, cell in enumerate(row) if isinstance(cell, float)},
-    )
+    note = f"{path.name} is read from the sheet {title}{others}"
+    floats = {index for row in rows for index, cell in enumerate(row) if isinstance(cell, float)}
+    return TableText(path, "utf-8", text.getvalue().encode(), [note], floats)
 
 
-def _cells(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[str], list[Any]]:
-    # As a file, since the library would go by the name's suffix.
-    with path.open("rb") as file, closing(_open(file, data_only=True)) as book:
+def _find_sheet(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[str], list[Any]]:
+    """Return the chosen sheet's title, all sheets' titles, and the chosen one's rows."""
+    with _open(path, data_only=True) as book:
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         if name is not None and name not in sheets and (must_exist or len(sheets) > 1):
             raise UsageError(
@@ -71,12 +62,13 @@ def _cells(path: Path, name: str | None, must_exist: bool) -> tuple[str, list[st
     raise UsageError(f"{path} is empty." if name not in sheets else f"{path}: {name} is empty.")
 
 
-def _open(file: Any, *, data_only: bool) -> Any:
-    return openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+def _open(path: Path, *, data_only: bool) -> Any:
+    file = io.BytesIO(path.read_bytes())  # given a path, openpyxl would go by its suffix
+    return closing(load_workbook(file, read_only=True, data_only=data_only, keep_links=False))
 
 
 def _rows(sheet: Any) -> list[list[Any]]:
-    """Without the empty cells at their ends, of which formatting alone can make thousands."""
+    """Return the rows without their empty last cells, of which formatting can make thousands."""
     sheet.reset_dimensions()  # some programs state wrong ones
     rows = []
     for row in map(list, sheet.iter_rows(values_only=True)):
@@ -87,12 +79,13 @@ def _rows(sheet: Any) -> list[list[Any]]:
 
 
 def _refuse_uncomputed(path: Path, values: Any) -> None:
-    """A formula that no spreadsheet has computed yet would pass for a gap."""
-    with path.open("rb") as file, closing(_open(file, data_only=False)) as book:
-        (formulas := book[values.title]).reset_dimensions()
+    """Raise if a formula has no saved value, since it would pass for a missing one."""
+    with _open(path, data_only=False) as book:
+        formulas = book[values.title]
+        formulas.reset_dimensions()
         for rows in zip(formulas.iter_rows(), values.iter_rows(), strict=True):
             for formula, saved in zip(*rows, strict=True):
-                # One that gave an empty text has no value either, but the type of a text.
+                # A formula that gave an empty text has no value either, but the type of a text.
                 if formula.data_type == "f" and saved.value is None and saved.data_type == "n":
                     raise UsageError(
                         f"{path}, cell {formula.coordinate} of {values.title} holds a formula "
@@ -100,7 +93,7 @@ def _refuse_uncomputed(path: Path, values: Any) -> None:
                     )
 
 
-def _spelled(cell: Any, decimal: str | None) -> str:
+def _as_text(cell: Any, decimal: str | None) -> str:
     if cell is None:
         return ""
     if isinstance(cell, float):
@@ -108,5 +101,5 @@ def _spelled(cell: Any, decimal: str | None) -> str:
     if isinstance(cell, datetime.datetime | datetime.time):
         return cell.isoformat(timespec="seconds")
     if isinstance(cell, datetime.timedelta):
-        return _spelled(cell.total_seconds(), decimal)
+        return _as_text(cell.total_seconds(), decimal)
     return " ".join(str(cell).splitlines())  # so that a row keeps its number
