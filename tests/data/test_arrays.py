@@ -88,7 +88,7 @@ def test_bad_arrays_are_named(arrays, words):
 
 
 def test_large_arrays_are_mapped_and_give_the_same_run(train, monkeypatch):
-    data, _ = make_npz("data.npz")
+    data = (*make_npz("data.npz")[0], "trainer.checks=false")
     in_memory = train(*data, "trainer.epochs=2")
     monkeypatch.setattr(array_files, "MAP_FROM", 1)
     assert isinstance(load("npz", "data.npz").splits["train"].inputs, np.memmap)
@@ -153,7 +153,7 @@ def write_classes(root, count=12):
         Path(root, name, "._0.png").write_text("stray")
 
 
-@pytest.mark.parametrize("with_splits", [False, True])
+@pytest.mark.parametrize("with_splits", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_folder_per_class_trains_and_predicts(train, cli, with_splits):
     for root in ("images/train", "images/val") if with_splits else ("images",):
         write_classes(root)

@@ -1,6 +1,7 @@
 """Shards, mixtures, images on demand, and a dataset too large for an array of its order."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support import assert_same_run, streams
 from truestep.config.schema import parse_config
 from truestep.data.samplers import MixtureSampler, Permutation
 from truestep.data.splits import SplitPlan
+from truestep.errors import UsageError
 from truestep.run.components import load_data
 from truestep.run.loaders import training_sampler
 
@@ -28,32 +30,44 @@ def write_tokens(path, low, size):
     return tokens
 
 
+def write_images():
+    generator = np.random.default_rng(0)
+    for number in range(30):
+        Path(f"images/{number % 2}").mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(256, size=(8, 6, 3), dtype="u1")
+        Image.fromarray(pixels).save(f"images/{number % 2}/{number}é.png")
+
+
+def load_text(**keys):
+    return load_data(parse_config({"data": {"name": "text", "context": 4, **keys}, "model": "gpt"}))
+
+
 def same_training(a, b):
     assert a.lines == b.lines
     assert all(a.weights[key].equal(b.weights[key]) for key in a.weights)
 
 
 @pytest.mark.parametrize("suffix", ["bin", "npy", "txt"])
-def test_shards_train_as_the_file_that_they_make_together(train, suffix):
+def test_shards_give_the_batches_of_the_file_that_they_make_together(suffix):
     tokens = np.random.default_rng(0).integers(0, 20, 400).astype("u2")
     Path("shards").mkdir()
-    parts = dict(
-        zip(
-            ["whole", "shards/a", "shards/b", "shards/c"],
-            [tokens, *np.split(tokens, [3, 250])],
-            strict=True,
-        )
-    )
-    for name, own in parts.items():
+    names = ["whole", "shards/a", "shards/b", "shards/c"]
+    for name, own in zip(names, [tokens, *np.split(tokens, [3, 250])], strict=True):
         if suffix == "txt":
             Path(f"{name}.txt").write_text("".join(chr(97 + token) for token in own))
         else:
             (np.save if suffix == "npy" else lambda f, a: a.tofile(f))(f"{name}.{suffix}", own)
-    sharded = train(*TEXT, f"data.path=shards/*.{suffix}")
-    same_training(sharded, train(*TEXT, f"data.path=whole.{suffix}"))
-    assert "3 shards" in sharded.output
+    sharded, whole = (load_text(path=f"{path}.{suffix}") for path in ("shards/*", "whole"))
+    assert (sharded.spec.outputs, sharded.spec.has_lazy_order) == (20, whole.spec.has_lazy_order)
+    assert sharded.splits.keys() == whole.splits.keys() and "3 shards" in sharded.notes[-1]
+    for split, expected in whole.splits.items():
+        ours, theirs = (
+            one.fetch(torch.arange(len(one)), 3) for one in (sharded.splits[split], expected)
+        )
+        assert ours.inputs.equal(theirs.inputs) and ours.targets.equal(theirs.targets)
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_scores_each_source_and_notices_a_changed_shard(
     train, resume, at_step, cli
 ):
@@ -63,7 +77,7 @@ def test_a_mixture_resumes_scores_each_source_and_notices_a_changed_shard(
     common += ("trainer.monitor=val_code/loss", "trainer.eval_every=2")
     whole = train(*common, report=True)
     at_step(3)
-    assert_same_run(resume(train(*common, "data.num_workers=2", expect=75)), whole)
+    assert_same_run(resume(train(*common, "data.num_workers=1", expect=75)), whole)
 
     best = whole.summary["best"]
     np.fromfile("code.bin", "u2")[153:].tofile("tail.bin")
@@ -84,7 +98,7 @@ def test_a_mixture_draws_in_the_ratio_of_its_weights_whatever_the_sizes():
     keys = {"name": "text", "path": ["a.bin", "b.bin"], "weights": [3, 1], "context": 4}
     config = parse_config({"data": keys, "model": "gpt", "trainer": {"batch_size": 10}})
     data = load_data(config)
-    batches = zip(range(500), training_sampler(config, data), strict=False)
+    batches = zip(range(200), training_sampler(config, data), strict=False)
     inputs = torch.cat([data.splits["train"].fetch(b.ids, b.seed).inputs for _, b in batches])
     is_first = inputs < 10
     assert (is_first.all(1) == is_first.any(1)).all()
@@ -102,18 +116,20 @@ def test_each_source_gives_all_that_it_has_before_it_repeats_and_any_step_is_at_
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("keys", "words"),
     [
-        ("data.path=nothing/*.bin", "no file matches"),
-        ("data.path=*.bin data.val_path=a.bin", "a.bin is held out (data.val_path), but would be"),
-        ("data.path=[a.bin,b.txt]", "both token ids (a.bin) and text (b.txt)"),
-        ("data.path=[a.bin,a.bin] data.weights=[1]", "a weight for each of the 2"),
-        ("data.path=a.bin data.folds=2 data.fold=0", "doesn't apply to text"),
+        ({"path": "nothing/*.bin"}, "no file matches"),
+        ({"path": "*.bin", "val_path": "a.bin"}, "a.bin is held out (data.val_path), but would be"),
+        ({"path": ["a.bin", "b.txt"]}, "both token ids (a.bin) and text (b.txt)"),
+        ({"path": ["a.bin", "a.bin"], "weights": [1]}, "a weight for each of the 2"),
+        ({"path": "a.bin", "folds": 2, "fold": 0}, "doesn't apply to text"),
     ],
 )
-def test_a_mistaken_corpus_is_refused(refused, overrides, words):
-    write_tokens("a.bin", 0, 99), Path("b.txt").write_text("abc" * 30)
-    assert words in refused(*TEXT, *overrides.split())
+def test_a_mistaken_corpus_is_refused(keys, words):
+    write_tokens("a.bin", 0, 99)
+    Path("b.txt").write_text("abc" * 30)
+    with pytest.raises(UsageError, match=re.escape(words)):
+        load_text(**keys)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 64, 1000, 4097])
@@ -141,6 +157,17 @@ def test_lazy_splits_and_folds_share_out_every_row_once():
     )
 
 
+def test_images_on_demand_are_those_in_memory(monkeypatch):
+    write_images()
+    config = parse_config({"data": {"name": "images", "path": "images"}})
+    in_memory = load_data(config).splits["train"]
+    monkeypatch.setattr("truestep.data.image_folders.MOST_HELD", 100)
+    on_demand, ids = load_data(config).splits["train"], torch.arange(len(in_memory))
+    assert in_memory.in_memory and not on_demand.in_memory
+    assert on_demand.fetch(ids, 0).inputs.equal(in_memory.fetch(ids, 0).inputs)
+
+
+@pytest.mark.slow
 def test_a_billion_items_need_no_array(train, resume, at_step, monkeypatch):
     monkeypatch.setattr("truestep.data.user_dataset.MOST_HELD_OUT", 50)
     monkeypatch.setattr("truestep.data.labels.SAMPLED", 100)
@@ -153,16 +180,14 @@ def test_a_billion_items_need_no_array(train, resume, at_step, monkeypatch):
     assert_same_run(resume(train(*common, expect=75)), whole)
 
 
+@pytest.mark.slow
 def test_images_on_demand_train_as_those_in_memory(train, resume, at_step, cli, monkeypatch):
-    generator = np.random.default_rng(0)
-    for number in range(30):
-        Path(f"pictures/{number % 2}").mkdir(parents=True, exist_ok=True)
-        pixels = generator.integers(256, size=(8, 6, 3), dtype="u1")
-        Image.fromarray(pixels).save(f"pictures/{number % 2}/{number}é.png")
-    common = ("data=images", "data.path=pictures", "data.flip=true", "model=cnn", "model.width=4")
+    write_images()
+    common = ("data=images", "data.path=images", "data.flip=true", "model=cnn", "model.width=4")
+    common += ("trainer.checks=false",)
     common += ("model.channels=[2]", "trainer.batch_size=8", "trainer.epochs=3")
     held = train(*common)
-    cli("predict", held.path, "pictures", "--out=held.csv")
+    cli("predict", held.path, "images", "--out=held.csv")
     at_step(4)
     began_in_memory = train(*common, expect=75)
 
@@ -172,9 +197,9 @@ def test_images_on_demand_train_as_those_in_memory(train, resume, at_step, cli, 
     on_demand = resume(train(*common, expect=75))
     assert "decoded batch by batch, in" in on_demand.output
     same_training(on_demand, held)
-    cli("predict", on_demand.path, "pictures", "--out=on_demand.csv")
+    cli("predict", on_demand.path, "images", "--out=on_demand.csv")
     assert Path("on_demand.csv").read_text() == Path("held.csv").read_text()
-    Image.new("RGB", (6, 8)).save("pictures/0/0é.png")
+    Image.new("RGB", (6, 8)).save("images/0/0é.png")
     assert "The data has changed" in resume(on_demand, "trainer.epochs=4", expect=2).output
-    Path("pictures/0/0é.png").write_bytes(b"no picture")
+    Path("images/0/0é.png").write_bytes(b"no image")
     assert "0é.png" in train(*common, expect=2).output

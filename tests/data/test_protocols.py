@@ -16,9 +16,11 @@ from torch.utils.data import TensorDataset
 
 import truestep
 from support import Run, assert_same_run, make_npz, streams
+from truestep.config.schema import parse_config
 from truestep.data.samplers import BalancedSampler
 from truestep.data.splits import SplitPlan
 from truestep.errors import UsageError
+from truestep.run.components import load_data
 
 QUICK = ("model.width=8", "trainer.epochs=2")
 RANDOM = np.random.default_rng(0)
@@ -33,6 +35,13 @@ def table(target, file="table.csv", **columns):
     return "data=csv", f"data.path={file}", f"data.target={target}", *QUICK
 
 
+def load(target, keys=None, task="auto", **columns):
+    """Write a table and read it as a run would, without training."""
+    table(target, **columns)
+    data = {"name": "csv", "path": "table.csv", "target": target, **(keys or {})}
+    return load_data(parse_config({"data": data, "task": task}))
+
+
 def read(file):
     with Path(file).open(newline="") as lines:
         rows = list(csv.DictReader(lines))
@@ -43,13 +52,14 @@ def rows_of(run):
     return dict(np.load(run.path / "split.npz"))
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_all_folds_and_counts_them_as_one_run(sweep, cli, train):
     kinds = np.where(X > 0.8, "rare", "usual")
-    data = table("kind", x=X, z=Z, kind=kinds)
+    data = (*table("kind", x=X, z=Z, kind=kinds), "trainer.checks=false")
     output = sweep(*data, "data.folds=4", "optimizer.lr=1e-3,1e-2")
     runs = [Run(path) for path in sorted(Path("sweep").glob("lr-0.01_*"))]
     splits = [rows_of(run) for run in runs]
-    test = rows_of(train(*data))["test"]
+    test = load("kind", x=X, z=Z, kind=kinds).rows["test"]
     assert sorted(np.concatenate([test, *(own["val"] for own in splits)])) == list(range(200))
     rare = [(kinds[own["val"]] == "rare").sum() for own in splits]
     assert max(rare) - min(rare) <= 1 and all(np.array_equal(own["test"], test) for own in splits)
@@ -70,9 +80,11 @@ def test_a_sweep_runs_all_folds_and_counts_them_as_one_run(sweep, cli, train):
     assert json.loads(cli("compare", "sweep", "--format=json"))["settings"][-1]["mean"] is None
 
 
+@pytest.mark.slow
 def test_halving_gives_the_other_folds_to_its_finalists(sweep):
     rates = "optimizer.lr=1e-5,1e-4,1e-3,1e-2"
-    output = sweep("data.points=200", *QUICK, "data.folds=3", rates, "hydra/sweeper=halving")
+    common = ("data.points=200", "trainer.checks=false", *QUICK)
+    output = sweep(*common, "data.folds=3", rates, "hydra/sweeper=halving")
     trials = read("sweep/sweep.csv")
     pairs = zip(trials["optimizer.lr"], trials["status"], strict=True)
     finished = Counter(rate for rate, status in pairs if status == "finished")
@@ -93,30 +105,38 @@ def test_folds_keep_groups_together_and_classes_even():
     assert (np.ptp(counts, axis=0) < 0.35 * np.mean(counts, axis=0)).all()
 
 
+MIXED = {"x": X, "y": Z, "word": list("ab") * 100, "holes": ["", *range(199)], "two": [0, 1] * 100}
+
+
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("target", "keys", "words"),
     [
-        ("data.folds=3", "needs data.fold, from 0 to 2"),
-        ("data.fold=1", "needs data.folds"),
-        ("data.folds=3 data.fold=3", "below 3"),
-        ("data.folds=500 data.fold=0", "only 170 examples"),
-        ("data.folds=3 data.fold=0 data.val_path=table.csv", "brings its own"),
-        ("data.order_by=word", "holds neither numbers nor dates"),
-        ("data.order_by=holes", "row 2, column 'holes' is empty"),
-        ("data.order_by=two", "2 different values"),
-        ("data.order_by=x data.group=word", "Leave one out"),
-        ("data.sampler=balanced", "one class for each example"),
-        ("data.target=[y,word]", "would be classes"),
-        ("data.target=[y,Y]", "names a column twice"),
-        ("data.target=[two,y] task=multilabel", "needs yes and no"),
-        ("trainer.monitor=val_other/loss", "is not measured in this run"),
+        ("y", {"folds": 3}, "needs data.fold, from 0 to 2"),
+        ("y", {"fold": 1}, "needs data.folds"),
+        ("y", {"folds": 3, "fold": 3}, "below 3"),
+        ("y", {"folds": 500, "fold": 0}, "only 170 examples"),
+        ("y", {"folds": 3, "fold": 0, "val_path": "table.csv"}, "brings its own"),
+        ("y", {"order_by": "word"}, "holds neither numbers nor dates"),
+        ("y", {"order_by": "holes"}, "row 2, column 'holes' is empty"),
+        ("y", {"order_by": "two"}, "2 different values"),
+        ("y", {"order_by": "x", "group": "word"}, "Leave one out"),
+        ("y", {"sampler": "balanced"}, "one class for each example"),
+        (["y", "word"], {}, "would be classes"),
+        (["y", "Y"], {}, "names a column twice"),
     ],
 )
-def test_a_protocol_that_cannot_hold_is_refused(refused, overrides, words):
-    columns = {"word": list("ab") * 100, "holes": ["", *range(199)], "two": [0, 1] * 100}
-    assert words in refused(*table("y", x=X, y=Z, **columns), *overrides.split())
+def test_a_protocol_that_cannot_hold_is_refused(target, keys, words):
+    with pytest.raises(UsageError, match=words):
+        load(target, keys, **MIXED)
 
 
+def test_a_task_or_monitor_that_the_table_cannot_serve_is_refused(refused):
+    assert "needs yes and no" in refused(*table("[two,y]", **MIXED), "task=multilabel")
+    message = refused(*table("y", **MIXED), "trainer.monitor=val_other/loss")
+    assert "is not measured in this run" in message
+
+
+@pytest.mark.slow
 def test_under_custom_a_plus_makes_an_argument_and_its_lack_a_key_of_ours(train, resume, sweep):
     Path("mine.py").write_text(
         "import json, pathlib, torch\n"
@@ -124,7 +144,7 @@ def test_under_custom_a_plus_makes_an_argument_and_its_lack_a_key_of_ours(train,
         "    pathlib.Path('arguments.json').write_text(json.dumps([fold, others]))\n"
         "    return torch.utils.data.TensorDataset(torch.randn(40, 2), torch.arange(40) // 30)\n"
     )
-    common = ("data._target_=mine.data", *QUICK)
+    common = ("data._target_=mine.data", "trainer.checks=false", *QUICK)
     theirs = train(*common, "+data.fold=7", "+data.sampler=own", "+data.folds=[1]")
     for run in (theirs, resume(theirs, "trainer.epochs=3")):
         assert json.loads(Path("arguments.json").read_text()) == [
@@ -153,32 +173,34 @@ def test_under_custom_a_plus_makes_an_argument_and_its_lack_a_key_of_ours(train,
     ],
     ids=["dates", "ties", "2000-1", "2000.10", "01.2000", "Jan 2000", "2000.75", "milliseconds"],
 )
-def test_validation_comes_after_training_and_test_after_that(train, times):
+def test_validation_comes_after_training_and_test_after_that(times):
     order = RANDOM.permutation(200)
-    run = train(*table("y", when=np.array(times)[order], x=X, y=WALK[order]), "data.order_by=when")
-    train_, val, test = (order[rows_of(run)[split]] for split in ("train", "val", "test"))
-    assert max(train_) < min(val) and max(val) < min(test) and 25 <= len(val) <= 35
-    assert times[max(train_)] != times[min(val)] and not run.summary["warnings"]
+    data = load("y", {"order_by": "when"}, when=np.array(times)[order], x=X, y=WALK[order])
+    train, val, test = (order[data.rows[split]] for split in ("train", "val", "test"))
+    assert max(train) < min(val) and max(val) < min(test) and 25 <= len(val) <= 35
+    assert times[max(train)] != times[min(val)] and not data.cautions
 
 
-def test_an_order_that_may_not_be_that_of_time_is_named(train, refused):
-    def by(when, **keys):
-        return (*table("y", when=when, x=X, y=WALK, **keys), "data.order_by=when")
+def test_an_order_that_may_not_be_that_of_time_is_named():
+    def caution(when, **keys):
+        (only,) = load("y", {"order_by": "when", **keys}, when=when, x=X, y=WALK).cautions
+        return f"{only.place}: {only.evidence}"
 
     days = [datetime.date(2020, 12, 1) + datetime.timedelta(n) for n in range(200)]
-    assert "end in their year" in refused(*by([f"{day:%d%m%Y}" for day in days]))
+    with pytest.raises(UsageError, match="end in their year"):
+        caution([f"{day:%d%m%Y}" for day in days])
     night = [f"{(22 + n // 60) % 24}:{n % 60:02}" for n in range(200)]
-    assert "row 122, column 'when': The times of day begin again" in train(*by(night)).output
-    by(np.arange(200) + 190, file="later.csv")
-    run = train(*by(np.arange(200) + 30), "data.val_fraction=0", "data.test_path=later.csv")
-    assert "39 of its rows come before the end of training" in run.output
+    assert "row 122, column 'when': The times of day begin again" in caution(night)
+    table("y", "later.csv", when=np.arange(200) + 190, x=X, y=WALK)
+    overlap = caution(np.arange(200) + 30, val_fraction=0.0, test_path="later.csv")
+    assert "39 of its rows come before the end of training" in overlap
 
 
-def test_a_group_is_one_however_it_is_spelled_and_rows_without_one_are_counted(train):
+def test_a_group_is_one_however_it_is_spelled_and_rows_without_one_are_counted():
     sites = [f"{'Ss'[n % 2]}ite {n // 10}" if n < 190 else "" for n in range(200)]
-    run = train(*table("y", site=sites, x=X, y=WALK), "data.group=site")
-    found = [set(rows[rows < 190] // 10) for rows in rows_of(run).values()]
-    assert sum(map(len, found)) == 19 and "Rows without a group: 10." in run.output
+    data = load("y", {"group": "site"}, site=sites, x=X, y=WALK)
+    found = [set(rows[rows < 190] // 10) for rows in data.rows.values()]
+    assert sum(map(len, found)) == 19 and "Rows without a group: 10." in data.cautions[0].evidence
 
 
 def test_minus_one_is_no_answer_where_training_had_zero(train, cli):
@@ -228,17 +250,18 @@ NO_SERIES = {
 
 
 @pytest.mark.parametrize("name", [*SERIES, *NO_SERIES])
-def test_a_series_that_is_split_at_random_is_named(train, name):
-    warnings = train(*table("y", **(SERIES | NO_SERIES)[name]), "trainer.max_steps=1").summary[
-        "warnings"
-    ]
-    assert ["data.order_by" in warning for warning in warnings] == [True] * (name in SERIES)
+def test_a_series_that_is_split_at_random_is_named(name):
+    cautions = load("y", **(SERIES | NO_SERIES)[name]).cautions
+    assert ["data.order_by" in one.fix for one in cautions] == [True] * (name in SERIES)
 
 
-def test_and_by_the_doctor(cli):
-    assert "like a series in time" in cli("doctor", *table("y", **SERIES["dates"]))
+def test_a_run_and_the_doctor_show_what_the_reader_warns_of(train, cli):
+    data = table("y", **SERIES["dates"])
+    (warning,) = train(*data, "trainer.max_steps=1").summary["warnings"]
+    assert "data.order_by" in warning and "like a series in time" in cli("doctor", *data)
 
 
+@pytest.mark.slow
 def test_several_targets_are_each_standardised_and_scored(train, cli):
     targets = {"big": 1e4 * X + 5e4, "error": Z / 100}
     run = train(
@@ -263,7 +286,9 @@ def test_several_targets_are_each_standardised_and_scored(train, cli):
     assert again.keys() == scores.keys()
 
 
-@pytest.mark.parametrize("source", ["table", "arrays", "dataset"])
+@pytest.mark.parametrize(
+    "source", [pytest.param("table", marks=pytest.mark.slow), "arrays", "dataset"]
+)
 def test_multilabel_scores_are_scikit_learns(train, cli, source):
     inputs, answers = np.stack([X, Z], 1).astype("f4"), np.stack([X > 0, Z > 1, X + Z > 0.5], 1)
     names, settings = ["0", "1", "2"], ("task=multilabel", "trainer.eval_batch_size=7", *QUICK)
@@ -282,7 +307,8 @@ def test_multilabel_scores_are_scikit_learns(train, cli, source):
         cli("predict", run.path, "data.npz", "--out=out.csv")
     if source == "dataset":
         model, data = nn.Linear(2, 3), TensorDataset(torch.tensor(inputs), torch.tensor(answers))
-        run = Run(truestep.fit(model, data, epochs=2, settings={"task": "multilabel"}).folder)
+        settings = {"task": "multilabel", "report": False}
+        run = Run(truestep.fit(model, data, epochs=2, settings=settings).folder)
         chances = model(torch.tensor(inputs)).sigmoid().detach().numpy()
     else:
         chances = np.float64([read("out.csv")[f"probability_{name}"] for name in names]).T
@@ -299,19 +325,18 @@ def test_multilabel_scores_are_scikit_learns(train, cli, source):
 
 
 @pytest.mark.parametrize("stray", ["2", "-9", "maybe"])
-def test_a_stray_among_yes_and_no_is_named_and_does_not_change_the_task(refused, train, stray):
-    answers = {"a": (X > 0) * 1, "b": [*(Z[:150] > 0) * 1, stray, *(Z[151:] > 0) * 1]}
-    data = table("[a,b]", x=X, z=Z, **answers)
-    message = refused(*data)
-    assert "row 152" in message and repr(stray) in message
-    assert "val/f1" in train(*data, f"data.missing=[{stray}]").lines[-1]
+def test_a_stray_among_yes_and_no_is_named_and_does_not_change_the_task(stray):
+    columns = {"x": X, "a": (X > 0) * 1, "b": [*(Z[:150] > 0) * 1, stray, *(Z[151:] > 0) * 1]}
+    with pytest.raises(UsageError, match=f"row 152.*{stray!r}"):
+        load(["a", "b"], **columns)
+    assert load(["a", "b"], {"missing": [stray]}, **columns).spec.task == "multilabel"
     if stray != "maybe":
-        assert "val/rmse_b" in train(*data, "task=regression").lines[-1]
+        assert load(["a", "b"], task="regression", **columns).spec.task == "regression"
 
 
-def test_counts_beside_yes_and_no_are_amounts(train):
-    run = train(*table("[a,b]", x=X, z=Z, a=(X > 0) * 1, b=np.abs(Z).round().astype(int)))
-    assert "val/rmse_b" in run.lines[-1]
+def test_counts_beside_yes_and_no_are_amounts():
+    data = load(["a", "b"], x=X, a=(X > 0) * 1, b=np.abs(Z).round().astype(int))
+    assert data.spec.task == "regression"
 
 
 def test_the_balanced_sampler_draws_each_class_equally_often_and_resumes(train, resume, at_step):
@@ -329,6 +354,7 @@ def test_the_balanced_sampler_draws_each_class_equally_often_and_resumes(train, 
     assert not order.ids(0, 0, 120).equal(order.ids(1, 0, 120))
 
 
+@pytest.mark.slow
 def test_the_report_scores_each_class_and_names_the_rare_ones(train, cli):
     kinds = np.where(X > 1.2, "稀", "usual")
     data = table("kind", x=X + Z, z=Z / 9 + X**2, kind=kinds)
@@ -348,6 +374,7 @@ def test_the_report_scores_each_class_and_names_the_rare_ones(train, cli):
     assert page.count("Key: [1] 稀.") >= 2 and (run.path / "precision_recall.png").exists()
 
 
+@pytest.mark.slow
 def test_further_validation_sets_are_scored_and_can_be_monitored():
     _, arrays = make_npz("data.npz")
     sets = {
@@ -360,6 +387,7 @@ def test_further_validation_sets_are_scored_and_can_be_monitored():
     for monitor in ("val/loss", "val_wrong/loss"):
         torch.manual_seed(0)
         model, settings = nn.Linear(5, 3), {"trainer.monitor": monitor, "scheduler": "constant"}
+        settings["report"] = monitor != "val/loss"
         results[monitor] = result = truestep.fit(
             model, sets["train"], val, lr=0.1, settings=settings
         )

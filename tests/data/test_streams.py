@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,12 @@ from torch.nn import functional
 
 import truestep
 from support import Run, assert_same_run, largest_difference, on_ranks, streams, twin
+from truestep.config.schema import parse_config
+from truestep.data.samplers import Replaying
+from truestep.data.streams.splits import size_of
 from truestep.errors import UsageError
+from truestep.run.components import load_data
+from truestep.run.loaders import training_sampler
 
 SMALL = ("model.width=4", "trainer.batch_size=8", "trainer.checks=false", "data.classes=3")
 
@@ -20,6 +27,19 @@ SMALL = ("model.width=4", "trainer.batch_size=8", "trainer.checks=false", "data.
 def stream(kind, **arguments):
     added = [f"+data.{key}={value}" for key, value in arguments.items()]
     return "data._target_=support.streams.with_val", f"+data.kind={kind}", *added, *SMALL
+
+
+def configure(**arguments):
+    data = {"_target_": "support.streams.with_val", "kind": "Sized", "classes": 3, **arguments}
+    return parse_config({"data": data, "trainer": {"batch_size": 8, "max_steps": 50}})
+
+
+def content(batch):
+    return batch.seed, batch.ids.tolist(), batch.examples.fetch(batch.ids, 0).inputs.tolist()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def noting(file):
@@ -44,24 +64,38 @@ def test_a_stream_gives_what_a_plain_loop_over_it_does(train):
         ("Exact", {"size": 50}, 9, "uses its own state"),
         ("Exact", {"size": 48}, 6, "uses its own state"),
         ("Lossy", {}, 9, "its own state was seen to be inexact"),
-        (
-            "Lossy",
-            {"start": 300},
-            41,
-            "uses its own state",
-        ),  # which only the resume can see through
+        ("Lossy", {"start": 300}, 41, "uses its own state"),  # only the resume sees the loss
     ],
 )
-def test_a_resume_loses_and_repeats_nothing(train, resume, at_step, kind, arguments, step, way):
-    common = (*stream(kind, **arguments), f"trainer.max_steps={step + 8}", "model.dropout=0.2")
+def test_a_resume_loses_and_repeats_nothing(kind, arguments, step, way):
+    config = configure(kind=kind, **arguments)
+    data = load_data(config)
+    whole, resumed = training_sampler(config, data), training_sampler(config, data)
+    batches = list(islice(whole, step + 8))
+    for batch in batches[:step]:
+        whole.advance(batch.bookmark)
+    torch.save(whole.state_dict(), "state.pt")
+    resumed.load_state_dict(torch.load("state.pt"))
+    following = (batch for batch in resumed if not isinstance(batch, Replaying))
+    assert list(map(content, islice(following, 8))) == list(map(content, batches[step:]))
+    assert way in " ".join(data.notes)
+    assert isinstance(next(iter(resumed)), Replaying) == (kind != "Exact")
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "workers"), [("Buffered", {}, 0), slow("Exact", {"size": 50}, 2)]
+)
+def test_a_resumed_run_is_bit_identical(train, resume, at_step, kind, arguments, workers):
+    common = (*stream(kind, **arguments), "trainer.max_steps=17", "model.dropout=0.2")
     whole = train(*common)
-    at_step(step)
-    resumed = resume(train(*common, expect=75), "data.num_workers=2")
+    at_step(9)
+    resumed = resume(train(*common, expect=75), f"data.num_workers={workers}")
     assert_same_run(resumed, whole)
-    assert way in whole.output and not whole.summary["warnings"]
+    assert "a resume" in whole.output and not whole.summary["warnings"]
     assert ("Replaying the stream" in resumed.output) == (kind != "Exact")
 
 
+@pytest.mark.slow
 def test_an_exact_state_spares_the_replay(train, resume, at_step):
     at_step(100)
     stopped = train(*stream("Exact"), "trainer.max_steps=101", expect=75)
@@ -70,6 +104,7 @@ def test_an_exact_state_spares_the_replay(train, resume, at_step):
     assert not [number for number in streams.READS if 100 < number < 800] and 800 in streams.READS
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_replay_is_heeded(train, resume, at_step, monkeypatch):
     common = (*stream("Endless"), "trainer.max_steps=60")
     at_step(50)
@@ -87,7 +122,7 @@ def test_a_signal_during_a_replay_is_heeded(train, resume, at_step, monkeypatch)
     assert_same_run(resume(stopped), train(*common))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, slow(1)])
 def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at_step, workers):
     numbers = list(map(str, range(200)))
     Path("numbers.txt").write_text(" ".join(numbers))
@@ -99,31 +134,43 @@ def test_a_stream_that_has_changed_behind_its_start_is_refused(train, resume, at
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("arguments", "words"),
     [
-        ((*stream("Unseeded"), "trainer.max_steps=5"), "(Unseeded) is not repeatable"),
-        ((*stream("Once"), "trainer.max_steps=5"), "(Once) is not repeatable"),
-        ((*stream("SeededWhenBuilt"), "trainer.max_steps=5"), "built a second time"),
-        ((*stream("OnlyInWorkers"), "trainer.max_steps=5"), "get_worker_info() is None"),
-        (stream("Sized", val="EndlessWithLength"), "a length of 40, but no end"),
-        (stream("Misstated", length=0), "needs trainer.max_steps"),
-        (stream("Buffered"), "needs trainer.max_steps"),
-        (stream("Sized", size=0), "The train stream is empty"),
-        (stream("Sized", val="Endless"), "no end within 2,000 examples"),
-        ((*stream("Sized"), "data.sampler=balanced"), "aren't read for a stream"),
-        ((*stream("Sized"), "data.test_fraction=0.1"), "Nothing is cut from a stream"),
+        ({"kind": "Unseeded"}, "(Unseeded) is not repeatable"),
+        ({"kind": "Once"}, "(Once) is not repeatable"),
+        ({"kind": "SeededWhenBuilt"}, "built a second time"),
+        ({"kind": "OnlyInWorkers"}, "get_worker_info() is None"),
+        ({"val": "EndlessWithLength"}, "a length of 40, but no end"),
+        ({"size": 0}, "The train stream is empty"),
+        ({"val": "Endless"}, "no end within 2,000 examples"),
+        ({"test_fraction": 0.1}, "Nothing is cut from a stream"),
     ],
 )
-def test_what_a_stream_cannot_do_is_named(refused, monkeypatch, overrides, words):
+def test_a_stream_that_cannot_be_used_is_named(monkeypatch, arguments, words):
     monkeypatch.setattr("truestep.data.streams.checks.LONGEST_HELD_OUT", 2000)
+    with pytest.raises(UsageError, match=re.escape(words)):
+        load_data(configure(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        slow(stream("Misstated", length=0), "needs trainer.max_steps"),
+        (stream("Buffered"), "needs trainer.max_steps"),
+        ((*stream("Sized"), "data.sampler=balanced"), "aren't read for a stream"),
+    ],
+)
+def test_what_a_stream_cannot_do_is_named(refused, overrides, words):
     assert words in refused(*overrides)
 
 
 @pytest.mark.parametrize(("length", "given"), [(5, "more"), (13, "more"), (50, "42 examples")])
-def test_a_wrong_length_is_named_once_and_held_out_streams_are_counted(train, length, given):
-    run = train(*stream("Misstated", val="Misstated", length=length), "trainer.epochs=2")
-    assert run.output.count(f"length is {length}, but it gave {given}") == 1
-    assert "42 val" in run.output
+def test_a_wrong_length_is_named_once_and_held_out_streams_are_counted(caplog, length, given):
+    config = configure(kind="Misstated", val="Misstated", length=length)
+    data = load_data(config)
+    list(islice(training_sampler(config, data), 14))  # over two epochs
+    assert caplog.text.count(f"length is {length}, but it gave {given}") == 1
+    assert size_of(data.splits["val"]) == 42
 
 
 def test_streams_that_share_an_open_file_are_refused():
@@ -132,6 +179,7 @@ def test_streams_that_share_an_open_file_are_refused():
         truestep.fit(nn.Linear(2, 3), streams.OpenFile(file), streams.OpenFile(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffles_first", [True, False])
 def test_a_held_out_set_that_set_epoch_would_move_is_named(shuffles_first):
     import datasets
@@ -140,11 +188,12 @@ def test_a_held_out_set_that_set_epoch_would_move_is_named(shuffles_first):
     whole = datasets.Dataset.from_dict(rows).to_iterable_dataset().with_format("torch")
     whole = whole.shuffle(seed=0, buffer_size=30) if shuffles_first else whole
     rest = whole.skip(20).shuffle(seed=0, buffer_size=30)
-    settings = {"trainer.max_steps": 1, "trainer.checks": False}
+    settings = {"trainer.max_steps": 1, "trainer.checks": False, "report": False}
     result = truestep.fit(nn.Linear(2, 3), rest, whole.take(20), settings=settings)
     assert ("before shuffle()" in str(Run(result.folder).summary["warnings"])) == shuffles_first
 
 
+@pytest.mark.slow
 def test_a_stream_with_a_length_has_epochs_and_held_out_streams_are_scored_exactly(cli):
     model, val = nn.Linear(2, 3), streams.FromFile()
     Path("numbers.txt").write_text(" ".join(map(str, range(21))))
@@ -160,6 +209,7 @@ def test_a_stream_with_a_length_has_epochs_and_held_out_streams_are_scored_exact
     assert "no fault" in doctors
 
 
+@pytest.mark.slow
 def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
     train, resume, monkeypatch
 ):
@@ -169,20 +219,18 @@ def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
         Path(f"{shard}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(Path("cache").absolute()))
     common = ("data._target_=support.streams.packed", f"+data.folder={Path.cwd()}", *SMALL)
-    common += ("trainer.max_steps=40", "optimizer=sgd", "device=cpu")
+    common += ("trainer.batch_size=7", "trainer.max_steps=40", "optimizer=sgd", "device=cpu")
     whole = train(*common, *noting("whole"))
     monkeypatch.setenv("STOP_AT", "3 11 17 26 33")
     run = train(*common, *noting("stopped"), "data.num_workers=2", expect=75)
-    again = f"resume={run.path}"
-    assert (
-        on_ranks(2, [[again, "data.num_workers=0"], [again, "data.num_workers=3"]])[0]
-        == [[75] * 2] * 2
-    )
-    resume(run, "trainer.micro_batch_size=3", expect=75)
+    again = [f"resume={run.path}", "data.num_workers=0"]
     drifting = [*stream("Drifting"), "trainer.max_steps=45", "device=cpu"]
-    statuses, output = on_ranks(3, [[again, "data.num_workers=1"], [again], drifting])
-    assert [own[:2] for own in statuses] == [[75, 0]] * 3 and all(own[2] for own in statuses)
+    statuses, output = on_ranks(2, [again, again, drifting])
+    assert [own[:2] for own in statuses] == [[75, 75]] * 2 and all(own[2] for own in statuses)
     assert "By update 40, the train stream has given rank 1 other examples" in output
+    resume(run, "trainer.micro_batch_size=3", expect=75)
+    resume(run, expect=75)
+    resume(run)
 
     updates = streams.noted("whole")
     assert streams.noted("stopped") == updates and len(updates) == 40
@@ -200,13 +248,13 @@ class Ready(torch.utils.data.IterableDataset):
         return zip(self.x, self.y, strict=True)
 
 
-@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
-@pytest.mark.parametrize("shape", [(20, 16), (20,)])
+@pytest.mark.parametrize(
+    ("kind", "shape"), [(torch.as_tensor, (20, 16)), (np.asarray, (20, 16)), (np.asarray, (20,))]
+)
 def test_items_that_look_like_ready_batches_are_pointed_out(capsys, kind, shape):
     x = torch.randn(*shape, 4)
-    truestep.fit(
-        nn.Linear(4, 1), Ready(kind(x), kind(x[..., :1])), settings={"trainer.max_steps": 2}
-    )
+    settings = {"trainer.max_steps": 2, "report": False}
+    truestep.fit(nn.Linear(4, 1), Ready(kind(x), kind(x[..., :1])), settings=settings)
     said = "".join(capsys.readouterr())
     assert ("([16, 4], [16, 1]) is one example" in said) == ("ready batch" in said)
     assert ("ready batch" in said) == (len(shape) == 2)

@@ -168,7 +168,7 @@ def pack(rows):
 
 
 class Noting(truestep.Task):
-    """Appends each training pass's examples to a file, and stops at the steps in STOP_AT."""
+    """Appends each micro-batch's examples to a file, and stops at the steps in STOP_AT."""
 
     def __init__(self, file):
         self.file = file
