@@ -73,7 +73,7 @@ def test_a_resume_loses_and_repeats_nothing(kind, arguments, step, way):
     whole, resumed = training_sampler(config, data), training_sampler(config, data)
     batches = list(islice(whole, step + 8))
     for batch in batches[:step]:
-        whole.advance(batch.bookmark)
+        whole.advance(batch.stream_state)
     torch.save(whole.state_dict(), "state.pt")
     resumed.load_state_dict(torch.load("state.pt"))
     following = (batch for batch in resumed if not isinstance(batch, Replaying))

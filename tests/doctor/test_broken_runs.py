@@ -36,7 +36,7 @@ def planted(monkeypatch, middle):
     )
 
 
-@pytest.mark.parametrize("micro", ["null", 3])
+@pytest.mark.parametrize("micro", [pytest.param("null", marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize(
     ("middle", "words"),
     [
@@ -94,6 +94,7 @@ class Net(torch.nn.Linear):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+@pytest.mark.slow
 def test_a_real_allocation_failure(train, tmp_path):
     Path("greedy.py").write_text(GREEDY)
     common = ("optimizer=sgd", "trainer.max_steps=12", "report=false", "device=cpu")
@@ -117,7 +118,7 @@ def test_a_real_allocation_failure(train, tmp_path):
     assert "adamw8bit" not in fixed.output, "no remedy for SGD"
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_the_found_rate_trains_the_spiral(cli, train, optimizer):
     output = cli("lr-find", f"optimizer={optimizer}", "device=cpu", "hydra.run.dir=found")
     suggestion = output.split()[-1]
@@ -132,6 +133,7 @@ def test_the_found_rate_trains_the_spiral(cli, train, optimizer):
     assert found["val/accuracy"] >= default["val/accuracy"] - 0.01
 
 
+@pytest.mark.slow
 def test_no_rate_is_suggested_for_a_model_that_cannot_learn(cli):
     output = cli(
         "lr-find", "model._target_=support.patients.model", "+model.change=blind", expect=1

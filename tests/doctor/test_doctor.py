@@ -106,9 +106,15 @@ def test_a_planted_fault_is_named_with_its_place(doctor, overrides, finding):
         "model.depth=0",
         "model.freeze=hidden",
         "model=binary_mlp",
-        "model=cnn data=npz data.path=images.npz data.flip=true data.crop_padding=1",
-        f"model=gpt {TEXT} model.depth=2 optimizer=muon",
-        f"{TEXT} model._target_=support.patients.Language +model.causal=true",
+        pytest.param(
+            "model=cnn data=npz data.path=images.npz data.flip=true data.crop_padding=1",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(f"model=gpt {TEXT} model.depth=2 optimizer=muon", marks=pytest.mark.slow),
+        pytest.param(
+            f"{TEXT} model._target_=support.patients.Language +model.causal=true",
+            marks=pytest.mark.slow,
+        ),
         model("zero_head"),
         f"{model('zero_head')} model.freeze=body",
         model("log_softmax"),

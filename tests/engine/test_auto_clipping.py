@@ -60,6 +60,7 @@ def test_a_run_can_change_to_it_and_back(train, resume):
     assert not run.summary["warnings"]
 
 
+@pytest.mark.slow
 def test_it_is_swept_beside_numbers(sweep):
     grid = ("trainer.clip_norm=0.1,1,auto,null", "optimizer.lr=0.01,1e20", "report=true")
     assert "with clipping at auto" in sweep(*TINY, *grid)

@@ -181,6 +181,7 @@ def test_a_seed_repeats_and_another_differs(train):
     assert (first.path / "split.npz").read_bytes() == (other.path / "split.npz").read_bytes()
 
 
+@pytest.mark.slow
 def test_watching_changes_no_bit(train):
     common = (*TINY[:1], *TINY[2:], *own("model", "Shaky", dropout=0.3))
     quiet = train(*common, "trainer.checks=false", "trainer.eval_every=1000")

@@ -114,7 +114,12 @@ FORMATS = ["pt2", "torchscript", "onnx"]
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(
-    "model", ["model=mlp model.norm=batch model.dropout=0.5", "model=binary_mlp", "model=cnn"]
+    "model",
+    [
+        "model=mlp model.norm=batch model.dropout=0.5",
+        pytest.param("model=binary_mlp", marks=pytest.mark.slow),
+        pytest.param("model=cnn", marks=pytest.mark.slow),
+    ],
 )
 def test_an_exported_model_gives_predicts_outputs(train, cli, kind, model):
     x = np.random.default_rng(0).normal(size=(40, 1, 6, 6)).astype("f4")
@@ -136,6 +141,7 @@ def test_an_exported_model_gives_predicts_outputs(train, cli, kind, model):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.slow
 def test_an_exported_transformer_takes_any_batch_and_length(train, cli, kind):
     Path("text.txt").write_text("abcde" * 100)
     sizes = (
@@ -168,6 +174,7 @@ def test_keyword_models_export_and_predict(train, cli):
     np.testing.assert_allclose(np.load("logits.npy"), eager(tokens)["logits"].detach(), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_exported_files_run_without_truestep(train, cli):
     run = train(*TINY, "model=binary_mlp")
     for kind in FORMATS[:2]:

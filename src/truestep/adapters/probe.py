@@ -1,6 +1,5 @@
 """Trying a user's model, task and data without leaving a trace. Inference and checks use this."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -20,11 +19,11 @@ from truestep.errors import listed
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.task import Batch, Task, is_built_in, overrides
 from truestep.utils import randomness
+from truestep.utils.console import log
 from truestep.utils.devices import allow_tf32
 from truestep.utils.modules import float_type, set_training
 from truestep.utils.tensors import is_dense
 
-log = logging.getLogger(__name__)
 PROBE_SIZE, TYPICAL_SIZE = 8, 32  # examples: of a trial batch, and of a sample that shows the data
 FIRST_UPDATES = 1000  # whose phases are looked at before training
 

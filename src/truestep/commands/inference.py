@@ -1,6 +1,5 @@
 """The commands that use a trained model: `evaluate`, `predict` and `export`."""
 
-import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -37,11 +36,9 @@ from truestep.storage.checkpoint_files import find_checkpoint
 from truestep.storage.files import output_file, strict_json
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Batch
-from truestep.utils.console import counted, nearby, number, say, table_text
+from truestep.utils.console import counted, log, nearby, number, say, table_text
 from truestep.utils.environment import expanded
 from truestep.utils.keys import is_validation
-
-log = logging.getLogger(__name__)
 
 ROUNDING = 1e-4  # relative
 

@@ -105,7 +105,7 @@ class Archive:
             return entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
-def send_by_name() -> None:
+def pickle_memmaps_by_name() -> None:
     """Make read-only memory maps pickle as their file's name, so that workers don't copy them."""
     ForkingPickler.register(np.memmap, _reduce_memmap)
 

@@ -1,6 +1,5 @@
 """From pairs of arrays to checked, split data. The spiral, npz, idx and images all end here."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,8 +11,7 @@ from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan, stratification_target
 from truestep.errors import UsageError, listed
-
-log = logging.getLogger(__name__)
+from truestep.utils.console import log
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 SCAN_BLOCK = 2**24  # values looked at together, so that a mapped file is never whole in memory
@@ -58,7 +56,7 @@ def assemble(
     if augmentation:
         augmentation.check(source.x.shape[1:])
 
-    inputs = {name: held(pair.x) for name, pair in pairs.items()}
+    inputs = {name: as_stored_inputs(pair.x) for name, pair in pairs.items()}
     data = Data({}, spec, fingerprint, rows)
     for name in [split for split in SPLITS if split in rows or split in pairs]:
         origin = "train" if name in rows else name
@@ -75,7 +73,7 @@ def assemble(
     return data
 
 
-def held(inputs: np.ndarray | OnDemand) -> torch.Tensor | np.ndarray | OnDemand:
+def as_stored_inputs(inputs: np.ndarray | OnDemand) -> torch.Tensor | np.ndarray | OnDemand:
     """Return inputs as they are kept for training: as a tensor, unless they stay on the disk."""
     return inputs if isinstance(inputs, np.memmap | OnDemand) else as_model_input(inputs)
 
@@ -150,7 +148,7 @@ def name_labels(spec: DataSpec, count: int) -> None:
     spec.task, spec.outputs, spec.labels = "multilabel", count, list(map(str, range(count)))
 
 
-def refuse_unless_answers(targets: np.ndarray, name: str) -> None:
+def check_multilabel_targets(targets: np.ndarray, name: str) -> None:
     """Raise unless all multilabel targets lie in 0 to 1. Values between are soft labels."""
     is_number = targets.dtype.kind in "fiub"
     if not is_number or (targets < 0).any() or (targets > 1).any():
@@ -198,7 +196,7 @@ def encode_targets(pair: Pair, spec: DataSpec, ignore_index: int) -> torch.Tenso
     """Return the targets as class numbers or floats, or raise if one doesn't fit the spec."""
     y = np.asarray(pair.y)
     if spec.task == "multilabel":
-        refuse_unless_answers(y, pair.y_name)
+        check_multilabel_targets(y, pair.y_name)
     if spec.task != "classification" or "soft_axis" in spec.encoding or spec.labels is None:
         if y.dtype.kind not in "fiub":
             raise UsageError(f"Regression needs numbers, but {pair.y_name} holds {y.dtype}.")

@@ -1,6 +1,5 @@
 """`data=images`: a folder of images for each class, held in memory or decoded on demand."""
 
-import logging
 import math
 import os
 from collections import Counter
@@ -19,11 +18,9 @@ from truestep.data.examples import OnDemand, usual_workers
 from truestep.data.pixels import AugmentedConfig
 from truestep.data.spec import Data, DataRequest
 from truestep.errors import UsageError, listed
-from truestep.utils.console import counted
+from truestep.utils.console import counted, log
 from truestep.utils.environment import usable_cores
 from truestep.utils.options import Count
-
-log = logging.getLogger(__name__)
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}

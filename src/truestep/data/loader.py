@@ -1,7 +1,6 @@
 """From the ids of a global batch to this rank's micro-batches, on the device."""
 
 import itertools
-import logging
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -18,6 +17,7 @@ from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.utils import stalls
+from truestep.utils.console import log
 from truestep.utils.devices import has_streams
 from truestep.utils.randomness import CPU
 from truestep.utils.signals import children_shielded
@@ -73,9 +73,6 @@ def _cut(start: int, stop: int, count: int) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(starts)))
 
 
-log = logging.getLogger(__name__)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
         return isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -96,7 +93,7 @@ class LocalBatch:
         None  # for a loss that compares examples, unless one micro-batch holds them all
     )
     size: int = 0  # of the global batch
-    bookmark: dict[str, Any] | None = None
+    stream_state: dict[str, Any] | None = None
 
     def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
         """Tell each batch the step and the phase."""
@@ -138,7 +135,7 @@ class _Slices(Dataset[LocalBatch]):
             for rows, _ in slices
         ]
         kept = whole if keeps_whole else None
-        return LocalBatch(micro_batches, slices, kept, drawn.ids.shape[0], drawn.bookmark)
+        return LocalBatch(micro_batches, slices, kept, drawn.ids.shape[0], drawn.stream_state)
 
     def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
         examples = self.examples if drawn.examples is None else drawn.examples
@@ -264,7 +261,7 @@ class Loader:
         """Move on, once the batch that was taken has become an update."""
         taken = self._taken or self.take()
         self.examples_done += taken.size
-        self.sampler.advance(taken.bookmark)
+        self.sampler.advance(taken.stream_state)
         self._taken = None
 
     def refuse_drift(self, ranks: Ranks) -> None:
@@ -272,8 +269,8 @@ class Loader:
         if not self.sampler.is_sequential:
             return
         state = self.sampler.state_dict()
-        bookmark, step = state["bookmark"], state["position"]
-        places = ranks.gather(bookmark and bookmark["place"] | {"state": None})
+        stream_state, step = state["bookmark"], state["position"]
+        places = ranks.gather(stream_state and stream_state["place"] | {"state": None})
         if apart := [rank for rank, place in enumerate(places) if place != places[0]]:
             raise UsageError(
                 f"By update {step:,}, the train stream has given rank {apart[0]} "

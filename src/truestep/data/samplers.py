@@ -166,7 +166,7 @@ class GlobalBatch(NamedTuple):
     seed: int  # of this epoch, for augmentation
     ids: Tensor
     examples: Examples | None = None  # from a stream, whose examples can't be fetched by number
-    bookmark: dict[str, Any] | None = None  # where that stream stands afterwards
+    stream_state: dict[str, Any] | None = None  # where that stream stands afterwards
 
 
 class Replaying(NamedTuple):
@@ -199,7 +199,7 @@ class BatchSampler(Protocol):
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
         """Yield the batches from the next update on. Reading ahead doesn't move the position."""
 
-    def advance(self, bookmark: dict[str, Any] | None) -> None:
+    def advance(self, stream_state: dict[str, Any] | None) -> None:
         """Move on by one batch, after which a stream has this state."""
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -248,7 +248,7 @@ class IndexBatchSampler:
                 yield GlobalBatch(derive_seed(seed, variant) if variant else seed, ids)
             first_batch = 0
 
-    def advance(self, bookmark: dict[str, Any] | None = None) -> None:
+    def advance(self, stream_state: dict[str, Any] | None = None) -> None:
         self.position += 1
 
     def state_dict(self) -> dict[str, Any]:

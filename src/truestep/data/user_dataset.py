@@ -12,7 +12,7 @@ from pydantic import PrivateAttr, ValidationError
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from truestep.data.arrays import name_labels, refuse_unless_answers, soft_label_axis
+from truestep.data.arrays import check_multilabel_targets, name_labels, soft_label_axis
 from truestep.data.dataset_examples import (
     TARGET_KEYS,
     Collate,
@@ -33,7 +33,7 @@ from truestep.data.streams.splits import (
     describe_stream,
     note_on_ready_batches,
     open_stream,
-    reading,
+    stream_examples,
 )
 from truestep.errors import UsageError, listed
 from truestep.task import Batch
@@ -128,7 +128,7 @@ class DatasetSplitter:
         if self._streams and not self._request.stored:
             rebuilt = rebuild()
             for split, (stream, _) in self._streams.items():
-                checks.refuse_other_on_rebuilding(stream, rebuilt[split])
+                checks.refuse_unrepeatable_build(stream, rebuilt[split])
 
     @cached_property
     def _all_labels(self) -> np.ndarray:
@@ -186,7 +186,7 @@ class DatasetSplitter:
         """Wrap a split's dataset. A plain TensorDataset is indexed directly, which is faster."""
         reader, dataset = self._reader, self._datasets[split]
         if split in self._streams:
-            return reading(*self._streams[split], reader)
+            return stream_examples(*self._streams[split], reader)
         if type(dataset) is not TensorDataset or len(dataset.tensors) != 2 or reader.collate:
             return replace(reader, dataset=dataset, rows=rows)
         x, y = dataset.tensors if reader.rules.keeps_float64 else narrow_doubles(dataset.tensors)
@@ -211,7 +211,7 @@ def _describe(sample: Batch, examples: Examples, request: DataRequest) -> DataSp
         is_amount = targets.is_floating_point() or targets.is_complex()
         spec.task = "regression" if is_amount else "classification"
     if spec.task == "multilabel":
-        refuse_unless_answers(sample_of(examples).targets.cpu().float().numpy(), "the dataset")
+        check_multilabel_targets(sample_of(examples).targets.cpu().float().numpy(), "the dataset")
         name_labels(spec, targets.shape[1:].numel())
     if spec.task == "regression":
         spec.outputs = targets.shape[1:].numel()

@@ -1,6 +1,5 @@
 """The cheap checks before every training, and what the start of a run says of the plan."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,10 +27,9 @@ from truestep.task import Batch, user_hooks
 from truestep.tasks.classification import Classification
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.utils.console import log
 from truestep.utils.modules import parts_in_eval
 from truestep.utils.tensors import are_equal, main_output
-
-log = logging.getLogger(__name__)
 
 CHEAP_CHECKS = (
     lambda probe: values_in_batch(probe, probe.batch()),

@@ -1,7 +1,6 @@
 """Checks of a task's optional parts, and of what they can't be combined with."""
 
 import inspect
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -24,9 +23,8 @@ from truestep.errors import UsageError, listed, reason_for
 from truestep.observers.samples import encode_samples
 from truestep.task import Batch, hook_arguments, misused_hook, overrides, user_hooks
 from truestep.utils import randomness
+from truestep.utils.console import log
 from truestep.utils.tensors import map_tensors
-
-log = logging.getLogger(__name__)
 
 USE_ANOTHER = "Use distributed=zero or ddp."
 COMPARED = 16  # enough for a contrastive loss to grow little with twice as many

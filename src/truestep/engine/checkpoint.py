@@ -1,6 +1,5 @@
 """What a checkpoint holds, and when one is saved."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -23,10 +22,9 @@ from truestep.storage.state_dicts import (
 )
 from truestep.task import Stateful
 from truestep.utils import randomness
+from truestep.utils.console import log
 from truestep.utils.signals import StopRequest
 from truestep.utils.tensors import tensors_in
-
-log = logging.getLogger(__name__)
 
 # These say where a run is. Any other part may be missing from an older checkpoint.
 ESSENTIAL_PARTS = ("model", "optimizer", "scheduler", "loader", "history", "best")

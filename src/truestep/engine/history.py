@@ -1,6 +1,5 @@
 """What a run remembers: its metrics so far, its best score, an exploding loss, and its speed."""
 
-import logging
 import math
 import resource
 import sys
@@ -14,9 +13,8 @@ import torch
 
 from truestep.data.loader import Loader
 from truestep.errors import Diverged, UsageError, did_you_mean, listed
+from truestep.utils.console import log
 from truestep.utils.devices import ask
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)

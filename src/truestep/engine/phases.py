@@ -1,6 +1,5 @@
 """The hooks of a task that shape an update: its `phases` and its `after_update`."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from truestep.engine.history import Outcome
 from truestep.errors import Diverged, UsageError, listed
 from truestep.task import Task, overrides
 from truestep.utils import randomness
+from truestep.utils.console import log
 from truestep.utils.modules import select
 from truestep.utils.tensors import precise_sum
 
@@ -107,9 +107,6 @@ class Phases:
             limit=steepest.limit,
             clipped=any(outcome.clipped for outcome in outcomes),
         )
-
-
-log = logging.getLogger(__name__)
 
 
 class AfterUpdate:

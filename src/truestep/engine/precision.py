@@ -1,6 +1,5 @@
 """Autocast and, for fp16, the gradient scaler."""
 
-import logging
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,10 +7,9 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UsageError
+from truestep.utils.console import log
 from truestep.utils.options import Applied, Option
 from truestep.utils.randomness import CPU
-
-log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Gradients that overflow even when scaled down a thousandfold are not fp16's fault.

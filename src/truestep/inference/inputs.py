@@ -119,7 +119,7 @@ def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
 def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
     keyword = spec.inputs[0]["keyword"]
-    inputs = arrays.held(x)
+    inputs = arrays.as_stored_inputs(x)
     if spec.kind == "custom" and x.dtype.kind == "f" and isinstance(inputs, torch.Tensor):
         inputs = torch.tensor(x, dtype=getattr(torch, spec.inputs[0]["dtype"]))  # float64 stays so
     return ArrayExamples(inputs, targets, transform=transform, keyword=keyword)

@@ -1,7 +1,6 @@
 """debug=profile: torch.profiler over a few updates, and where their time goes."""
 
 import json
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,12 +14,11 @@ from truestep.engine.history import peak_bytes
 from truestep.engine.loop import Trainer
 from truestep.observer import Observer
 from truestep.observers.debug import DebugConfig, WriteDetails
+from truestep.utils.console import log
 from truestep.utils.devices import ask
 from truestep.utils.modules import replace_method
 from truestep.utils.options import Count
 from truestep.utils.randomness import CPU
-
-log = logging.getLogger(__name__)
 
 WARM_UP = 3  # updates, in which kernels are chosen and workers start
 TOP_OPERATORS = 10

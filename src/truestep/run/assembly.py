@@ -1,6 +1,5 @@
 """Putting a Trainer together from a run's objects and their plan."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -23,10 +22,9 @@ from truestep.models.recompute import checkpoint_activations
 from truestep.run.components import Objects, training_plan
 from truestep.run.loaders import evaluation_loader, training_loader
 from truestep.task import Task, modules_of_task, overrides
+from truestep.utils.console import log
 from truestep.utils.devices import choose_threads
 from truestep.utils.signals import StopRequest
-
-log = logging.getLogger(__name__)
 
 
 def build_trainer(

@@ -1,6 +1,5 @@
 """The steps from a config to checked objects: data, model and task, plan, and checks."""
 
-import logging
 import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -39,8 +38,6 @@ from truestep.utils import randomness
 from truestep.utils.modules import float_type, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
-
-log = logging.getLogger(__name__)
 
 FEWEST_COMPARED = 4
 EPOCHS_WITHOUT_A_LENGTH = 10  # for what is done once an epoch, such as evaluating

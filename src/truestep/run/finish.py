@@ -1,6 +1,5 @@
 """How training ends: the best checkpoint is tested, or a trial pauses for its sweeper."""
 
-import logging
 import math
 from contextlib import closing
 from typing import Any
@@ -27,10 +26,9 @@ from truestep.storage.checkpoint_files import (
 from truestep.storage.run_folder import pause_step
 from truestep.storage.state_dicts import load_weights
 from truestep.task import Stateful
-from truestep.utils.console import number
+from truestep.utils.console import log, number
 from truestep.utils.keys import is_validation
 
-log = logging.getLogger(__name__)
 NO_VALIDATION = (
     "This sweeper stops trials by their validation score. Set data.val_fraction above 0."
 )

@@ -1,13 +1,12 @@
 """A run's loaders, and the sizes of their batches and micro-batches."""
 
-import logging
 import math
 import time
 from typing import Any
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
-from truestep.data.array_files import send_by_name
+from truestep.data.array_files import pickle_memmaps_by_name
 from truestep.data.examples import usual_workers
 from truestep.data.loader import Layout, Loader
 from truestep.data.samplers import (
@@ -22,9 +21,8 @@ from truestep.data.streams.splits import StreamBatchSampler, size_of, stream_of
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Task
+from truestep.utils.console import log
 from truestep.utils.signals import StopRequest
-
-log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5
 CPU_EVALUATION_SIZE = 256  # larger micro-batches only fall out of the cache
@@ -128,7 +126,7 @@ def _new_loader(
     limit = config.trainer.micro_batch_size
     workers = config.data.num_workers or usual_workers(examples)
     if workers:
-        send_by_name()
+        pickle_memmaps_by_name()
     return Loader(
         examples,
         sampler,

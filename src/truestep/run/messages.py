@@ -1,6 +1,5 @@
 """What a run prints at its start and at its end."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,10 +15,8 @@ from truestep.run.job import Job
 from truestep.run.start import Start
 from truestep.storage.run_folder import RunFolder
 from truestep.task import overrides
-from truestep.utils.console import counted, describe_sizes, metrics_rows, table_text
+from truestep.utils.console import counted, describe_sizes, log, metrics_rows, table_text
 from truestep.utils.keys import show
-
-log = logging.getLogger(__name__)
 
 MOST_COLUMNS = 20
 SHAPES_THE_SCHEDULE = ("optimizer.lr", "trainer.epochs", "trainer.max_steps", "scheduler.")

@@ -1,6 +1,5 @@
 """What a job writes into its run folder, and when. Only the main rank writes more than its log."""
 
-import logging
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -30,11 +29,9 @@ from truestep.storage.files import FolderLock, made_if_used
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import describe_start, git_state, imported_packages
 from truestep.storage.run_folder import RunFolder, RunWriter
-from truestep.utils.console import LogHandler
+from truestep.utils.console import LogHandler, log
 from truestep.utils.environment import is_main_rank, own_rank
 from truestep.utils.signals import StopRequest
-
-log = logging.getLogger(__name__)
 
 
 class Recorder(Observer):

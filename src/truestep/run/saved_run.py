@@ -1,7 +1,6 @@
 """A run's model and task, rebuilt from a checkpoint alone, and what `truestep.load` returns."""
 
 import copy
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.samplers import Examples
 from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
-from truestep.data.streams.splits import open_stream, reading
+from truestep.data.streams.splits import open_stream, stream_examples
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
@@ -54,6 +53,7 @@ from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness, user_code
+from truestep.utils.console import log
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
 from truestep.utils.modules import keeping_modes
@@ -126,9 +126,6 @@ def open_saved_run(
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
         trained = TrainedModel(model, task, spec, plan, device, batch_size, *moment_of(checkpoint))
         yield SavedRun(trained, config, checkpoint)
-
-
-log = logging.getLogger(__name__)
 
 
 def score_examples(
@@ -234,7 +231,7 @@ class LoadedRun:
         is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
         if isinstance(dataset, IterableDataset):
-            reader = reading(*open_stream(dataset, "test", None), reader)
+            reader = stream_examples(*open_stream(dataset, "test", None), reader)
         elif not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
             raise UsageError(
                 f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "

@@ -1,6 +1,5 @@
 """What surrounds a run: its ranks, its folder's lock, its log, and what happens if it fails."""
 
-import logging
 import math
 import traceback
 from collections.abc import Iterator, Sequence
@@ -18,13 +17,11 @@ from truestep.run.job import Job
 from truestep.run.recorder import Recorder
 from truestep.run.start import Start
 from truestep.utils import randomness, stalls
-from truestep.utils.console import routing_log
+from truestep.utils.console import log, routing_log
 from truestep.utils.devices import global_switches
 from truestep.utils.environment import is_main_rank, world_size
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
-
-log = logging.getLogger(__name__)
 
 # How long a rank may stay busy after another has failed. Leaving would end a whole sweep.
 GRACE_SECONDS, TRIAL_GRACE_SECONDS = 4, 60

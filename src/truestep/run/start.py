@@ -1,6 +1,5 @@
 """Deciding what a job does with its folder: begin, resume, or leave it as it is. Only reads."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
 from truestep.storage.migrate import ReadingRules, reading_rules
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.console import nearby
+from truestep.utils.console import log, nearby
 from truestep.utils.keys import quoted
 from truestep.utils.options import OnResume
 
@@ -145,9 +144,6 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         known = start.record.get("objects", [])
         refuse_other_objects(describe_all(job.objects), known, job.shown, is_over=start.is_over)
     return start
-
-
-log = logging.getLogger(__name__)
 
 
 def changed_data(config: Config, run: Path) -> list[str]:

@@ -28,7 +28,7 @@ class ReadingRules:
     normalises_groups: bool = True  # "A" and "a" are one group
     reads_missing_codes_as_numbers: bool = True  # with the file's decimal mark
     # Files
-    code_page: str | None = None  # of any file that isn't Unicode, unless that is detected
+    code_page: str | None = None  # of every file that isn't Unicode; None: it is detected
     # A user's own dataset and loss
     keeps_float64: bool = True
     uses_getitems: bool = True

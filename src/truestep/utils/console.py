@@ -10,7 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
-LOGGER = logging.getLogger("truestep")
+log = logging.getLogger("truestep")
 MOST_COLUMNS = 7  # of metrics in a table
 
 
@@ -79,15 +79,15 @@ class LogHandler(logging.Handler):
 @contextmanager
 def routing_log(to_terminal: bool, to_stderr: bool = False) -> Iterator[LogHandler]:
     """Route truestep's log. Debug lines go to the file only."""
-    earlier = LOGGER.handlers, LOGGER.level, LOGGER.propagate
+    earlier = log.handlers, log.level, log.propagate
     handler = LogHandler(to_terminal, to_stderr)
-    LOGGER.handlers, LOGGER.propagate = [handler], False
-    LOGGER.setLevel(logging.DEBUG)
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.DEBUG)
     try:
         yield handler
     finally:
-        LOGGER.handlers, level, LOGGER.propagate = earlier
-        LOGGER.setLevel(level)
+        log.handlers, level, log.propagate = earlier
+        log.setLevel(level)
 
 
 def counted(count: int, noun: str) -> str:

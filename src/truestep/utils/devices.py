@@ -1,6 +1,5 @@
 """Choosing the device and the threads, and asking what a device can do. No choice is timed."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from truestep.errors import UsageError
+from truestep.utils.console import log
 from truestep.utils.environment import local_world_size, usable_cores
 
 
@@ -40,8 +40,6 @@ def widest_float(device: torch.device) -> torch.dtype:
     except (TypeError, RuntimeError):  # as on MPS
         return torch.float32
 
-
-log = logging.getLogger(__name__)
 
 NVIDIA_DEVICE = Path("/dev/nvidia0")
 # Below this many multiply-adds per micro-batch, waking another thread costs more than it saves.

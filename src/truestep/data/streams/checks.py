@@ -39,7 +39,7 @@ def refuse_unrepeatable(stream: Stream) -> list[Position]:
     raise _not_repeatable(stream, "read twice from its start", fix)
 
 
-def refuse_other_on_rebuilding(stream: Stream, rebuilt: Any) -> None:
+def refuse_unrepeatable_build(stream: Stream, rebuilt: Any) -> None:
     """Raise if `rebuilt`, the same stream built a second time, gives other items."""
     if _positions(stream, 4) != _positions(replace(stream, dataset=rebuilt), 4):
         fix = "Give its shuffling a seed, as in shuffle(seed=0)."

@@ -1,6 +1,5 @@
 """A stream as one of a run's splits, and the batch sampler that reads and resumes it."""
 
-import logging
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,9 +17,8 @@ from truestep.data.streams import checks
 from truestep.data.streams.reader import START, Chunk, Position, Stream
 from truestep.errors import UsageError, listed
 from truestep.task import Stateful
+from truestep.utils.console import log
 from truestep.utils.randomness import derive_seed
-
-log = logging.getLogger(__name__)
 
 HEAD_SIZE = 64  # the first items, which are kept for checks and figures
 SCANNED_CHUNKS = 160  # of that size, in which the classes are counted
@@ -58,7 +56,7 @@ def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple
     return stream, head
 
 
-def reading(stream: Stream, head: list[Any], reader: DatasetExamples) -> StreamExamples:
+def stream_examples(stream: Stream, head: list[Any], reader: DatasetExamples) -> StreamExamples:
     """Return a stream's examples, collated with the settings of `reader`."""
     settings = {field.name: getattr(reader, field.name) for field in fields(DatasetExamples)}
     return replace(StreamExamples(**settings, stream=stream), dataset=head)
@@ -151,7 +149,7 @@ class StreamBatchSampler:
             chunk = ahead.popleft()
             state = {"place": chunk.after._asdict(), "ahead": _checksums(ahead)}
             self._warn_of_wrong_length(chunk, ahead[0].after)
-            yield self._batch(chunk)._replace(bookmark=state)
+            yield self._batch(chunk)._replace(stream_state=state)
 
     def _batch(self, chunk: Chunk) -> GlobalBatch:
         first = chunk.after.items - len(chunk.items)
@@ -204,8 +202,8 @@ class StreamBatchSampler:
             "Put the original back, or start a new run from these weights with init_from."
         )
 
-    def advance(self, bookmark: dict[str, Any] | None) -> None:
-        self.position, self.stream_state = self.position + 1, bookmark
+    def advance(self, stream_state: dict[str, Any] | None) -> None:
+        self.position, self.stream_state = self.position + 1, stream_state
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "bookmark": self.stream_state}

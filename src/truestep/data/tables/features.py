@@ -1,6 +1,5 @@
 """Columns as model inputs. A feature is a dict of plain values, fitted on training rows alone."""
 
-import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +17,8 @@ from truestep.data.tables.cells import Column, UnclearDates, find_non_time
 from truestep.data.tables.dialect import name_key, word_key
 from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
 from truestep.errors import UsageError, listed
+from truestep.utils.console import log
 from truestep.utils.environment import usable_cores
-
-log = logging.getLogger(__name__)
 
 Feature = dict[str, Any]
 

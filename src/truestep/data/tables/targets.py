@@ -1,6 +1,5 @@
 """The target columns: which task they mean, and their values as a model learns them."""
 
-import logging
 import re
 from collections.abc import Sequence
 
@@ -14,8 +13,7 @@ from truestep.data.tables.cells import Column, spell_number
 from truestep.data.tables.dialect import word_key
 from truestep.data.tables.reading import RawTable
 from truestep.errors import UsageError, listed
-
-log = logging.getLogger(__name__)
+from truestep.utils.console import log
 
 TOTAL = r"(grand )?(totals?|sum|summe|gesamt):?"
 MOST_NUMBERED_CLASSES = 20
