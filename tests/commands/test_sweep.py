@@ -7,6 +7,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import OmegaConf
@@ -20,7 +21,7 @@ from support import (
     finish,
     has_lines,
     own,
-    start,
+    start_forked,
     wait_for,
 )
 from support.sweeps import SMALL, OtherSweeper, rows, trial
@@ -28,6 +29,7 @@ from support.tables import write_clean
 from truestep.config.compose import composing
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.data.tables import load
+from truestep.engine.loop import Trainer
 from truestep.storage.runs import SweepFolder
 from truestep.sweep import coordinator
 
@@ -155,6 +157,18 @@ def test_a_group_may_be_named_like_a_key(cli):
     assert "[1/1" in cli("train", "-m", *TINY, "+device=laptop")
 
 
+def test_a_trial_of_built_in_parts_is_a_hydra_job_too(sweep, monkeypatch):
+    folders, run = [], Trainer.run
+
+    def watched(*arguments):
+        folders.append(Path(HydraConfig.get().runtime.output_dir))
+        run(*arguments)
+
+    monkeypatch.setattr(Trainer, "run", watched)
+    sweep(*SMALL, "seed=0,1")
+    assert folders == [trial(row).path.absolute() for row in rows()]
+
+
 def test_data_is_parsed_once(sweep, monkeypatch):
     reads, read = [], load.read_table
     monkeypatch.setattr(load, "read_table", lambda *a, **k: reads.append(1) or read(*a, **k))
@@ -208,7 +222,7 @@ def test_the_parallel_launcher_stops_resumes_and_outlives_a_dead_worker(train, c
         *common,
         "+model.event=none,SIGKILL,other",
     )
-    process = start(*command)
+    process = start_forked(*command)
     wait_for(lambda: any(map(has_lines, Path("sweep").glob("*"))))
     os.killpg(process.pid, signal.SIGINT)
     assert finish(process).status == 75

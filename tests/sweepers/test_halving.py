@@ -83,7 +83,7 @@ def test_new_settings_do_not_lose_to_the_final_scores_of_an_earlier_grid(sweep):
 
 @pytest.mark.slow
 def test_only_settings_with_the_seeds_that_were_asked_for_are_ranked(sweep):
-    grid = (*SMALL, HALVING, "optimizer.lr=0.001,0.01,0.1")
+    grid = (*SMALL, HALVING, "optimizer.lr=0.001,0.01,0.1", "hydra.sweeper.pauses=[0.5]")
     sweep(*grid, "seed=0,1", "hydra.sweeper.keep=1")
     output = sweep(*grid, "seed=2,3")
     assert len(re.findall(r"(?m)^  \d ", output)) == 2

@@ -20,7 +20,7 @@ RATE = "optimizer.lr=tag(log,interval(1e-4,1))"
 @pytest.mark.slow
 def test_it_repeats_itself_after_a_kill_and_its_trials_are_plain_runs(sweep, at_step, train):
     space = (*SEARCH, RATE, "optimizer=sgd,adamw", "model.depth=range(1,4)", "seed=0,1")
-    space += ("hydra.sweeper.trials=12", "hydra.sweeper.batch=2")
+    space += ("hydra.sweeper.trials=12", "hydra.sweeper.batch=2", "hydra.sweeper.pauses=[0.2]")
     output = sweep(*space, "report=true", folder="unbroken")
     at_step(12, signal.SIGKILL)
     with pytest.raises(Killed):

@@ -142,9 +142,8 @@ def _lr_sensitivity(ranking: Ranking) -> Iterator[str]:
         has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
         finished = [setting for setting in settings if setting.scored]
         if has_all_rates and finished and not any(map(math.isnan, losses)):
-            parts.append(
-                f"{number(statistics.fmean(losses) - min(losses))} {_describe_limit(limit)}"
-            )
+            sensitivity = statistics.fmean(losses) - min(losses)
+            parts.append(f"{number(sensitivity)} {_describe_limit(limit)}")
             if all(setting.stalled for setting in finished):
                 parts[-1] += " (where no rate learnt much, so it says little)"
     if parts:

@@ -178,9 +178,8 @@ def _sets_apart(key: str, runs: Sequence[Trial]) -> bool:
     having = [run for run in runs if key in run.config]
     follows = [all(run.config[key] == run.value(one) for run in having) for one in SEED_KEYS]
     is_interpolated = all(re.search(r"\$\{.*seed\}", run.as_typed(key)) for run in having)
-    is_same_data = all(
-        one.fingerprint and one.fingerprint == having[0].fingerprint for one in having
-    )
+    first = having[0].fingerprint
+    is_same_data = first and all(run.fingerprint == first for run in having)
     is_moved = key.startswith("data.") and key.endswith("path") and is_same_data
     return not (is_free(key) or (any(follows) and "seed" in key) or is_interpolated or is_moved)
 

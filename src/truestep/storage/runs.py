@@ -41,9 +41,8 @@ class Trial:
         self.status: str = summary["status"]
         self.best: dict[str, Any] = summary.get("best") or {}  # its best checkpoint's step, scores
         self.test: dict[str, Any] = summary.get("test") or {}
-        self.progress = (
-            summary["step"] / summary["total_steps"] if summary.get("total_steps") else 0
-        )
+        total = summary.get("total_steps")
+        self.progress = summary["step"] / total if total else 0.0  # the share of its updates
         self.first_start = first_start(self.record)
         self.fingerprint: dict[str, str] | None = self.record.get("data", {}).get("fingerprint")
         self.typed_values = {key_of(one): one.partition("=")[2] for one in self.overrides}

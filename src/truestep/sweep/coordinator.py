@@ -164,7 +164,7 @@ class Sweep:
         with self.composer.explaining([]):
             name = str(composed.hydra.sweep.subdir)
         if name == ".":
-            name = self._names.name_for(config, values, expressions)
+            name = self._names.name_of(config, values, expressions)
         else:
             self.has_users_names = True
         if Path(name).is_absolute() or not Path(name).parts:

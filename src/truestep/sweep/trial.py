@@ -137,9 +137,7 @@ class TrialNames:
         began = {first_start(record).get("directory", "") for record in records}
         self._earlier_directories = sorted(began - {"", str(Path.cwd())})
 
-    def name_for(
-        self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]
-    ) -> str:
+    def name_of(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
         """Return a name. Keys that follow the folder or the clock count by their `expressions`."""
         # Without defaults, so that a key that a later release adds renames no trial.
         flat = flatten(config.model_dump(by_alias=True, exclude_defaults=True))
