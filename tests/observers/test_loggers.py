@@ -14,7 +14,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.util import get_core_path
 
-from support import TINY, Killed, assert_same_run, finish, own, start, steps
+from support import TINY, Killed, assert_same_run, finish, own, start_forked, steps
 from support.hydra_cache import cached_hydra  # noqa: F401
 from truestep.observers.loggers import is_logged_in
 
@@ -96,7 +96,7 @@ def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
     for name in ("WANDB_MODE", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     overrides = (*TINY, "logger=wandb", "report=false", "device=cpu", "hydra.run.dir=run")
-    result = finish(start(*overrides, ranks=2))
+    result = finish(start_forked(*overrides, ranks=2))
     assert result.status == 0 and "not logged in" in result.output and "wandb sync" in result.output
     assert len(read_back("run")) == 1
 

@@ -1,16 +1,15 @@
-"""Remembering what Hydra reads and merges of the built-in config files, which no test changes.
+"""Remembering what Hydra reads and merges of config files, by the files' content.
 
-That work is a third of a tiny run. A user's files and all overrides are handled anew each time.
-Import `cached_hydra` into a test module to use it there.
+That work is a third of a tiny run. Overrides are handled anew each time. Import `cached_hydra` into
+a test module to use it there.
 """
 
 import pickle
+from pathlib import Path
 
 import pytest
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
-
-from truestep.utils.environment import CONF
 
 _pickled = {}
 _load, _merge = ConfigRepository.load_config, ConfigLoaderImpl._compose_config_from_defaults_list
@@ -19,9 +18,10 @@ _load, _merge = ConfigRepository.load_config, ConfigLoaderImpl._compose_config_f
 def _remembered(repository, paths, key, compute):
     for path in paths:
         source = next((one for one in repository.get_sources() if one.is_config(path)), None)
-        if source is None or not (
-            source.provider in ("hydra", "schema") or source.path == str(CONF)
-        ):
+        if source and source.scheme() == "file":
+            file = Path(source.path, path.removesuffix(".yaml") + ".yaml")
+            key = key, source.provider, file, file.read_bytes()
+        elif not (source and source.provider in ("hydra", "schema")):
             return compute()
     if key not in _pickled:
         _pickled[key] = pickle.dumps(compute())
