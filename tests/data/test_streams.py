@@ -223,14 +223,16 @@ def test_a_packed_stream_of_datasets_stopped_five_times_on_changing_ranks(
     whole = train(*common, *noting("whole"))
     monkeypatch.setenv("STOP_AT", "3 11 17 26 33")
     run = train(*common, *noting("stopped"), "data.num_workers=2", expect=75)
-    again = [f"resume={run.path}", "data.num_workers=0"]
-    drifting = [*stream("Drifting"), "trainer.max_steps=45", "device=cpu"]
-    statuses, output = on_ranks(2, [again, again, drifting])
-    assert [own[:2] for own in statuses] == [[75, 75]] * 2 and all(own[2] for own in statuses)
-    assert "By update 40, the train stream has given rank 1 other examples" in output
+    again = f"resume={run.path}"
+    assert (
+        on_ranks(2, [[again, "data.num_workers=0"], [again, "data.num_workers=3"]])[0]
+        == [[75] * 2] * 2
+    )
     resume(run, "trainer.micro_batch_size=3", expect=75)
-    resume(run, expect=75)
-    resume(run)
+    drifting = [*stream("Drifting"), "trainer.max_steps=45", "device=cpu"]
+    statuses, output = on_ranks(3, [[again, "data.num_workers=1"], [again], drifting])
+    assert [own[:2] for own in statuses] == [[75, 0]] * 3 and all(own[2] for own in statuses)
+    assert "By update 40, the train stream has given rank 1 other examples" in output
 
     updates = streams.noted("whole")
     assert streams.noted("stopped") == updates and len(updates) == 40

@@ -1,8 +1,4 @@
-"""What commit 0c26845 wrote opens and goes on, with the results that it would have given.
-
-These runs record truestep's own source, so their sweeps refuse to go on while it has uncommitted
-edits.
-"""
+"""What commit 0c26845 wrote opens and goes on, with the results that it would have given."""
 
 import csv
 import json
@@ -17,6 +13,7 @@ import torch
 
 import truestep
 from support import ROOT, Run, checkout, contents
+from truestep.storage import provenance
 
 SAVED = ROOT / "tests/fixtures/release_0c26845"
 OUTCOMES = json.loads((SAVED / "outcomes.json").read_text())
@@ -48,6 +45,15 @@ INFERRED = {
         "collates_whole": True,
     },
 }
+
+
+@pytest.fixture(autouse=True)
+def _as_if_truestep_were_committed(monkeypatch):
+    """A sweep refuses to go on if truestep's own source has edits that it didn't begin with."""
+    monkeypatch.setattr(provenance, "_originals_in_git", dict)
+    provenance.own_edits.cache_clear()
+    yield
+    provenance.own_edits.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -182,7 +182,7 @@ def has_winner(scores):
     return Verdict({str(i): dict(enumerate(row)) for i, row in enumerate(ordered)}).has_winner
 
 
-@pytest.mark.parametrize(("seeds", "settings"), [(2, 2), (5, 2), (3, 4)])
+@pytest.mark.parametrize(("seeds", "settings"), [(2, 2), (3, 2), (5, 2), (10, 2), (3, 4)])
 @pytest.mark.slow
 def test_equal_settings_seldom_have_a_winner(seeds, settings):
     draws = np.random.default_rng(0).normal(size=(1000, settings, seeds))

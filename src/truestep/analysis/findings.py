@@ -8,6 +8,7 @@ from typing import Any
 from truestep.analysis.ranking import CLIP, RATE, Ranking
 from truestep.analysis.settings import Setting, explain_folds, held_out_data_differ
 from truestep.analysis.significance import Verdict
+from truestep.storage.migrate import first_loss
 from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
 from truestep.utils.keys import show
@@ -155,17 +156,11 @@ def _lr_sensitivity(ranking: Ranking) -> Iterator[str]:
 
 def _capped_loss(trial: Trial) -> float:
     """Return val/loss, capped at the untrained loss, which a diverged run gets. NaN if unknown."""
-    first = _first_loss(trial.summary, trial.folder.metrics())
+    first = first_loss(trial.summary, trial.folder.metrics())
     loss = first if trial.status == "diverged" else trial.best.get("val/loss")
     if first is None or loss is None or trial.status not in ("finished", "diverged"):
         return math.nan
     return min(first, loss)
-
-
-def _first_loss(summary: dict[str, Any], lines: Iterator[dict[str, Any]]) -> float | None:
-    """Return the first batch's loss, or the first logged one where an older summary lacks it."""
-    logged = (line.get("train/loss") for line in lines)
-    return summary.get("first_loss") or next(filter(None, logged), None)
 
 
 def _savings(ranking: Ranking) -> Iterator[str]:

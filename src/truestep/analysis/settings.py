@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from truestep.errors import listed
 from truestep.storage.code.code_copy import manifests_in
+from truestep.storage.migrate import fingerprint_scheme
 from truestep.storage.runs import SEED_KEYS, Trial, replicate_keys
 from truestep.utils.keys import show, with_exponent_read
 
@@ -254,14 +255,8 @@ def asked_data(config: Mapping[str, Any], directory: str | Path) -> str:
 
 def _fingerprint_by_source(run: Trial) -> dict[str, str]:
     source = asked_data(run.config, run.first_start.get("directory", ""))
-    source += _fingerprint_scheme(run.record, run.config)
+    source += fingerprint_scheme(run.record, run.config)
     return {source: repr(run.fingerprint)} if run.fingerprint else {}
-
-
-def _fingerprint_scheme(record: Mapping[str, Any], config: Mapping[str, Any]) -> str:
-    """Name how the data was fingerprinted. For a user's dataset, releases have differed."""
-    is_custom = config.get("data.name") == "custom"
-    return str(record.get("data", {}).get("reading_version")) if is_custom else ""
 
 
 def _mark(runs: Sequence[Trial], key: str, versions: Versions) -> bool:

@@ -153,7 +153,7 @@ def _refuse_unranked(jobs: list[Job], sweeper: str) -> None:
 
 def _settle_code_and_check(sweep: Sweep, jobs: list[Job], *, run_here: bool) -> CodeCopy:
     """Choose the code that the trials run, import from it from now on, and check them with it."""
-    from truestep.run.shared_checks import forget_checks  # these need torch
+    from truestep.run.components import plan_cache  # these need torch
     from truestep.sweep import screening
 
     master = sweep.master
@@ -168,7 +168,7 @@ def _settle_code_and_check(sweep: Sweep, jobs: list[Job], *, run_here: bool) -> 
     sweep.use_code(code)
     screening.mark_unused_files(jobs)
     sweep.cleanup.enter_context(running(code))
-    sweep.cleanup.callback(forget_checks)
+    sweep.cleanup.callback(plan_cache.clear)  # the next sweep may have other code or data
 
     if sweep.has_users_names:
         screening.refuse_shared_folders(jobs)

@@ -4,6 +4,7 @@ A change that older folders must survive gets a step here, and a fixture under t
 """
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -90,3 +91,23 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """Give the content of a run.json the keys that today's have."""
     record.get("data", {}).setdefault("reading_version", 1)
     return record
+
+
+def trial_identities(values: dict[str, Any], expressions: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return what may have been hashed for a trial's name, today's first.
+
+    A key that follows the folder or the clock counts by its expression. It once counted by value.
+    """
+    return [values | expressions, values]
+
+
+def fingerprint_scheme(record: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    """Name how a run's data was fingerprinted. For a user's dataset, releases have differed."""
+    is_custom = config.get("data.name") == "custom"
+    return str(record.get("data", {}).get("reading_version")) if is_custom else ""
+
+
+def first_loss(summary: Mapping[str, Any], lines: Iterable[Mapping[str, Any]]) -> float | None:
+    """Return the first batch's loss, or the first logged one where an older summary lacks it."""
+    logged = (line.get("train/loss") for line in lines)
+    return summary.get("first_loss") or next(filter(None, logged), None)

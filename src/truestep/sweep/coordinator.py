@@ -1,6 +1,5 @@
 """The `Sweep`, which makes a job of each trial's overrides, and runs those that aren't over."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,11 +29,10 @@ from truestep.sweep.trial import (
     say_once,
     with_unforeseen_modules,
 )
+from truestep.utils.console import log
 from truestep.utils.environment import is_main_rank, program, world_size
 from truestep.utils.keys import flatten, key_of, show
 from truestep.utils.signals import StopRequest
-
-log = logging.getLogger(__name__)
 
 MANY_TRIALS = 100  # which take a while to check
 

@@ -1,6 +1,5 @@
 """Successive halving: pausing trials to compare them, and going on only with the better ones."""
 
-import logging
 import math
 import statistics
 from collections.abc import Sequence
@@ -21,12 +20,10 @@ from truestep.storage.run_folder import RunFolder, pause_step
 from truestep.storage.runs import Trial, replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.trial import TrialLines, say_once
-from truestep.utils.console import counted, nearby
+from truestep.utils.console import counted, log, nearby
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import flatten, show
 from truestep.utils.options import Count, Section
-
-log = logging.getLogger(__name__)
 
 # The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
 Standing = list[float]

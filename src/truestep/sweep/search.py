@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,10 @@ from truestep.storage.runs import replicate_keys
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.halving import END, Candidate, Halving, HalvingSettings, sweeper_settings
 from truestep.sweep.trial import say_once
+from truestep.utils.console import log
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
 from truestep.utils.options import Count, Seed
-
-log = logging.getLogger(__name__)
 
 OLDEST_OPTUNA = 4
 DIGITS = 3  # to which proposals are rounded
@@ -70,6 +68,11 @@ class Interval:
             return [str(self.start), str(self.end - 1)]
         margin = 0.0 if self.is_log else (self.end - self.start) / 1000
         return [self._rounded(self.start + margin), self._rounded(self.end - margin)]
+
+    def looks_whole(self) -> bool:
+        """Return whether it gives floats, although it was typed like a range of whole numbers."""
+        is_float = isinstance(self.start, float)
+        return is_float and self.start % 1 == self.end % 1 == 0 and self.end - self.start > 1
 
     def edges(self) -> list[float]:
         """Return the values beyond which one is in the outer twentieth of the interval."""
@@ -142,9 +145,8 @@ class Search:
         try:
             return self._sweep.jobs_for(list(map(list, trials)))
         except UsageError as mistake:
-            # The refusal has only its text. If that changes, no more than this hint is lost.
-            for one in (one for one in self._space if isinstance(one, Interval)):
-                if re.search(rf"{re.escape(key_of(one.key))}=.*whole number", str(mistake)):
+            for one in self._space:
+                if isinstance(one, Interval) and one.looks_whole():
                     whole = f"int(interval({one.start:g},{one.end:g}))"
                     raise UsageError(f"{mistake}\nFor whole numbers, write {whole}.") from None
             raise

@@ -16,7 +16,7 @@ from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy, latest_copy, manifests_in
 from truestep.storage.files import read_json
-from truestep.storage.migrate import FORMAT_VERSION
+from truestep.storage.migrate import FORMAT_VERSION, trial_identities
 from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
 from truestep.storage.runs import SweepFolder
 from truestep.utils.console import nearby, number, say
@@ -146,7 +146,7 @@ class TrialNames:
             is_swept = key in values or key.partition(".")[0] in values
             if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
                 identity[key] = value
-        known_as = [identity | expressions, *_older_identities(identity)]
+        known_as = trial_identities(identity, expressions)
         movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
         for directory in self._earlier_directories:  # the checkout has moved, with its data
             then = {key: _as_seen_from(directory, identity[key]) for key in movable}
@@ -158,11 +158,6 @@ class TrialNames:
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
         return self._by_digest.setdefault(digests[0], f"{readable}-{digests[0]}")
-
-
-def _older_identities(identity: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return what else older releases hashed for a trial: they counted every key by its value."""
-    return [identity]
 
 
 def _as_seen_from(directory: str, path: Any) -> Any:
