@@ -30,5 +30,7 @@ esac
 scripts/setup.sh dev
 # Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile these again.
 .venv/bin/python -m compileall -q src tests/support
+# The test processes share the cores, so idle threads should sleep rather than spin.
+export OMP_WAIT_POLICY=PASSIVE
 # worksteal hands out runs of neighbouring tests, so a module's fixtures are rarely built twice.
 exec .venv/bin/python -m pytest --dist=worksteal "${options[@]}" ${arguments[@]+"${arguments[@]}"}

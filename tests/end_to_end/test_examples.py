@@ -55,7 +55,7 @@ def fashion(tmp_path):
 )
 def test_on_images(train, fashion, beside_the_examples, name, falling, shown):
     short = ("trainer.max_steps=20", "trainer.eval_every=10", "trainer.batch_size=16")
-    run = train(f"experiment={name}", *fashion, *short, report=True)
+    run = train(f"experiment={name}", *fashion, *short, "trainer.threads=1", report=True)
     first, last = run.logged(falling)
     assert last < first and not run.summary["warnings"]
     assert shown in (run.path / "report.html").read_text()

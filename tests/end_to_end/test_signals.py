@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import (
@@ -54,7 +55,7 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_leaves_at_once(train, tm
     process = start_forked(*overrides, f"hydra.run.dir={folder}")
     wait_for(lambda: has_lines(folder))
     process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
     before = contents(folder)
     assert f"in use by process {process.pid}" in train(*overrides, folder=folder, expect=2).output
     assert contents(folder) == before

@@ -5,6 +5,7 @@ as separate, takes signals and has an exit status. But it skips the interpreter'
 multiprocessing counts it as a child, so tests of those use `support.start`.
 """
 
+import atexit
 import faulthandler
 import multiprocessing
 import os
@@ -41,6 +42,7 @@ class Forked:
         )
         self._process.start()
         self.pid = self._process.pid
+        atexit.register(self.kill)  # or pytest would wait for what a failed test has left
 
     @property
     def output(self):
