@@ -1,6 +1,5 @@
 """The `rerun` command: repeat a run from its saved config and code, and compare the results."""
 
-import logging
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +13,10 @@ from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import CodeCopy, copies_in, read_copy
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.storage.runs import read_trial
-from truestep.utils.console import nearby, say
+from truestep.utils.console import log, nearby, say
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
-
-log = logging.getLogger(__name__)
 
 
 def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:

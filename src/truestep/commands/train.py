@@ -4,7 +4,6 @@ All that needs torch is imported late, so that --help and a mistyped key don't w
 """
 
 import argparse
-import logging
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -27,12 +26,10 @@ from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.code.discovery import checkout_of
 from truestep.storage.run_folder import RunFolder, first_start
-from truestep.utils.console import say
+from truestep.utils.console import log, say
 from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
-
-log = logging.getLogger(__name__)
 
 SWEEP_KEYS = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweep")
 PLACING_KEYS = ("hydra.run", "hydra.mode", *SWEEP_KEYS)

@@ -35,6 +35,7 @@ from truestep.config.mistakes import (
 )
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean
+from truestep.utils.console import log
 from truestep.utils.environment import (
     CONF,
     importing_for_good,
@@ -46,8 +47,6 @@ from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
-
-log = logging.getLogger(__name__)
 
 
 class Composer:

@@ -1,6 +1,5 @@
 """A model's first weights: drawn by an initialisation scheme, or loaded with `init_from`."""
 
-import logging
 import math
 import re
 from pathlib import Path
@@ -20,9 +19,7 @@ from truestep.storage.state_dicts import (
     versions_in,
     with_versions,
 )
-from truestep.utils.console import table_text
-
-log = logging.getLogger(__name__)
+from truestep.utils.console import log, table_text
 
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.PReLU)

@@ -6,7 +6,6 @@ Their libraries take seconds to import, and so are imported only when a logger s
 import base64
 import html
 import io
-import logging
 import netrc
 import os
 import shlex
@@ -22,9 +21,8 @@ from PIL import Image
 
 from truestep.observer import Observer
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import log
 from truestep.utils.options import Name, Names, OnResume, Option
-
-log = logging.getLogger(__name__)
 
 PATIENCE_AT_END, PATIENCE_WHEN_STOPPED = 120, 8  # seconds
 SECONDS_TO_CONNECT = 20

@@ -9,8 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from truestep.observer import Observer
-
-log = logging.getLogger(__name__)
+from truestep.utils.console import log
 
 LINES_PER_RUN = 10
 LONGEST_SILENCE = 60.0  # seconds

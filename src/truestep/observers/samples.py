@@ -2,7 +2,6 @@
 
 import base64
 import io
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -27,10 +26,9 @@ from truestep.task import Batch
 from truestep.tasks.classification import Classification
 from truestep.tasks.language_model import LanguageModel, continue_tokens
 from truestep.tasks.model_loss import ModelLoss
+from truestep.utils.console import log
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import main_output
-
-log = logging.getLogger(__name__)
 
 GRID_SIDE, COARSEST_SIDE = 80, 16
 # Shares of the run. Most of the change comes early.

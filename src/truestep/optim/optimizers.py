@@ -1,6 +1,5 @@
 """The built-in options of `optimizer`: SGD, Adam and its relatives, and Muon."""
 
-import logging
 import math
 from typing import Any, ClassVar
 
@@ -12,9 +11,8 @@ from truestep.distributed.replica import Replica
 from truestep.engine.precision import has_bf16
 from truestep.errors import UsageError
 from truestep.optim.optimizer_config import Betas, OptimizerConfig
+from truestep.utils.console import log
 from truestep.utils.options import Applied, Fraction, NonNegative, Positive
-
-log = logging.getLogger(__name__)
 
 
 class SGDConfig(OptimizerConfig):

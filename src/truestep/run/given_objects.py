@@ -1,7 +1,6 @@
 """Recognising the objects that `fit` was given, which no config describes."""
 
 import inspect
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,10 +16,9 @@ from truestep.config.schema import Config
 from truestep.errors import UsageError
 from truestep.storage.code.discovery import is_users_module
 from truestep.storage.code.meaning import digest, meaning_of
+from truestep.utils.console import log
 from truestep.utils.keys import SAMPLING_KEYS
 from truestep.utils.options import CustomOption
-
-log = logging.getLogger(__name__)
 
 COMPARED = ("model", "task")  # the data has its fingerprint
 DEEPEST = 3  # levels of containers that count among an object's settings

@@ -30,6 +30,7 @@ from truestep.storage.code.code_copy import saved_code
 from truestep.storage.code.importing import running
 from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.console import log
 from truestep.utils.environment import importing_for_good, is_main_rank
 from truestep.utils.keys import flatten
 from truestep.utils.signals import StopRequest
@@ -188,6 +189,4 @@ def _fix_logging(hydra: DictConfig) -> None:
     if hydra.verbose and hydra.job_logging.get("root") is None:  # there would be no handler
         utils.simple_stdout_log_config(logging.DEBUG if hydra.verbose is True else logging.INFO)
     # A logging config disables the existing loggers by default, and a run would lose its warnings.
-    for name in list(logging.root.manager.loggerDict):
-        if name.partition(".")[0] == "truestep":
-            logging.getLogger(name).disabled = False
+    log.disabled = False

@@ -1,6 +1,5 @@
 """The code of one start of a run: how it differs from the last start's, and keeping a copy."""
 
-import logging
 import sys
 import time
 from dataclasses import replace
@@ -25,8 +24,7 @@ from truestep.storage.code.discovery import (
     dotted_names,
 )
 from truestep.storage.provenance import own_edits
-
-log = logging.getLogger(__name__)
+from truestep.utils.console import log
 
 
 def code_of(job: Job) -> CodeCopy:

@@ -4,7 +4,6 @@
 best checkpoint as it was then: `best-at-STEP.pt` keeps that after `best.pt` has moved on.
 """
 
-import logging
 import pickle
 import zipfile
 from contextlib import suppress
@@ -18,9 +17,8 @@ from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION, migrate_checkpoint, refuse_newer_format
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.state_dicts import load_mapped
+from truestep.utils.console import log
 from truestep.utils.environment import expanded
-
-log = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UsageError):

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import json
-import logging
 import os
 import shutil
 import socket
@@ -14,9 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from truestep.errors import UsageError
+from truestep.utils.console import log
 from truestep.utils.environment import expanded
-
-log = logging.getLogger(__name__)
 
 # A POSIX lock is not inherited by forked loader workers, which may outlive a killed run. But it
 # doesn't exclude its own process, and closing any descriptor of the file would drop it.

@@ -1,6 +1,5 @@
 """A watchdog thread that notices when data doesn't come, says where it is stuck, and raises."""
 
-import logging
 import math
 import os
 import signal
@@ -15,11 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from truestep.errors import Interrupted
-from truestep.utils.console import say
+from truestep.utils.console import log, say
 from truestep.utils.environment import LIBRARY_FOLDERS
 from truestep.utils.signals import StopRequest
-
-log = logging.getLogger(__name__)
 
 POLL, WARN_AFTER, GRACE = 0.25, 60.0, 5.0  # seconds
 WAKE_UP = signal.SIGVTALRM  # which nothing else is likely to use
