@@ -32,7 +32,7 @@ from support import (
     tiered,
 )
 from truestep.adapters import object_state
-from truestep.data.array_files import send_by_name
+from truestep.data.array_files import pickle_memmaps_by_name
 from truestep.engine.loop import Trainer
 from truestep.storage.checkpoint_files import read_checkpoint
 from truestep.storage.state_dicts import load_weights
@@ -249,7 +249,7 @@ def test_figures_cost_a_share_of_the_run(train, monkeypatch):
 def test_a_memory_map_reaches_a_spawned_worker_by_its_name():
     np.save("x.npy", np.asfortranarray(np.arange(60_000).reshape(-1, 6)))
     whole = np.load("x.npy", mmap_mode="r")
-    send_by_name()
+    pickle_memmaps_by_name()
     for part in (whole, whole[100:9000], whole[::-2, 3]):
         sent = ForkingPickler.dumps(part)
         assert len(sent) < 1000 and np.array_equal(arrived := pickle.loads(sent), part)
