@@ -7,7 +7,6 @@ import weakref
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,7 +91,7 @@ def test_nodes_that_cannot_reach_each_other_are_told_of_the_interface(monkeypatc
     for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(RuntimeError) as raised:
-        ProcessGroup.__new__(ProcessGroup).join(SimpleNamespace(device="cpu"))
+        ProcessGroup.__new__(ProcessGroup).join("cpu", settings=None)
     assert "GLOO_SOCKET_IFNAME" in raised.value.__notes__[0]
 
 
