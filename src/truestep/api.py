@@ -77,14 +77,14 @@ def fit(
         settings: The command line's groups and keys, as in {"trainer.clip_norm": None}.
         observers: They watch the run on rank 0.
     """
-    named: dict[str, Any] = {
+    named = {
         "trainer.epochs": epochs,
         "trainer.batch_size": batch_size,
         "optimizer.lr": lr,
+        "data._target_": name_of(train),
+        "model._target_": name_of(model),
+        "task._target_": None if task is None else name_of(task),
     }
-    named["data._target_"], named["model._target_"] = name_of(train), name_of(model)
-    if task is not None:
-        named["task._target_"] = name_of(task)
     config = parse_config(_nested(named, settings or {}))
     config.check_launch(world_size())
     if config.resume:
@@ -133,8 +133,9 @@ def load(
     given = GivenObjects(path, model, task, collate)
     weights = () if model is None else model.parameters()
     device = str(next((weight.device for weight in weights), "cpu"))
-    with as_in_saved_run(path), open_saved_run(path, None, device, given=given.complete) as saved:
-        return LoadedRun(saved.trained, saved.config, given, saved.checkpoint["from_python"])
+    with as_in_saved_run(path), open_saved_run(path, None, device, given=given) as saved:
+        trained, config, _checkpoint = saved
+        return LoadedRun(trained, config, given)
 
 
 def _new_folder() -> str:

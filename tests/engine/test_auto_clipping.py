@@ -11,7 +11,7 @@ from torch import nn
 from support import TINY, assert_same_run
 from support.engine import trainer_for
 from support.sweeps import rows
-from truestep.engine.clipping import AutoLimit
+from truestep.engine.clipping import Clipping
 
 AUTO = (*TINY, "trainer.clip_norm=auto", "trainer.log_every=1")
 
@@ -35,8 +35,8 @@ def test_it_is_a_plain_loop_that_clips_at_a_quantile_of_the_last_norms():
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
-def test_phases_have_limits_of_their_own_and_no_gradient_lowers_none():
-    clipping = AutoLimit()
+def test_phases_have_limits_of_their_own_which_a_zero_gradient_does_not_lower():
+    clipping = Clipping("auto")
     for phase, norm in [("critic", 5.0), ("generator", 0.1), *[("critic", 0.0)] * 9]:
         clipping.remember(phase, norm)
     assert [clipping.limit(phase, 99.0) for phase in ("critic", "generator")] == [5.0, 0.1]

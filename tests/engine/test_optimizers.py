@@ -96,7 +96,7 @@ def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest(monkeypatch, 
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
-def test_the_lean_adams_give_pytorchs_bits_even_when_a_gradient_is_missing(name):
+def test_the_lean_adams_are_bit_identical_to_pytorchs_even_when_a_gradient_is_missing(name):
     start = [torch.randn(5, 3), torch.randn(3), torch.randn(7)]
     results = []
     for kind in (getattr(optimizers, f"Fast{name}"), getattr(torch.optim, name)):

@@ -33,7 +33,7 @@ def test_a_position_is_reached_without_replaying():
 
 
 @pytest.mark.parametrize("micro", [None, 1, 3, 100])
-def test_ranks_share_a_batch_exactly_in_equally_many_passes(micro):
+def test_ranks_share_a_batch_exactly_in_equally_many_micro_batches(micro):
     for size, ranks in itertools.product((1, 2, 7, 16), (1, 2, 3, 5)):
         layouts = [Layout(rank, ranks, micro) for rank in range(ranks)]
         shares = [[torch.arange(size)[rows] for rows, _ in one.slices(size)] for one in layouts]
@@ -54,7 +54,7 @@ def test_augmentation_follows_the_epoch_and_the_example_alone():
     assert len({draw.seed for draw in itertools.islice(IndexBatchSampler(4, 2), 4)}) == 2
 
 
-def test_workers_change_no_bit(train):
+def test_workers_leave_a_run_bit_identical(train):
     common = (
         *own("data", "Noisy"),
         "model.dropout=0.2",

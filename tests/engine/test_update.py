@@ -182,7 +182,7 @@ def test_a_seed_repeats_and_another_differs(train):
 
 
 @pytest.mark.slow
-def test_watching_changes_no_bit(train):
+def test_watching_leaves_a_run_bit_identical(train):
     common = (*TINY[:1], *TINY[2:], *own("model", "Shaky", dropout=0.3))
     quiet = train(*common, "trainer.checks=false", "trainer.eval_every=1000")
     watched = train(*common, "trainer.eval_every=1", report=True)

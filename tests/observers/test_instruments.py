@@ -7,22 +7,30 @@ from torch.nn import functional
 from support import TINY, assert_same_run, make_npz, own, parts
 
 
-@pytest.mark.parametrize("instrument", ["layers", "profile"])
-def test_an_instrument_changes_no_bit(train, instrument):
+def test_the_instruments_leave_a_run_bit_identical(train):
     common = (
         *TINY,
+        "trainer.max_steps=5",
         "model.dropout=0.2",
         "model.norm=batch",
         "trainer.micro_batch_size=6",
         "precision=fp16",
+        "trainer.activation_checkpointing=true",
     )
-    common += ("trainer.activation_checkpointing=true",)
-    run = train(*common, f"debug={instrument}", report=True)
-    assert_same_run(run, train(*common))
+    plain = train(*common)
+    assert_same_run(train(*common, "debug=layers"), plain)
+    assert_same_run(train(*common, "debug=profile", "debug.updates=1"), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("instrument", ["layers", "profile"])
+def test_the_report_draws_an_instruments_figure(train, instrument):
+    data, _ = make_npz("data.npz")
+    run = train(*data, "trainer.max_steps=2", f"debug={instrument}", report=True)
     assert (run.path / f"{instrument}.png").exists()
 
 
-def test_layer_statistics_match_a_pass_by_hand(train):
+def test_layer_statistics_match_plain_pytorch(train):
     data, arrays = make_npz("data.npz")
     settings = (
         "optimizer=sgd",

@@ -11,7 +11,7 @@ def timed_lines(run):
     return [line for line in lines if "train/loss" in line]
 
 
-def test_the_figures_add_up_to_the_examples_and_the_pauses(train):
+def test_the_speeds_add_up_to_the_examples_and_the_pauses(train):
     data = (*own("data", "Noisy", size=50, pause=0.005), "data.val_fraction=0")
     (line,) = timed_lines(train(*data, "trainer.batch_size=16", "trainer.epochs=2"))
     assert round(line["time/examples_per_second"] * line["time/seconds"], -1) == 100

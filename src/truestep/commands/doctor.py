@@ -16,16 +16,12 @@ MARKS = {"untested": "n/a", "warning": "warning", "fault": "FAULT", "fatal": "FA
 
 
 def doctor(overrides: list[str], config_dir: str | None) -> int:
-    with dry_job(overrides, config_dir) as job:
-        return _examine(job)
-
-
-def _examine(job: Job) -> int:
-    from truestep.doctor.examination import examine
-    from truestep.run.dry_run import DryRun
-
+    """Run all checks and print their findings. Return 1 if there is a fault."""
     counts: Counter[str] = Counter()
-    with ExitStack() as cleanup:
+    with dry_job(overrides, config_dir) as job, ExitStack() as cleanup:
+        from truestep.doctor.examination import examine
+        from truestep.run.dry_run import DryRun
+
         run = DryRun(job.config, cleanup)
         for claim, findings in examine(lambda: run.data, run.new_probe, run.new_trainer):
             if findings is None:
@@ -40,9 +36,8 @@ def _examine(job: Job) -> int:
     verdict = counted(counts["FAULT"], "fault") if counts["FAULT"] else "Healthy: no fault"
     verdict += f", {counted(counts['warning'], 'warning')}."
     if counts["skipped"]:
-        verdict += (
-            f" {counted(counts['skipped'], 'check')} would mean nothing before that is fixed."
-        )
+        skipped = counted(counts["skipped"], "check")
+        verdict += f" {skipped} would mean nothing before that is fixed."
     say(f"\n{verdict}")
     return 1 if counts["FAULT"] else 0
 
@@ -53,6 +48,7 @@ def lr_find(overrides: list[str], config_dir: str | None) -> int:
 
 
 def _suggest_rate(job: Job) -> int:
+    """Train at a rising rate, and suggest one. Return 1 if the loss fell at none."""
     config, folder = job.config, job.folder
     if RunFolder(folder).config_file.exists():
         raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")

@@ -1,41 +1,25 @@
 """The commands that use a trained model: `evaluate`, `predict` and `export`."""
 
-import os
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from truestep.config.schema import Config
 from truestep.data.samplers import Examples
 from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
 from truestep.data.streams.splits import size_of
-from truestep.data.tokens import read_new_text
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError, listed
 from truestep.inference.exporters import CHECKED_AT, export_model, export_pretrained, sidecar_of
-from truestep.inference.inputs import labelled_examples, unlabelled_examples
-from truestep.inference.trained_model import (
-    TrainedModel,
-    as_batch,
-    numbered_columns,
-    outputs_of,
-    prediction_columns,
-    prompt_tokens,
-    write_array,
-    write_continuation,
-    write_table,
-)
+from truestep.inference.inputs import batches_to_predict, labelled_examples
+from truestep.inference.trained_model import outputs_of, write_continuation, write_predictions
 from truestep.run.components import load_data, new_model
 from truestep.run.saved_run import open_saved_run, score_examples
 from truestep.storage.checkpoint_files import find_checkpoint
 from truestep.storage.files import output_file, strict_json
 from truestep.storage.run_folder import RunFolder
-from truestep.task import Batch
 from truestep.utils.console import counted, log, nearby, number, say, table_text
 from truestep.utils.environment import expanded
 from truestep.utils.keys import is_validation
@@ -129,48 +113,26 @@ def predict(
     suffix = out.suffix.lower()
     with open_saved_run(run, checkpoint, device, code) as (trained, _, _):
         if trained.spec.kind == "text" and suffix != ".npy" and not layer:
-            write_continuation(out, trained, _prompt(source, trained), **sampling)
+            write_continuation(out, trained, source, **sampling)
             say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
             return
         if suffix not in (".csv", ".npy"):
             raise UsageError(
                 f"--out must end in .csv (predictions) or .npy (raw outputs), not {out.name}."
             )
-        batches, files = _batches(source, trained)
+        batches, images = batches_to_predict(source, trained)
         values = outputs_of(trained, batches, layer)
-
-    if suffix == ".npy":
-        write_array(out, values)
-    else:
-        columns: dict[str, Any] = {"file": [str(nearby(file)) for file in files]} if files else {}
-        if layer:
-            columns |= numbered_columns(layer, values)
-        else:
-            columns |= prediction_columns(trained, values)
-        write_table(out, columns)
+    write_predictions(out, trained, values, layer, images)
     say(f"Wrote {counted(len(values), 'row')} to {nearby(out)}.")
-
-
-def _batches(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[Path]]:
-    """Read the input as batches. Images come with their files, in the same order."""
-    if trained.spec.kind == "text":
-        window = _prompt(source, trained)[-trained.spec.encoding["context"] :]
-        return [as_batch(torch.tensor([window]))], []
-    path = existing_path(str(expanded(source)), "INPUT")
-    examples, files = unlabelled_examples(path, trained.spec)
-    return trained.batches(examples), files
-
-
-def _prompt(source: str, trained: TrainedModel) -> list[int]:
-    """Return the tokens of a prompt, which is typed text or the path of a file."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
-    is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
-    return prompt_tokens(read_new_text(path, trained.spec) if is_file else source, trained)
 
 
 def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str) -> None:
     if format == "hf":
-        _export_folder(run, expanded(out).absolute(), checkpoint, code)
+        out = expanded(out).absolute()
+        with open_saved_run(run, checkpoint, "cpu", code) as (trained, config, _):
+            construct = partial(new_model, config, trained.spec, Ranks())
+            call = export_pretrained(trained, out, construct)
+        say(f"Wrote {nearby(out)}. Loaded again, it has the trained weights. To use it:\n  {call}")
         return
     out = output_file(out, find_checkpoint(run, checkpoint))
     with open_saved_run(run, checkpoint, "cpu", code) as (trained, _, _):
@@ -178,9 +140,3 @@ def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str)
     sizes = ", ".join(map(str, CHECKED_AT))
     say(f"Wrote {nearby(out)}, with its preprocessing and labels in {sidecar_of(out).name}.")
     say(f"Loaded again, it is within {difference:.1g} of the eager model at batch sizes {sizes}.")
-
-
-def _export_folder(run: Path, out: Path, checkpoint: str | None, code: str) -> None:
-    with open_saved_run(run, checkpoint, "cpu", code) as (trained, config, _):
-        call = export_pretrained(trained, out, partial(new_model, config, trained.spec, Ranks()))
-    say(f"Wrote {nearby(out)}. Loaded again, it has the trained weights. To use it:\n  {call}")

@@ -26,14 +26,14 @@ Collate = Callable[[list[Any]], Any]
 
 
 @dataclass
-class DatasetExamples:
+class DatasetExamples(Examples):
     """A user's Dataset. Random draws in `__getitem__` follow from the seed, epoch and example."""
 
     dataset: Any
     rows: np.ndarray | LazyRows | None = None
     collate: Collate | None = None
     target_key: str | None = None
-    per_example_depth: int | None = None  # 0: the collated batch has an entry each; 1: its inputs
+    per_example_depth: int | None = None  # of a tuple with an entry per example: 0 batch, 1 inputs
     rules: ReadingRules = field(default_factory=ReadingRules)
     in_memory: bool = False
 
@@ -97,13 +97,12 @@ class DatasetExamples:
 
     def _target_position(self, collated: Any) -> int:
         fields = getattr(collated, "_fields", ()) if self.rules.finds_named_targets else ()
-        named = [
-            key for key in TARGET_KEYS if key in fields and key != "y"
-        ]  # y may be a coordinate
+        # A field named y may be a coordinate.
+        named = [key for key in TARGET_KEYS if key in fields and key != "y"]
         return fields.index(named[0]) if named else -1
 
     def learn_structure(self) -> None:
-        """Collate two sizes of batch, to find the target's key and which tuple grows."""
+        """Collate two and then three items, to find the target's key and any per-example tuple."""
         with randomness.forked():
             items = self._items(torch.arange(3) % len(self), 0)
             two, three = self._collated(items[:2]), self._collated(items)
@@ -133,9 +132,6 @@ class DatasetExamples:
             before = map_tensors(randomness.capture(), Tensor.tolist)
             self._collated(items)
             return map_tensors(randomness.capture(), Tensor.tolist) != before
-
-    def near(self, device: torch.device) -> "DatasetExamples":
-        return self
 
 
 def narrow_doubles(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Examples that lie in arrays, and wrappers around any examples."""
+"""Examples that are held in arrays, and wrappers around any examples."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.data.samplers import Examples
 from truestep.task import Batch
-from truestep.utils.devices import own_memory
+from truestep.utils.devices import ask
 from truestep.utils.environment import local_world_size, usable_cores
 from truestep.utils.tensors import map_tensors, to_device
 
@@ -74,7 +74,8 @@ class ArrayExamples:
         return Batch(arguments, self.targets.index_select(0, rows), ids)
 
     def near(self, device: torch.device) -> "ArrayExamples":
-        room = SHARE_OF_GPU * own_memory(device)
+        # A device that works in the main memory reports none of its own.
+        room = SHARE_OF_GPU * getattr(ask(device, "get_device_properties"), "total_memory", 0)
         if not isinstance(self.inputs, Tensor) or not room or self.inputs.nbytes > room:
             return self
         rows = slice(None) if self.rows is None else self.rows
@@ -91,7 +92,7 @@ def as_model_input(array: np.ndarray) -> Tensor:
 
 
 @dataclass
-class FixedExamples:
+class FixedExamples(Examples):
     """Some of a split's examples, the same in every epoch."""
 
     source: Examples
@@ -103,9 +104,6 @@ class FixedExamples:
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         return replace(self.source.fetch(self.ids[ids], 0), ids=ids)
-
-    def near(self, device: torch.device) -> "FixedExamples":
-        return self
 
 
 @dataclass

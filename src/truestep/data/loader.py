@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -46,21 +46,18 @@ class Layout:
             most = len(self._by_parts(size, self.virtual_ranks, 0))
             return own + [MicroBatchSlice(slice(0, 0), self.rank)] * (most - len(own))
         count = self.world_size * self._micro_batches_for(math.ceil(size / self.world_size))
-        return [
-            MicroBatchSlice(rows) for rows in _cut(0, size, count)[self.rank :: self.world_size]
-        ]
+        if count == 1:  # the usual case, on every update's path
+            return [MicroBatchSlice(slice(0, size))]
+        return list(map(MicroBatchSlice, _cut(0, size, count)[self.rank :: self.world_size]))
 
     def _by_parts(self, size: int, parts: int, rank: int) -> list[MicroBatchSlice]:
         """Return a rank's slices under virtual ranks, which fix the parts."""
-        own = list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]
-        return [
-            MicroBatchSlice(rows, part)
-            for part, whole in own
-            if whole.stop > whole.start
-            for rows in _cut(
-                whole.start, whole.stop, self._micro_batches_for(whole.stop - whole.start)
-            )
-        ]
+        own = []
+        for part, rows in list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]:
+            if rows.stop > rows.start:
+                count = self._micro_batches_for(rows.stop - rows.start)
+                own += [MicroBatchSlice(one, part) for one in _cut(rows.start, rows.stop, count)]
+        return own
 
     def _micro_batches_for(self, examples: int) -> int:
         return math.ceil(examples / (self.micro_batch_size or examples))
@@ -89,14 +86,12 @@ class LocalBatch:
 
     micro_batches: list[Batch]
     slices: list[MicroBatchSlice]  # where each of them lies in the global batch
-    whole: Batch | None = (
-        None  # for a loss that compares examples, unless one micro-batch holds them all
-    )
+    whole: Batch | None = None  # the global batch, if it is split and its loss compares examples
     size: int = 0  # of the global batch
     stream_state: dict[str, Any] | None = None
 
     def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
-        """Tell each batch the step and the phase."""
+        """Set the step, the progress and the phase of each batch, and return self."""
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
             batch.step, batch.progress, batch.phase = step, step / total_steps, phase
         return self
@@ -105,13 +100,10 @@ class LocalBatch:
         """Return the batches whose weight divides this rank's loss."""
         return [self.whole] if self.whole else self.micro_batches
 
-    def to(self, device: torch.device) -> "LocalBatch":
-        return self._map(lambda batch: batch.to(device))
-
     def pin_memory(self) -> "LocalBatch":
-        return self._map(Batch.pin_memory)
+        return self.map(Batch.pin_memory)
 
-    def _map(self, change: Callable[[Batch], Batch]) -> "LocalBatch":
+    def map(self, change: Callable[[Batch], Batch]) -> "LocalBatch":
         whole = change(self.whole) if self.whole else None
         return replace(self, micro_batches=list(map(change, self.micro_batches)), whole=whole)
 
@@ -122,8 +114,8 @@ class _Slices(Dataset[LocalBatch]):
 
     examples: Examples
     layout: Layout
-    collates_whole: bool  # and then slices; else each micro-batch is collated by itself
-    keeps_whole: bool
+    collates_whole: bool  # and slices afterwards; else each micro-batch is collated by itself
+    keeps_whole: bool  # the global batch too, for a loss that compares examples
 
     def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
         slices = self.layout.slices(drawn.ids.shape[0])
@@ -144,7 +136,7 @@ class _Slices(Dataset[LocalBatch]):
 
 @dataclass
 class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
-    """Reads a stream from one end, in this process or in a single worker."""
+    """Reads a stream in order, in this process or in a single worker."""
 
     batches: BatchSampler
     slices: _Slices
@@ -159,71 +151,58 @@ class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
             yield mistake
 
 
-def _next_from_workers(batches: Iterator[LocalBatch]) -> LocalBatch | None:
-    try:
-        return next(batches, None)
-    except (OSError, EOFError):
-        # A dying worker's sockets close before the signal on which PyTorch raises with its name.
-        time.sleep(0.5)
-        raise
-
-
 def _unchanged(local: Any) -> Any:
     return local
 
 
+@dataclass(eq=False)
 class Loader:
     """Gives this rank's share of each global batch, through workers if there are any."""
 
-    def __init__(
-        self,
-        examples: Examples,
-        sampler: BatchSampler,
-        layout: Layout | None = None,
-        device: torch.device = CPU,
-        *,
-        workers: int = 0,
-        may_shrink: bool = False,
-        collates_whole: bool = False,
-        keeps_whole: bool = False,
-        on_replay: Callable[[Replaying], None] = lambda _: None,
-    ) -> None:
-        self.examples = examples.near(device)
-        self.sampler = sampler
-        self.layout = layout or Layout()
-        self._device = device
-        self._workers = min(workers, 1) if sampler.is_sequential else workers
-        self._on_replay = on_replay
-        self.may_shrink = may_shrink
-        self._slices = _Slices(self.examples, self.layout, collates_whole, keeps_whole)
+    examples: Examples
+    sampler: BatchSampler
+    layout: Layout = field(default_factory=Layout)
+    device: torch.device = CPU
+    workers: int = 0
+    may_shrink: bool = False  # its micro-batches, after running out of memory
+    collates_whole: bool = False
+    keeps_whole: bool = False
+    on_replay: Callable[[Replaying], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.examples = self.examples.near(self.device)
+        if self.sampler.is_sequential:
+            self.workers = min(self.workers, 1)
+        self._slices = _Slices(self.examples, self.layout, self.collates_whole, self.keeps_whole)
         self._data_loader: DataLoader[Any] | None = None
         self._ahead: Generator[LocalBatch, None, None] | None = None
         self._taken: LocalBatch | None = None
         self.examples_done, self.seconds_waited = 0, 0.0  # in this process
 
-    @property
-    def epoch(self) -> int:
-        return self.sampler.epoch
-
     def __iter__(self) -> Generator[LocalBatch, None, None]:
-        on_cpu = self._device.type == "cpu"
+        on_cpu = self.device.type == "cpu"
         for local in self._fetched():
             if isinstance(local, UsageError):
                 raise local
             if isinstance(local, Replaying):
-                self._on_replay(local)
+                self.on_replay(local)
             else:
-                yield local if on_cpu else local.to(self._device)
+                yield local if on_cpu else local.map(lambda batch: batch.to(self.device))
 
     def _fetched(self) -> Iterator[Any]:
         if self.examples.in_memory:
             yield from map(self._slices.__getitem__, cast(Iterable[GlobalBatch], self.sampler))
             return
         batches = self._start_loading()
-        while self._workers:
+        while self.workers:
             # A worker that is stuck knows in which item, so it gets time to say so first.
             with stalls.waiting_for("a wait for the loader's workers", allowance=3 * stalls.GRACE):
-                local = _next_from_workers(batches)
+                try:
+                    local = next(batches, None)
+                except (OSError, EOFError):
+                    # A dying worker's sockets close before PyTorch raises the error that names it.
+                    time.sleep(0.5)
+                    raise
             if local is None:
                 return
             yield local
@@ -237,10 +216,10 @@ class Loader:
                 sampler=None if in_sequence else self.sampler,
                 batch_size=None,
                 collate_fn=_unchanged,
-                num_workers=self._workers,
-                persistent_workers=self._workers > 0,
+                num_workers=self.workers,
+                persistent_workers=self.workers > 0,
                 worker_init_fn=stalls.watch_for_workers(),
-                pin_memory=has_streams(self._device),
+                pin_memory=has_streams(self.device),
                 generator=torch.Generator(),  # or it would draw from the training generator
             )
         # A signal to the whole process group must not kill the workers before the run has saved.
@@ -248,7 +227,7 @@ class Loader:
             return iter(self._data_loader)
 
     def take(self) -> LocalBatch:
-        """Return this rank's share of the next global batch. It stays the next until `advance`."""
+        """Return this rank's share of the next global batch: the same one until `advance`."""
         if self._ahead is None:
             self._ahead = iter(self)
         if self._taken is None:
@@ -284,10 +263,8 @@ class Loader:
         size = self.layout.micro_batch_size or largest
         if not (self.may_shrink and is_out_of_memory(error) and size > 1):
             return False
-        self.layout.micro_batch_size = math.ceil(size / 2)
-        log.warning(
-            f"Out of memory: going on with micro-batches of {self.layout.micro_batch_size}."
-        )
+        self.layout.micro_batch_size = smaller = math.ceil(size / 2)
+        log.warning(f"Out of memory: going on with micro-batches of {smaller}.")
         self.close()
         return True
 
@@ -296,8 +273,8 @@ class Loader:
         if self._ahead is not None:
             self._ahead.close()
         if (workers := getattr(self._data_loader, "_iterator", None)) is not None:
-            # Now, not when collected: a traceback may hold them, and they are deaf to TERM.
-            with suppress(RuntimeError):  # a spawned one may abort as it leaves, which harms none
+            # Now, not when collected: a traceback may hold them, and they ignore SIGTERM.
+            with suppress(RuntimeError):  # a spawned one may abort as it leaves, which is harmless
                 workers._shutdown_workers()
             for worker in workers._workers:  # one that is stuck is still there
                 worker.kill()

@@ -1,6 +1,7 @@
 """Which examples each update sees. All orders are pure functions of a seed and a position."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,8 +14,7 @@ from torch import Tensor
 from truestep.task import Batch
 from truestep.utils.randomness import derive_seed, new_generator
 
-ROUNDS = 6
-BALANCED_VARIANTS = 32
+ROUNDS = 6  # of the Feistel network
 
 
 class Examples(Protocol):
@@ -30,7 +30,8 @@ class Examples(Protocol):
         """Return a batch. Augmentation draws only from `seed`, which stands for run and epoch."""
 
     def near(self, device: torch.device) -> "Examples":
-        """Return these examples, moved to `device` if they fit there."""
+        """Return these examples, moved to `device` if they are tensors that fit there."""
+        return self
 
 
 class Permutation:
@@ -104,9 +105,9 @@ class LazyRandomSampler(Sampler):
 
 @dataclass
 class BalancedSampler(_WholeEpochs):
-    """Lets the classes take turns. None repeats an example before it has given all that it has."""
+    """Draws from the classes in turn. A class repeats an example only after it has given all."""
 
-    variants = BALANCED_VARIANTS  # or a rare example would come many times in one form
+    variants = 32  # or a rare example would come many times in one form
 
     members: Sequence[Tensor]  # the examples of each class
     size: int
@@ -114,20 +115,19 @@ class BalancedSampler(_WholeEpochs):
 
     def _of_epoch(self, epoch: int) -> Tensor:
         generator = new_generator("balanced", self.seed, epoch)
-        turns = -(-self.size // len(self.members))
+        turns = math.ceil(self.size / len(self.members))
         columns = []
         for own in self.members:
-            chances = torch.rand(-(-turns // len(own)), len(own), generator=generator)
-            columns.append(own[chances.argsort(dim=1, stable=True).flatten()[:turns]])
-        within_turn = torch.rand(turns, len(columns), generator=generator).argsort(
-            dim=1, stable=True
-        )
+            draws = torch.rand(math.ceil(turns / len(own)), len(own), generator=generator)
+            columns.append(own[draws.argsort(dim=1, stable=True).flatten()[:turns]])
+        draws = torch.rand(turns, len(columns), generator=generator)
+        within_turn = draws.argsort(dim=1, stable=True)
         return torch.stack(columns, 1).gather(1, within_turn).flatten()[: self.size]
 
 
 @dataclass
 class MixtureSampler(Sampler):
-    """Draws in exact proportions from sources whose ids follow one another.
+    """Draws in exact proportions from several sources, whose ids are concatenated.
 
     Each source goes through its own examples at its own pace, in a new order each time round.
     """
@@ -240,10 +240,8 @@ class IndexBatchSampler:
         for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:
             seed = derive_seed("epoch", self.seed, epoch)
             for batch in range(first_batch, self.batches_per_epoch):
-                start, variant = (
-                    batch * self.batch_size,
-                    batch * order.variants // self.batches_per_epoch,
-                )
+                start = batch * self.batch_size
+                variant = batch * order.variants // self.batches_per_epoch
                 ids = order.ids(epoch, start, min(self.size, start + self.batch_size))
                 yield GlobalBatch(derive_seed(seed, variant) if variant else seed, ids)
             first_batch = 0

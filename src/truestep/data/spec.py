@@ -57,9 +57,8 @@ class DataSpec:
     def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "DataSpec":
         stored = checkpoint["preprocessing"]  # which also holds the run's Plan
         own = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        return cls(
-            **own, labels=checkpoint["label_map"], rules=reading_rules(stored["reading_version"])
-        )
+        rules = reading_rules(stored["reading_version"])
+        return cls(**own, labels=checkpoint["label_map"], rules=rules)
 
 
 def describe_inputs(examples: Examples) -> list[dict[str, Any]]:
@@ -70,8 +69,8 @@ def describe_inputs(examples: Examples) -> list[dict[str, Any]]:
         for tensor in tensors_in(value):
             dtype = str(tensor.dtype).removeprefix("torch.")
             entry = {"keyword": keyword, "shape": list(tensor.shape[1:]), "dtype": dtype}
-            is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-            if is_whole and tensor.numel() and tensor.layout == torch.strided:
+            is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+            if is_integer and tensor.numel() and tensor.layout == torch.strided:
                 entry |= {"min": int(tensor.min()), "max": int(tensor.max())}
             entries.append(entry)
     return entries

@@ -44,10 +44,10 @@ from truestep.utils.tensors import tensors_in
 
 OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
 LAZY_FROM = 2**24  # examples; a larger dataset gets no array of its rows or of its order
-USUAL_FRACTION, MOST_HELD_OUT = 0.15, 20_000  # the second replaces the first for such a one
+USUAL_FRACTION, MOST_HELD_OUT = 0.15, 20_000  # such a dataset holds out at most the second
 
 
-class DatasetSplitter:
+class _DatasetSplitter:
     """Finds out what a user's datasets hold, and cuts the splits that are missing."""
 
     def __init__(
@@ -76,6 +76,7 @@ class DatasetSplitter:
         self._notes: list[str] = []
 
     def data(self, classes: int | None) -> Data:
+        """Return the splits and their spec. `classes` is data.classes."""
         whole, request = self._whole, self._request
         sample = whole.fetch(torch.arange(min(2, len(whole))), 0)
         spec = _describe(sample, whole, request)
@@ -95,9 +96,8 @@ class DatasetSplitter:
                 data.cautions += checks.caution_about_moving_split(train, other)
 
         has_classes = spec.outputs is None and spec.task in ("classification", "language_model")
-        one_each = (
-            has_classes and spec.task == "classification" and sample.targets.numel() == len(sample)
-        )
+        classifies = has_classes and spec.task == "classification"
+        one_each = classifies and sample.targets.numel() == len(sample)  # one label per example
         if has_classes:
             self._count_classes(spec, classes, one_each)
         if request.task == "auto":
@@ -123,10 +123,11 @@ class DatasetSplitter:
         data.train_targets, data.locate = train_targets, locate
         return data
 
-    def check_rebuilding(self, rebuild: Callable[[], dict[str, Any]]) -> None:
+    def check_rebuilding(self, build: Callable[[], Any], seed: int) -> None:
         """Raise if a stream differs when it is built again, as when it draws its own seed."""
         if self._streams and not self._request.stored:
-            rebuilt = rebuild()
+            with randomness.forked(seed=seed):
+                rebuilt = _by_split(build())
             for split, (stream, _) in self._streams.items():
                 checks.refuse_unrepeatable_build(stream, rebuilt[split])
 
@@ -261,21 +262,17 @@ class CustomDataConfig(DataConfig, CustomOption):
         return {name: value for name, value in super().arguments(group).items() if name not in own}
 
     def load(self, request: DataRequest) -> Data:
-        shared = {"classes": self.classes, "target": self.target}
+        build = partial(self.instantiate, "data", {"classes": self.classes, "target": self.target})
         with randomness.forked(seed=self.split_seed):
-            made = self.instantiate("data", shared)
+            made = build()
             collate = self._given_collate
             if collate is None and self.collate:
                 collate = user_code.locate(self.collate, "data.collate")
             reader = DatasetExamples(None, collate=collate, target_key=self.target)
-            splitter = DatasetSplitter(by_split(made), reader, self.split_plan, request)
+            splitter = _DatasetSplitter(_by_split(made), reader, self.split_plan, request)
             if self._given is None:
-                splitter.check_rebuilding(partial(self._built_again, shared))
+                splitter.check_rebuilding(build, self.split_seed)
             return splitter.data(self.classes)
-
-    def _built_again(self, shared: dict[str, Any]) -> dict[str, Any]:
-        with randomness.forked(seed=self.split_seed):
-            return by_split(self.instantiate("data", shared))
 
 
 def _validated(keys: dict[str, Any]) -> Sampling:
@@ -288,7 +285,7 @@ def _validated(keys: dict[str, Any]) -> Sampling:
     return sampling
 
 
-def by_split(made: Any) -> dict[str, Any]:
+def _by_split(made: Any) -> dict[str, Any]:
     """Check what the user's function returned, and give each dataset its split's name."""
     if isinstance(made, list | tuple) and made and all(isinstance(part, Dataset) for part in made):
         raise UsageError("The data is a sequence of datasets. Name them: {'train': …, 'val': …}.")

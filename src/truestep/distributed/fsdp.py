@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,17 +15,17 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from truestep.distributed.fsdp_checks import Lockstep, ReplacedWeights
 from truestep.distributed.ranks import Ranks, broadcast_tensors
-from truestep.distributed.replica import DistributedReplica, Scope
+from truestep.distributed.replica import Replica, Scope
 from truestep.errors import UsageError
 from truestep.storage.state_dicts import versions_for, with_versions
-from truestep.utils.modules import repeated_blocks
+from truestep.utils.modules import explaining_misfit_weights, repeated_blocks
 from truestep.utils.tensors import map_tensors, tensors_in
 
 ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
-class FullySharded(DistributedReplica):
-    """Shards a model that is on the CPU. Only one unit at a time is whole on the device."""
+class FullySharded(Replica):
+    """Shards a model that is on the CPU. The device gathers one unit's weights at a time."""
 
     is_sharded = True
 
@@ -34,36 +33,30 @@ class FullySharded(DistributedReplica):
         self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], layers: Sequence[str]
     ) -> None:
         """Make a unit of each of the model's repeated blocks, and of each of the `layers`."""
-        self._layers = {name: model.get_submodule(name) for name in layers}
-        super().__init__(model, ranks, kept_in_eval)
-
-    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
-        model = scope.model
         _refuse_what_cannot_be_sharded(model)
-        _start_from_main(model)
-        units = _with_own_weights(model, repeated_blocks(model) | self._layers)
+        for parameter in model.parameters():  # all ranks start from rank 0's weights
+            parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
+            ranks.broadcast([parameter.data])
+        named_layers = {name: model.get_submodule(name) for name in layers}
+        units = _without_tied_weights(model, repeated_blocks(model) | named_layers)
         _refuse_mixed_types(model, units)
         for unit in units.values():
             unit.register_forward_hook(_without_views)
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        self._scope = Scope(model)
         self._replaced = ReplacedWeights(model, units, ranks)
-        self._units = [fully_shard(module, mesh=mesh) for module in [*units.values(), scope]]
+        self._units = [fully_shard(unit, mesh=mesh) for unit in [*units.values(), self._scope]]
         self._lockstep = Lockstep(model, units, ranks)
         self._replaced.after_sharding()
-        return scope
+        self._is_first_micro_batch = True  # of an update
+        super().__init__(model, ranks, kept_in_eval)
 
     def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
-        return self._scope(partial(self._watched, partial(compute_loss, *args)))
+        return self.evaluation_pass(partial(compute_loss, *args))
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
-        return self._scope(partial(self._watched, compute))
-
-    def _watched(self, compute: Callable[[], Any]) -> Any:
         """Run code that uses the model, and raise if it does what FSDP would get wrong."""
-        self._replaced.begin_pass()
-        result = self._lockstep.run(compute)
-        self._replaced.end_pass()
-        return result
+        return self._scope(partial(self._replaced.run, partial(self._lockstep.run, compute)))
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._is_first_micro_batch:  # as DDP does, so that only rank 0's buffers need saving
@@ -92,10 +85,6 @@ class FullySharded(DistributedReplica):
         with torch.no_grad():
             return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
-    def norm(self, own_part: Tensor) -> float:
-        own = torch.tensor(super().norm(own_part), dtype=torch.float64)
-        return float(self.ranks.sum(own.square()).sqrt())
-
     def for_saving(self, state: Any) -> Any:
         # By number, since PyTorch renames some keys of a user's module and fails on others.
         numbered = nn.Module()
@@ -114,26 +103,28 @@ class FullySharded(DistributedReplica):
         return shard.clone()  # a view would keep the whole
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Not set_model_state_dict, which cuts a weight of another shape to size without a word.
+        # Not set_model_state_dict, which silently cuts a weight of another shape to size.
         own, shards = self.module.state_dict(), {}
         for key, value in state.items():
             shards[key] = broadcast_tensors(value, self.ranks)
             if isinstance(own.get(key), DTensor):
                 shards[key] = self.like(own[key], shards[key])
-        self.module.load_state_dict(with_versions(shards, versions_for(self.module, state)))
+        with explaining_misfit_weights():
+            self.module.load_state_dict(with_versions(shards, versions_for(self.module, state)))
 
 
 def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
-    if scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
-        raise UsageError(
-            f"distributed=fsdp can't shard the scalar parameter {scalars[0]}. "
-            "Give it the shape (1,), or use distributed=zero."
-        )
-    if hooked := [name for name, p in model.named_parameters() if _has_hooks(p)]:
-        raise UsageError(
-            f"distributed=fsdp replaces {hooked[0]} by a sharded parameter, "
-            "which would lose its gradient hooks. Use distributed=zero or ddp."
-        )
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            raise UsageError(
+                f"distributed=fsdp can't shard the scalar parameter {name}. "
+                "Give it the shape (1,), or use distributed=zero."
+            )
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:  # no public way
+            raise UsageError(
+                f"distributed=fsdp replaces {name} by a sharded parameter, "
+                "which would lose its gradient hooks. Use distributed=zero or ddp."
+            )
 
 
 def _refuse_mixed_types(model: nn.Module, units: dict[str, nn.Module]) -> None:
@@ -151,17 +142,6 @@ def _refuse_mixed_types(model: nn.Module, units: dict[str, nn.Module]) -> None:
             )
 
 
-def _has_hooks(weight: Tensor) -> bool:
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)  # no public way
-
-
-def _start_from_main(model: nn.Module) -> None:
-    """Give all ranks rank 0's weights, before they are sharded."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
-        dist.broadcast(parameter.data, src=0)
-
-
 def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
     """Copy outputs that are views: an in-place activation would drop FSDP's backward hook."""
     if not any(map(_is_view, tensors_in(outputs))):
@@ -173,7 +153,7 @@ def _is_view(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor._base is not None  # no public way
 
 
-def _with_own_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
+def _without_tied_weights(model: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """Keep the units without tied weights. A tied one is sharded with the rest of the model."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     separate = {}

@@ -16,7 +16,7 @@ from truestep.errors import UsageError, listed
 from truestep.utils.tensors import graph_nodes, tensors_in
 
 FIX = "Use distributed=zero or ddp, under which this run can resume too."
-REACHES_IN = (
+USED_OUTSIDE_BLOCK = (
     "distributed=fsdp gathers a block's weights only while that block is called, "
     f"but the model or the task uses some from outside. {FIX}"
 )
@@ -48,7 +48,7 @@ class Lockstep:
 
     def __init__(self, model: nn.Module, blocks: dict[str, nn.Module], ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
-        self._names: dict[int, str] = {}  # of the gathered weights, which only exist in a pass
+        self._names: dict[int, str] = {}  # of the gathered weights, which a forward pass makes
         self._is_running = False
         for name, block in blocks.items():
             block.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
@@ -70,7 +70,7 @@ class Lockstep:
             result = compute()
         except RuntimeError as error:
             if "DTensor" in str(error):  # mixing it with a tensor raises a plain RuntimeError
-                raise UsageError(REACHES_IN) from error
+                raise UsageError(USED_OUTSIDE_BLOCK) from error
             raise
         finally:
             self._is_running = False
@@ -78,7 +78,7 @@ class Lockstep:
         if isinstance(result, Tensor) and torch.is_grad_enabled():
             leaves = [node.variable for node in graph_nodes(result) if hasattr(node, "variable")]
             if any(isinstance(leaf, DTensor) for leaf in leaves):
-                raise UsageError(REACHES_IN)
+                raise UsageError(USED_OUTSIDE_BLOCK)
             self._agree(sorted(self._names.get(id(leaf), "") for leaf in leaves), "use")
         return result
 
@@ -114,7 +114,7 @@ class ReplacedWeights:
             {name: weight for name, weight in named.items() if type(weight) is nn.Parameter}
         )
         self._shards: dict[str, Any] = {}
-        self._differs: list[tuple[str, Tensor]] | None = None  # in a pass
+        self._differs: list[tuple[str, Tensor]] | None = None  # during a forward pass
         for name, unit in units.items():  # around the user's own hooks, and inside FSDP's
             unit.register_forward_pre_hook(partial(self._give_attributes, name), prepend=True)
             unit.register_forward_hook(partial(self._compare, name))
@@ -126,20 +126,20 @@ class ReplacedWeights:
             vars(weight)["stands_for"] = name
             weight.__class__ = StaleWeight
 
-    def begin_pass(self) -> None:
+    def run(self, compute: Callable[[], Any]) -> Any:
+        """Run a forward pass, and raise if it changes a gathered weight, even through `.data`."""
         self._differs = []
         self._give_attributes("", self._model)
-
-    def end_pass(self) -> None:
-        """Raise if a gathered weight has changed, even through `.data`."""
+        result = compute()
         self._compare("", self._model)
-        differs, self._differs = self._differs or [], None
+        differs, self._differs = self._differs, None
         flags = torch.stack([flag for _, flag in differs]).tolist() if differs else []
         if changed := [name for (name, _), flag in zip(differs, flags, strict=True) if flag]:
             raise UsageError(
                 f"A pass changes {listed(list(dict.fromkeys(changed)), 4)} in place, which "
-                f"distributed=fsdp would forget, since a pass gets a copy. {FIX}"
+                f"distributed=fsdp would forget, since a forward pass gets a copy. {FIX}"
             )
+        return result
 
     @torch.compiler.disable
     def _give_attributes(self, prefix: str, module: nn.Module, *_: Any) -> None:

@@ -134,7 +134,10 @@ class ProcessGroup(SingleProcess):
         return Ranks(device, self.rank, world_size())
 
     def _meet(self, device: torch.device, settings: DistributedConfig) -> None:
-        _import_before_the_group(settings.mode(world_size()))
+        # Imported later, these modules would keep the group forever, as a default argument.
+        importlib.import_module("torch.distributed.nn")
+        if settings.mode(world_size()) == "zero":  # half a second, which other modes needn't spend
+            importlib.import_module("torch.distributed.optim")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", self._store),
@@ -155,20 +158,20 @@ class ProcessGroup(SingleProcess):
         try:
             yield
         except RuntimeError as error:
-            is_gloos = dist.is_initialized() and any(sign in str(error) for sign in LOST_CONTACT)
+            is_lost = dist.is_initialized() and any(sign in str(error) for sign in LOST_CONTACT)
             with suppress(dist.DistError):
-                if is_gloos and (absent := self._call_the_roll()):
+                if is_lost and (absent := self._describe_absent_ranks()):
                     raise TimeoutError(absent) from None
             raise
 
-    def _call_the_roll(self) -> str | None:
-        """Describe the ranks that never reached the collective. Hanging up frees the others."""
+    def _describe_absent_ranks(self) -> str | None:
+        """Describe the ranks that never reached the collective. This releases waiting ranks."""
         self._store.set(f"waits/{self.rank}", "")
         self._store.set("roll call", "")
-        _hang_up()
+        _close_connections()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while time.monotonic() < deadline:
-            if self._store.check(["failure"]):  # which is the reason, then
+            if self._store.check(["failure"]):  # a rank has failed, and that is the reason
                 return None
             time.sleep(POLL_SECONDS)
         absent = [rank for rank in range(world_size()) if not self._store.check([f"waits/{rank}"])]
@@ -195,7 +198,7 @@ class ProcessGroup(SingleProcess):
         self._watchdog.join()
         if dist.is_initialized():
             if self._has_failed:
-                _hang_up()
+                _close_connections()
             _destroy_group()
         # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
         deadline = time.monotonic() + 2 * self._grace_seconds
@@ -227,14 +230,7 @@ def process_group(
         group.leave()
 
 
-def _import_before_the_group(mode: str) -> None:
-    """Import the modules that would otherwise keep the group forever, as a default argument."""
-    importlib.import_module("torch.distributed.nn")
-    if mode == "zero":  # half a second, which other modes needn't spend
-        importlib.import_module("torch.distributed.optim")
-
-
-def _hang_up() -> None:
+def _close_connections() -> None:
     """Release the ranks that wait for this one.
 
     Destroying the group doesn't do that while anything refers to it, but gloo closes all its

@@ -1,7 +1,7 @@
 """The processes of one run, and the collectives between them.
 
-State as large as a model travels in two steps. Only its outline is pickled, and its tensors follow
-one by one, so that a rank can keep just its share.
+State as large as a model travels in two steps. Only its outline (the containers, with shapes in
+place of tensors) is pickled. The tensors follow one by one, so that a rank can keep just its share.
 """
 
 from collections.abc import Iterable
@@ -89,7 +89,7 @@ class Ranks:
         return box[0]
 
 
-def outline(value: Any) -> Any:
+def _outline(value: Any) -> Any:
     """Copy a value with the shapes and types of its tensors, but without their data."""
     return map_tensors(value, lambda t: torch.empty_like(t, device="meta") if is_plain(t) else t)
 
@@ -98,7 +98,7 @@ def broadcast_outline(value: Any, ranks: Ranks) -> Any:
     """Return rank 0's value there, and its outline on the other ranks."""
     if ranks.world_size == 1:
         return value
-    theirs = ranks.from_main(outline(value))
+    theirs = ranks.from_main(_outline(value))
     return value if ranks.is_main else theirs
 
 
@@ -117,7 +117,7 @@ def broadcast_tensors(value: Any, ranks: Ranks) -> Any:
 
 def gather_on_main(value: Any, ranks: Ranks) -> list[Any]:
     """Return every rank's value on rank 0, and their outlines on the other ranks."""
-    values = ranks.gather(outline(value))
+    values = ranks.gather(_outline(value))
     if not ranks.is_main:
         for tensor in filter(is_plain, tensors_in(value)):
             dist.send(_bytes_of(tensor.contiguous()), dst=0)

@@ -14,7 +14,7 @@ from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import load_weights, versions_in, with_versions
 from truestep.task import Batch, Task
 from truestep.utils import randomness
-from truestep.utils.modules import replace_forward, set_training
+from truestep.utils.modules import explaining_misfit_weights, replace_method, set_training
 from truestep.utils.tensors import map_tensors
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -34,7 +34,7 @@ class Replica:
     def __init__(
         self, model: nn.Module, ranks: Ranks | None = None, kept_in_eval: Sequence[str] = ()
     ) -> None:
-        self.module = model  # the user's own, which tasks get whatever wraps it here
+        self.module = model  # the user's own module, never a wrapper
         self.ranks = ranks or Ranks()
         self.kept_in_eval = kept_in_eval
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -53,7 +53,7 @@ class Replica:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return (compiled if self.module.training else eager)(*args, **kwargs)
 
-        replace_forward(self.module, forward, undo)
+        replace_method(self.module, "forward", forward, undo)
         undo.callback(torch.compiler.reset)
 
     def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -61,11 +61,11 @@ class Replica:
         return compute_loss(*args)
 
     def evaluation_pass(self, compute: Callable[[], Any]) -> Any:
-        """Run evaluation code inside the wrapper, where that has to gather the weights."""
+        """Run evaluation code that uses the model. Only FSDP wraps it, to gather the weights."""
         return compute()
 
     def refuse_unfrozen(self) -> None:
-        """Raise if a weight that was frozen at the start now wants a gradient."""
+        """Raise if a weight that was frozen at the start now requires a gradient."""
         if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
             raise UsageError(
                 f"{listed(unfrozen, 4)}: frozen when the run began, and unfrozen since. "
@@ -86,10 +86,10 @@ class Replica:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
     def inverse_weight(self, task: Task, batches: list[Batch]) -> Tensor:
-        """Return the factor for this rank's summed loss: the ranks over the global batch's weight.
+        """Return what multiplies this rank's summed loss: world_size / the global batch's weight.
 
-        Ranks average their gradients, hence their number. A batch without weight counts as 1, and
-        gives a zero gradient.
+        The world size undoes the ranks' averaging of gradients. A weight of zero counts as 1, so
+        that such a batch gives a zero gradient.
         """
         ranks, dtype = self.ranks, self._dtype
         if not task.divides_by_weight:
@@ -104,7 +104,7 @@ class Replica:
         return ranks.world_size / total.where(total != 0, 1.0)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        """Return the context of one micro-batch. Ranks reduce gradients only if it is `now`."""
+        """Return the context of one micro-batch, in which ranks reduce their gradients if `now`."""
         return nullcontext()
 
     def measure(
@@ -113,16 +113,12 @@ class Replica:
         """Return the global batch's loss, the gradient's norm, and the terms of the loss."""
         values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
         loss, *others = torch.stack(values).tolist()
-        terms = self._mean_over_ranks(dict(zip(own_terms, others, strict=False)))
+        terms = {}
+        if own_terms:  # averaged by name, since a rank's examples may not give every term
+            by_rank = self.ranks.gather(dict(zip(own_terms, others, strict=False)))
+            for name in dict.fromkeys(name for theirs in by_rank for name in theirs):
+                terms[name] = sum(theirs.get(name, 0.0) for theirs in by_rank) / len(by_rank)
         return loss / self.ranks.world_size, math.hypot(*others[len(own_terms) :]), terms
-
-    def _mean_over_ranks(self, terms: dict[str, float]) -> dict[str, float]:
-        """Average the terms by name, since a rank's examples may not give every term."""
-        if not terms:
-            return terms
-        by_rank = self.ranks.gather(terms)
-        names = dict.fromkeys(name for theirs in by_rank for name in theirs)
-        return {name: sum(t.get(name, 0.0) for t in by_rank) / len(by_rank) for name in names}
 
     def _gradient_norms(self) -> Sequence[Tensor]:
         # torch.nn.utils.get_total_norm would sort the tensors by device again at every step.
@@ -136,7 +132,7 @@ class Replica:
         return True
 
     def share_buffers(self) -> None:
-        """Give all ranks rank 0's buffers and moving weights."""
+        """Give all ranks rank 0's buffers, and the weights that a forward pass changes."""
         self.ranks.broadcast([*self.module.buffers(), *(w.data for w in self.moving_weights)])
 
     @contextmanager
@@ -155,16 +151,14 @@ class Replica:
         """Return this rank's shard of a weight, or of a tensor that is shaped like one."""
         return tensor.detach()
 
-    def norm(self, own_part: Tensor) -> float:
-        """Return the norm of a whole tensor from its shards. Every rank must call this."""
-        return float(own_part.norm())
-
     def for_saving(self, state: Any) -> Any:
         """Gather whole tensors on rank 0's CPU. Every rank must call this; others get shapes."""
-        return map_tensors(state, on_cpu if self.ranks.is_main else _shape_alone)
+        if self.ranks.is_main:
+            return map_tensors(state, on_cpu)
+        return map_tensors(state, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
 
     def like(self, own: Tensor, value: Tensor) -> Tensor:
-        """Give a whole value the device, strides and sharding of `own`, as fused kernels need."""
+        """Give a full tensor the device, strides and sharding of `own`, as fused kernels need."""
         if (value.device, value.stride()) == (own.device, own.stride()):
             return value
         return torch.empty_like(own, dtype=value.dtype).copy_(value)
@@ -176,16 +170,13 @@ class Replica:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load weights. Every rank must call this, with what `broadcast_outline` gave it."""
-        load_weights(self.module, state)
+        with explaining_misfit_weights():
+            load_weights(self.module, state)
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     return tensor.contiguous() if tensor.layout == torch.strided else tensor
-
-
-def _shape_alone(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 class Scope(nn.Module):
@@ -199,33 +190,27 @@ class Scope(nn.Module):
         return compute()
 
 
-class DistributedReplica(Replica):
+class DataParallel(Replica):
+    """The model under DistributedDataParallel."""
+
     def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
+        # Looking for unused parameters also keeps DDP from rebuilding its buckets after the
+        # first update, which would give a resumed run another order of summation.
+        self._ddp = nn.parallel.DistributedDataParallel(Scope(model), find_unused_parameters=True)
         self._is_first_micro_batch = True  # of an update
-        self._scope = self._wrap(Scope(model), ranks)
         super().__init__(model, ranks, kept_in_eval)
 
-    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
-        raise NotImplementedError
-
     def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
-        return self._scope(partial(compute_loss, *args))
+        return self._ddp(partial(compute_loss, *args))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(broadcast_tensors(state, self.ranks))
-
-
-class DataParallel(DistributedReplica):
-    def _wrap(self, scope: Scope, ranks: Ranks) -> Any:
-        # Looking for unused parameters also keeps DDP from rebuilding its buckets after the
-        # first update, which would give a resumed run another order of summation.
-        return nn.parallel.DistributedDataParallel(scope, find_unused_parameters=True)
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._is_first_micro_batch:  # as DDP does with buffers
             self.ranks.broadcast(weight.data for weight in self.moving_weights)
         self._is_first_micro_batch = now
-        return nullcontext() if now else self._scope.no_sync()
+        return nullcontext() if now else self._ddp.no_sync()
 
 
 class ShardedOptimizer(DataParallel):

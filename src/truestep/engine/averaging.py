@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -47,7 +46,7 @@ class Ema:
     def state_dict(self) -> dict[str, Any]:
         """Return a complete state dict of the model, so that it loads strictly."""
         averages = dict(zip(map(id, self._weights), self._averages, strict=True))
-        # Tied weights stand under each of their names.
+        # Tied weights appear under each of their names.
         named = self._model.module.named_parameters(remove_duplicate=False)
         averaged = {n: averages[id(p)] for n, p in named if id(p) in averages}
         return self._model.state_dict(averaged)
@@ -58,7 +57,7 @@ class Ema:
             self._averages[index] = model.like(weight, broadcast_tensors(state[name], model.ranks))
 
 
-def has_modes(kind: type[Optimizer]) -> bool:
+def is_schedule_free(kind: type[Optimizer]) -> bool:
     """Return whether an optimizer has `train()` and `eval()`, as schedule-free ones do."""
     return all(callable(getattr(kind, name, None)) for name in ("train", "eval"))
 
@@ -70,7 +69,8 @@ class ScheduleFree:
     """
 
     def __init__(self, model: Replica, optimizer: Any) -> None:
-        self.module, self.ranks, self.iterate = model.module, model.ranks, Iterate(model)
+        self.module, self.ranks = model.module, model.ranks
+        self.iterate = Iterate(model)
         self._model, self._optimizer = model, optimizer
         optimizer.train()
 
@@ -84,16 +84,14 @@ class ScheduleFree:
         finally:
             self._optimizer.train()
             for weight, value in kept.items():
-                weight.detach().copy_(value)  # the way there and back rounds
+                weight.detach().copy_(value)  # eval() and then train() leaves rounding errors
 
     def state_dict(self) -> dict[str, Any]:
         trainable = {weight.data_ptr() for weight in self._model.trainable.values()}
-
-        def lasting(tensor: Tensor) -> Tensor:
-            return tensor.clone() if tensor.data_ptr() in trainable else tensor
-
         with self.applied():
-            return map_tensors(self._model.state_dict(), lasting)
+            state = self._model.state_dict()
+            # Leaving `applied` overwrites the trainable weights, so those are copied.
+            return map_tensors(state, lambda t: t.clone() if t.data_ptr() in trainable else t)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state)

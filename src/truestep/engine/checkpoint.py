@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ from truestep.storage.state_dicts import (
 from truestep.task import Stateful
 from truestep.utils import randomness
 from truestep.utils.console import log
+from truestep.utils.modules import explaining_misfit_weights
 from truestep.utils.signals import StopRequest
 from truestep.utils.tensors import tensors_in
 
@@ -66,27 +68,27 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         """Return the checkpoint's state. Every rank must call this, and rank 0 gets the values."""
         states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
-        if broken := self._ranks.from_main(self._ranks.is_main and self._first_broken(states)):
+        if bad := self._ranks.from_main(self._ranks.is_main and self._first_not_finite(states)):
             raise Diverged(
-                f"At step {self._history.step} {broken} is not finite. "
+                f"At step {self._history.step} {bad} is not finite. "
                 "The likely cause is too high a learning rate."
             )
         for name in ("model", "optimizer", "task"):
             refuse_unloadable(states.get(f"{name}_state_dict", {}), name)
         return {
             "step": self._history.step,
-            "epoch": self._parts["loader"].epoch,
+            "epoch": self._parts["loader"].sampler.epoch,
             "train_seconds": self._history.seconds,
             **states,
         }
 
-    def _first_broken(self, states: dict[str, Any]) -> str | None:
+    def _first_not_finite(self, states: dict[str, Any]) -> str | None:
         """Name the first weight or optimizer state that is not finite."""
         # Buffers may hold infinities, as attention masks do.
         buffers = dict(self._parts["model"].module.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
             for key, value in states.get(f"{name}_state_dict", {}).items():
-                if any(_is_broken(tensor, key in buffers) for tensor in tensors_in(value)):
+                if any(_has_bad_values(tensor, key in buffers) for tensor in tensors_in(value)):
                     return f"the {name}'s {key}"
         return None
 
@@ -96,9 +98,9 @@ class TrainingState:
         for name, part in self._parts.items():
             if f"{name}_state_dict" in checkpoint:
                 state = checkpoint[f"{name}_state_dict"]
-                part.load_state_dict(
-                    state if name in LARGE_PARTS else broadcast_tensors(state, self._ranks)
-                )
+                state = state if name in LARGE_PARTS else broadcast_tensors(state, self._ranks)
+                with explaining_misfit_weights() if name == "task" else nullcontext():
+                    part.load_state_dict(state)
             elif name in ESSENTIAL_PARTS:
                 raise UsageError(
                     f"The checkpoint has no {name}_state_dict, so the run can't resume from it. "
@@ -110,7 +112,8 @@ class TrainingState:
         hand_back_free_heap()
 
 
-def _is_broken(tensor: Tensor, may_be_infinite: bool) -> bool:
+def _has_bad_values(tensor: Tensor, may_be_infinite: bool) -> bool:
+    """Return whether the tensor holds a NaN, or an infinity that it may not hold."""
     if tensor.layout != torch.strided or not tensor.is_floating_point() or tensor.sum().isfinite():
         return False
     return bool(tensor.isnan().any() if may_be_infinite else ~tensor.isfinite().all())
@@ -127,13 +130,13 @@ class Checkpointer:
     max_minutes: float | None = None
     ranks: Ranks = field(default_factory=Ranks)
     stop: StopRequest = field(default_factory=StopRequest)
-    rebuildable: dict[str, str] = field(default_factory=dict)  # digests of frozen weights
+    rebuildable: dict[str, str] = field(default_factory=dict)  # frozen weights to omit, by digest
     after_save: Callable[[], None] = lambda: None
     pause_step: float = math.inf
 
     def __post_init__(self) -> None:
-        self._deadline = _after(self.max_minutes)
-        self._next_save = _after(self.every_minutes)
+        self._deadline = _deadline_in(self.max_minutes)
+        self._next_save = _deadline_in(self.every_minutes)
 
     def pause_if_due(self, step: int) -> None:
         if step >= self.pause_step:
@@ -152,7 +155,7 @@ class Checkpointer:
         if out_of_time:
             raise Interrupted(f"reached trainer.max_minutes={self.max_minutes:g}")
         if time_to_save:
-            self._next_save = _after(self.every_minutes)
+            self._next_save = _deadline_in(self.every_minutes)
         return time_to_save or (self.every_steps is not None and step % self.every_steps == 0)
 
     def save_last(self, state: TrainingState) -> None:
@@ -169,8 +172,8 @@ class Checkpointer:
             self.files.save_best(checkpoint)
 
 
-def _after(minutes: float | None) -> float:
-    """Return the clock's time after so many minutes, or infinity for None."""
+def _deadline_in(minutes: float | None) -> float:
+    """Return what `time.monotonic` will read after so many minutes, or infinity for None."""
     return math.inf if minutes is None else time.monotonic() + 60 * minutes
 
 

@@ -7,31 +7,21 @@ ClipNorm = float | Literal["auto"] | None
 RECENT_UPDATES, QUANTILE = 100, 0.2
 
 
-class FixedLimit:
-    """A constant limit, or none."""
+class Clipping:
+    """Gives the limit. For "auto" it is a quantile of the global batch's recent norms, by phase."""
 
-    def __init__(self, limit: float | None) -> None:
-        self._limit = limit
-
-    def limit(self, phase: str | None, norm: float) -> float | None:
-        return self._limit
-
-    def remember(self, phase: str | None, norm: float) -> None:
-        """Do nothing: a fixed limit doesn't depend on earlier norms."""
-
-
-class AutoLimit:
-    """A quantile of a phase's recent norms. These are the global batch's, so all ranks agree."""
-
-    def __init__(self) -> None:
+    def __init__(self, clip_norm: ClipNorm) -> None:
+        self._clip_norm = clip_norm
         self._norms: dict[str, list[float]] = {}
 
-    def limit(self, phase: str | None, norm: float) -> float:
+    def limit(self, phase: str | None, norm: float) -> float | None:
+        if self._clip_norm != "auto":
+            return self._clip_norm
         norms = sorted(self._norms.get(phase or "") or [norm])
         return norms[int(QUANTILE * len(norms))]
 
     def remember(self, phase: str | None, norm: float) -> None:
-        if norm > 0:  # a limit of zero would end all learning
+        if self._clip_norm == "auto" and norm > 0:  # a limit of zero would end all learning
             norms = self._norms.setdefault(phase or "", [])
             norms.append(norm)
             del norms[:-RECENT_UPDATES]
@@ -41,7 +31,3 @@ class AutoLimit:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._norms = {phase: list(norms) for phase, norms in state.items()}
-
-
-def clipping_at(clip_norm: ClipNorm) -> FixedLimit | AutoLimit:
-    return AutoLimit() if clip_norm == "auto" else FixedLimit(clip_norm)

@@ -25,7 +25,7 @@ from truestep.utils import randomness
 from truestep.utils.signals import StopRequest
 from truestep.utils.tensors import map_tensors, precise_sum
 
-Average = Ema | ScheduleFree  # weights that are scored and shipped in place of the trained ones
+Average = Ema | ScheduleFree  # weights that are evaluated in place of the trained ones
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Totals:
 
     sums: dict[str, list[Any]] = field(default_factory=dict)  # a total, and what divides it
     terms: dict[str, Tensor] = field(default_factory=dict)  # they share the loss's divisor
-    collected: list[tuple[Any, Any]] = field(default_factory=list)  # each batch's, by its position
+    collected: list[tuple[Any, Any]] = field(default_factory=list)  # (first id, items) by batch
 
     def add(self, task: Task, model: nn.Module, outputs: Any, batch: Batch) -> None:
         loss: Any = task.validation_loss(outputs, batch)
@@ -66,7 +66,7 @@ class Totals:
 
 
 def _checked_items(items: Any, count: int) -> list[Any] | dict[str, Tensor]:
-    """Copy what `collect` returned. A view would take its whole base along to other ranks."""
+    """Check and copy what `collect` returned. A view would send its whole base to other ranks."""
     if isinstance(items, Mapping) and all(torch.is_tensor(t) and t.ndim for t in items.values()):
         # They stay on the device, so that evaluation doesn't wait for it after each batch.
         return {name: tensor.detach().clone() for name, tensor in items.items()}
@@ -142,7 +142,7 @@ def _refuse_taken(name: str, taken: Mapping[str, float], what: str) -> None:
 
 @contextmanager
 def scoring(model: Replica, average: Average | None) -> Iterator[None]:
-    """Put the model in evaluation mode, with the weights that are scored and shipped."""
+    """Put the model in evaluation mode, with the averaged weights if there are any."""
     with average.applied() if average else nullcontext(), model.evaluating():
         yield
 
@@ -154,7 +154,7 @@ class Evaluator:
     split: str
     model: Replica
     task: Task
-    loader: Loader | None  # None if the split is just the further ones together
+    loader: Loader | None  # None if the split is the union of the further ones
     average: Average | None = None
     stop: StopRequest = field(default_factory=StopRequest)
     further: Mapping[str, Loader] = field(default_factory=dict)
@@ -181,13 +181,13 @@ class Evaluator:
         return self.model.ranks.from_main(scores)  # they must agree on the best and on stopping
 
     def _finalise(self, totals: list[Totals], split: str, in_detail: bool) -> Scores:
-        randomness.seed_all(0, self.model.ranks.device)  # for a score that draws, as k-means does
+        randomness.seed_all(0, self.model.ranks.device)  # a score may be random, as k-means is
         return finalise(self.task, totals, split, in_detail=in_detail)
 
     def _gather(self, loader: Loader, step: int, total_steps: int) -> list[Totals]:
         """Return each rank's totals over one split."""
         while True:
-            randomness.seed_all(0, self.model.ranks.device)  # whichever splits came before
+            randomness.seed_all(0, self.model.ranks.device)  # the same, whatever came before
             try:
                 return self.model.ranks.gather(self._add_up(loader, step, total_steps).on_cpu())
             except (RuntimeError, MemoryError) as error:

@@ -4,10 +4,9 @@ All micro-batches run forward and drop their graphs. The loss of their joined ou
 differentiated once. Then each micro-batch runs again, to carry its part of that gradient back.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +24,6 @@ from truestep.utils import randomness
 from truestep.utils.tensors import at_least_float32, map_tensors, tensors_in
 
 REPLAY_TOLERANCE = 0.02  # far above the rounding of 16 bits, and far below another dropout mask
-Forward = Callable[[Batch], Any]
 NEEDS_ROWS = (
     "With compares_examples, the outputs of micro-batches are joined. So they must be tensors "
     "with a row for each example, or without a dimension and the same in all of them. Return two "
@@ -44,7 +42,7 @@ class JoinedOutputs:
             )
             if not batch.is_dummy
         ]
-        parts = sorted(one for theirs in ranks.gather(own) for one in theirs)  # no two start alike
+        parts = sorted(one for theirs in ranks.gather(own) for one in theirs)  # by their first row
         sizes, by_part = [size for _, size, _ in parts], [tensors for *_, tensors in parts]
         if len(set(map(len, by_part))) > 1 or not by_part[0]:
             raise UsageError(
@@ -61,7 +59,7 @@ class JoinedOutputs:
         self.outputs = map_tensors(own_outputs[0], lambda _: next(remaining).clone())
 
     def surrogate(self, outputs: Any, rows: slice) -> Tensor:
-        """Return a number whose gradient for these outputs is the one that the loss left."""
+        """Return a scalar whose backward pass gives these outputs their rows of the gradient."""
         total = []
         for tensor, leaf, has_rows in zip(
             tensors_in(outputs), self._leaves, self._has_rows, strict=True
@@ -99,25 +97,17 @@ def _has_rows(column: Sequence[Tensor], sizes: list[int]) -> bool:
     raise UsageError(f"An output {problem} the shape {', '.join(list(seen)[:3])}. {NEEDS_ROWS}")
 
 
-def without_graph(outputs: Any) -> Any:
-    """Detach and copy the outputs. A view would keep all of its base alive."""
-    return map_tensors(outputs, lambda t: t.detach().clone().requires_grad_(t.requires_grad))
-
-
-Differentiate = Callable[
-    [list[Any]], JoinedOutputs
-]  # takes the outputs of this rank's micro-batches
-
-
 @dataclass
 class GradientCache:
+    """Does the forward and backward passes of a global batch whose loss compares examples."""
+
     model: Replica
     task: Task
     running: RunningState
     virtual_ranks: VirtualRanks
 
     def backward(self, local: LocalBatch, precision: Precision, losses: LossSum) -> None:
-        """Leave the gradient of the whole batch's loss, and add that loss to `losses`."""
+        """Compute the gradient of the whole batch's loss, and add that loss to `losses`."""
         assert local.whole is not None
         whole = local.whole
 
@@ -133,8 +123,12 @@ class GradientCache:
             precision.scale(loss).backward(losses.factor)
             return joined
 
-        if len(local.slices) == 1:
-            self._in_one_round(local, forward, differentiate)
+        def surrogate(batch: Batch, index: int) -> Tensor:
+            outputs = forward(batch)
+            return differentiate([outputs]).surrogate(outputs, local.slices[index].rows)
+
+        if len(local.slices) == 1:  # its graph can be kept, so it runs only once
+            self._backpropagate(local, surrogate)
         else:
             self._in_two_rounds(local, forward, differentiate)
 
@@ -145,28 +139,20 @@ class GradientCache:
         seed = self.virtual_ranks.seed_of(whole.step, whole.phase, "the loss")
         return randomness.forked(self.model.ranks.device, seed)
 
-    def _in_one_round(
-        self, local: LocalBatch, forward: Forward, differentiate: Differentiate
-    ) -> None:
-        """Run a rank's only micro-batch once, since its graph can be kept."""
-
-        def surrogate(batch: Batch) -> Tensor:
-            outputs = forward(batch)
-            return differentiate([outputs]).surrogate(outputs, local.slices[0].rows)
-
-        for batch in self._micro_batches(local):
-            self._backward_through(partial(surrogate, batch), is_last=True)
-
     def _in_two_rounds(
-        self, local: LocalBatch, forward: Forward, differentiate: Differentiate
+        self,
+        local: LocalBatch,
+        forward: Callable[[Batch], Any],
+        differentiate: Callable[[list[Any]], JoinedOutputs],
     ) -> None:
         """Run each micro-batch for the loss, and again for the gradient."""
         self.model.share_buffers()  # as the second round will
-        go_back = self._save_state()
-        first = [without_graph(forward(batch)) for batch in self._micro_batches(local)]
+        restore_start = self._save_state()
+        batches = self.virtual_ranks.micro_batches(local, local.micro_batches[0].step)
+        first = [map_tensors(forward(batch), _without_graph) for batch in batches]
         joined = differentiate(first)
-        go_on = self._save_state()
-        go_back()
+        restore_end = self._save_state()
+        restore_start()
         differences: list[Tensor] = []
 
         def surrogate(batch: Batch, index: int) -> Tensor:
@@ -174,24 +160,21 @@ class GradientCache:
             differences.extend(_differences(first[index], outputs))
             return joined.surrogate(outputs, local.slices[index].rows)
 
-        for index, batch in enumerate(self._micro_batches(local)):
-            self._backward_through(
-                partial(surrogate, batch, index), is_last=index == len(first) - 1
-            )
-        go_on()
+        self._backpropagate(local, surrogate)
+        restore_end()
         if differences and torch.stack(differences).any():
             raise UsageError(
                 "With compares_examples each micro-batch runs twice, and the second time gave "
                 "other outputs. Draw random numbers from the global generators, and keep what a "
-                "pass changes in buffers. Or leave trainer.micro_batch_size out."
+                "forward pass changes in buffers. Or leave trainer.micro_batch_size out."
             )
 
-    def _micro_batches(self, local: LocalBatch) -> Iterable[Batch]:
-        return self.virtual_ranks.micro_batches(local, local.micro_batches[0].step)
-
-    def _backward_through(self, surrogate: Callable[[], Tensor], is_last: bool) -> None:
-        with self.model.sync_gradients(is_last):  # which takes the mean over the ranks
-            (self.model.run_training(surrogate) * self.model.ranks.world_size).backward()
+    def _backpropagate(self, local: LocalBatch, surrogate: Callable[[Batch, int], Tensor]) -> None:
+        """Call backward on the surrogate loss of each micro-batch, given with its index."""
+        model, step = self.model, local.micro_batches[0].step
+        for index, batch in enumerate(self.virtual_ranks.micro_batches(local, step)):
+            with model.sync_gradients(index == len(local.slices) - 1):  # a mean over the ranks
+                (model.run_training(surrogate, batch, index) * model.ranks.world_size).backward()
 
     def _save_state(self) -> Callable[[], None]:
         """Capture the generators and the running state, and return what restores them."""
@@ -203,6 +186,11 @@ class GradientCache:
             self.running.restore(captured)
 
         return restore
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    """Detach and copy an output. A view would keep all of its base alive."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 @torch.no_grad()

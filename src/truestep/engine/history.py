@@ -25,14 +25,14 @@ class Outcome:
     norm: float  # of the gradient, before clipping
     terms: dict[str, float]
     clipped: bool = False
-    limit: float | None = None  # of that norm
+    limit: float | None = None  # to which that norm is clipped
 
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
 @dataclass
-class _FieldsAsState:
+class _StatefulFields:
     """A dataclass whose fields are its state."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class _FieldsAsState:
 
 
 @dataclass
-class History(_FieldsAsState):
+class History(_StatefulFields):
     """Counts the updates, and makes the lines of metrics.jsonl."""
 
     step: int = 0
@@ -52,14 +52,14 @@ class History(_FieldsAsState):
     loss_sum: float = 0.0
     norm_sum: float = 0.0
     clipped_updates: int = 0
-    term_sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # and their updates
+    term_sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # sum and updates
     lr: float = 0.0  # of the last update
     norm: float = 0.0
     limit: float | None = None
     latest: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.logs_limit = False  # a fixed one stands in the config
+        self.logs_limit = False  # only an automatic limit is logged
         self.earlier_seconds = 0.0  # of training, before the clock last started
         self._clock_started: float | None = None
 
@@ -120,7 +120,7 @@ class History(_FieldsAsState):
 
 
 @dataclass
-class Best(_FieldsAsState):
+class Best(_StatefulFields):
     """The best evaluation so far, and early stopping."""
 
     step: int | None = None
@@ -144,19 +144,15 @@ class Best(_FieldsAsState):
             return False
         refuse_unmeasured(self.monitor, list(scores))
         new, old = scores[self.monitor], self.scores.get(self.monitor, math.nan)
-        improved = math.isnan(old) or (new < old if self.mode == "min" else new > old)
-        if math.isnan(new):
-            improved = False
-            self._warn_of_nan(step)
+        if math.isnan(new) and not self._has_warned:
+            log.warning(f"At step {step} {self.monitor} is NaN, which is never the best.")
+            self._has_warned = True
+        is_better = new < old if self.mode == "min" else new > old
+        improved = is_better or (math.isnan(old) and not math.isnan(new))
         self.evaluations_since = 0 if improved else self.evaluations_since + 1
         if improved:
             self.step, self.scores = step, dict(scores)
         return improved
-
-    def _warn_of_nan(self, step: int) -> None:
-        if not self._has_warned:
-            log.warning(f"At step {step} {self.monitor} is NaN, which is never the best.")
-        self._has_warned = True
 
 
 def refuse_unmeasured(monitor: str, names: list[str]) -> None:
@@ -169,7 +165,7 @@ def refuse_unmeasured(monitor: str, names: list[str]) -> None:
 
 
 @dataclass
-class ExplosionGuard(_FieldsAsState):
+class ExplosionGuard(_StatefulFields):
     """Ends a run whose loss is finite, but far above where it began and not coming back."""
 
     first_loss: float | None = None
@@ -216,18 +212,18 @@ class Throughput:
         self.restart()
         seconds = max(self._since[0] - began, 1e-9)
         rate = (self._loader.examples_done - examples) / seconds
-        figures = {
+        speeds = {
             "time/examples_per_second": rate,
             "time/data_wait_share": (self._loader.seconds_waited - waited) / seconds,
             "time/peak_memory_mib": peak_bytes(self._device) / 2**20,
         }
         if self._tokens_per_example:
-            figures["time/tokens_per_second"] = rate * self._tokens_per_example
-        return {key: float(f"{value:.5g}") for key, value in figures.items()}
+            speeds["time/tokens_per_second"] = rate * self._tokens_per_example
+        return {key: float(f"{value:.5g}") for key, value in speeds.items()}
 
 
 def peak_bytes(device: torch.device) -> int:
-    """Return the peak memory of the device if it keeps count, and else of this process."""
+    """Return the device's peak memory if PyTorch tracks it, and else that of this process."""
     if count := ask(device, "max_memory_allocated"):
         return count
     unit = 1 if sys.platform == "darwin" else 1024

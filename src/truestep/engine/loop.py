@@ -17,7 +17,7 @@ from truestep.data.loader import Loader
 from truestep.distributed.replica import Replica
 from truestep.engine.averaging import Ema, ScheduleFree
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
-from truestep.engine.clipping import ClipNorm, clipping_at
+from truestep.engine.clipping import ClipNorm, Clipping
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
 from truestep.engine.history import Best, ExplosionGuard, History, Outcome, Throughput
@@ -55,13 +55,13 @@ class Trainer:
     eval_every: int = 1
     best: Best = field(default_factory=Best)
     guard: ExplosionGuard = field(default_factory=ExplosionGuard)
-    optimizer_settings: Collection[str] = ()  # keys of its groups that no checkpoint overrules
+    optimizer_settings: Collection[str] = ()  # group keys that the config sets, even on resume
     tokens_per_example: int | None = None
 
     def __post_init__(self) -> None:
         self.history = History()
         self.history.logs_limit = self.clip_norm == "auto"
-        self.clipping = clipping_at(self.clip_norm)
+        self.clipping = Clipping(self.clip_norm)
         self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
         seed, has_hook = self.loader.sampler.seed, overrides(self.task, "after_update")
         self.after_update = AfterUpdate(self.task, self.model, seed) if has_hook else None
@@ -81,7 +81,7 @@ class Trainer:
             history=self.history,
             best=self.best,
             guard=self.guard,
-            clipping=self.clipping,
+            clipping=self.clipping if self.clip_norm == "auto" else None,
             generators=Generators(self.model.ranks, seed, self.history),
             ema=self.ema,
             iterate=self.schedule_free and self.schedule_free.iterate,
@@ -91,7 +91,7 @@ class Trainer:
 
     @property
     def average(self) -> Average | None:
-        """Return what holds the weights to evaluate, if they aren't the trained ones."""
+        """Return the EMA or the schedule-free weights, which are evaluated if there are any."""
         return self.ema or self.schedule_free
 
     def run(self, checkpointer: Checkpointer, observers: Sequence[Observer] = ()) -> None:
@@ -206,7 +206,7 @@ class Trainer:
             if self.best.monitor:
                 self.schedule.after_evaluation(scores[self.best.monitor])
         with_training = step % self.log_every == 0 or is_last or self.best.out_of_patience
-        if record := self.history.close_step(self.loader.epoch, scores, with_training):
+        if record := self.history.close_step(self.loader.sampler.epoch, scores, with_training):
             record |= self.throughput.take() if with_training else {}
             for observer in observers:
                 observer.on_record(record)

@@ -66,7 +66,7 @@ class ClosureUse(Enum):
 def step_with_closure(
     optimizer: Optimizer, use: ClosureUse, compute_gradient: Callable[[], Outcome]
 ) -> Outcome:
-    """Step an optimizer that calls for gradients itself. Return the outcome of the first one."""
+    """Call `optimizer.step(closure)`, and return the outcome of the first gradient computed."""
     outcomes = [compute_gradient()] if use is ClosureUse.AFTER_A_GRADIENT else []
 
     def closure() -> torch.Tensor:
@@ -102,12 +102,12 @@ class NamedOptimizerState:
         self._numbers = {n: value for n, value in attributes.items() if type(value) in (int, float)}
 
     def state_dict(self) -> dict[str, Any]:
-        own, is_a_share = self._local.state_dict(), self._local is not self._optimizer
-        own = map_tensors(own, on_cpu) if is_a_share else self._model.for_saving(own)
+        own, is_shard = self._local.state_dict(), self._local is not self._optimizer
+        own = map_tensors(own, on_cpu) if is_shard else self._model.for_saving(own)
         names = [self._names[parameter] for parameter in _parameters_of(self._local)]
         by_index = own.pop("state")
         state = {name: by_index.pop(i) for i, name in enumerate(names) if i in by_index}
-        if is_a_share:
+        if is_shard:
             shards = gather_on_main(state, self._model.ranks)
             state = {name: value for shard in shards for name, value in shard.items()}
         groups = [
@@ -133,7 +133,7 @@ class NamedOptimizerState:
             values = broadcast_tensors(saved["state"][name], self._model.ranks)
             if name in own:
                 index, parameter = own[name]
-                state[index] = self._laid_out(parameter, values)
+                state[index] = self._like_parameter(parameter, values)
         inners = saved.get("inner", {})
         saved = broadcast_tensors(saved | {"state": {}, "inner": {}}, self._model.ranks)
         whole = self._local.state_dict() | saved.get("own_entries", {})
@@ -146,7 +146,7 @@ class NamedOptimizerState:
         for name, inner in inners.items():
             self._inner[name].load_state_dict(inner)
 
-    def _laid_out(self, parameter: nn.Parameter, values: dict[str, Any]) -> dict[str, Any]:
+    def _like_parameter(self, parameter: nn.Parameter, values: dict[str, Any]) -> dict[str, Any]:
         """Give a parameter's state the parameter's own device, strides and sharding."""
         laid_out = dict(values)
         for key, value in values.items():
@@ -168,7 +168,7 @@ def _load_in_place(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     loaded_state = dict(optimizer.state)
     state.clear()
     state.update(loaded_state)
-    for inner in vars(optimizer).values():  # its own load_state_dict may have handed those on
+    for inner in vars(optimizer).values():  # loading may have given it the new groups
         if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
             inner.param_groups = groups
     vars(optimizer).update(state=state, param_groups=groups)

@@ -39,7 +39,7 @@ class Phases:
     """Turns a task's parameter patterns into phases, and combines their outcomes."""
 
     def __init__(self, task: Task, model: nn.Module) -> None:
-        self._of_step = task.phases if overrides(task, "phases") else None
+        self._hook = task.phases if overrides(task, "phases") else None
         self._named = dict(model.named_parameters(remove_duplicate=False))
         self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._known: dict[tuple[str, ...], Phase] = {}
@@ -48,9 +48,9 @@ class Phases:
 
     def at(self, step: int) -> list[Phase]:
         """Return the phases of the update that follows `step` updates."""
-        if self._of_step is None:
+        if self._hook is None:
             return [SOLE_PHASE]
-        given = self._of_step(step)
+        given = self._hook(step)
         if not isinstance(given, Mapping) or not given:
             raise UsageError(
                 f"The task's phases({step}) returned {given!r}. It must map at least one name to "
@@ -85,8 +85,8 @@ class Phases:
             self._gradients[weight], self.outcomes[weight] = weight.grad, outcome
 
     def conclude(self, phases: list[Phase], outcomes: list[Outcome]) -> Outcome:
-        """Return the whole update's outcome, and give the model all its gradients back."""
-        if self._of_step is None:
+        """Combine the phases' outcomes, and put the gradients of all phases back in the model."""
+        if self._hook is None:
             return outcomes[0]
         for weight, gradient in self._gradients.items():
             weight.grad = gradient
@@ -99,12 +99,12 @@ class Phases:
         for name in terms.keys() & own.keys():
             if list(own[name].terms) != [name]:
                 raise UsageError(f"A phase and a loss term are both named {name}. Rename one.")
-        steepest = max(outcomes, key=lambda outcome: outcome.norm)
+        largest = max(outcomes, key=lambda outcome: outcome.norm)
         return Outcome(
             loss=sum(outcome.loss for outcome in outcomes),
-            norm=steepest.norm,
+            norm=largest.norm,
             terms={name: outcome.loss for name, outcome in own.items()} | terms,
-            limit=steepest.limit,
+            limit=largest.limit,
             clipped=any(outcome.clipped for outcome in outcomes),
         )
 

@@ -20,8 +20,8 @@ class PrecisionConfig(Option):
     name: Applied[str]
 
     def build(self, device: torch.device) -> "Precision":
-        knows_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)
-        if self.name == "bf16" and not knows_bf16():
+        supports_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)
+        if self.name == "bf16" and not supports_bf16():
             raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
         return Precision(fastest_format(device) if self.name == "amp" else self.name, device)
 
@@ -76,7 +76,7 @@ class Precision:
         if not self._scaler or (scale := self._scaler.get_scale()) <= LOWEST_SCALE:
             return False
         self._scaler.update()
-        # The norm can overflow, or another rank's shard, while this scaler saw nothing wrong.
+        # The overflow may be in the norm or on another rank, where this scaler doesn't see it.
         lowered = {"scale": scale * self._scaler.get_backoff_factor(), "_growth_tracker": 0}
         self._scaler.load_state_dict(self._scaler.state_dict() | lowered)
         return True

@@ -23,21 +23,21 @@ from truestep.utils.tensors import is_dense, map_tensors
 
 @dataclass
 class Captured:
+    """A copy of the running state."""
+
     buffers: list[tuple[nn.Module, str, Tensor, Tensor]]  # the owner, name, buffer and value
     weights: list[Tensor]
     of_task: dict[str, Any] | None
 
 
 class RunningState:
-    """The buffers, moving weights and task state that a forward pass may change."""
+    """The buffers, weights and task state that a forward pass may change."""
 
     def __init__(self, model: Replica, task: Task) -> None:
         self._weights = model.moving_weights
-        modules = [
-            one for outer in (model.module, *modules_of_task(task)) for one in outer.modules()
-        ]
-        self._owners = [module for module in dict.fromkeys(modules) if list(module.buffers(False))]
-        # A module's state dict would add its frozen weights, which no pass changes.
+        modules = nn.ModuleList([model.module, *modules_of_task(task)]).modules()
+        self._owners = [module for module in modules if list(module.buffers(recurse=False))]
+        # A module's state dict would add its frozen weights, which no forward pass changes.
         is_stateful = isinstance(task, Stateful) and not isinstance(task, nn.Module)
         self._task: Any = task if is_stateful else None
 
@@ -47,21 +47,18 @@ class RunningState:
             for owner in self._owners
             for name, buffer in owner.named_buffers(recurse=False)
         ]
-        of_task = (
-            None if self._task is None else map_tensors(self._task.state_dict(), Tensor.detach)
-        )
-        return Captured(
-            buffers, [w.detach().clone() for w in self._weights], copy.deepcopy(of_task)
-        )
+        weights = [weight.detach().clone() for weight in self._weights]
+        of_task = None if self._task is None else self._task.state_dict()
+        return Captured(buffers, weights, copy.deepcopy(map_tensors(of_task, Tensor.detach)))
 
     @torch.no_grad()
     def restore(self, captured: Captured) -> None:
         for owner, name, buffer, value in captured.buffers:
-            if buffer.shape != value.shape:  # an observer of quantisation resizes its own
+            if buffer.shape != value.shape:  # as in a quantisation observer
                 buffer.resize_(value.shape)
             if getattr(owner, name) is not buffer:
                 setattr(owner, name, buffer)
-            # An expanded tensor can't be written to, by a pass either.
+            # An expanded tensor can't be written to, so it can't have changed.
             if not (is_dense(buffer) and 0 in buffer.stride()):
                 buffer.copy_(value)
         for weight, value in zip(self._weights, captured.weights, strict=True):
@@ -121,20 +118,19 @@ class VirtualRanks:
         pairs = zip(local.slices, local.micro_batches, strict=True)
         parts = [(part, list(own)) for part, own in groupby(pairs, lambda pair: pair[0].part)]
         running = self._running if len(parts) > 1 else None
-        before, after = running and running.capture(), None
+        before = running.capture() if running else None
+        after_first = None
         phase = local.micro_batches[0].phase
         for part, own in parts:
-            self._seed_generators(number, phase, part)
+            randomness.seed_all(self.seed_of(number, phase, part), self._ranks.device)
             yield from (batch for _, batch in own)
             if running and before:
-                after = after or running.capture()
-                running.restore(after if own is parts[-1][1] else before)
+                after_first = after_first or running.capture()
+                running.restore(after_first if own is parts[-1][1] else before)
         if self._running:
             self._running.share(self._ranks)
-        self._seed_generators(number, phase, "all")  # for what follows, which all ranks do alike
+        # What follows gets the same random numbers on all ranks.
+        randomness.seed_all(self.seed_of(number, phase, "all"), self._ranks.device)
 
     def seed_of(self, number: int, phase: str | None, part: object) -> int:
         return randomness.derive_seed("virtual rank", self._seed, number, str(phase), str(part))
-
-    def _seed_generators(self, number: int, phase: str | None, part: object) -> None:
-        randomness.seed_all(self.seed_of(number, phase, part), self._ranks.device)

@@ -31,7 +31,7 @@ TRACED_AT, CHECKED_AT = 2, (1, 3, 8)  # torch.export would fix a dimension of si
 TOLERANCE = 1e-4  # relative to the largest output
 
 
-class PositionalModel(nn.Module):
+class _PositionalModel(nn.Module):
     """Wraps a model so that it takes tensors by position, and returns one tensor."""
 
     def __init__(self, trained: TrainedModel) -> None:
@@ -45,17 +45,15 @@ class PositionalModel(nn.Module):
         inputs: Any = tensors[0] if len(tensors) == 1 else tensors
         if all(self._keywords):
             inputs = dict(zip(self._keywords, tensors, strict=True))
-        inputs = as_arguments(inputs, self._inputs_as)
-        return main_output(
-            self._call(self.model, self._at_saved_step(Batch(inputs, None, tensors[0])))
-        )
+        batch = Batch(as_arguments(inputs, self._inputs_as), None, tensors[0])
+        return main_output(self._call(self.model, self._at_saved_step(batch)))
 
 
 def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:
     """Write the model if it matches the eager one, and return their largest difference."""
     if file_format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("--format onnx", "onnx")
-    eager = PositionalModel(trained).eval()
+    eager = _PositionalModel(trained).eval()
     with torch.no_grad(), _quietly(), tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, f"model.{file_format}")
         try:
@@ -66,10 +64,11 @@ def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:
                 examples.append((tokens[:, : max(1, tokens.shape[1] // 2)],))
             pairs = [(run(*inputs), eager(*inputs)) for inputs in examples]
         except Exception as error:
+            first_lines = "\n".join(str(error).strip().splitlines()[:3])
             raise UsageError(
                 f"This model can't be exported as {file_format} with a free batch size. "
                 "Control flow that depends on values or on the batch size is the usual cause; "
-                f"another --format may take it.\n{type(error).__name__}: {_first_lines(error)}"
+                f"another --format may take it.\n{type(error).__name__}: {first_lines}"
             ) from error
         difference = max(_difference(ours, theirs) for ours, theirs in pairs)
         if not difference <= TOLERANCE * max(1.0, *(float(t.abs().max()) for _, t in pairs)):
@@ -91,11 +90,8 @@ def _write_sidecar(trained: TrainedModel, path: Path) -> None:
 
 
 def sidecar_of(path: Path) -> Path:
+    """Return the JSON file that goes with an exported model."""
     return path.with_name(f"{path.name}.json")
-
-
-def _first_lines(error: Exception) -> str:
-    return "\n".join(str(error).strip().splitlines()[:3])
 
 
 def _difference(ours: Tensor, theirs: Tensor) -> float:
@@ -117,10 +113,10 @@ def _example(trained: TrainedModel, size: int) -> Inputs:
     return tuple(tensors)
 
 
-def _program(eager: PositionalModel, trained: TrainedModel) -> torch.export.ExportedProgram:
-    """Export with a free batch size."""
+def _program(eager: _PositionalModel, trained: TrainedModel) -> torch.export.ExportedProgram:
+    """Call `torch.export`, with a dynamic batch size."""
     example, batch = _example(trained, TRACED_AT), Dim("batch")
-    # Whole numbers with a second dimension are sequences, whose length stays free where it can.
+    # Integer inputs with a second dimension are sequences, whose length stays free where it can.
     free = [
         {0: batch} | ({1: Dim.AUTO} if t.ndim > 1 and not t.is_floating_point() else {})
         for t in example
@@ -128,12 +124,12 @@ def _program(eager: PositionalModel, trained: TrainedModel) -> torch.export.Expo
     return torch.export.export(eager, example, dynamic_shapes=(tuple(free),))
 
 
-def _write_pt2(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
+def _write_pt2(eager: _PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     torch.export.save(_program(eager, trained), path)
     return torch.export.load(path).module()
 
 
-def _write_torchscript(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
+def _write_torchscript(eager: _PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     example = _example(trained, TRACED_AT)
     try:  # a script keeps the branches that a trace would lose
         module = torch.jit.script(trained.model)
@@ -146,7 +142,7 @@ def _write_torchscript(eager: PositionalModel, trained: TrainedModel, path: Path
     return torch.jit.load(path)
 
 
-def _write_onnx(eager: PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
+def _write_onnx(eager: _PositionalModel, trained: TrainedModel, path: Path) -> Loaded:
     import onnxruntime
 
     entries = trained.spec.inputs

@@ -1,8 +1,9 @@
 """New inputs, from files or from memory, through the preprocessing that training stored."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from truestep.data import arrays
 from truestep.data.array_files import Archive, read_idx, read_idx_pair
+from truestep.data.dataset_examples import Collate, DatasetExamples
 from truestep.data.encodings import new_file_encoding
 from truestep.data.examples import ArrayExamples, cast_floats
 from truestep.data.image_folders import (
@@ -26,14 +29,23 @@ from truestep.data.image_folders import (
 )
 from truestep.data.pixels import PixelTransform
 from truestep.data.samplers import Examples
+from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
+from truestep.data.streams.splits import open_stream, stream_examples
 from truestep.data.tables.cells import Column
 from truestep.data.tables.features import encode_table
 from truestep.data.tables.reading import Conventions, read_table
 from truestep.data.tokens import Windows, read_like_training
 from truestep.errors import UsageError
-from truestep.inference.trained_model import TrainedModel, outputs_of, prediction_columns
+from truestep.inference.trained_model import (
+    TrainedModel,
+    as_batch,
+    outputs_of,
+    prediction_columns,
+    prompt_tokens,
+)
 from truestep.task import Batch
+from truestep.utils.environment import expanded
 from truestep.utils.tensors import tensors_in
 
 
@@ -52,11 +64,11 @@ def labelled_examples(path: Path, spec: DataSpec, ignore_index: int) -> Examples
     else:
         pair = read_idx_pair(path) if "idx" in path.name.lower() else Archive(path).pair("test")
         arrays.check_pair(pair, pair.x.shape[1:])
-        pair.x = _as_trained(pair.x, pair.x_name, spec)
-    return _examples(pair.x, arrays.encode_targets(pair, spec, ignore_index), spec)
+        pair.x = _like_training_inputs(pair.x, pair.x_name, spec)
+    return _array_examples(pair.x, arrays.encode_targets(pair, spec, ignore_index), spec)
 
 
-def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path]]:
+def _unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path]]:
     """Read inputs to predict for. Images come with their files, in the same order."""
     if spec.kind == "table":
         return encode_table(path, partial(new_file_encoding, spec), spec, labelled=False)[0], []
@@ -66,11 +78,22 @@ def unlabelled_examples(path: Path, spec: DataSpec) -> tuple[Examples, list[Path
             raise UsageError(f"{path} holds no images.")
         x = read_images(as_names(files), spec.input_shape or [])
     else:
-        x = _as_trained(_read_array(path, spec), str(path), spec)
-    return _examples(x, torch.zeros(len(x)), spec), files
+        x = _like_training_inputs(_read_array(path, spec), str(path), spec)
+    return _array_examples(x, torch.zeros(len(x)), spec), files
+
+
+def batches_to_predict(source: str, trained: TrainedModel) -> tuple[Iterable[Batch], list[Path]]:
+    """Read a prompt or a path as batches. Images come with their files, in the same order."""
+    spec = trained.spec
+    if spec.kind == "text":
+        window = prompt_tokens(source, spec)[-spec.encoding["context"] :]
+        return [as_batch(torch.tensor([window]))], []
+    examples, files = _unlabelled_examples(existing_path(str(expanded(source)), "INPUT"), spec)
+    return trained.batches(examples), files
 
 
 def _holds_images(path: Path, spec: DataSpec) -> bool:
+    """Return whether the path is an image or a folder of them. Raise if the model takes none."""
     is_image_folder = path.is_dir() and not any(path.glob("*.npy"))
     if not (is_image_folder or path.suffix.lower() in EXTENSIONS):
         return False
@@ -93,7 +116,7 @@ def _read_array(path: Path, spec: DataSpec) -> np.ndarray:
     return archive["x_test" if "x_test" in archive.names and "x" not in archive.names else "x"]
 
 
-def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
+def _like_training_inputs(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
     """Check an array's shape, and give it the type that the training inputs had."""
     if len(spec.inputs) != 1:
         problem = "This model takes several inputs, which one file can't hold."
@@ -116,7 +139,7 @@ def _as_trained(x: np.ndarray, name: str, spec: DataSpec) -> np.ndarray:
     return x.astype(dtype)
 
 
-def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
+def _array_examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     transform = PixelTransform(spec.encoding) if spec.kind == "image" else None
     keyword = spec.inputs[0]["keyword"]
     inputs = arrays.as_stored_inputs(x)
@@ -125,14 +148,14 @@ def _examples(x: np.ndarray, targets: torch.Tensor, spec: DataSpec) -> Examples:
     return ArrayExamples(inputs, targets, transform=transform, keyword=keyword)
 
 
-def is_table(value: Any, spec: DataSpec) -> bool:
+def _is_table(value: Any, spec: DataSpec) -> bool:
     """Return whether this is an Arrow, pandas or polars table, or a dict of columns."""
     has_columns = isinstance(value, pa.Table) or hasattr(value, "__arrow_c_stream__")
     is_frame = has_columns or type(value).__name__ == "DataFrame"
     return is_frame or (isinstance(value, Mapping) and spec.kind == "table")
 
 
-def table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) -> Examples:
+def _table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) -> Examples:
     """Encode a table through a file, so that its cells are read as those of training were.
 
     With `ignore_index`, the examples have their targets.
@@ -147,7 +170,7 @@ def table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) 
             parquet.write_table(arrow := pa.table(table), path)
             if ignore_index is not None:
                 return labelled_examples(path, spec, ignore_index)
-            examples, _ = unlabelled_examples(path, spec)
+            examples, _ = _unlabelled_examples(path, spec)
         except (pa.ArrowException, TypeError) as error:
             raise UsageError(f"The table's columns can't be read: {error}") from error
         except UsageError as mistake:
@@ -157,17 +180,49 @@ def table_examples(table: Any, spec: DataSpec, ignore_index: int | None = None) 
     return examples
 
 
-def predict_table(trained: TrainedModel, examples: Examples, like: Any) -> Any:
-    """Return predictions as a table of the same kind as `like`. For a file, that is Arrow's."""
-    columns = prediction_columns(trained, outputs_of(trained, trained.batches(examples), None))
-    if isinstance(like, Mapping):
+def examples_to_score(
+    dataset: Any, spec: DataSpec, ignore_index: int, collate: Collate | None
+) -> Examples:
+    """Turn a Dataset, a table or the path of a labelled file into examples with targets."""
+    if isinstance(dataset, str | PathLike):
+        return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
+    if spec.kind == "table" and _is_table(dataset, spec):
+        return _table_examples(dataset, spec, ignore_index)
+    is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    reader = DatasetExamples(dataset, None, collate, spec.encoding.get("target_key"))
+    if isinstance(dataset, IterableDataset):
+        reader = stream_examples(*open_stream(dataset, "test", None), reader)
+    elif not is_indexable or isinstance(dataset, Tensor | Mapping) or not len(dataset):
+        raise UsageError(
+            f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
+            "examples in it, an IterableDataset, a table, or the path of a labelled file."
+        )
+    reader.rules = spec.rules
+    reader.learn_structure()
+    return reader
+
+
+def predict_for(trained: TrainedModel, inputs: Any) -> Any:
+    """Return raw outputs, or for a table predictions in its own kind. A file's kind is Arrow."""
+    spec = trained.spec
+    if isinstance(inputs, str | PathLike):
+        examples, _ = _unlabelled_examples(existing_path(str(inputs), "inputs"), spec)
+    elif _is_table(inputs, spec):
+        examples = _table_examples(inputs, spec)
+    else:
+        return _predict_tensors(trained, inputs)
+    outputs = outputs_of(trained, trained.batches(examples))
+    if spec.kind != "table":
+        return outputs
+    columns = prediction_columns(trained, outputs)
+    if isinstance(inputs, Mapping):
         return columns
-    if type(like).__name__ != "DataFrame":
+    if (kind := type(inputs)).__name__ != "DataFrame":
         return pa.table(columns)
-    return type(like)(columns, index=like.index) if hasattr(like, "index") else type(like)(columns)
+    return kind(columns, index=inputs.index) if hasattr(inputs, "index") else kind(columns)
 
 
-def predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
+def _predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
     """Return the outputs for inputs as the model takes them. Bytes are standardised as pixels."""
     spec = trained.spec
     if isinstance(inputs, np.ndarray):
@@ -189,4 +244,4 @@ def predict_tensors(trained: TrainedModel, inputs: Any) -> Tensor:
     whole = trained.plan.adapt_batch(Batch(inputs, None, ids))
     starts = range(0, len(ids), trained.batch_size)
     rows = [slice(start, start + trained.batch_size) for start in starts]
-    return outputs_of(trained, (whole.rows(part).clone() for part in rows), None)
+    return outputs_of(trained, (whole.rows(part).clone() for part in rows))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,19 +15,21 @@ from torch import Tensor, nn
 from truestep.adapters.plan import Plan
 from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
-from truestep.data.tokens import encode_text, plain_text, spell
+from truestep.data.tokens import encode_text, plain_text, read_new_text, spell
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.files import atomic_write, write_text
 from truestep.task import Batch, Task
 from truestep.tasks.language_model import continue_tokens
 from truestep.tasks.model_loss import ModelLoss
-from truestep.utils.console import as_cell
+from truestep.utils.console import as_cell, nearby
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import at_least_float32, main_output, tensors_in
 
 
 @dataclass
 class TrainedModel:
+    """A checkpoint's model, with the task and the preprocessing that it was trained with."""
+
     model: nn.Module  # in evaluation mode, with the EMA's weights if the run had one
     task: Task
     spec: DataSpec
@@ -37,7 +40,7 @@ class TrainedModel:
     total_steps: int
 
     def run(self, batch: Batch) -> Any:
-        if isinstance(self.task, ModelLoss):  # which would give the model the stand-in targets
+        if isinstance(self.task, ModelLoss):  # which would pass the dummy targets to the model
             batch = replace(batch, targets=None)
         with torch.no_grad():  # as in validation
             return self.task.forward(self.model, self.at_saved_step(batch.to(self.device)))
@@ -51,7 +54,7 @@ class TrainedModel:
             yield self.plan.adapt_batch(examples.fetch(ids, 0))
 
 
-def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None) -> Tensor:
+def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | None = None) -> Tensor:
     """Return the model's raw outputs, or those of the named layer."""
     if layer is None:
         outputs = torch.cat([main_output(trained.run(batch)).cpu() for batch in batches])
@@ -83,12 +86,20 @@ def outputs_of(trained: TrainedModel, batches: Iterable[Batch], layer: str | Non
     return torch.cat(parts)
 
 
-def write_array(path: Path, values: Tensor) -> None:
-    with atomic_write(path) as file:
-        np.save(file, values.numpy())
+def write_predictions(
+    path: Path, trained: TrainedModel, outputs: Tensor, layer: str | None, images: list[Path]
+) -> None:
+    """Write the outputs as they are to a .npy file, or else as a table with a row for each."""
+    if path.suffix.lower() == ".npy":
+        with atomic_write(path) as file:
+            np.save(file, outputs.numpy())
+        return
+    files = {"file": [str(nearby(image)) for image in images]} if images else {}
+    columns = _numbered_columns(layer, outputs) if layer else prediction_columns(trained, outputs)
+    _write_table(path, files | columns)
 
 
-def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
+def _write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
     with atomic_write(path) as file:
         lines = io.TextIOWrapper(file, encoding="utf-8", newline="")
         rows = [columns, *zip(*columns.values(), strict=True)]
@@ -96,7 +107,7 @@ def write_table(path: Path, columns: dict[str, Sequence[Any]]) -> None:
         lines.detach()
 
 
-def numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
+def _numbered_columns(name: str, values: Tensor) -> dict[str, Any]:
     """Make a column of each output, numbered if there are several."""
     columns = values.reshape(len(values), -1).T.tolist()
     if len(columns) == 1:
@@ -108,37 +119,38 @@ def prediction_columns(trained: TrainedModel, outputs: Tensor) -> dict[str, Any]
     """Turn outputs into columns in the data's own labels or units."""
     spec = trained.spec
     if spec.task == "multilabel":
-        return _answers(spec, outputs.double().reshape(len(outputs), -1).sigmoid())
+        return _multilabel_columns(spec, outputs.double().reshape(len(outputs), -1).sigmoid())
     if spec.labels is None or outputs[0].numel() == 1:
-        std, mean = (
-            outputs.new_tensor(v, dtype=torch.float64) for v in (spec.target_std, spec.target_mean)
-        )
-        values = outputs.double() * std + mean
+        values = outputs.double()
+        values = values * values.new_tensor(spec.target_std) + values.new_tensor(spec.target_mean)
         if isinstance(names := spec.encoding.get("target"), list):
             return {f"prediction_{n}": c for n, c in zip(names, values.T.tolist(), strict=True)}
-        return numbered_columns("prediction", values)
+        return _numbered_columns("prediction", values)
     if outputs.ndim != 2:
         shape = list(outputs.shape)
         raise UsageError(f"Outputs of shape {shape} don't fit a table. Write a .npy file.")
     labels = [*spec.labels, *map(str, range(len(spec.labels), outputs.shape[1]))]
-    chances = zip(labels, outputs.double().softmax(1).T.tolist(), strict=True)
+    by_label = zip(labels, outputs.double().softmax(1).T.tolist(), strict=True)
     predictions = [labels[number] for number in outputs.argmax(1).tolist()]
-    return {"prediction": predictions} | {f"probability_{label}": c for label, c in chances}
+    return {"prediction": predictions} | {f"probability_{label}": c for label, c in by_label}
 
 
-def _answers(spec: DataSpec, chances: Tensor) -> dict[str, Any]:
+def _multilabel_columns(spec: DataSpec, probabilities: Tensor) -> dict[str, Any]:
     """Make a multilabel model's columns, with yes and no spelled as the data spells them."""
     labels = spec.labels or []
     answers = spec.encoding.get("answers") or [[0, 1]] * len(labels)
-    predictions, probabilities = {}, {}
-    for label, words, column in zip(labels, answers, chances.T.tolist(), strict=True):
-        predictions[f"prediction_{label}"] = [words[chance > 0.5] for chance in column]
-        probabilities[f"probability_{label}"] = column
-    return predictions | probabilities
+    decided, raw = {}, {}
+    for label, words, column in zip(labels, answers, probabilities.T.tolist(), strict=True):
+        decided[f"prediction_{label}"] = [words[probability > 0.5] for probability in column]
+        raw[f"probability_{label}"] = column
+    return decided | raw
 
 
-def prompt_tokens(prompt: str, trained: TrainedModel) -> list[int]:
-    spec = trained.spec
+def prompt_tokens(source: str, spec: DataSpec) -> list[int]:
+    """Return the tokens of a prompt, which is typed text or the path of a file."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (a prompt may begin with ~)
+    is_file = os.path.isfile(path)  # noqa: PTH113 (or be too long for a path)
+    prompt = read_new_text(path, spec) if is_file else source
     if not prompt:
         raise UsageError("The prompt is empty.")
     if "characters" in spec.encoding:
@@ -156,10 +168,10 @@ def as_batch(tokens: Tensor) -> Batch:
 
 
 def write_continuation(
-    path: Path, trained: TrainedModel, prompt: list[int], length: int, temperature: float, seed: int
+    path: Path, trained: TrainedModel, source: str, length: int, temperature: float, seed: int
 ) -> None:
     """Sample text that follows the prompt, and write both."""
-    encoding = trained.spec.encoding
+    encoding, prompt = trained.spec.encoding, prompt_tokens(source, trained.spec)
     tokens = continue_tokens(
         lambda window: main_output(trained.run(as_batch(window))),
         prompt,
@@ -170,6 +182,6 @@ def write_continuation(
     )
     start, rest = spell(prompt, encoding), spell(tokens, encoding)
     if path.suffix.lower() == ".csv":
-        write_table(path, {"prompt": [start], "prediction": [rest]})
+        _write_table(path, {"prompt": [start], "prediction": [rest]})
     else:
         write_text(path, start + rest)

@@ -20,7 +20,7 @@ from truestep.utils.modules import has_children, has_parameters
 from truestep.utils.options import Count, OnResume, Option, Refused
 from truestep.utils.tensors import tensors_in
 
-WriteDetails = Callable[[str, dict[str, Any]], None]  # keeps numbers for the report, by a name
+WriteDetails = Callable[[str, dict[str, Any]], None]  # writes numbers for the report, by name
 
 
 class DebugConfig(Option):
@@ -148,17 +148,22 @@ class LayerStatistics(Observer):
 
     def on_update(self, step: int) -> None:
         if self._sample is not None:
-            self._conclude(step, self._sample)
+            self._write_sample(step, self._sample)
         self._before_update(step)
 
     def _unclipped_gradient(self, weight: Tensor) -> Tensor | None:
         factor = unclipping_factor(self._trainer, weight)
         return None if weight.grad is None else factor * weight.grad
 
-    def _conclude(self, step: int, sample: dict[str, Activations]) -> None:
+    def _norm(self, own_part: Tensor) -> float:
+        """Return the norm of a whole tensor from this rank's shard. Every rank must call this."""
+        norm, model = own_part.norm().double(), self._trainer.model
+        return float(model.ranks.sum(norm.square()).sqrt() if model.is_sharded else norm)
+
+    def _write_sample(self, step: int, sample: dict[str, Activations]) -> None:
         self._hooks.close()
         layers = {name: activations.summary() for name, activations in sample.items()}
-        norm = self._trainer.model.norm
+        norm = self._norm
         for name, gradient in self._weights(self._unclipped_gradient).items():
             layers.setdefault(name, {})["gradient_norm"] = norm(gradient)
         for name, after in self._weights(lambda weight: weight).items():

@@ -3,8 +3,8 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class ProfileConfig(DebugConfig):
 
 
 class Profiler(Observer):
+    """Profiles some updates after a warm-up, and logs the result when the run ends."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -55,7 +57,6 @@ class Profiler(Observer):
         self._device = trainer.model.ranks.device
         self._running = cleanup.enter_context(ExitStack())
         self._seconds: dict[str, float] = defaultdict(float)
-        self._open: list[str] = []  # the phases whose methods are running, outermost first
         self._lines: list[str] = []
 
     def on_start(self, step: int, total_steps: int) -> None:
@@ -68,7 +69,7 @@ class Profiler(Observer):
             self._begin()
         elif step == self._last > self._first:
             self._running.close()
-            self._conclude()
+            self._write_results()
 
     def _begin(self) -> None:
         trainer = self._trainer
@@ -84,29 +85,21 @@ class Profiler(Observer):
         self._running.enter_context(self._profile)
 
     def _time(self, owner: Any, method: str, phase: str) -> None:
-        """Wrap a method of one object, so that the loop itself needs no markers."""
+        """Count a method's time for a phase, by wrapping it, so that the loop needs no markers."""
         original = getattr(owner, method)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             if not self._trainer.model.module.training:
                 return original(*args, **kwargs)
-            with torch.profiler.record_function(f"truestep: {phase}"), self._timing(phase):
-                return original(*args, **kwargs)
+            with torch.profiler.record_function(f"truestep: {phase}"):
+                began, counted_before = self._now(), sum(self._seconds.values())
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    in_inner_phases = sum(self._seconds.values()) - counted_before
+                    self._seconds[phase] += self._now() - began - in_inner_phases
 
         replace_method(owner, method, timed, self._running)
-
-    @contextmanager
-    def _timing(self, phase: str) -> Iterator[None]:
-        """Count the time inside for this phase, and not for the one that encloses it."""
-        self._open.append(phase)
-        began = self._now()
-        try:
-            yield
-        finally:
-            seconds = self._now() - began
-            self._seconds[self._open.pop()] += seconds
-            if self._open:
-                self._seconds[self._open[-1]] -= seconds
 
     def _now(self) -> float:
         """Read the clock, once the device has caught up."""
@@ -114,7 +107,7 @@ class Profiler(Observer):
             torch.get_device_module(self._device).synchronize()
         return time.perf_counter()
 
-    def _conclude(self) -> None:
+    def _write_results(self) -> None:
         """Write the trace, and sum up where the time went."""
         self._folder.mkdir(parents=True, exist_ok=True)
         trace = self._folder / "trace.json"
@@ -140,8 +133,8 @@ class Profiler(Observer):
         """Return the costliest operators' names, with their milliseconds and calls per update."""
         averages = self._profile.key_averages()
         events = [event for event in averages if "::" in event.key or event.key.startswith("gloo")]
-        is_timed_there = any(event.self_device_time_total for event in events)
-        field = "self_device_time_total" if is_timed_there else "self_cpu_time_total"
+        has_device_times = any(event.self_device_time_total for event in events)
+        field = "self_device_time_total" if has_device_times else "self_cpu_time_total"
         events.sort(key=lambda event: -getattr(event, field))
         return [
             [e.key, f"{getattr(e, field) / 1e3 / updates:.3f}", f"{e.count / updates:g}"]

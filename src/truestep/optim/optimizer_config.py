@@ -1,6 +1,7 @@
 """The keys that all optimizers share, their parameter groups, and the option that names a class."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -55,7 +56,7 @@ class OptimizerConfig(Option):
         return self.own_keys()
 
     def group_marks(self, model: nn.Module) -> dict[nn.Parameter, dict[str, Any]]:
-        """Return further entries for each parameter's group. Other entries mean another group."""
+        """Return further group settings by parameter. Those that differ get separate groups."""
         return {}
 
     def users_class(self) -> type[Optimizer] | None:
@@ -70,8 +71,8 @@ class OptimizerConfig(Option):
 
         Under `zero` only one rank would, and the others would take its bytes for channels-last.
         """
-        for weight in model.parameters() if self.is_from_bitsandbytes() else ():
-            weight.data = weight.data.contiguous()
+        if self.is_from_bitsandbytes():
+            _make_contiguous(model.parameters())
 
     def build(self, model: Replica) -> Optimizer:
         if not model.trainable:
@@ -83,8 +84,9 @@ class OptimizerConfig(Option):
             arguments["fused"] = True
         groups = self._parameter_groups(model)
         decays = any(group["weight_decay"] for group in groups)
-        if issubclass(kind, torch.optim.LBFGS) and not self.groups:
-            groups = [_as_one_vector(groups[0], list(model.trainable.values()))]
+        if issubclass(kind, torch.optim.LBFGS) and not self.groups:  # it takes a single group
+            groups = [groups[0] | {"params": list(model.trainable.values())}]
+            _make_contiguous(model.trainable.values())  # it can't flatten channels-last weights
         try:
             optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
         except ValueError as error:
@@ -93,9 +95,9 @@ class OptimizerConfig(Option):
             if any(isinstance(value, str) and "." in value for value in arguments.values()):
                 add_note(error, "A class as an argument is written {_target_:NAME,_partial_:true}.")
             raise
-        if decays and not _takes_decay(kind):
+        if decays and {"weight_decay", "kwargs"}.isdisjoint(inspect.signature(kind).parameters):
             raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
-        _prime_momentum(optimizer)
+        _zero_momentum(optimizer)
         return optimizer
 
     def can_fuse(self, kind: type[Optimizer], model: Replica) -> bool:
@@ -135,18 +137,12 @@ class OptimizerConfig(Option):
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 
-def _as_one_vector(settings: dict[str, Any], weights: list[nn.Parameter]) -> dict[str, Any]:
-    """Make the single group that LBFGS takes. It can't flatten channels-last weights."""
+def _make_contiguous(weights: Iterable[nn.Parameter]) -> None:
     for weight in weights:
         weight.data = weight.data.contiguous()
-    return settings | {"params": weights}
 
 
-def _takes_decay(kind: type[Optimizer]) -> bool:
-    return not {"weight_decay", "kwargs"}.isdisjoint(inspect.signature(kind).parameters)
-
-
-def _prime_momentum(optimizer: Optimizer) -> None:
+def _zero_momentum(optimizer: Optimizer) -> None:
     """Start SGD's momentum at zero, which changes no result.
 
     Fused SGD fails if some parameters get their first gradient later than others.

@@ -1,17 +1,15 @@
 """Putting a Trainer together from a run's objects and their plan."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.distributed.replica import REPLICAS, Replica
 from truestep.doctor.task_checks import try_after_update_on_shards
-from truestep.engine.averaging import Ema, ScheduleFree, has_modes
+from truestep.engine.averaging import Ema, ScheduleFree, is_schedule_free
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
 from truestep.engine.loop import Trainer
@@ -20,7 +18,7 @@ from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
 from truestep.run.components import Objects, training_plan
-from truestep.run.loaders import evaluation_loader, training_loader
+from truestep.run.loaders import ReplayProgress, evaluation_loader, new_loader, training_sampler
 from truestep.task import Task, modules_of_task, overrides
 from truestep.utils.console import log
 from truestep.utils.devices import choose_threads
@@ -30,16 +28,19 @@ from truestep.utils.signals import StopRequest
 def build_trainer(
     objects: Objects, cleanup: ExitStack, stop: StopRequest, typical_loss: float = 0.0
 ) -> Trainer:
+    """Build the Trainer. `cleanup` ends its workers, and undoes what was done to the model."""
     config, data, task, ranks = objects.config, objects.data, objects.task, objects.ranks
     settings, plan = config.trainer, objects.plan
-    model = _replicate(objects, cleanup)
+    model = _wrap_model(objects, cleanup)
     optimizer = _build_optimizer(config, model, task, plan)
     length = training_plan(config, data)
-    loader = training_loader(config, data, task, plan, ranks, stop)
+    sampler = training_sampler(config, data)
+    loader = new_loader(config, plan, task, data.splits["train"], sampler, ranks)
+    loader.on_replay = ReplayProgress(ranks, stop)
     cleanup.callback(loader.close)
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
-    schedule_free = ScheduleFree(model, optimizer) if has_modes(type(optimizer)) else None
-    validation = _validation(objects, model, ema or schedule_free, cleanup, stop)
+    schedule_free = ScheduleFree(model, optimizer) if is_schedule_free(type(optimizer)) else None
+    validation = _build_validation(objects, model, ema or schedule_free, cleanup, stop)
     if not validation and (settings.patience or config.scheduler.name == "plateau"):
         raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
     return Trainer(
@@ -64,7 +65,7 @@ def build_trainer(
     )
 
 
-def _replicate(objects: Objects, undo: ExitStack) -> Replica:
+def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
     """Wrap the model for this rank, with recomputation and compilation if they are asked for."""
     config, model, plan, ranks = objects.config, objects.model, objects.plan, objects.ranks
     mode = config.distributed.mode(ranks.world_size)
@@ -76,9 +77,21 @@ def _replicate(objects: Objects, undo: ExitStack) -> Replica:
     config.optimizer.lay_out(model)
     # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
     can_synchronise = ranks.device.type != "cpu" and not config.trainer.virtual_ranks
-    if mode != "single" and config.distributed.sync_batch_norm and can_synchronise:
-        _synchronise_batch_norm(model, undo)
-    replica = _shard(objects) if mode == "fsdp" else REPLICAS[mode](model, ranks, plan.kept_in_eval)
+    should_synchronise = mode != "single" and config.distributed.sync_batch_norm
+    if should_synchronise and can_synchronise and (left := synchronise(model, undo)):
+        log.warning(
+            f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
+            "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
+        )
+    if mode == "fsdp":
+        from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
+
+        replica: Replica = FullySharded(model, ranks, plan.kept_in_eval, plan.fsdp_layers)
+        for module in modules_of_task(objects.task):
+            module.to(ranks.device)
+        try_after_update_on_shards(objects.probe(ranks.device))
+    else:
+        replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
     replica.moving_weights = [model.get_parameter(name) for name in plan.moving_weights]
     allow_lone_examples(model, undo)
     if config.trainer.compile:
@@ -86,31 +99,12 @@ def _replicate(objects: Objects, undo: ExitStack) -> Replica:
     return replica
 
 
-def _synchronise_batch_norm(model: nn.Module, undo: ExitStack) -> None:
-    if left := synchronise(model, undo):
-        log.warning(
-            f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
-            "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
-        )
-
-
-def _shard(objects: Objects) -> Replica:
-    from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
-
-    plan, ranks = objects.plan, objects.ranks
-    replica = FullySharded(objects.model, ranks, plan.kept_in_eval, plan.fsdp_layers)
-    for module in modules_of_task(objects.task):
-        module.to(ranks.device)
-    try_after_update_on_shards(replace(objects.probe(), device=ranks.device))
-    return replica
-
-
 def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> Optimizer:
     """Build the optimizer, and raise if it doesn't work with the rest of the run."""
     kind = config.optimizer.optimizer_class(model)
-    name, is_schedule_free = kind.__name__, has_modes(kind)
-    if (model.is_sharded or model.shards_optimizer) and (is_schedule_free or plan.closure_use):
-        need = "switches all weights for evaluation" if is_schedule_free else "needs a closure"
+    name, schedule_free = kind.__name__, is_schedule_free(kind)
+    if (model.is_sharded or model.shards_optimizer) and (schedule_free or plan.closure_use):
+        need = "switches all weights for evaluation" if schedule_free else "needs a closure"
         raise UsageError(
             f"{name} {need}, which doesn't work on a share of the weights. Use distributed=ddp."
         )
@@ -120,12 +114,12 @@ def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> 
             f"{name}.step fails, and the loop calls nothing else. Give it a "
             "step(closure) that calls first_step, the closure and second_step."
         )
-    if is_schedule_free and config.trainer.ema_decay is not None:
+    if schedule_free and config.trainer.ema_decay is not None:
         raise UsageError(
             f"{name} has weights of its own for evaluation, and so has trainer.ema_decay. "
             "Leave one out."
         )
-    if overrides(task, "phases") and (is_schedule_free or issubclass(kind, torch.optim.LBFGS)):
+    if overrides(task, "phases") and (schedule_free or issubclass(kind, torch.optim.LBFGS)):
         raise UsageError(
             f"{name} keeps one history for all weights, which the task's phases would mix up. "
             "Use an optimizer with state for each weight, such as Adam or SGD."
@@ -133,7 +127,7 @@ def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> 
     return optimizer
 
 
-def _validation(
+def _build_validation(
     objects: Objects, model: Replica, average: Average | None, cleanup: ExitStack, stop: StopRequest
 ) -> Evaluator | None:
     """Build the evaluator of all validation sets, if there are any."""

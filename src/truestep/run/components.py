@@ -28,10 +28,7 @@ from truestep.errors import UsageError
 from truestep.models.initial_weights import load_initial_weights
 from truestep.models.model_config import freeze
 from truestep.optim.schedulers import TrainingPlan
-from truestep.run.loaders import (
-    largest_micro_batch,
-    training_sampler,
-)
+from truestep.run.loaders import largest_micro_batch, training_sampler
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness
@@ -39,7 +36,7 @@ from truestep.utils.modules import float_type, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 
-FEWEST_COMPARED = 4
+FEWEST_COMPARED = 4  # examples on which a loss that compares them is tried
 EPOCHS_WITHOUT_A_LENGTH = 10  # for what is done once an epoch, such as evaluating
 
 plan_cache: dict[str, tuple[Plan, Preflight]] = {}  # by config; a sweep clears it at its end
@@ -82,7 +79,7 @@ def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[st
 
     The model is built for this alone, so that a weight that differs each time stays in.
     """
-    if not config.checkpoint.trainable_only or (not _holds_whole_model(config, ranks)):
+    if not config.checkpoint.trainable_only or not _holds_whole_model(config, ranks):
         return {}
     return parameter_digests(new_model(config, spec, ranks))
 
@@ -102,10 +99,11 @@ class Objects:
     model: nn.Module
     task: Task
     task_settings: dict[str, Any]
-    frozen: dict[str, bool] = field(default_factory=dict)  # see `freeze`
+    frozen: dict[str, bool] = field(default_factory=dict)  # what `freeze` returned
     plan: Plan = field(default_factory=Plan)  # which the data and the task follow
 
     def following(self, plan: Plan) -> "Objects":
+        """Return these objects, with the data and the task adapted as the plan says."""
         data, task = plan.adapt_data(self.data), plan.adapt_task(self.task)
         return replace(self, plan=plan, data=data, task=task)
 
@@ -114,7 +112,7 @@ class Objects:
         """Return where the model is tried. One that is to be sharded waits on the CPU."""
         return CPU if self.config.distributed.name == "fsdp" else self.ranks.device
 
-    def probe(self) -> Probe:
+    def probe(self, device: torch.device | None = None) -> Probe:
         """Return a new probe. Don't keep it: it refers to weights that FSDP may replace."""
         config, ranks, batch_size = self.config, self.ranks, self.config.trainer.batch_size
         largest = largest_micro_batch(config, batch_size, ranks)
@@ -128,7 +126,7 @@ class Objects:
             has_micro_batches=largest < math.ceil(batch_size / ranks.world_size),
             has_virtual_ranks=config.trainer.virtual_ranks is not None,
         )
-        return Probe(self.model, self.task, self.data, self.device, setup, self.plan)
+        return Probe(self.model, self.task, self.data, device or self.device, setup, self.plan)
 
 
 def build_objects(
@@ -195,9 +193,9 @@ def plan_and_check(
     objects: Objects, stored: Plan | None, *, cached: bool = False
 ) -> tuple[Plan, Preflight]:
     """Infer the plan and check the objects, once for a sweep's trials that would find the same."""
-    unseen: Any = {"scheduler": True, "trainer": {"clip_norm"}}
-    unseen["optimizer"] = {"lr"} if "optimizer" in objects.config.custom_options() else True
-    key = repr((objects.config.model_dump(exclude=unseen), stored))
+    irrelevant: Any = {"scheduler": True, "trainer": {"clip_norm"}}
+    irrelevant["optimizer"] = {"lr"} if "optimizer" in objects.config.custom_options() else True
+    key = repr((objects.config.model_dump(exclude=irrelevant), stored))
     known = plan_cache if cached else {}
     if key not in known:
         plan = infer_plan(objects, stored)

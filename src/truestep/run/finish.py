@@ -48,8 +48,8 @@ def test_best_checkpoint(
             log.warning(f"{trainer.best.monitor} was never a number: the last weights are tested.")
         trainer.best.step = trainer.history.step
         checkpointer.save_best(trainer.state)
-    model.zero_grad()  # the room is needed to pass the weights on
-    best = broadcast_outline(_best_state(recorder) if ranks.is_main else None, ranks)
+    model.zero_grad()  # frees the memory that broadcasting the weights needs
+    best = broadcast_outline(_read_best(recorder) if ranks.is_main else None, ranks)
     if best is None:
         return {}
 
@@ -89,7 +89,7 @@ def load_scored_state(checkpoint: dict[str, Any], model: nn.Module | Replica, ta
         task.load_state_dict(broadcast_tensors(checkpoint["task_state_dict"], ranks))
 
 
-def _best_state(recorder: Recorder) -> dict[str, Any] | None:
+def _read_best(recorder: Recorder) -> dict[str, Any] | None:
     """Read the best checkpoint without its optimizer, or warn if it is damaged."""
     try:
         checkpoint = read_run_checkpoint(recorder.files.best)
@@ -113,7 +113,7 @@ def step_to_pause_at(job: Job, trainer: Trainer, resumes_exactly: bool) -> float
 
 
 def end_paused(trainer: Trainer, recorder: Recorder) -> dict[str, Any]:
-    """Score a paused trial. It is saved by now, so an extra evaluation leaves no trace in it."""
+    """Score and end a paused trial. It is saved by now, so this evaluation can't change it."""
     assert trainer.validation is not None
     step, scores = trainer.history.step, trainer.history.latest
     try:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
@@ -26,7 +25,7 @@ from truestep.utils.signals import StopRequest
 
 SECONDS_BETWEEN_LINES = 5
 CPU_EVALUATION_SIZE = 256  # larger micro-batches only fall out of the cache
-EVALUATION_BATCHES = 4  # training batches in one of evaluation, while that stays small
+EVALUATION_BATCHES = 4  # an evaluation batch is so many training batches, unless that is large
 MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's batch size is used
 
 
@@ -48,15 +47,6 @@ def training_sampler(config: Config, data: Data) -> BatchSampler:
     elif data.spec.has_lazy_order and settings.shuffle:
         batches.order = LazyRandomSampler(len(examples), config.seed)
     return batches
-
-
-def training_loader(
-    config: Config, data: Data, task: Task, plan: Plan, ranks: Ranks, stop: StopRequest
-) -> Loader:
-    examples, batches = data.splits["train"], training_sampler(config, data)
-    return _new_loader(
-        config, plan, task, examples, batches, ranks, on_replay=ReplayProgress(ranks, stop)
-    )
 
 
 class ReplayProgress:
@@ -84,7 +74,7 @@ def evaluation_loader(
     batches: BatchSampler = IndexBatchSampler(len(examples), size, endless=False)
     if stream := stream_of(examples):
         batches = StreamBatchSampler(stream, examples, size, endless=False)
-    return _new_loader(config, plan, task, examples, batches, ranks)
+    return new_loader(config, plan, task, examples, batches, ranks)
 
 
 def largest_evaluation_micro_batch(config: Config, plan: Plan, ranks: Ranks) -> int:
@@ -101,10 +91,8 @@ def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
         parts = settings.virtual_ranks or ranks.world_size
         size = min(size, max(settings.batch_size, CPU_EVALUATION_SIZE * parts))
     # Logits over a large vocabulary, in fp32, can outweigh all that training keeps for backward.
-    is_small = (
-        largest_micro_batch(config, size, ranks) * plan.widest_output <= MOST_EVALUATED_VALUES
-    )
-    return size if is_small else settings.batch_size
+    values = largest_micro_batch(config, size, ranks) * plan.widest_output
+    return size if values <= MOST_EVALUATED_VALUES else settings.batch_size
 
 
 def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
@@ -114,32 +102,22 @@ def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
     return min(per_rank, limit) if isinstance(limit, int) else per_rank
 
 
-def _new_loader(
-    config: Config,
-    plan: Plan,
-    task: Task,
-    examples: Examples,
-    sampler: BatchSampler,
-    ranks: Ranks,
-    **options: Any,
+def new_loader(
+    config: Config, plan: Plan, task: Task, examples: Examples, sampler: BatchSampler, ranks: Ranks
 ) -> Loader:
+    """Build the loader of this rank's share of the sampler's batches."""
     limit = config.trainer.micro_batch_size
     workers = config.data.num_workers or usual_workers(examples)
     if workers:
         pickle_memmaps_by_name()
+    fixed_limit = None if limit == "auto" else limit
     return Loader(
         examples,
         sampler,
-        Layout(
-            ranks.rank,
-            ranks.world_size,
-            None if limit == "auto" else limit,
-            config.trainer.virtual_ranks,
-        ),
+        Layout(ranks.rank, ranks.world_size, fixed_limit, config.trainer.virtual_ranks),
         ranks.device,
         workers=workers,
         may_shrink=limit == "auto",
         collates_whole=plan.collates_whole,
         keeps_whole=task.compares_examples,
-        **options,
     )

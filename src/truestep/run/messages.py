@@ -23,13 +23,9 @@ SHAPES_THE_SCHEDULE = ("optimizer.lr", "trainer.epochs", "trainer.max_steps", "s
 
 
 def print_start(
-    job: Job,
-    trainer: Trainer,
-    data: Data,
-    start: Start,
-    machine: dict[str, Any],
-    checks: Preflight,
+    job: Job, trainer: Trainer, data: Data, start: Start, machine: dict[str, Any], checks: Preflight
 ) -> None:
+    """Log the run's banner, how its columns were read, and the warnings of the checks."""
     banner = [f"truestep: {job.shown}", *_banner(job, trainer, data, machine), *checks.notes]
     log.info("\n  ".join(banner))
     if data.column_notes and start.checkpoint is None:
@@ -43,11 +39,28 @@ def print_start(
         log.warning(
             "Clipped gradients mislead LBFGS about the curvature. Set trainer.clip_norm=null."
         )
-    if start.checkpoint:
-        _print_resume(trainer, start.changes, start.checkpoint["machine"], machine)
-    elif start.record:
-        log.info("This run has no checkpoint, so it starts over.")
-        _print_changes(start.changes)
+    if start.checkpoint or start.record:
+        _print_restart(trainer, start, machine)
+
+
+def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> None:
+    """Say where a run that was started before goes on, and what has changed since."""
+    step, total = trainer.history.step, trainer.total_steps
+    resuming = f"Resuming at step {step:,} of {total:,}."
+    log.info(resuming if start.checkpoint else "This run has no checkpoint, so it starts over.")
+    for change in start.changes:
+        log.info(f"Changed {change}")
+    if not start.checkpoint:
+        return
+    if any(change.key.startswith(SHAPES_THE_SCHEDULE) for change in start.changes):
+        log.info(
+            f"The schedule is laid out anew over {total:,} updates and goes on from step {step:,}: "
+            f"the last rate was {trainer.history.lr:.3g}, the next is {trainer.schedule.lr:.3g}."
+        )
+    earlier = start.checkpoint["machine"]
+    differences = [Change(k, earlier.get(k), v) for k, v in machine.items() if earlier.get(k) != v]
+    if differences:
+        log.info(f"Float rounding may differ from an unbroken run's ({listed(differences)}).")
 
 
 def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> list[str]:
@@ -83,27 +96,6 @@ def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> 
     ]
 
 
-def _print_resume(
-    trainer: Trainer, changes: list[Change], earlier: dict[str, Any], machine: dict[str, Any]
-) -> None:
-    step, total = trainer.history.step, trainer.total_steps
-    log.info(f"Resuming at step {step:,} of {total:,}.")
-    _print_changes(changes)
-    if any(change.key.startswith(SHAPES_THE_SCHEDULE) for change in changes):
-        log.info(
-            f"The schedule is laid out anew over {total:,} updates and goes on from step {step:,}: "
-            f"the last rate was {trainer.history.lr:.3g}, the next is {trainer.schedule.lr:.3g}."
-        )
-    differences = [Change(k, earlier.get(k), v) for k, v in machine.items() if earlier.get(k) != v]
-    if differences:
-        log.info(f"Float rounding may differ from an unbroken run's ({listed(differences)}).")
-
-
-def _print_changes(changes: list[Change]) -> None:
-    for change in changes:
-        log.info(f"Changed {change}")
-
-
 def early_stop_reason(trainer: Trainer) -> str | None:
     best = trainer.best
     if not best.out_of_patience:
@@ -113,7 +105,7 @@ def early_stop_reason(trainer: Trainer) -> str | None:
 
 def warn_if_nothing_was_learnt(trainer: Trainer) -> None:
     first, last = trainer.guard.first_loss, trainer.history.latest["train/loss"]
-    if overrides(trainer.task, "phases"):  # the losses of rivals needn't fall
+    if overrides(trainer.task, "phases"):  # adversarial losses needn't fall
         return
     if trainer.history.step >= 100 and first is not None and last >= first - 0.02 * abs(first):
         log.warning(

@@ -1,4 +1,4 @@
-"""What a job writes into its run folder, and when. Only the main rank writes more than its log."""
+"""What a job writes into its run folder, and when. Other ranks than 0 write only their logs."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,8 +71,9 @@ class Recorder(Observer):
 
     def read_code(self, cleanup: ExitStack, *, goes_on: bool) -> None:
         """Take the snapshot of the user's code, before any of it is imported."""
-        if (copy := self._job.code) is None:
-            cleanup.enter_context(ignoring_edits(copy := code_of(self._job)))
+        copy = self._job.code or code_of(self._job)
+        if self._job.code is None:
+            cleanup.enter_context(ignoring_edits(copy))
         elif not (self._start is None and self._job.sweep):  # a trial that is over runs nothing
             refuse_changed_paths(copy)
         if is_main_rank():
@@ -175,16 +176,15 @@ class Recorder(Observer):
         """Return the content of run.json, with this start added."""
         job = self._job
         changes = [{"key": c.key, "old": c.old, "new": c.new} for c in start.changes]
-        this_start = describe_start(
-            job.command, job.directory, job.git if job.sweep else git_state()
-        )
+        git = job.git if job.sweep else git_state()
+        this_start = describe_start(job.command, job.directory, git)
         this_start |= {"step": step, "changes": changes, "machine": self.machine}
         record = {"id": secrets.token_hex(6), "overrides": job.overrides, "starts": []}
         record |= start.record
         return record | job.kept_for_resume() | {"starts": [*record["starts"], this_start]}
 
     def attach(self, observers: list[Observer]) -> list[Observer]:
-        """Return all that watch the run: this recorder, these observers, loggers and the user's."""
+        """Return the run's observers: this recorder, the given ones, loggers and the user's."""
         self.observers = [self, *observers, *self._loggers(), *self.observers]
         return self.observers
 
@@ -204,12 +204,12 @@ class Recorder(Observer):
         assert self._trainer is not None
         history = self._trainer.history
         if history.unlogged_updates and self._writer.last_logged_step < history.step:
-            record = history.close_step(self._trainer.loader.epoch, {}, with_training=True)
+            record = history.close_step(self._trainer.loader.sampler.epoch, {}, with_training=True)
             for observer in self.observers:
                 observer.on_record(record or {})
 
     def write_details(self, name: str, details: dict[str, Any]) -> None:
-        """Keep numbers for the report's figures."""
+        """Write numbers for the report's figures."""
         if is_main_rank():
             self._writer.write_details(name, details)
 
@@ -251,7 +251,7 @@ class Recorder(Observer):
             self._complete_record()
         summary = self._summary(status, reason) | {"test": test or {}}
         if is_main_rank():
-            # An interrupted run is in a hurry, and a trial's figures would outlast its training.
+            # An interrupted run must exit soon, and drawing can take longer than a trial trains.
             if self._job.config.report and status != "interrupted" and self._job.sweep is None:
                 self._write_report(summary)
             self._writer.write_summary(summary)  # last: a finished run is never written again
@@ -268,11 +268,11 @@ class Recorder(Observer):
             log.warning(f"The report could not be written, but the run is whole: {error!r}")
 
     def _end_observers(self, summary: dict[str, Any]) -> None:
-        while self.observers:  # each hears of one end, even if another raises
+        while self.observers:  # each is told only once, even if another raises
             self.observers.pop(0).on_end(summary)
 
     def fail(self, reason: str, *, is_mistake: bool) -> None:
-        """Record a failure. A start that is refused leaves no trace, except in a sweep."""
+        """Record a failure. A UsageError before the run has begun is recorded only in a sweep."""
         has_begun = self._trainer is not None
         if has_begun or not is_mistake or self._job.sweep:
             with suppress(UsageError):  # a full disk can't take the reason either

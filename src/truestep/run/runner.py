@@ -73,7 +73,7 @@ def run_job(
         else:
             messages.warn_if_nothing_was_learnt(trainer)
             if config.trainer.checks and ranks.world_size == 1:
-                warn_if_loss_is_too_good(objects.probe())
+                warn_if_loss_is_too_good(objects.probe(ranks.device))
             summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
         messages.print_end(job, summary)
         return summary

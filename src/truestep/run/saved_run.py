@@ -6,40 +6,27 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config, parse_config
-from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.samplers import Examples
-from truestep.data.source import existing_path
 from truestep.data.spec import DataSpec
-from truestep.data.streams.splits import open_stream, stream_examples
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError
-from truestep.inference import exporters
-from truestep.inference.exporters import export_pretrained
-from truestep.inference.inputs import (
-    is_table,
-    labelled_examples,
-    predict_table,
-    predict_tensors,
-    table_examples,
-    unlabelled_examples,
-)
-from truestep.inference.trained_model import TrainedModel, outputs_of
+from truestep.inference.exporters import WRITERS, export_model, export_pretrained
+from truestep.inference.inputs import examples_to_score, predict_for
+from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import new_model
 from truestep.run.finish import load_scored_state
 from truestep.run.given_objects import describe, differs, give
 from truestep.run.loaders import evaluation_loader, largest_evaluation_micro_batch
 from truestep.run.run_code import warn_of_changes
-from truestep.run.start import naming_changed_model
 from truestep.storage.checkpoint_files import (
     find_checkpoint,
     folder_of,
@@ -56,20 +43,10 @@ from truestep.utils import randomness, user_code
 from truestep.utils.console import log
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
-from truestep.utils.modules import keeping_modes
+from truestep.utils.modules import explaining_misfit_weights, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 from truestep.utils.user_code import working_in
-
-# Takes the config and whether `fit` made it. It adds what the config can't rebuild, and returns
-# the model to fill, if there is one.
-Given = Callable[[Config, bool], nn.Module | None]
-
-
-class SavedRun(NamedTuple):
-    trained: TrainedModel
-    config: Config
-    checkpoint: dict[str, Any]
 
 
 @contextmanager
@@ -78,9 +55,9 @@ def open_saved_run(
     which: str | None,
     device_name: str,
     code: str = "current",
-    given: Given | None = None,
-) -> Iterator[SavedRun]:
-    """Rebuild a run's model and task. `given` supplies the objects of a run that `fit` made."""
+    given: "GivenObjects | None" = None,
+) -> Iterator[tuple[TrainedModel, Config, dict[str, Any]]]:
+    """Yield a run's rebuilt model, its config and the checkpoint. `given` comes from `load`."""
     file = find_checkpoint(run, which)
     checkpoint = read_run_checkpoint(file)
     folder = folder_of(file)
@@ -110,22 +87,22 @@ def open_saved_run(
             warn_of_changes(copy, runs_saved=code == "saved", way_back=way_back)
         if copy and code == "saved":
             refuse_changed_paths(copy)
-        model = given(config, checkpoint["from_python"]) if given else None
-        if model is None:
-            model, naming = config.model.build(spec), naming_changed_model(way_back)
+        if given:
+            given.complete(config, folder, checkpoint["from_python"])
+        if given and given.model is not None:
+            model, cause = given.model, "This is not the model that was trained"
+            explaining = explaining_misfit_weights("give one like it", cause)
         else:
-            naming = naming_changed_model(
-                "give one like it", "This is not the model that was trained"
-            )
+            model, explaining = config.model.build(spec), explaining_misfit_weights(way_back)
         task = plan.adapt_task(config.task.build(spec, checkpoint["task_settings"]))
-        with naming:
+        with explaining:
             load_scored_state(checkpoint, model, task)
         for module in (model, *modules_of_task(task)):
             module.to(device)
         model.eval()
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
         trained = TrainedModel(model, task, spec, plan, device, batch_size, *moment_of(checkpoint))
-        yield SavedRun(trained, config, checkpoint)
+        yield trained, config, checkpoint
 
 
 def score_examples(
@@ -134,10 +111,8 @@ def score_examples(
     """Evaluate a trained model as its run did, with metrics named after `split`."""
     refuse_misused_hooks(trained.task, ["collect", "score", "derived_metrics"])
     model, plan = Replica(trained.model, Ranks(trained.device)), trained.plan
-    loader = evaluation_loader(
-        config, plan, trained.task, plan.adapt_examples(examples), model.ranks
-    )
-    with closing(loader):
+    examples = plan.adapt_examples(examples)
+    with closing(evaluation_loader(config, plan, trained.task, examples, model.ranks)) as loader:
         evaluator = Evaluator(split, model, trained.task, loader)
         return evaluator.score(trained.step, trained.total_steps).metrics
 
@@ -145,71 +120,56 @@ def score_examples(
 class LoadedRun:
     """A run's best model, with its preprocessing. It works on the device where `model` is."""
 
-    def __init__(
-        self,
-        trained: TrainedModel,
-        config: Config,
-        given: "GivenObjects",
-        from_fit: bool,
-    ) -> None:
+    def __init__(self, trained: TrainedModel, config: Config, given: "GivenObjects") -> None:
         self.model: nn.Module = trained.model
         self.config: dict[str, Any] = config.plain()
-        self._trained, self._config, self._collate = trained, config, given.collate
-        self._lacking, self._from_fit = given.lacking, from_fit
+        self._trained, self._config, self._given = trained, config, given
+        # A task that only wraps a loss has no say in how the model is called.
+        self._roles_to_run = [] if trained.plan.loss_usage else ["task"]
 
     def predict(self, inputs: Any) -> Any:
         """Return raw outputs for a tensor, and a table of predictions for a table or its path."""
-        spec = self._trained.spec
-        if (
-            not self._trained.plan.loss_usage
-        ):  # else the task only wraps a loss, and has no say in the call
-            self._require("task")
+        self._require(*self._roles_to_run)
         with self._in_use() as trained:
-            if isinstance(inputs, str | PathLike):
-                examples, _ = unlabelled_examples(existing_path(str(inputs), "inputs"), spec)
-                if spec.kind != "table":
-                    return outputs_of(trained, trained.batches(examples), None)
-            elif is_table(inputs, spec):
-                examples = table_examples(inputs, spec)
-            else:
-                return predict_tensors(trained, inputs)
-            return predict_table(trained, examples, inputs)
+            return predict_for(trained, inputs)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         """Score a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
         self._require("task", "collate")
         with self._in_use() as trained:
-            return score_examples(trained, self._config, self._labelled(dataset), "test")
+            ignore_index = self._config.task.data_request().ignore_index
+            examples = examples_to_score(dataset, trained.spec, ignore_index, self._given.collate)
+            return score_examples(trained, self._config, examples, "test")
 
     def export(self, path: str | PathLike[str], format: str = "pt2") -> None:
         """Write the model as `truestep export` does: as pt2, torchscript, onnx or hf."""
-        if format not in (formats := [*exporters.WRITERS, "hf"]):
+        if format not in (formats := [*WRITERS, "hf"]):
             raise UsageError(f"format={format!r} is none of {', '.join(formats)}.")
-        if not self._trained.plan.loss_usage:
-            self._require("task")
+        self._require(*self._roles_to_run)
         with self._in_use() as trained:
             if trained.device != CPU:
                 trained = replace(trained, model=copy.deepcopy(self.model).cpu(), device=CPU)
             if format == "hf":
                 export_pretrained(trained, expanded(Path(path)), self._untrained)
             else:
-                exporters.export_model(trained, format, output_file(Path(path), ""))
+                export_model(trained, format, output_file(Path(path), ""))
 
     def _untrained(self) -> nn.Module:
         """Return a model that lacks the trained weights, to check an exported adapter on."""
-        if not self._from_fit:
+        if not self._given.from_fit:
             return new_model(self._config, self._trained.spec, Ranks())
         model = copy.deepcopy(self.model).cpu()
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight.detach().zero_()
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.detach().zero_()
         return model
 
     def _require(self, *roles: str) -> None:
         """Raise if one of these objects was neither given nor could be rebuilt."""
-        for role in (role for role in roles if role in self._lacking):
+        if lacking := [role for role in roles if role in self._given.lacking]:
             raise UsageError(
-                f"This run's {role} was an object that can't be rebuilt from its name. "
-                f"Give it as truestep.load(…, {role}=…)."
+                f"This run's {lacking[0]} was an object that can't be rebuilt from its name. "
+                f"Give it as truestep.load(…, {lacking[0]}=…)."
             )
 
     @contextmanager
@@ -221,49 +181,28 @@ class LoadedRun:
         with keeping_modes(self.model), global_switches(device, self._config.trainer.deterministic):
             yield replace(self._trained, model=self.model.eval(), device=device)
 
-    def _labelled(self, dataset: Any) -> Examples:
-        """Turn what `evaluate` was given into examples."""
-        spec, ignore_index = self._trained.spec, self._config.task.data_request().ignore_index
-        if isinstance(dataset, str | PathLike):
-            return labelled_examples(existing_path(str(dataset), "dataset"), spec, ignore_index)
-        if spec.kind == "table" and is_table(dataset, spec):
-            return table_examples(dataset, spec, ignore_index)
-        is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        reader = DatasetExamples(dataset, None, self._collate, spec.encoding.get("target_key"))
-        if isinstance(dataset, IterableDataset):
-            reader = stream_examples(*open_stream(dataset, "test", None), reader)
-        elif not is_indexable or isinstance(dataset, torch.Tensor | Mapping) or not len(dataset):
-            raise UsageError(
-                f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
-                "examples in it, an IterableDataset, a table, or the path of a labelled file."
-            )
-        reader.rules = spec.rules
-        reader.learn_structure()
-        return reader
-
 
 class GivenObjects:
     """What the caller of `load` gave, completed with what can be rebuilt from its name."""
 
     def __init__(self, run: Path, model: nn.Module | None, task: Any, collate: Any) -> None:
         self.model, self.task, self.collate = model, task, collate
-        self.lacking: list[str] = []
+        self.lacking: list[str] = []  # roles that were neither given nor rebuilt
         self._run = run
 
-    def complete(self, config: Config, from_fit: bool) -> nn.Module | None:
-        """Add to the config what it can't rebuild, and return the given model, if any."""
+    def complete(self, config: Config, folder: Path | None, from_fit: bool) -> None:
+        """Rebuild the task and the collate function if they weren't given, and tell the config."""
+        self.from_fit = from_fit
         if from_fit:
-            self._complete_from_fit(config)
+            self._complete_from_fit(config, folder)
         if self.task is not None or "task" in self.lacking:
             give(config, "task", self.task or Task())
         if self.collate is None and (name := getattr(config.data, "collate", None)):
             self.collate = user_code.locate(name, "data.collate")
-        return self.model
 
-    def _complete_from_fit(self, config: Config) -> None:
+    def _complete_from_fit(self, config: Config, folder: Path | None) -> None:
         if self.model is None:
             raise UsageError(f"truestep.fit made {self._run}. Give the module to fill as model=….")
-        folder = folder_of(find_checkpoint(self._run))
         known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
         described = describe(self.model)
         for aspect, what in (("structure", "layers or settings"), ("code", "code")):

@@ -4,7 +4,6 @@ import math
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 from truestep.config.schema import Config
 from truestep.data.loader import is_out_of_memory
@@ -23,21 +22,14 @@ from truestep.utils.environment import is_main_rank, world_size
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
 
-# How long a rank may stay busy after another has failed. Leaving would end a whole sweep.
+# How long a rank may stay busy after another has failed. Exiting would end a whole sweep.
 GRACE_SECONDS, TRIAL_GRACE_SECONDS = 4, 60
-
-
-class Session(NamedTuple):
-    ranks: Ranks
-    start: Start
-    recorder: Recorder
-    cleanup: ExitStack
 
 
 @contextmanager
 def open_session(
     job: Job, stop: StopRequest, users_observers: Sequence[Observer]
-) -> Iterator[Session]:
+) -> Iterator[tuple[Ranks, Start, Recorder, ExitStack]]:
     """Join the ranks, lock the folder, and set up logging, signals and torch's switches."""
     with routing_log(to_terminal=is_main_rank() and job.sweep is None) as handler:
         recorder = Recorder(job, handler, users_observers)
@@ -57,7 +49,7 @@ def open_session(
             cleanup.enter_context(randomness.forked(ranks.device))
             start = cleanup.enter_context(recorder.claiming(ranks))
             cleanup.enter_context(working_in(job.directory, job.folder if job.chdir else None))
-            yield Session(ranks, start, recorder, cleanup)
+            yield ranks, start, recorder, cleanup
 
 
 @contextmanager

@@ -1,7 +1,6 @@
-"""Deciding what a job does with its folder: begin, resume, or leave it as it is. Only reads."""
+"""Deciding, without a write, what a job does with its folder: begin, resume, or nothing."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class Start:
     summary: dict[str, Any] = field(default_factory=dict)  # as the last start left it
     record: dict[str, Any] = field(default_factory=dict)
     is_over: bool = False  # finished or diverged, and nothing new is asked
-    source: Path | None = None
+    source: Path | None = None  # the file of the checkpoint
     checkpoint: dict[str, Any] | None = None
     changes: list[Change] = field(default_factory=list)
 
@@ -75,8 +74,7 @@ class Start:
         """Load the checkpoint, if there is one. A change that no update would use is refused."""
         if self.checkpoint is None:
             return
-        with naming_changed_model("code=saved runs the code that it was trained with"):
-            trainer.state.load_state_dict(self.checkpoint)
+        trainer.state.load_state_dict(self.checkpoint)
         step, total = trainer.history.step, trainer.total_steps
         applied = [change for change in self.changes if change.alters_experiment]
         if applied and step >= total:
@@ -91,25 +89,12 @@ class Start:
             )
 
     def refuse_another_experiment(self) -> None:
+        """Raise if a key has changed that no resumed run may change."""
         if refused := [change for change in self.changes if change.rule == OnResume.REFUSED]:
             raise UsageError(
                 f"A run can't resume with {listed(refused)}: that is another experiment. "
                 f"To start one from this run's weights, use init_from={self.run}."
             )
-
-
-@contextmanager
-def naming_changed_model(
-    way_back: str, cause: str = "The model's code has changed since this run"
-) -> Iterator[None]:
-    """Reword PyTorch's error for weights that don't fit the model, which has no type of its own."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "loading state_dict" not in str(error):
-            raise
-        misfits = str(error).partition("\n")[2]
-        raise UsageError(f"{cause}, and its weights don't fit; {way_back}.\n{misfits}") from None
 
 
 def decide_start(job: Job, files: CheckpointFiles) -> Start:
@@ -147,7 +132,7 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
 
 
 def changed_data(config: Config, run: Path) -> list[str]:
-    """Name the sources that have changed since a run that is over. Missing data gives none."""
+    """Name the data sources that have changed since a run ended. Missing data is not compared."""
     folder = RunFolder(run)
     last = CheckpointFiles(folder).last
     about = folder.record().get("data", {})

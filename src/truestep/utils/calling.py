@@ -85,10 +85,10 @@ def _without_self(forward: Callable[..., Any]) -> inspect.Signature:
 
 def explain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Say how the model was called, which the traceback of its failure doesn't show."""
-    note = (
-        f"truestep called {_describe_call(args, kwargs)}. A Task's forward can call it otherwise."
-    )
-    if any(map(_is_transposed_list, (*args, *kwargs.values()))):
+    parts = [*map(_describe, args), *(f"{name}={_describe(v)}" for name, v in kwargs.items())]
+    note = f"truestep called model({', '.join(parts)}). A Task's forward can call it otherwise."
+    lists = [value for value in (*args, *kwargs.values()) if type(value) is list]
+    if any({getattr(item, "ndim", None) for item in items} == {1} for items in lists):
         note += (
             " PyTorch collates a list of numbers into a list of tensors, one for each position. "
             "Let the items hold tensors; with `datasets`, call with_format('torch')."
@@ -96,16 +96,7 @@ def explain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return note
 
 
-def _is_transposed_list(value: Any) -> bool:
-    """Return whether this is what default_collate makes of lists of numbers."""
-    return type(value) is list and {getattr(part, "ndim", None) for part in value} == {1}
-
-
-def _describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    def kind(value: Any) -> str:
-        if isinstance(value, Tensor) and not value.is_nested:
-            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        return type(value).__name__
-
-    parts = [*map(kind, args), *(f"{name}={kind(value)}" for name, value in kwargs.items())]
-    return f"model({', '.join(parts)})"
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor) and not value.is_nested:
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return type(value).__name__

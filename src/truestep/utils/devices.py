@@ -1,4 +1,4 @@
-"""Choosing the device and the threads, and asking what a device can do. No choice is timed."""
+"""Choosing the device and the threads, never by a timing, and asking what a device can do."""
 
 import os
 import re
@@ -14,16 +14,16 @@ from truestep.errors import UsageError
 from truestep.utils.console import log
 from truestep.utils.environment import local_world_size, usable_cores
 
+NVIDIA_DEVICE = Path("/dev/nvidia0")
+# Below this many multiply-adds per micro-batch, waking another thread costs more than it saves.
+WORK_PER_THREAD = 4_000_000
+THREADS_BESIDE_A_GPU = 4  # they only prepare batches
 
-def ask(device: torch.device, question: str, default: Any = None) -> Any:
-    """Call a function of the device's module, such as `torch.cuda`, if it has that function."""
-    function = getattr(torch.get_device_module(device), question, None)
-    return function(device) if function else default
 
-
-def own_memory(device: torch.device) -> int:
-    """Return the device's memory in bytes, or 0 if it works in the main memory."""
-    return getattr(ask(device, "get_device_properties"), "total_memory", 0)
+def ask(device: torch.device, name: str) -> Any:
+    """Call a function of the device's module, such as `torch.cuda`. Return None if it lacks it."""
+    function = getattr(torch.get_device_module(device), name, None)
+    return function(device) if function else None
 
 
 @cache
@@ -39,12 +39,6 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.zeros(1, dtype=torch.float64, device=device).dtype
     except (TypeError, RuntimeError):  # as on MPS
         return torch.float32
-
-
-NVIDIA_DEVICE = Path("/dev/nvidia0")
-# Below this many multiply-adds per micro-batch, waking another thread costs more than it saves.
-WORK_PER_THREAD = 4_000_000
-THREADS_BESIDE_A_GPU = 4  # they only prepare batches
 
 
 def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
@@ -83,11 +77,7 @@ def _other_build() -> str:
 
 def _refuse_without_kernels(index: int) -> None:
     """Raise for a GPU that is too old for this build. It would count as available, then fail."""
-    built_for = [
-        int(found[0])
-        for one in torch.cuda.get_arch_list()
-        if (found := re.findall(r"sm_(\d+)", one))
-    ]
+    built_for = list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))
     if not built_for:
         return
     major, minor = torch.cuda.get_device_capability(index)
@@ -134,7 +124,7 @@ def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]
             (torch.backends.cudnn, "benchmark", not deterministic),
         ]
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats with it
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic cuBLAS
             undo.enter_context(torch.cuda.device(device))
             allow_tf32(not deterministic, undo)
         for owner, name, value in switches:

@@ -97,3 +97,15 @@ def select(pattern: str, names: Collection[str], key: str) -> list[str]:
             f"There are {listed(list(names), 12)}."
         )
     return found
+
+
+@contextmanager
+def explaining_misfit_weights(
+    fix: str = "code=saved runs the code that it was trained with",
+    cause: str = "The model's code has changed since this run",
+) -> Iterator[None]:
+    """Explain the RuntimeError of `load_state_dict`. Put nothing but that call inside."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise UsageError(f"{cause}, and its weights don't fit; {fix}.\n{error}") from None

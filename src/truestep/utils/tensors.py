@@ -13,10 +13,6 @@ from truestep.errors import UsageError
 from truestep.utils.devices import has_streams, widest_float
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
-
-
 def _attributes(value: Any) -> dict[str, Any]:
     """Return the attributes of a dataclass, a namespace, or any object with `.to()`."""
     if isinstance(value, type | nn.Module):
@@ -29,7 +25,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def map_tensors(
-    value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = _is_tensor
+    value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = torch.is_tensor
 ) -> Any:
     """Copy `value` with `change` applied to each tensor. Containers keep their types."""
     if is_leaf(value):
