@@ -18,7 +18,7 @@ from truestep.distributed.ranks import Ranks, broadcast_tensors
 from truestep.distributed.replica import Replica, Scope
 from truestep.errors import UsageError
 from truestep.storage.state_dicts import versions_for, with_versions
-from truestep.utils.modules import explaining_misfit_weights, repeated_blocks
+from truestep.utils.modules import explaining_misfit_weights, make_contiguous, repeated_blocks
 from truestep.utils.tensors import map_tensors, tensors_in
 
 ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -34,9 +34,8 @@ class FullySharded(Replica):
     ) -> None:
         """Make a unit of each of the model's repeated blocks, and of each of the `layers`."""
         _refuse_what_cannot_be_sharded(model)
-        for parameter in model.parameters():  # all ranks start from rank 0's weights
-            parameter.data = parameter.data.contiguous()  # FSDP can't shard channels-last
-            ranks.broadcast([parameter.data])
+        make_contiguous(model.parameters())  # FSDP can't shard channels-last
+        ranks.broadcast(weight.data for weight in model.parameters())
         named_layers = {name: model.get_submodule(name) for name in layers}
         units = _without_tied_weights(model, repeated_blocks(model) | named_layers)
         _refuse_mixed_types(model, units)

@@ -1,7 +1,6 @@
 """The keys that all optimizers share, their parameter groups, and the option that names a class."""
 
 import inspect
-from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 from truestep.distributed.replica import Replica
 from truestep.errors import UsageError, add_note
 from truestep.utils import user_code
-from truestep.utils.modules import select
+from truestep.utils.modules import make_contiguous, select
 from truestep.utils.options import (
     Applied,
     CustomOption,
@@ -72,7 +71,7 @@ class OptimizerConfig(Option):
         Under `zero` only one rank would, and the others would take its bytes for channels-last.
         """
         if self.is_from_bitsandbytes():
-            _make_contiguous(model.parameters())
+            make_contiguous(model.parameters())
 
     def build(self, model: Replica) -> Optimizer:
         if not model.trainable:
@@ -86,7 +85,7 @@ class OptimizerConfig(Option):
         decays = any(group["weight_decay"] for group in groups)
         if issubclass(kind, torch.optim.LBFGS) and not self.groups:  # it takes a single group
             groups = [groups[0] | {"params": list(model.trainable.values())}]
-            _make_contiguous(model.trainable.values())  # it can't flatten channels-last weights
+            make_contiguous(model.trainable.values())  # it can't flatten channels-last weights
         try:
             optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
         except ValueError as error:
@@ -137,9 +136,6 @@ class OptimizerConfig(Option):
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 
-def _make_contiguous(weights: Iterable[nn.Parameter]) -> None:
-    for weight in weights:
-        weight.data = weight.data.contiguous()
 
 
 def _zero_momentum(optimizer: Optimizer) -> None:

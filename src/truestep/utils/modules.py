@@ -82,6 +82,11 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def make_contiguous(weights: Iterable[nn.Parameter]) -> None:
+    for weight in weights:
+        weight.data = weight.data.contiguous()
+
+
 def float_type(model: nn.Module) -> torch.dtype:
     """Return the type of the model's first float weight."""
     floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
