@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import TINY, assert_same_bits, largest_difference, parts
 from support.engine import trainer_for
-from truestep.optim import muon, optimizers
+from truestep.optim import optimizers
 
 
 def groups_by_name(run):
@@ -73,14 +73,14 @@ def test_an_optimizer_is_named_by_its_target_alone(train, refused):
 @pytest.mark.parametrize("width", [5, 12])
 @pytest.mark.parametrize("has_bf16", [True, False])
 def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest(monkeypatch, has_bf16, width):
-    monkeypatch.setattr(muon, "has_bf16", lambda _: has_bf16)
+    monkeypatch.setattr(optimizers, "has_bf16", lambda _: has_bf16)
     if not has_bf16:  # PyTorch's own, without its cast
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     layers = nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 1)
     model = nn.Sequential(*layers)
     reference, x, y = copy.deepcopy(model), torch.randn(8, 3), torch.randn(8, 1)
     rest = [p for p in reference.parameters() if p is not reference[2].weight]
-    optimizers = [
+    references = [
         torch.optim.Muon([reference[2].weight], lr=0.02, weight_decay=0),
         torch.optim.AdamW(rest, lr=0.005, weight_decay=0, fused=True),
     ]
@@ -90,7 +90,7 @@ def test_muon_is_pytorchs_on_hidden_matrices_and_adamw_on_the_rest(monkeypatch, 
         trainer.update()
         reference.zero_grad()
         nn.functional.mse_loss(reference(x), y).backward()
-        for optimizer in optimizers:
+        for optimizer in references:
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 

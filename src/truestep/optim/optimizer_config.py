@@ -136,8 +136,6 @@ class OptimizerConfig(Option):
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 
-
-
 def _zero_momentum(optimizer: Optimizer) -> None:
     """Start SGD's momentum at zero, which changes no result.
 
