@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from support import assert_same_bits
-from truestep.adapters.plan import Casts, Plan
+from truestep.adapters.plan import Plan
 from truestep.api import _nested
 from truestep.config.schema import parse_config
 from truestep.distributed.ranks import Ranks
@@ -61,7 +61,7 @@ def all_state(objects):
 def test_inferring_and_checking_change_nothing(objects):
     before = copy.deepcopy(all_state(objects))
     plan, checks = components.plan_and_check(objects, None)
-    assert (plan.casts, plan.inputs_as) == (Casts(inputs="float32"), "one")
+    assert (plan.casts, plan.inputs_as) == ({"inputs": "float32"}, "one")
     assert plan.loss_usage.divisor == Divisor("labels", ignore_index=2)
     assert not checks.warnings
     assert_same_bits(all_state(objects), before)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from truestep.adapters.pieces import Pieces, cut_pieces
+from truestep.adapters.additivity import Sample, fetch_sample
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import CallsOf
 from truestep.errors import UsageError
@@ -34,22 +34,22 @@ def find_loss_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
             raise UsageError(f"task.mean_over={task.mean_over}, but the data has no labels.")
         usage = replace(usage, divisor=Divisor(task.mean_over, task.ignore_index))
     with suppress(Exception), probe.sandbox(training=False):
-        probe.shake_weights()
-        pieces = cut_pieces(probe)
+        probe.perturb_weights()
+        sample = fetch_sample(probe)
         with CallsOf(functional.cross_entropy, functional.nll_loss) as entropies:
-            task.reduced(probe.outputs(whole := pieces.whole.clone()), whole)
+            task.reduced(probe.outputs(whole := sample.whole.clone()), whole)
         if not isinstance(task, ModelLoss) or task.mean_over == "auto":
-            candidates = list(_candidates(probe, task, pieces.whole, entropies))
-            usage = replace(usage, divisor=candidates[0])
-            usage = replace(usage, divisor=_fitting(probe, task, pieces, candidates))
+            candidates = list(_candidates(probe, task, sample.whole, entropies))
+            usage = replace(usage, divisor=candidates[0])  # in case the next line raises
+            usage = replace(usage, divisor=_first_fit(probe, task, sample, candidates))
         task = task.with_usage(usage)
         probe = replace(probe, task=task)
-        usage = replace(usage, metrics=_find_metrics(probe, task, pieces.whole, entropies))
+        usage = replace(usage, metrics=_find_metrics(probe, task, sample.whole, entropies))
     return usage
 
 
 def find_loss_arguments(probe: Probe, task: LossFunction) -> LossUsage:
-    """Call the loss as plain PyTorch would if that works, and else with the least reshaping."""
+    """Find how to call the loss: as plain PyTorch would, or else with the least reshaping."""
     as_written = LossUsage()
     helped = [replace(as_written, aligns_targets=True), replace(as_written, takes_rows=True)]
     usages = [as_written, *helped]
@@ -77,6 +77,7 @@ def _broadcasts(task: LossFunction, outputs: Any, targets: Any) -> bool:
         return False
     if outputs.numel() != targets.numel():
         return False
+    # A loss that broadcasts can't tell the labels from the same labels in reverse order.
     steps = torch.arange(4, device=outputs.device)
     rising = (0.1 + steps / 4).view(-1, *[1] * (outputs.ndim - 1)).expand(-1, *outputs.shape[1:])
     labels = (steps // 2).view(-1, *[1] * (targets.ndim - 1)).expand(-1, *targets.shape[1:])
@@ -90,11 +91,12 @@ def _candidates(
 ) -> Iterator[Divisor]:
     """Yield possible divisors, the likeliest first. That one wins if no trial tells them apart."""
     targets, function = batch.targets, getattr(task, "function", None)
+    arguments = entropies.calls[0][1] if entropies.calls else {}
     reduction = getattr(function, "reduction", None)
     if reduction == "sum":
         yield Divisor("nothing", getattr(function, "ignore_index", IGNORE_INDEX))
     if isinstance(targets, Tensor) and not targets.is_floating_point():
-        labels = _labels_of(probe, task, batch, entropies)
+        labels = _label_divisor(probe, task, batch, arguments)
         inner = {kwargs["reduction"] for _, kwargs in entropies.calls}
         if inner & {"mean", "sum"} or labels.is_shifted:
             yield labels
@@ -112,17 +114,15 @@ def _candidates(
             yield Divisor("mask", mask=index)
             yield Divisor("mask", mask=index, mask_counts="zeros")
             yield Divisor("mask", mask=index, mask_counts="positive values")
-    told = entropies.calls[0][1] if entropies.calls else {}
-    yield Divisor("nothing", told.get("ignore_index", IGNORE_INDEX))
+    yield Divisor("nothing", arguments.get("ignore_index", IGNORE_INDEX))
 
 
-def _labels_of(probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf) -> Divisor:
+def _label_divisor(probe: Probe, task: ReducedLoss, batch: Batch, arguments: Any) -> Divisor:
     """Return a divisor of labels, with the arguments that the user's code gave cross-entropy."""
-    told = entropies.calls[0][1] if entropies.calls else {}
-    ignored = told.get("ignore_index", IGNORE_INDEX)
+    ignored = arguments.get("ignore_index", IGNORE_INDEX)
     if isinstance(task, ModelLoss) and ignored == IGNORE_INDEX:
         ignored = task.ignore_index
-    weights = None if told.get("weight") is None else told["weight"].tolist()
+    weights = None if arguments.get("weight") is None else arguments["weight"].tolist()
     is_shifted = _skips_first_label(probe, task, batch, ignored)
     return Divisor("shifted_labels" if is_shifted else "labels", ignored, weights)
 
@@ -135,29 +135,29 @@ def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: i
     for label in [label for label in (0, 1, 2) if label != ignored][:2]:
         changed = batch.clone()
         changed.targets[:, 0] = label
-        with suppress(Exception), torch.random.fork_rng([]):  # or it is no such label
+        with suppress(Exception), torch.random.fork_rng([]):  # the label may be out of range
             losses.append(task.reduced(probe.outputs(changed), changed).item())
     return len(losses) == 2 and losses[0] == losses[1]
 
 
-def _fitting(probe: Probe, task: ReducedLoss, pieces: Pieces, candidates: list[Divisor]) -> Divisor:
-    """Return the first divisor by which the single examples' losses give the whole batch's."""
+def _first_fit(probe: Probe, task: ReducedLoss, sample: Sample, tried: list[Divisor]) -> Divisor:
+    """Return the first divisor that combines the single examples' losses into the batch's."""
 
     def value_of(batch: Batch) -> float:
         return task.reduced(probe.outputs(batch), batch).item()
 
-    if len(pieces.parts) < 2 or pieces.is_random(value_of):
-        return candidates[0]
-    whole, parts = pieces.measure(value_of)
+    if len(sample.singles) < 2 or sample.is_random(value_of):
+        return tried[0]
+    whole, parts = sample.measure(value_of)
     size = max(abs(value) for value in [whole, *parts] if math.isfinite(value))
-    for divisor in candidates:
+    for divisor in tried:
         with suppress(IndexError, ZeroDivisionError):
-            weights = [float(divisor.of(part)) for part in pieces.parts]
+            weights = [float(divisor.of(part)) for part in sample.singles]
             total = sum(w * value for w, value in zip(weights, parts, strict=True) if w)
             joined = total if divisor.kind == "nothing" else total / sum(weights)
             if abs(joined - whole) <= probe.rounding() * size:
                 return divisor
-    return candidates[0]
+    return tried[0]
 
 
 def _find_metrics(
@@ -217,10 +217,8 @@ def _metrics_of_model_loss(task: ModelLoss, outputs: Any, batch: Batch) -> Metri
         plain = functional.mse_loss(predictions.flatten(), scored.targets.flatten())
         metrics: Metrics = "regression"
     else:
-        logits, labels = as_rows(predictions.float(), scored.targets)
-        plain = functional.cross_entropy(
-            logits, labels, ignore_index=task.usage.divisor.ignore_index
-        )
+        rows = as_rows(predictions.float(), scored.targets)
+        plain = functional.cross_entropy(*rows, ignore_index=task.usage.divisor.ignore_index)
         metrics = "classification" if scored.targets.numel() == len(batch) else "language_model"
     is_plain = math.isclose(plain.item(), task.reduced(outputs, batch).item(), rel_tol=1e-4)
     return metrics if is_plain else None

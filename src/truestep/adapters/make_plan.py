@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from truestep.adapters.additivity import needs_whole_batches
 from truestep.adapters.loss_usage import find_loss_arguments, find_loss_usage
 from truestep.adapters.model_usage import (
     find_fsdp_layers,
@@ -15,18 +15,13 @@ from truestep.adapters.model_usage import (
     measure_forward,
 )
 from truestep.adapters.optimizer_usage import find_closure_use
-from truestep.adapters.pieces import needs_whole_batches
-from truestep.adapters.plan import Casts, Plan
+from truestep.adapters.plan import Plan
 from truestep.adapters.probe import Probe
 from truestep.optim.optimizer_config import OptimizerConfig
-from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.reduced_loss import ReducedLoss
-from truestep.tasks.regression import Regression
 from truestep.tasks.user_loss import LossFunction
 from truestep.utils.modules import float_type
 from truestep.utils.tensors import tensors_in
-
-Attempt = Callable[[Probe], object]
 
 
 def make_plan(
@@ -41,7 +36,7 @@ def make_plan(
     `frozen` has the parameters that model.freeze names, and whether each was trainable before.
     """
     kept_in_eval = find_kept_in_eval(probe.model, frozen)
-    probe = probe.following(replace(stored or Plan(), kept_in_eval=kept_in_eval))
+    probe = replace(probe, plan=stored or Plan()).with_plan(kept_in_eval=kept_in_eval)
     if stored is None:
         probe = _fit_batches_and_loss(probe, is_users_model)
     work, widest_output = measure_forward(probe)
@@ -60,35 +55,30 @@ def _fit_batches_and_loss(probe: Probe, is_users_model: bool) -> Probe:
 
     Floats follow the model's type, unless the user's code takes them as they are.
     """
-    probe = _with(probe, casts=_casts_to_the_models_type(probe))
-    probe = _with(probe, inputs_as=_find_inputs_as(probe))
+    probe = probe.with_plan(casts=_casts_to_the_models_type(probe))
+    probe = probe.with_plan(inputs_as=_find_inputs_as(probe))
     if is_users_model:  # a loss function sees no inputs, and can't be called yet
-        is_function = isinstance(probe.task, LossFunction)
-        probe = _without_needless_cast(
-            probe, "inputs", _forward if is_function else _train_and_validate
-        )
+        action = _forward if isinstance(probe.task, LossFunction) else _train_and_validate
+        probe = _without_needless_cast(probe, "inputs", action)
     if isinstance(probe.task, LossFunction):
-        probe = _with(probe, loss_usage=find_loss_arguments(probe, probe.task))
-    probe = _with(probe, collates_whole=needs_whole_batches(probe))
+        probe = probe.with_plan(loss_usage=find_loss_arguments(probe, probe.task))
+    probe = probe.with_plan(collates_whole=needs_whole_batches(probe))
     if isinstance(probe.task, ReducedLoss):
-        probe = _with(probe, loss_usage=find_loss_usage(probe, probe.task))
-    if not isinstance(probe.task, CrossEntropy | Regression):
+        probe = probe.with_plan(loss_usage=find_loss_usage(probe, probe.task))
+    if not probe.has_standard_loss:
         probe = _without_needless_cast(probe, "targets", _train_and_validate)
     return probe
 
 
-def _with(probe: Probe, **found: Any) -> Probe:
-    return probe.following(replace(probe.plan, **found))
-
-
-def _casts_to_the_models_type(probe: Probe) -> Casts:
-    def cast_for(value: object, dtype: torch.dtype) -> str | None:
-        has_other = any(t.is_floating_point() and t.dtype != dtype for t in tensors_in(value))
-        return str(dtype).removeprefix("torch.") if has_other else None
-
-    batch, dtype = probe.batch(), float_type(probe.model)
-    target_type = torch.promote_types(dtype, torch.float32)
-    return Casts(cast_for(batch.inputs, dtype), cast_for(batch.targets, target_type))
+def _casts_to_the_models_type(probe: Probe) -> dict[str, str]:
+    batch, model_type = probe.batch(), float_type(probe.model)
+    wanted = {"inputs": model_type, "targets": torch.promote_types(model_type, torch.float32)}
+    casts = {}
+    for role, dtype in wanted.items():
+        tensors = tensors_in(getattr(batch, role))
+        if any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in tensors):
+            casts[role] = str(dtype).removeprefix("torch.")
+    return casts
 
 
 def _find_inputs_as(probe: Probe) -> str | None:
@@ -96,26 +86,18 @@ def _find_inputs_as(probe: Probe) -> str | None:
     if isinstance(probe.batch().inputs, torch.Tensor):
         return None
     for way in (None, "one", "several"):
-        for casts in dict.fromkeys([Casts(), probe.plan.casts]):
-            if _succeeds(_with(probe, inputs_as=way, casts=casts), _forward):
+        for casts in ({}, probe.plan.casts):
+            if probe.with_plan(inputs_as=way, casts=casts).succeeds(_forward, training=True):
                 return way
     return None
 
 
-def _without_needless_cast(probe: Probe, role: str, attempt: Attempt) -> Probe:
-    if getattr(probe.plan.casts, role) is None:
+def _without_needless_cast(probe: Probe, role: str, action: Callable[[Probe], object]) -> Probe:
+    """Drop the cast of the inputs or the targets if the action works without it."""
+    if role not in probe.plan.casts:
         return probe
-    without = _with(probe, casts=probe.plan.casts._replace(**{role: None}))
-    return without if _succeeds(without, attempt) else probe
-
-
-def _succeeds(probe: Probe, attempt: Attempt) -> bool:
-    try:
-        with probe.sandbox(training=True):
-            attempt(probe)
-    except Exception:
-        return False
-    return True
+    without = probe.with_plan(casts={k: v for k, v in probe.plan.casts.items() if k != role})
+    return without if without.succeeds(action, training=True) else probe
 
 
 def _forward(probe: Probe) -> None:

@@ -5,11 +5,10 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from truestep.adapters.object_state import keep
 from truestep.adapters.probe import Probe
-from truestep.adapters.trace import Trace, tracing
+from truestep.adapters.trace import AfterEachCall, tracing
 from truestep.models.batch_norm import BatchNorm
 from truestep.utils.modules import has_children, is_frozen, parts_in_eval, repeated_blocks
 from truestep.utils.tensors import tensors_in
@@ -83,45 +82,25 @@ def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
     }
     if not layers:
         return ()
-    called, from_outside = set(), set()
+    owners = {id(weight): name for name, layer in layers.items() for weight in layer.parameters()}
+    called, used_outside = set(), set()
+
+    def record_use(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if next(tensors_in(result), None) is not None:  # a shape or a device is known anywhere
+            used = {owners.get(id(tensor)) for tensor in tensors_in((args, kwargs))}
+            used_outside.update(used - {call.name for call in trace.running})
+
     try:
         for training in (True, False):
             with (
                 probe.sandbox(training=training),
                 tracing(probe.model, lambda tensor: None) as trace,
-                _OutsideUses(layers, trace) as uses,
+                AfterEachCall(record_use),
             ):
-                _use_the_model(probe)
+                probe.rehearse(probe.batch(2))
+                if not training:
+                    probe.task.samples(probe.model)
             called |= {call.name for call in trace.calls}
-            from_outside |= uses.from_outside
-    except Exception:  # they stay with the rest of the model, which is always right
+    except Exception:  # sharding them with the rest of the model is always safe
         return ()
-    return tuple(name for name in layers if name in called - from_outside)
-
-
-def _use_the_model(probe: Probe) -> None:
-    """Do all that training does with the model or, in evaluation mode, that validation does."""
-    if probe.model.training:
-        for moment in probe.moments:
-            probe.at(moment).mean_loss(probe.batch(2))
-    else:
-        probe.evaluate([probe.batch(2)])
-        probe.task.samples(probe.model)
-
-
-class _OutsideUses(TorchFunctionMode):
-    """Records which of these layers have their weights used while they aren't running."""
-
-    def __init__(self, layers: dict[str, nn.Module], trace: Trace) -> None:
-        super().__init__()
-        self._owners = {id(w): name for name, one in layers.items() for w in one.parameters()}
-        self._trace = trace
-        self.from_outside: set[str] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if next(tensors_in(result), None) is not None:  # a shape or a device is known anywhere
-            owners = {self._owners.get(id(tensor)) for tensor in tensors_in((args, kwargs))}
-            running = {call.name for call in self._trace.running}
-            self.from_outside |= {name for name in owners if name and name not in running}
-        return result
+    return tuple(name for name in layers if name in called - used_outside)

@@ -13,16 +13,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import Dataset
 
+from truestep.adapters.trace import AfterEachCall
 from truestep.distributed.fsdp_checks import StaleWeight
 from truestep.utils.environment import LIBRARY_FOLDERS
 from truestep.utils.tensors import are_equal, is_dense, is_plain, tensors_in
@@ -36,7 +37,7 @@ EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 def too_large_to_copy(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """Choose the tensors to copy lazily. Only matrices: BatchNorm writes to its vectors unseen."""
+    """Choose the tensors to copy lazily. Vectors aren't: BatchNorm's writes go undetected."""
     large, total = set(), 0
     for tensor in sorted(tensors, key=lambda tensor: tensor.nbytes):
         total += tensor.nbytes
@@ -51,7 +52,7 @@ class KeptTensor:
 
     def __init__(self, tensor: Tensor, *, is_large: bool) -> None:
         self.tensor, self.data = tensor, tensor.data
-        self._gradient, self._learns = tensor.grad, tensor.requires_grad
+        self._gradient, self._requires_grad = tensor.grad, tensor.requires_grad
         self._value: Tensor | None = None
         if is_large:
             self._sample = _sample_of(self.data)
@@ -68,16 +69,16 @@ class KeptTensor:
 
     def has_its_value(self) -> bool:
         if self._value is None:
-            return _is_set_to(self.tensor, self.data)
+            return _is_same_view(self.tensor, self.data)
         return _same(self.tensor, self._value)
 
     def has_changed(self) -> bool:
         is_as_before = self.tensor.grad is self._gradient
-        is_as_before &= self.tensor.requires_grad == self._learns
+        is_as_before &= self.tensor.requires_grad == self._requires_grad
         return not (is_as_before and self.has_its_value())
 
     def is_lost(self) -> bool:
-        """Return whether it was written to unseen, as through an older NumPy view."""
+        """Return whether it changed before it was copied, as through an existing NumPy view."""
         return self._value is None and not are_equal(_sample_of(self.data), self._sample)
 
     def restore(self) -> None:
@@ -87,7 +88,7 @@ class KeptTensor:
             if not _same(self.data, self._value):
                 self.data.copy_(self._value)
         self.tensor.data = self.data
-        self.tensor.requires_grad_(self._learns).grad = self._gradient
+        self.tensor.requires_grad_(self._requires_grad).grad = self._gradient
 
 
 def keep(tensors: list[Tensor], undo: ExitStack) -> list[KeptTensor]:
@@ -96,11 +97,13 @@ def keep(tensors: list[Tensor], undo: ExitStack) -> list[KeptTensor]:
     kept = [KeptTensor(tensor, is_large=tensor in large) for tensor in tensors]
     if large:
         on_write = undo.enter_context(_CopyOnWrite([one for one in kept if not one.is_copied]))
-        undo.enter_context(_CopyOnExport(on_write))
+        undo.enter_context(AfterEachCall(on_write.after_call))
     return kept
 
 
 class _CopyOnWrite(TorchDispatchMode):
+    """Copies each of these tensors just before an operator first writes to it."""
+
     supports_higher_order_operators = True  # such as flex attention
 
     def __init__(self, kept: list[KeptTensor]) -> None:
@@ -112,26 +115,18 @@ class _CopyOnWrite(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in tensors_in(_written_by(func, args, kwargs)):
-            self.before_writing(tensor)
+            self._before_writing(tensor)
         return func(*args, **kwargs)
 
-    def before_writing(self, tensor: Tensor) -> None:
+    def after_call(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Copy a tensor that has gone to another library, whose writes can't be seen."""
+        if function in EXPORTS:
+            self._before_writing(args[0])
+
+    def _before_writing(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided:
             for one in self._by_storage.pop(tensor.untyped_storage(), ()):
                 one.copy()
-
-
-class _CopyOnExport(TorchFunctionMode):
-    """Copies a tensor that goes to another library, whose writes can't be seen."""
-
-    def __init__(self, on_write: _CopyOnWrite) -> None:
-        super().__init__()
-        self._on_write = on_write
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in EXPORTS:
-            self._on_write.before_writing(args[0])
-        return func(*args, **(kwargs or {}))
 
 
 def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -139,18 +134,15 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     schema = getattr(func, "_schema", None)  # no public way
     if schema is None or not schema.is_mutable:
         return []
-    if func is torch.ops.aten.copy_.default and _are_one(*args[:2]):  # a state dict loaded again
-        return []
+    if func is torch.ops.aten.copy_.default and is_plain(args[1]) and _is_same_view(*args[:2]):
+        return []  # as when a module loads its own state dict
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     return [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
-def _are_one(a: Tensor, b: Any) -> bool:
-    """Return whether two tensors are the same view of the same memory."""
-    return is_plain(b) and (a.device, a.layout) == (b.device, b.layout) and _is_set_to(a, b)
-
-
-def _is_set_to(a: Tensor, b: Tensor) -> bool:
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    if (a.device, a.layout) != (b.device, b.layout):
+        return False
     places = [(t.untyped_storage(), t.storage_offset(), t.shape, t.stride()) for t in (a, b)]
     return places[0] == places[1]
 
@@ -167,14 +159,15 @@ class Kept:
     name: str
     has_changed: Callable[[], bool]
     restore: Callable[[], object]
-    holder: dict[Any, Any] | None = None  # for an attribute or an entry: where it stands,
-    key: Any = None  # and under which key
+    holder: dict[Any, Any] | None = None  # the dict that holds it, if it is an attribute or entry
+    key: Any = None  # its key in that dict
 
 
-class ObjectState:
+class ObjectState(ExitStack):
     """The state that can be reached from some objects. It can be restored until it is closed."""
 
     def __init__(self, roots: Mapping[str, object], *, generators_only: bool = False) -> None:
+        super().__init__()
         self._found: dict[Tensor, str] = {}
         self._kept: list[Kept] = []
         self._dicts: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
@@ -182,13 +175,9 @@ class ObjectState:
         self._generators_only = generators_only
         for name, root in roots.items():
             self._visit(name, root, 0)
-        self._watching = ExitStack()
-        self._tensors = keep(list(self._found), self._watching)
+        self._tensors = keep(list(self._found), self)
         for one in self._tensors:
             self._kept.append(Kept(self._found[one.tensor], one.has_changed, one.restore))
-
-    def close(self) -> None:
-        self._watching.close()
 
     def lost(self) -> list[str]:
         """Name the tensors that have changed and can't be put back."""
@@ -224,7 +213,7 @@ class ObjectState:
         elif isinstance(value, list | tuple | set | deque):
             self._keep_sequence(name, value, depth)
         elif isinstance(value, Tensor | np.ndarray):
-            if not self._generators_only:
+            if not (self._generators_only or isinstance(value, StaleWeight)):
                 self._keep_array(name, value)
         elif inspect.ismethod(value):
             self._visit(name, value.__self__, depth)
@@ -263,9 +252,8 @@ class ObjectState:
             self._visit(f"{name}.{index}", value, depth)
 
     def _keep_closure(self, name: str, function: Any, depth: int) -> None:
-        for key, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        cells = function.__closure__ or ()
+        for key, cell in zip(function.__code__.co_freevars, cells, strict=True):
             with suppress(ValueError):  # an empty cell
                 self._keep_cell(f"{name}.{key}", cell, cell.cell_contents)
                 self._visit(f"{name}.{key}", cell.cell_contents, depth)
@@ -293,18 +281,14 @@ class ObjectState:
             self._kept.append(Kept(name, lambda: not _same(get(), before), lambda: put(before)))
 
     def _keep_array(self, name: str, array: Any) -> None:
-        if isinstance(array, np.ndarray):
-            if array.flags.writeable and array.dtype.kind in "biufc":
-                values = array.copy()
-                self._kept.append(
-                    Kept(name, lambda: not _same(array, values), lambda: np.copyto(array, values))
-                )
-            return
-        if isinstance(array, StaleWeight):
-            return
-        has_values = is_dense(array) and not (array.is_meta or nn.parameter.is_lazy(array))
-        if has_values and array.is_leaf:
-            self._found[array] = name
+        if isinstance(array, Tensor):
+            has_values = is_dense(array) and not (array.is_meta or nn.parameter.is_lazy(array))
+            if has_values and array.is_leaf:
+                self._found[array] = name
+        elif array.flags.writeable and array.dtype.kind in "biufc":
+            before = array.copy()
+            restore = partial(np.copyto, array, before)
+            self._kept.append(Kept(name, lambda: not _same(array, before), restore))
 
 
 def _changed_entry(name: str, holder: dict[Any, Any], before: dict[Any, Any], key: Any) -> Kept:
@@ -334,7 +318,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _is_users(value: object) -> bool:
-    """Return whether an object is ours to restore. A library's logger, say, is not."""
+    """Return whether an object holds the run's own state, unlike a library's logger, say."""
     if not isinstance(getattr(value, "__dict__", None), dict) or inspect.ismodule(value):
         return False
     if isinstance(value, nn.Module | Dataset | SimpleNamespace) or is_dataclass(value):

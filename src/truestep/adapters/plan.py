@@ -1,7 +1,7 @@
 """The plan: all that truestep has inferred about a user's objects. `make_plan.py` finds it."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -15,28 +15,18 @@ from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.utils.calling import as_arguments
 
 
-class Casts(NamedTuple):
-    """The types that a batch's floats get, by name. None leaves them as they are."""
-
-    inputs: str | None = None
-    targets: str | None = None
-
-    def by_role(self) -> dict[str, str]:
-        return {role: name for role, name in self._asdict().items() if name}
-
-
 @dataclass(frozen=True)
 class Plan:
     """How a model, a task, their data and an optimizer fit together."""
 
-    # Checkpoints keep these, so that a run goes on, and is used, as it began.
-    casts: Casts = field(default_factory=Casts)
-    inputs_as: Literal["one", "several"] | None = None  # argument, despite forward's signature
+    # Checkpoints store these, so that a resume or a prediction treats batches as training did.
+    casts: dict[str, str] = field(default_factory=dict)  # a float type for "inputs" or "targets"
+    inputs_as: Literal["one", "several"] | None = None  # arguments; None follows the signature
     collates_whole: bool = False  # a global batch is split after it is collated, not before
     loss_usage: LossUsage | None = None  # of a loss that the user's code has reduced
     widest_output: int = 0  # the most values that a module gives for one example
 
-    # Each start finds these anew.
+    # These are inferred again at every start.
     kept_in_eval: tuple[str, ...] = ()  # frozen modules
     moving_weights: tuple[str, ...] = ()  # a forward pass changes them, as if they were buffers
     work: int = 0  # roughly, the multiply-adds of a micro-batch's forward pass
@@ -44,14 +34,13 @@ class Plan:
     closure_use: ClosureUse | None = None
 
     def adapt_batch(self, batch: Batch) -> Batch:
-        for role, name in self.casts.by_role().items():
-            batch = replace(
-                batch, **{role: cast_floats(getattr(batch, role), getattr(torch, name))}
-            )
+        for role, name in self.casts.items():
+            cast = cast_floats(getattr(batch, role), getattr(torch, name))
+            batch = replace(batch, **{role: cast})
         return replace(batch, inputs=as_arguments(batch.inputs, self.inputs_as))
 
     def adapt_examples(self, examples: Examples) -> Examples:
-        if not (any(self.casts) or self.inputs_as):
+        if not (self.casts or self.inputs_as):
             return unwrapped(examples)
         return AdaptedExamples(unwrapped(examples), self.adapt_batch)
 
@@ -69,10 +58,10 @@ class Plan:
         return task
 
     def to_checkpoint(self, spec: DataSpec) -> dict[str, Any]:
-        """Return the spec's keys of a checkpoint, with the lasting part of this plan among them."""
+        """Return a checkpoint's entries for the data spec and for the stored part of this plan."""
         stored = spec.to_checkpoint()
         preprocessing = stored["preprocessing"]
-        preprocessing["casts"] = self.casts.by_role()
+        preprocessing["casts"] = dict(self.casts)
         preprocessing["collates_whole"] = self.collates_whole
         preprocessing["loss_usage"] = asdict(self.loss_usage) if self.loss_usage else {}
         preprocessing["widest_output"] = self.widest_output
@@ -83,13 +72,13 @@ class Plan:
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any]) -> "Plan":
         stored = checkpoint["preprocessing"]
-        usage = stored["loss_usage"]
+        usage = None
+        if plain := stored["loss_usage"]:
+            usage = LossUsage(**plain | {"divisor": Divisor(**plain["divisor"])})
         return cls(
-            casts=Casts(**stored["casts"]),
+            casts=stored["casts"],
             inputs_as=stored["encoding"].get("inputs_as"),
             collates_whole=stored["collates_whole"],
-            loss_usage=LossUsage(**usage | {"divisor": Divisor(**usage["divisor"])})
-            if usage
-            else None,
+            loss_usage=usage,
             widest_output=stored["widest_output"],
         )

@@ -1,8 +1,8 @@
 """Trying a user's model, task and data without leaving a trace. Inference and checks use this."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,13 +18,16 @@ from truestep.engine.phases import SOLE_PHASE, Phase, Phases
 from truestep.errors import listed
 from truestep.models.batch_norm import allow_lone_examples
 from truestep.task import Batch, Task, is_built_in, overrides
+from truestep.tasks.classification import CrossEntropy
+from truestep.tasks.regression import Regression
 from truestep.utils import randomness
 from truestep.utils.console import log
 from truestep.utils.devices import allow_tf32
 from truestep.utils.modules import float_type, set_training
 from truestep.utils.tensors import is_dense
 
-PROBE_SIZE, TYPICAL_SIZE = 8, 32  # examples: of a trial batch, and of a sample that shows the data
+PROBE_SIZE = 8  # examples in a trial batch
+TYPICAL_SIZE = 32  # examples in a sample that stands for the data
 FIRST_UPDATES = 1000  # whose phases are looked at before training
 
 
@@ -63,16 +66,23 @@ class Probe:
     device: torch.device
     setup: Setup
     plan: Plan = field(default_factory=Plan)  # which the task and the data follow
-    moments: Sequence[Moment] = (Moment(),)  # between which training may differ
-    chosen_moment: Moment | None = None
+    moments: Sequence[Moment] = (Moment(),)  # the steps and phases that are worth trying
+    chosen_moment: Moment | None = None  # see `at`
     lost: list[str] = field(default_factory=list)  # tensors that a sandbox couldn't put back
 
-    def following(self, plan: Plan) -> "Probe":
+    @property
+    def has_standard_loss(self) -> bool:
+        """Return whether the loss is truestep's own cross-entropy or regression loss."""
+        return isinstance(self.task, CrossEntropy | Regression)
+
+    def with_plan(self, **found: Any) -> "Probe":
+        """Return a probe whose plan has these fields, and whose task and data follow that plan."""
+        plan = replace(self.plan, **found)
         data, task = plan.adapt_data(self.data), plan.adapt_task(self.task)
         return replace(self, plan=plan, data=data, task=task)
 
     def with_moments(self) -> "Probe":
-        """Find each phase of the first updates where it first occurs, and those of the last."""
+        """Return a probe that knows where each phase first occurs, and the last update's phases."""
         if is_built_in(self.task):  # which never looks at the step
             return self
         last = self.setup.total_steps - 1
@@ -89,7 +99,7 @@ class Probe:
 
     @property
     def moment(self) -> Moment:
-        """Return the step and the phase that batches are told. Evaluation has no phase."""
+        """Return the step and the phase to set on batches. Evaluation has no phase."""
         return self.chosen_moment or (self.moments[0] if self.model.training else Moment())
 
     def at(self, moment: Moment) -> "Probe":
@@ -110,9 +120,9 @@ class Probe:
     def fetch(self, ids: Tensor, split: str = "train") -> Batch:
         return self.data.splits[split].fetch(ids, 0).to(self.device)
 
-    def batch(self, size: int = PROBE_SIZE) -> Batch:
-        """Return one micro-batch of examples from all over the training split."""
-        return self.fetch(self.spread_ids(min(size, self.setup.largest_micro_batch)))
+    def batch(self, size: int = PROBE_SIZE, split: str = "train") -> Batch:
+        """Return one micro-batch of at most `size` examples from all over a split."""
+        return self.fetch(self.spread_ids(min(size, self.setup.largest_micro_batch), split), split)
 
     def batches(self, count: int, split: str = "train") -> Iterator[Batch]:
         """Yield `count` examples from all over a split, in micro-batches."""
@@ -155,12 +165,28 @@ class Probe:
             totals.add(self.task, self.model, self.outputs(batch), batch)
         return totals
 
+    def rehearse(self, batch: Batch) -> None:
+        """Compute the loss at every moment or, while the model is in eval(), validate the batch."""
+        if self.model.training:
+            for moment in self.moments:
+                self.at(moment).mean_loss(batch.clone())
+        else:
+            self.evaluate([batch.clone()])
+
+    def succeeds(self, action: Callable[["Probe"], object], *, training: bool) -> bool:
+        """Return whether the action runs in a sandbox without an exception."""
+        with suppress(Exception):
+            with self.sandbox(training=training):
+                action(self)
+            return True
+        return False
+
     @contextmanager
     def sandbox(self, *, training: bool) -> Iterator[None]:
         """Put the model in training or evaluation mode, and afterwards undo all that happened."""
         with randomness.forked(self.device), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # training will show those that are its own
-            state = undo.enter_context(closing(self.state()))
+            state = undo.enter_context(self.state())
             undo.callback(self._restore, state)
             undo.enter_context(torch.set_grad_enabled(training))
             allow_lone_examples(self.model, undo)
@@ -190,13 +216,13 @@ class Probe:
         return max(3e-6, 2 * torch.finfo(float_type(self.model)).eps)
 
     def changeable_weights(self) -> list[nn.Parameter]:
-        """Return the weights that a trial may change: the small ones, and any that are all zero."""
+        """Return the weights that a sandbox may change: small ones, and any that are all zero."""
         weights = list(self.model.parameters())
         large = too_large_to_copy(weight for weight in weights if is_dense(weight))
         return [weight for weight in weights if weight not in large or not weight.count_nonzero()]
 
-    def shake_weights(self, *, only_trainable: bool = False) -> None:
-        """Add noise, in the sandbox: an untrained model treats all examples nearly alike."""
+    def perturb_weights(self, *, only_trainable: bool = False) -> None:
+        """Add noise to the weights, since an untrained model treats all examples nearly alike."""
         with torch.no_grad():
             for weight in self.changeable_weights():
                 is_matrix = weight.ndim > 1 and weight.is_floating_point() and weight.numel()

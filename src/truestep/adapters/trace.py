@@ -1,4 +1,4 @@
-"""Recording what each module of a model takes and gives, through forward hooks."""
+"""Recording a model's module calls and PyTorch function calls, with what they take and give."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,12 +13,6 @@ from torch.overrides import TorchFunctionMode
 from truestep.utils.tensors import is_dense, tensors_in
 
 
-def place_of(name: str, module: nn.Module) -> str:
-    """Name a module for a message."""
-    kind = type(module).__name__.removeprefix("FSDP")
-    return f"{name} ({kind})" if name else f"the model's own forward ({kind})"
-
-
 @dataclass
 class Call:
     """One call of a module."""
@@ -30,7 +24,9 @@ class Call:
 
     @property
     def place(self) -> str:
-        return place_of(self.name, self.module)
+        """Name the module for a message."""
+        kind = type(self.module).__name__.removeprefix("FSDP")
+        return f"{self.name} ({kind})" if self.name else f"the model's own forward ({kind})"
 
 
 @dataclass
@@ -44,14 +40,14 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()  # a later in-place operation must not rewrite the record
 
 
-def size_only(tensor: Tensor) -> Tensor:
-    """Reduce a tensor to its root mean square, where copies of activations would be too large."""
+def root_mean_square(tensor: Tensor) -> Tensor:
+    """Reduce a float tensor to one number, where copies of activations would be too large."""
     return tensor.detach().float().square().mean().sqrt() if tensor.is_floating_point() else tensor
 
 
 @contextmanager
 def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iterator[Trace]:
-    """Record each module's calls inside. `keep` says what to record of each dense tensor."""
+    """Record every call of the model's modules. `keep` says what to record of each tensor."""
     trace = Trace()
 
     def kept(value: Any) -> list[Any]:
@@ -78,15 +74,27 @@ def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iter
         yield trace
 
 
-class CallsOf(TorchFunctionMode):
+class AfterEachCall(TorchFunctionMode):
+    """Calls `observe(function, args, kwargs, result)` after each call of a PyTorch function."""
+
+    def __init__(self, observe: Callable[[Any, Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._observe(func, args, kwargs or {}, result)
+        return result
+
+
+class CallsOf(AfterEachCall):
     """Records the arguments with which these functions of PyTorch are called."""
 
     def __init__(self, *functions: Callable[..., Any]) -> None:
-        super().__init__()
-        self._functions = functions
         self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._functions:
-            self.calls.append((args, kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        def record(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+            if function in functions:
+                self.calls.append((args, kwargs))
+
+        super().__init__(record)

@@ -1,22 +1,23 @@
 """Checks of the examples, and of whether the model gets all their inputs. Each yields findings."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from difflib import get_close_matches
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.adapters.probe import PROBE_SIZE, Probe
+from truestep.adapters.probe import Probe
+from truestep.adapters.trace import root_mean_square, tracing
 from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
 from truestep.doctor.findings import Finding
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
+from truestep.tasks.regression import Regression
 from truestep.utils.calling import forward_signature
-from truestep.utils.tensors import all_finite, is_dense, tensors_in
+from truestep.utils.tensors import all_finite, is_dense, magnitude, tensors_in
 
 MOST_IN_MEMORY, MOST_FETCHED = 100_000, 4000  # examples per split, so that the doctor takes seconds
 
@@ -33,7 +34,7 @@ def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterato
     for role, value in (("input", batch.inputs), ("target", batch.targets)):
         for tensor in tensors_in(value):
             if tensor.shape[:1] == (len(batch),) and not all_finite(tensor):
-                if _copes(probe, batch):
+                if _has_finite_loss(probe, batch):
                     return
                 row, *rest = (~tensor.isfinite()).nonzero()[0].tolist()
                 column = f", column {', '.join(map(str, rest))}" if rest else ""
@@ -43,8 +44,8 @@ def values_in_batch(probe: Probe, batch: Batch, split: str = "train") -> Iterato
                 return
 
 
-def _copes(probe: Probe, batch: Batch) -> bool:
-    """Return whether the loss is finite anyway. NaN or infinity may be meant as a mask."""
+def _has_finite_loss(probe: Probe, batch: Batch) -> bool:
+    """Return whether the loss is finite. If so, NaN or infinity in the data is a mask."""
     with probe.sandbox(training=False):
         return all_finite(probe.mean_loss(batch))
 
@@ -74,6 +75,28 @@ def all_values(probe: Probe) -> Iterator[Finding]:
                 break
 
 
+def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
+    """Find inputs far from unit scale at the first layer with weights, or huge targets."""
+    with probe.sandbox(training=True), tracing(probe.model, root_mean_square) as trace:
+        batch = probe.batch()
+        probe.outputs(batch)
+    weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
+    first = next(weighted, None)
+    inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1 and is_dense(t)]
+    if first and inputs and (size := magnitude(first.inputs[:1])) and not 1e-3 < size < 30:
+        place = "the inputs"
+        if inputs[0].ndim == 2 and size > 1:
+            column = int(inputs[0].float().abs().mean(0).argmax())
+            names = probe.data.feature_names
+            place = f"the inputs, most of all column {names[column] if names else column}"
+        evidence = f"They reach {first.place} on a scale of {size:.3g}, where about 1 is expected."
+        fix = "Standardise them: subtract the mean, divide by the spread."
+        yield Finding("fault", place, evidence, fix)
+    if isinstance(probe.task, Regression) and (size := magnitude(batch.targets)) > 100:
+        evidence = f"Their scale is {size:.3g}, which an untrained model takes long to reach."
+        yield Finding("warning", "the targets", evidence, "Standardise them, as data=csv does.")
+
+
 def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
     """Find a held-out set that the model can't take, before it fails at the end of training."""
     for split in [name for name in probe.data.splits if name != "train"]:
@@ -89,7 +112,7 @@ def held_out_sets_fit(probe: Probe) -> Iterator[Finding]:
 def _error_in_evaluating(probe: Probe, split: str) -> Exception | None:
     with probe.sandbox(training=False):
         try:
-            probe.evaluate(probe.batches(min(PROBE_SIZE, probe.setup.largest_micro_batch), split))
+            probe.evaluate([probe.batch(split=split)])
         except UsageError:
             raise
         except Exception as error:
@@ -115,17 +138,16 @@ def splits_are_apart(probe: Probe) -> Iterator[Finding]:
     data = probe.data
     if data.spec.kind == "text" or data.splits.get("val") is data.splits["train"]:
         return
-    seen: dict[int, int] = {}
-    values: set[float] = set()
+    seen: dict[int, int] = {}  # a training example, by the hash of its inputs
+    values: set[float] = set()  # some of the distinct values in the inputs
     for example, inputs in _raw_inputs(probe, "train"):
         seen[hash(inputs.tobytes())] = example
         if len(values) < 50:
             values.update(inputs[:1000].tolist())
     for split in [name for name in data.splits if name != "train"]:
         matches = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
-        if values and (
-            repeated := [(example, match) for example, match in matches if match is not None]
-        ):
+        repeated = [(example, match) for example, match in matches if match is not None]
+        if values and repeated:
             # Inputs of a few possible values repeat by chance.
             is_leak = len(values) >= 50 and len(repeated) >= max(2, 0.01 * len(matches))
             example, match = repeated[0]
@@ -166,12 +188,12 @@ def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def cautions_of_the_reader(probe: Probe) -> Iterator[Finding]:
-    """Pass on what the data source has noticed."""
+def source_cautions(probe: Probe) -> Iterator[Finding]:
+    """Turn what the data source noticed while reading into warnings."""
     return (Finding("warning", *caution) for caution in probe.data.cautions)
 
 
-class Unusable:
+class _Unusable:
     """Stands in for an input, and fails wherever it is used."""
 
     def __bool__(self) -> bool:
@@ -184,26 +206,14 @@ class Unusable:
 def unused_inputs(probe: Probe) -> list[str]:
     """Return the keys of a dict batch without which training and validation run all the same."""
     inputs = probe.batch(2).inputs
-    unused = list(inputs) if isinstance(inputs, dict) and len(inputs) > 1 else []
-    for training in (True, False):
-        if unused:
-            with probe.sandbox(training=training):
-                unused = [key for key in unused if _runs_without(probe, key)]
-    return unused
+    keys = list(inputs) if isinstance(inputs, dict) and len(inputs) > 1 else []
+    return [key for key in keys if _runs_without(probe, key)]
 
 
 def _runs_without(probe: Probe, key: str) -> bool:
     batch = probe.batch(2)
-    batch = replace(batch, inputs=batch.inputs | {key: Unusable()})
-    try:
-        if probe.model.training:
-            for in_phase in probe.each_phase():
-                in_phase.mean_loss(batch)
-        else:
-            probe.evaluate([batch])
-    except Exception:
-        return False
-    return True
+    batch.inputs = batch.inputs | {key: _Unusable()}
+    return all(probe.succeeds(lambda p: p.rehearse(batch), training=on) for on in (True, False))
 
 
 def meant_argument(probe: Probe, key: str) -> str | None:

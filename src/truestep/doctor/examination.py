@@ -8,30 +8,16 @@ from torch import Tensor
 
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import tracing
-from truestep.doctor import (
-    data_checks,
-    loss_checks,
-    model_checks,
-    task_checks,
-)
-from truestep.doctor.data_checks import cautions_of_the_reader
+from truestep.doctor import data_checks, loss_checks, model_checks, task_checks, training_checks
 from truestep.doctor.findings import Finding, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
-from truestep.doctor.leak_checks import targets_are_not_inputs
+from truestep.doctor.leak_checks import no_look_ahead, targets_are_not_inputs
 from truestep.doctor.model_checks import examples_are_independent
 from truestep.doctor.preflight import validation_metrics
 from truestep.doctor.state_checks import data_is_repeatable, no_unsaved_state
-from truestep.doctor.training_checks import (
-    NewTrainer,
-    can_overfit,
-    gradients_are_healthy,
-    loss_stays_plausible,
-    runs_agree,
-    steps_are_sensible,
-)
+from truestep.doctor.training_checks import NewTrainer, can_overfit, gradients_are_healthy
 from truestep.errors import UsageError
 from truestep.task import user_hooks
-from truestep.utils.tensors import tensors_in
 
 FIRST_LOSS = "The first loss is finite and plausible"
 GRADIENTS = "Every parameter gets a healthy gradient"
@@ -45,7 +31,7 @@ class Stage:
 
     claim: str
     checks: Sequence[Iterator[Finding]]  # generators, so a check runs only when it is read
-    needs: Sequence[str] = ()  # earlier claims, after whose failure this one means nothing
+    needs: Sequence[str] = ()  # earlier claims that must hold for this one to mean anything
 
 
 def examine(
@@ -58,7 +44,7 @@ def examine(
         place, claim = "the model and the task", "The model can be built"
         probe = new_probe()
     except Exception as error:
-        yield claim, [finding_from(error, place)]
+        yield claim, [_finding_from(error, place)]
         return
     fundamental = _fundamental_stages(probe, new_trainer)
     can_run, passed = True, set[str]()
@@ -76,18 +62,18 @@ def examine(
 
 
 def _fundamental_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
-    """List the stages after whose fatal finding the model can't even run."""
+    """List the first stages. A fatal finding in one of them skips all later stages."""
     values = [
         data_checks.all_values(probe),
-        model_accepts_a_batch(probe),
-        loss_accepts_the_outputs(probe),
+        _model_accepts_a_batch(probe),
+        _loss_accepts_the_outputs(probe),
         data_checks.held_out_sets_fit(probe),
-        tolerantly(model_checks.inputs_are_scaled(probe)),
+        tolerantly(data_checks.inputs_are_scaled(probe)),
         data_checks.inputs_reach_the_model(probe),
     ]
     gradients = [every_parameter_is_reached(probe), gradients_are_healthy(new_trainer)]
     return [
-        Stage("A batch loads", [a_batch_loads(probe)]),
+        Stage("A batch loads", [_a_batch_loads(probe)]),
         Stage("Shapes, dtypes, labels and inputs are sound", values),
         Stage("All is on one device", [model_checks.one_device(probe)]),
         Stage(FIRST_LOSS, [loss_checks.first_loss_is_plausible(probe)]),
@@ -102,27 +88,29 @@ def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
         loss_checks.metrics_are_means(probe),
         model_checks.batch_norm_has_a_batch(probe),
     ]
-    hooks = [validation_runs(probe), task_checks.samples_can_be_shown(probe)]
-    leaks = [targets_are_not_inputs(probe), loss_stays_plausible(new_trainer, probe)]
+    hooks = [_validation_runs(probe), task_checks.samples_can_be_shown(probe)]
+    leaks = [
+        targets_are_not_inputs(probe),
+        training_checks.loss_stays_plausible(new_trainer, probe),
+    ]
+    steps = [training_checks.steps_are_sensible(new_trainer)]
     return [
-        Stage(
-            "A step changes the weights sensibly", [steps_are_sensible(new_trainer)], [GRADIENTS]
-        ),
+        Stage("A step changes the weights sensibly", steps, [GRADIENTS]),
         Stage(EVALUATION, [model_checks.evaluation_is_evaluation(probe)]),
         Stage(LOGITS, [loss_checks.outputs_are_logits(probe)]),
         Stage("The loss and the metrics suit any layout", layout),
         Stage("The task's hooks work", hooks),
         Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
         Stage("No example depends on another", [examples_are_independent(probe)], [EVALUATION]),
-        Stage("No token depends on later ones", [model_checks.no_look_ahead(probe)], [EVALUATION]),
+        Stage("No token depends on later ones", [no_look_ahead(probe)], [EVALUATION]),
         Stage("Units are alive", [model_checks.units_are_alive(probe)]),
         Stage("The model can overfit one batch", [can_overfit(probe)], [GRADIENTS, LOGITS]),
         Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
-        Stage("The reading and the split suit the data", [cautions_of_the_reader(probe)]),
+        Stage("The reading and the split suit the data", [data_checks.source_cautions(probe)]),
         Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
         Stage("The model can't read its targets", leaks, needs=[GRADIENTS]),
         Stage("A checkpoint holds all state", [data_is_repeatable(probe), no_unsaved_state(probe)]),
-        Stage("Two identical short runs agree", [runs_agree(new_trainer)]),
+        Stage("Two identical short runs agree", [training_checks.runs_agree(new_trainer)]),
     ]
 
 
@@ -133,13 +121,13 @@ def _run(checks: Iterable[Iterator[Finding]]) -> list[Finding]:
         try:
             findings += check
         except Exception as error:
-            findings.append(finding_from(error, "the run"))
+            findings.append(_finding_from(error, "the run"))
         if any(finding.severity == "fatal" for finding in findings):
             break
     return findings
 
 
-def finding_from(error: Exception, place: str, context: str = "") -> Finding:
+def _finding_from(error: Exception, place: str, context: str = "") -> Finding:
     """Turn an exception into a finding. One from the user's code keeps its traceback."""
     notes = getattr(error, "__notes__", [])
     place = next((note for note in notes if note.endswith("of the dataset")), place)
@@ -149,17 +137,17 @@ def finding_from(error: Exception, place: str, context: str = "") -> Finding:
     return Finding("fatal", place, f"{context}{type(error).__name__}: {error}", f"\n{lines}")
 
 
-def a_batch_loads(probe: Probe) -> Iterator[Finding]:
+def _a_batch_loads(probe: Probe) -> Iterator[Finding]:
     for split, examples in probe.data.splits.items():
         try:
             for ids in probe.spread_ids(data_checks.MOST_FETCHED, split).split(256):
                 examples.fetch(ids, 0)
         except Exception as error:
-            yield finding_from(error, f"a batch of the {split} split")
+            yield _finding_from(error, f"a batch of the {split} split")
             return
 
 
-def model_accepts_a_batch(probe: Probe) -> Iterator[Finding]:
+def _model_accepts_a_batch(probe: Probe) -> Iterator[Finding]:
     for training in (True, False):
         with probe.sandbox(training=training), tracing(probe.model, Tensor.detach) as trace:
             try:
@@ -168,16 +156,15 @@ def model_accepts_a_batch(probe: Probe) -> Iterator[Finding]:
                 if not trace.running:
                     raise
                 call = trace.running[-1]
-                tensors = tensors_in(call.inputs)
-                shapes = ", ".join(f"{list(t.shape)} {t.dtype} on {t.device}" for t in tensors)
+                shapes = ", ".join(f"{list(t.shape)} {t.dtype} on {t.device}" for t in call.inputs)
                 context = f"It fails on inputs of shape {shapes}. "
-                finding = finding_from(error, call.place, context)
+                finding = _finding_from(error, call.place, context)
                 yield replace(finding, fix=f"Make its sizes and dtype fit these.{finding.fix}")
                 yield from model_checks.one_device(probe)
                 return
 
 
-def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
+def _loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
     try:
         if out_of_range := list(loss_checks.labels_fit_outputs(probe)):
             yield from out_of_range
@@ -187,13 +174,13 @@ def loss_accepts_the_outputs(probe: Probe) -> Iterator[Finding]:
                 for in_phase in probe.each_phase() if training else [probe]:
                     in_phase.mean_loss(probe.batch())
     except Exception as error:
-        yield finding_from(error, "the model's output and the loss")
+        yield _finding_from(error, "the model's output and the loss")
 
 
-def validation_runs(probe: Probe) -> Iterator[Finding]:
-    """Try a user's collect and score on the whole split, which a vote of neighbours may need."""
+def _validation_runs(probe: Probe) -> Iterator[Finding]:
+    """Try a user's collect and score on the whole split. A k-NN score, say, needs many items."""
     if "score" in user_hooks(probe.task) and "val" in probe.data.splits:
         try:
-            validation_metrics(probe, probe.batches(len(probe.data.splits["val"]), "val"))
+            validation_metrics(probe, "val")
         except Exception as error:
-            yield finding_from(error, "the task's collect and score")
+            yield _finding_from(error, "the task's collect and score")

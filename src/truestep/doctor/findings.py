@@ -1,11 +1,11 @@
-"""What a check reports."""
+"""What a check reports, and helpers for wording it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from truestep.adapters.probe import Probe
-from truestep.errors import UsageError, reason_for
+from truestep.errors import UsageError, listed, reason_for
 from truestep.tasks.reduced_loss import ReducedLoss
 
 # The doctor fails on a fault too, but only a fatal finding stops `train`.
@@ -27,14 +27,14 @@ class Finding:
 
 
 def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:
-    """Report a check that raises as untested: it tries things that training never does."""
+    """Run a check. If it raises, report it as untested: it tries what training never does."""
     try:
         yield from check
     except UsageError:
         raise
     except Exception as error:
-        problem = first_line(error)
-        yield Finding("untested", "this check", f"It can't be run on this code ({problem}).", "")
+        evidence = f"It can't be run on this code ({first_line(error)})."
+        yield Finding("untested", "this check", evidence, "")
 
 
 def place_of_loss(probe: Probe, term: str | None = None) -> str:
@@ -49,3 +49,8 @@ def place_of_loss(probe: Probe, term: str | None = None) -> str:
 
 def first_line(error: Exception) -> str:
     return reason_for(error).partition("\n")[0]
+
+
+def modules_of(names: list[str]) -> str:
+    """List the modules that hold the named parameters, for a message."""
+    return listed(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)), 6)

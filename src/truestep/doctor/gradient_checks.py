@@ -9,15 +9,14 @@ from torch import Tensor
 
 from truestep.adapters.probe import PROBE_SIZE, Probe
 from truestep.adapters.trace import tracing
-from truestep.doctor.findings import Finding, Severity, first_line
-from truestep.doctor.model_checks import modules_of
+from truestep.doctor.findings import Finding, Severity, first_line, modules_of
 from truestep.errors import UsageError
 from truestep.models.recompute import checkpoint_activations
 from truestep.task import Batch
 from truestep.utils import randomness
 from truestep.utils.tensors import graph_nodes, widened
 
-MOST_PASSES = 32  # for an expert that few examples reach, or a layer that is often dropped
+MOST_BATCHES = 32  # for an expert that few examples reach, or a layer that is often dropped
 REENTRANT = (
     "DistributedDataParallel can't see into a reentrant activation checkpoint. "
     "Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
@@ -30,8 +29,8 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
     with probe.sandbox(training=True):
         called: set[str] = set()
         reached: set[str] = set()
-        passes = ((batch, moment) for batch in _growing_sample(probe) for moment in probe.moments)
-        for batch, moment in passes:
+        trials = ((batch, moment) for batch in _varied_batches(probe) for moment in probe.moments)
+        for batch, moment in trials:
             with tracing(probe.model, lambda tensor: None) as trace:
                 loss = probe.at(moment).mean_loss(batch.clone())
             called |= {call.name for call in trace.calls}
@@ -54,11 +53,9 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
                 yield Finding("fatal", modules_of(sparse), evidence, "Set sparse=False.")
                 return
             reached |= gradients.keys()
-            if all(name in reached or not p.requires_grad for name, p in trainable.items()):
+            unreached = [n for n, p in trainable.items() if n not in reached and p.requires_grad]
+            if not unreached:
                 break
-        unreached = [
-            name for name, p in trainable.items() if name not in reached and p.requires_grad
-        ]
     # The slope of an output, such as a force, doesn't depend on the last bias.
     unreached = [name for name in unreached if not _is_bias_of_used_weight(name, reached)]
     phases = {moment.phase for moment in probe.moments}
@@ -91,13 +88,13 @@ def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
     return name.endswith("bias") and name.removesuffix("bias") + "weight" in reached
 
 
-def _growing_sample(probe: Probe) -> Iterator[Batch]:
+def _varied_batches(probe: Probe) -> Iterator[Batch]:
     """Yield small batches from all over the training split, each with other examples."""
     size = min(PROBE_SIZE, probe.setup.largest_micro_batch)
-    ids = probe.spread_ids(MOST_PASSES * size)
-    passes = math.ceil(len(ids) / size)
-    for number in range(passes):
-        yield probe.fetch(ids[number::passes])
+    ids = probe.spread_ids(MOST_BATCHES * size)
+    count = math.ceil(len(ids) / size)
+    for number in range(count):
+        yield probe.fetch(ids[number::count])
 
 
 def _in_place_culprit(probe: Probe, batch: Batch) -> Finding:

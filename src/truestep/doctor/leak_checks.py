@@ -1,4 +1,4 @@
-"""Ways in which a model gets to see the targets that it is scored on."""
+"""Checks that a model doesn't get to see the targets that it is scored on."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.adapters.probe import TYPICAL_SIZE, Probe
 from truestep.doctor.findings import Finding
+from truestep.doctor.model_checks import source_of_dependence
 from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
@@ -21,7 +22,7 @@ from truestep.utils.tensors import main_output, map_tensors, tensors_in
 FEWEST_LABELS = 8  # to tell a relation from chance
 
 
-def tokens_of(batch: Batch) -> Tensor | None:
+def _tokens_of(batch: Batch) -> Tensor | None:
     """Return the first input, if that is a row of token ids for each example."""
     tokens = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else None
     tokens = next(tensors_in(batch.inputs if tokens is None else tokens), None)
@@ -32,7 +33,7 @@ def tokens_of(batch: Batch) -> Tensor | None:
 
 def label_shift(batch: Batch, ignore_index: int = -1) -> int | None:
     """Return 1 if the labels are the next tokens, 0 if they are the tokens, and else None."""
-    tokens, labels = tokens_of(batch), batch.targets
+    tokens, labels = _tokens_of(batch), batch.targets
     if tokens is None or not isinstance(labels, Tensor) or labels.shape != tokens.shape:
         return None
     for shift in (1, 0):
@@ -43,18 +44,18 @@ def label_shift(batch: Batch, ignore_index: int = -1) -> int | None:
     return None
 
 
-def _sample(probe: Probe, split: str = "train") -> tuple[Batch, int | None]:
-    """Return a typical batch, and the shift of its labels."""
-    batch = probe.fetch(probe.spread_ids(TYPICAL_SIZE, split), split)
+def _typical_batch(probe: Probe) -> tuple[Batch, int | None]:
+    """Return a sample of the training split, and the shift of its labels."""
+    batch = probe.fetch(probe.spread_ids(TYPICAL_SIZE))
     return batch, label_shift(batch, getattr(probe.task, "ignore_index", -1))
 
 
 def refuse_copying(probe: Probe) -> None:
     """Raise if labels are shifted both by the data and by the model, or by neither."""
     task = probe.task
-    if tokens_of(probe.batch(2)) is None:
+    if _tokens_of(probe.batch(2)) is None:
         return
-    _, shift = _sample(probe)
+    _, shift = _typical_batch(probe)
     if isinstance(task, ModelLoss) and task.usage.divisor.is_shifted and shift == 1:
         raise UsageError(
             "The targets are already the next tokens, and the model shifts its labels again. "
@@ -77,7 +78,7 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
     """Find labels among the inputs. A first input that is its own target is an autoencoder's."""
     if not isinstance(probe.task, CrossEntropy | LossFunction):
         return
-    batch, shift = _sample(probe)
+    batch, shift = _typical_batch(probe)
     if not isinstance(targets := batch.targets, Tensor):
         return
     loss_shifts = isinstance(probe.task, LossFunction) and probe.task.usage.divisor.is_shifted
@@ -91,7 +92,7 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
     named = {f"{index + 1}": value for index, value in enumerate(args)} | kwargs
     for name, value in list(named.items())[1:]:
         is_alike = isinstance(value, Tensor) and value.shape == targets.shape
-        if is_alike and value.equal(targets.to(value.dtype)) and _matters(probe, batch, value):
+        if is_alike and value.equal(targets.to(value.dtype)) and _is_used(probe, batch, value):
             evidence = "It equals the targets, and the model uses it in evaluation."
             fix = "Leave it out of the items or, for a decoder, shift it by one."
             yield Finding("fault", f"the input {name}", evidence, fix)
@@ -102,7 +103,14 @@ def _with_input(batch: Batch, old: Tensor, new: Tensor) -> Batch:
     return replace(batch, inputs=map_tensors(batch.inputs, lambda t: new if t is old else t))
 
 
-def _matters(probe: Probe, batch: Batch, tensor: Tensor) -> bool:
+def _with_other_tokens(batch: Batch, tokens: Tensor, positions: slice) -> Batch:
+    """Return the batch with every token at these positions changed."""
+    changed = tokens.clone()
+    changed[:, positions] = tokens.min().where(tokens[:, positions] == tokens.max(), tokens.max())
+    return _with_input(batch, tokens, changed)
+
+
+def _is_used(probe: Probe, batch: Batch, tensor: Tensor) -> bool:
     """Return whether the outputs depend on this input tensor."""
     with probe.sandbox(training=False):
         changed = _with_input(batch, tensor, tensor.flatten().roll(1).view_as(tensor))
@@ -113,34 +121,55 @@ def _matters(probe: Probe, batch: Batch, tensor: Tensor) -> bool:
 def _is_causal_with_context(probe: Probe) -> bool:
     """Return whether outputs depend on earlier tokens and not on later ones."""
     batch = probe.batch(2)
-    tokens = tokens_of(batch)
+    tokens = _tokens_of(batch)
     assert tokens is not None
     half = tokens.shape[1] // 2
-    others = torch.where(tokens == tokens.max(), tokens.min(), tokens.max())
-    early = torch.cat([others[:, :half], tokens[:, half:]], 1)
-    late = torch.cat([tokens[:, :half], others[:, half:]], 1)
+    early, late = (_with_other_tokens(batch, tokens, s) for s in (slice(half), slice(half, None)))
     with probe.sandbox(training=False):
-        probe.shake_weights()
-        variants = [_with_input(batch, tokens, ids) for ids in (tokens, early, late)]
-        outputs = [main_output(probe.outputs(variant)) for variant in variants]
+        probe.perturb_weights()
+        outputs = [main_output(probe.outputs(one)) for one in (batch, early, late)]
     if outputs[0].shape[:2] != tokens.shape:
         outputs = [output.transpose(1, 2) for output in outputs]
     sees_later = not torch.allclose(outputs[0][:, :half], outputs[2][:, :half], atol=1e-5)
     return not sees_later and not torch.allclose(outputs[0][:, half:], outputs[1][:, half:])
 
 
+def no_look_ahead(probe: Probe) -> Iterator[Finding]:
+    """Find a module in which a language model's output depends on later tokens."""
+    batch = probe.batch(2)  # all its activations are kept, twice
+    tokens, task = _tokens_of(batch), probe.task
+    if tokens is None or tokens.shape[1] < 2:
+        return
+    is_shifted = isinstance(task, ModelLoss) and task.usage.divisor.is_shifted
+    is_on_text = isinstance(task, LanguageModel) and probe.data.spec.kind == "text"
+    if not (is_on_text or is_shifted or label_shift(batch) == 1):
+        return
+    half = tokens.shape[1] // 2
+    other = _with_other_tokens(batch, tokens, slice(half, None))
+
+    def earlier(tensor: Tensor) -> Tensor | None:
+        is_per_token = tensor.shape[:2] == tokens.shape and tensor.ndim < 4  # unlike cached keys
+        return tensor[:, :half] if is_per_token else None
+
+    if place := source_of_dependence(probe, batch, other, earlier):
+        yield Finding(
+            "fault",
+            place,
+            "Outputs depend on later tokens, and here first, so the model can read its target.",
+            "Give attention a causal mask (is_causal=True).",
+        )
+
+
 def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
     """Find a trained language model that beats the entropy of random tokens, so it cheats."""
     split = "val" if "val" in probe.data.splits else "train"
-    batch = probe.fetch(
-        probe.spread_ids(min(TYPICAL_SIZE, probe.setup.largest_micro_batch), split), split
-    )
-    shift, tokens = label_shift(batch, getattr(probe.task, "ignore_index", -1)), tokens_of(batch)
+    batch, ignored = probe.batch(TYPICAL_SIZE, split), getattr(probe.task, "ignore_index", -1)
+    shift, tokens = label_shift(batch, ignored), _tokens_of(batch)
     if shift is None or tokens is None or tokens.shape[1] < 4:
         return
     if shift == 0 and not _is_causal_with_context(probe):
         return
-    counted = (batch.targets >= 0) & (batch.targets != getattr(probe.task, "ignore_index", -1))
+    counted = (batch.targets >= 0) & (batch.targets != ignored)
     with probe.sandbox(training=False):
         pool = batch.targets[counted]
         drawn = pool[torch.randint(len(pool), (len(batch), tokens.shape[1] + shift))]

@@ -1,15 +1,15 @@
 """Checks of a loss and its metrics: that they suit the outputs, and any split of a batch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
 from torch.nn import functional
 
-from truestep.adapters.pieces import Pieces, cut_pieces, has_own_collate
+from truestep.adapters.additivity import Sample, fetch_sample, has_own_collate
 from truestep.adapters.probe import Probe
-from truestep.adapters.trace import CallsOf, size_only, tracing
+from truestep.adapters.trace import CallsOf, root_mean_square, tracing
 from truestep.doctor.findings import Finding, place_of_loss
 from truestep.doctor.task_checks import compared_loss_is_a_sum
 from truestep.engine.loss_terms import summed
@@ -21,7 +21,7 @@ from truestep.utils.modules import has_children
 from truestep.utils.tensors import all_finite, magnitude, main_output, tensors_in
 
 MARGIN = 30  # over the usual rounding, before a difference is worth a warning
-DRAWS = 3  # of a loss that is random, or of weights under which a metric may happen to be 0
+DRAWS = 3  # tries, since a loss may be random, and a metric may happen to be 0
 
 
 def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
@@ -61,14 +61,15 @@ def outputs_are_logits(probe: Probe) -> Iterator[Finding]:
         def logits() -> torch.Tensor:
             return main_output(probe.outputs(batch)).detach()
 
+        def copy_if_like_logits(tensor: torch.Tensor) -> torch.Tensor | None:
+            return tensor.detach().clone() if tensor.shape == shape else None
+
         # Small untrained outputs can look like anything. Those of large weights show the bounds.
         weights = [weight.detach() for weight in probe.changeable_weights()]
         for weight in weights:
             weight.normal_(0, 4 / math.sqrt(weight[0].numel()) if weight.ndim > 1 else 2)
         shape = logits().shape
-        with tracing(
-            probe.model, lambda t: t.detach().clone() if t.shape == shape else None
-        ) as trace:
+        with tracing(probe.model, copy_if_like_logits) as trace:
             outputs = logits()
         if not outputs.min() >= 0:
             return
@@ -107,14 +108,10 @@ def _goes_into_cross_entropy(probe: Probe, batch: Batch) -> bool:
 
 def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
     """Find a first loss that is not finite, or far above that of a blind guess."""
-    with (
-        probe.sandbox(training=True),
-        tracing(probe.model, size_only) as trace,
-    ):
+    with probe.sandbox(training=True), tracing(probe.model, root_mean_square) as trace:
         batch = probe.batch(64)
         outputs = probe.outputs(batch)
-        is_standard = isinstance(probe.task, CrossEntropy | Regression)
-        method = probe.task.validation_loss if is_standard else probe.task.loss
+        method = probe.task.validation_loss if probe.has_standard_loss else probe.task.loss
         loss = (summed(method(outputs, batch))[0] / max(1e-12, probe.task.weight(batch))).item()
     if not math.isfinite(loss):
         broken = (call.place for call in trace.calls if not all_finite(call.outputs))
@@ -125,11 +122,8 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
     if isinstance(probe.task, CrossEntropy):
         expected, why = math.log(probe.task.rows(outputs, batch)[0].shape[1]), "an even guess"
     elif isinstance(probe.task, Regression):
-        zeros = torch.zeros_like(main_output(outputs))
-        expected = max(
-            1.0, float(summed(probe.task.loss(zeros, batch))[0] / probe.task.weight(batch))
-        )
-        why = "predicting zero"
+        total, _ = summed(probe.task.loss(torch.zeros_like(main_output(outputs)), batch))
+        expected, why = max(1.0, float(total / probe.task.weight(batch))), "predicting zero"
     else:
         return
     if loss > 3 * expected:
@@ -148,29 +142,27 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
 
 def loss_adds_up(probe: Probe) -> Iterator[Finding]:
     """Find a loss that is not the sum of its examples' losses, and so depends on the layout."""
-    task = probe.task
-    is_standard = isinstance(task, CrossEntropy | Regression)
-    if task.compares_examples:
+    if probe.task.compares_examples:
         yield from compared_loss_is_a_sum(probe)
-    elif not is_standard or (probe.setup.splits_batches and has_own_collate(probe)):
+    elif not probe.has_standard_loss or (probe.setup.splits_batches and has_own_collate(probe)):
         with probe.sandbox(training=False):
-            probe.shake_weights()
+            probe.perturb_weights()
             # An unsplit batch has one padding, so its loss may well depend on that.
-            pieces = cut_pieces(probe, same_padding=not probe.setup.splits_batches)
+            sample = fetch_sample(probe, same_padding=not probe.setup.splits_batches)
             findings: dict[str, Finding] = {}
-            for then in map(probe.at, probe.moments):
-                for term in then.loss_terms(pieces.whole.clone()):
-                    findings |= {f.place: f for f in _term_adds_up(then, pieces, term)}
+            for at_moment in map(probe.at, probe.moments):
+                for term in at_moment.loss_terms(sample.whole.clone()):
+                    findings |= {f.place: f for f in _term_adds_up(at_moment, sample, term)}
         yield from findings.values()
 
 
-def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Finding]:
-    def summed(batch: Batch) -> float:
+def _term_adds_up(probe: Probe, sample: Sample, term: str | None) -> Iterator[Finding]:
+    def value_of(batch: Batch) -> float:
         return float(probe.loss_terms(batch).get(term, 0.0))
 
-    is_random = pieces.is_random(summed)
-    draws = [pieces.measure(summed) for _ in range(DRAWS if is_random else 1)]
-    count = len(pieces.parts)
+    is_random = sample.is_random(value_of)
+    draws = [sample.measure(value_of) for _ in range(DRAWS if is_random else 1)]
+    count = len(sample.singles)
     whole = sum(whole for whole, _ in draws) / len(draws)
     parts = sum(sum(parts) for _, parts in draws) / len(draws)
     if count < 2 or not math.isfinite(whole + parts):
@@ -181,8 +173,7 @@ def _term_adds_up(probe: Probe, pieces: Pieces, term: str | None) -> Iterator[Fi
         return
     place = place_of_loss(probe, term)
     evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
-    is_users_task = not is_built_in(probe.task)
-    if is_users_task and _is_a_mean(whole, values, parts, is_random):
+    if not is_built_in(probe.task) and _is_a_mean(whole, values, parts, is_random):
         fix = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
         if term:
             fix = f"{fix} Multiply a penalty on the weights by that too."
@@ -213,10 +204,10 @@ def metrics_are_means(probe: Probe) -> Iterator[Finding]:
         batch = probe.batch()
         metrics = probe.task.metrics(probe.outputs(batch), batch)
         names = [name for name, value in metrics.items() if torch.as_tensor(value).ndim == 0]
-        pieces = cut_pieces(probe) if names else None
+        sample = fetch_sample(probe) if names else None
         for _ in range(DRAWS):
             for name in list(names):
-                if pieces and not _is_mean_over_examples(pieces, _metric(probe, name)):
+                if sample and not _is_mean_over_examples(probe, sample, name):
                     names.remove(name)
                     yield Finding(
                         "warning",
@@ -226,15 +217,14 @@ def metrics_are_means(probe: Probe) -> Iterator[Finding]:
                         "Return a value for each example or token, whose exact mean is logged, "
                         "or compute it over the whole split with the task's collect and score.",
                     )
-            probe.shake_weights()
+            probe.perturb_weights()
 
 
-def _metric(probe: Probe, name: str) -> Callable[[Batch], float]:
-    return lambda batch: float(probe.task.metrics(probe.outputs(batch), batch)[name])
+def _is_mean_over_examples(probe: Probe, sample: Sample, metric: str) -> bool:
+    def value_of(batch: Batch) -> float:
+        return float(probe.task.metrics(probe.outputs(batch), batch)[metric])
 
-
-def _is_mean_over_examples(pieces: Pieces, value_of: Callable[[Batch], float]) -> bool:
-    if pieces.is_random(value_of):
+    if sample.is_random(value_of):
         return True
-    whole, parts = pieces.measure(value_of)
+    whole, parts = sample.measure(value_of)
     return math.isclose(whole, sum(parts) / len(parts), rel_tol=1e-3, abs_tol=1e-5)

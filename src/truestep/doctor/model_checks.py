@@ -1,7 +1,6 @@
 """Checks of a model's structure, and of what flows through it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,23 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from truestep.adapters.additivity import ODD_SIZE
 from truestep.adapters.probe import Probe
-from truestep.adapters.trace import Call, CallsOf, size_only, tracing
+from truestep.adapters.trace import Call, CallsOf, tracing
 from truestep.doctor.findings import Finding
-from truestep.doctor.leak_checks import label_shift, tokens_of
-from truestep.errors import listed
 from truestep.models.batch_norm import BatchNorm, batch_norms
 from truestep.task import Batch
-from truestep.tasks.classification import CrossEntropy
-from truestep.tasks.language_model import LanguageModel
-from truestep.tasks.model_loss import ModelLoss
-from truestep.tasks.regression import Regression
 from truestep.utils import randomness
 from truestep.utils.tensors import (
     are_equal,
     graph_nodes,
-    is_dense,
-    magnitude,
     map_tensors,
     tensors_in,
     widened,
@@ -34,8 +26,7 @@ from truestep.utils.tensors import (
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 LAYERS_WITH_UNITS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
-Part = Callable[[Tensor], Tensor | None]  # of a tensor, what must be equal; None if nothing
-ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
+Part = Callable[[Tensor], Tensor | None]  # picks what to compare of a tensor, or None to skip it
 DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
@@ -55,7 +46,7 @@ def one_device(probe: Probe) -> Iterator[Finding]:
 
 
 def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
-    """Find layers in a plain list that get gradients. One without may well be a teacher."""
+    """Find layers in a plain list that get gradients. Those that get none may be teachers."""
     known, hidden = set(probe.model.parameters()), {}
     for name, module in probe.model.named_modules():
         for attribute, value in vars(module).items():
@@ -65,9 +56,8 @@ def no_hidden_layers(probe: Probe) -> Iterator[Finding]:
     if not hidden:
         return
     with probe.sandbox(training=True):
-        reached = {
-            getattr(n, "variable", None) for n in graph_nodes(probe.mean_loss(probe.batch()))
-        }
+        nodes = graph_nodes(probe.mean_loss(probe.batch()))
+    reached = {getattr(node, "variable", None) for node in nodes}
     for place, (value, unknown) in hidden.items():
         if reached.intersection(unknown):
             count = sum(parameter.numel() for parameter in unknown)
@@ -106,28 +96,6 @@ def batch_norm_has_a_batch(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def inputs_are_scaled(probe: Probe) -> Iterator[Finding]:
-    """Find inputs far from unit scale at the first layer with weights, or huge targets."""
-    with probe.sandbox(training=True), tracing(probe.model, size_only) as trace:
-        batch = probe.batch()
-        probe.outputs(batch)
-    weighted = (c for c in trace.calls if any(p.ndim > 1 for p in c.module.parameters(False)))
-    first = next(weighted, None)
-    inputs = [t for t in tensors_in(batch.inputs) if t.ndim > 1 and is_dense(t)]
-    if first and inputs and (size := magnitude(first.inputs[:1])) and not 1e-3 < size < 30:
-        place = "the inputs"
-        if inputs[0].ndim == 2 and size > 1:
-            column = int(inputs[0].float().abs().mean(0).argmax())
-            names = probe.data.feature_names
-            place = f"the inputs, most of all column {names[column] if names else column}"
-        evidence = f"They reach {first.place} on a scale of {size:.3g}, where about 1 is expected."
-        fix = "Standardise them: subtract the mean, divide by the spread."
-        yield Finding("fault", place, evidence, fix)
-    if isinstance(probe.task, Regression) and (size := magnitude(batch.targets)) > 100:
-        evidence = f"Their scale is {size:.3g}, which an untrained model takes long to reach."
-        yield Finding("warning", "the targets", evidence, "Standardise them, as data=csv does.")
-
-
 def units_are_alive(probe: Probe) -> Iterator[Finding]:
     """Find a layer most of whose units give zero for every example."""
     alive: dict[str, Tensor] = {}
@@ -144,7 +112,7 @@ def units_are_alive(probe: Probe) -> Iterator[Finding]:
                 fired = call.inputs[0].movedim(axis, 0)
                 units = fired.reshape(len(fired), -1).any(1)
                 alive[call.place] = alive.get(call.place, units) | units
-                # A layer that starts at zero wakes up. The first layer is fed by the data.
+                # Blame no layer that starts at zero, since it will learn, and never the data.
                 feeder = before.place if before and before.outputs[0].any() else None
                 feeders.setdefault(call.place, feeder)
     for place, units in alive.items():
@@ -156,11 +124,6 @@ def units_are_alive(probe: Probe) -> Iterator[Finding]:
                 "Check its bias and initial weights, or use leaky_relu or gelu.",
             )
             return  # the layers after it only follow suit
-
-
-def modules_of(names: list[str]) -> str:
-    """List the modules that hold the named parameters, for a message."""
-    return listed(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)), 6)
 
 
 def _traced_calls(probe: Probe, batch: Batch, seed: int = 0) -> list[Call]:
@@ -193,19 +156,17 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
     """Find a model that changes its state, draws dropout or keeps a graph in evaluation."""
-    with probe.sandbox(training=False), closing(probe.state()) as state:
+    with probe.sandbox(training=False), probe.state() as state:
         own = probe.model.state_dict()
         batch, before = probe.batch(), state.copy_of(own)
         with CallsOf(*DROPOUTS) as dropouts:
-            passes = [_traced_calls(probe, batch, seed) for seed in range(2)]
+            first, second = (_traced_calls(probe, batch, seed) for seed in range(2))
         after = state.copy_of(probe.model.state_dict())
         altered = {change.name for change in state.changes()}
-        with tracing(probe.model, _has_graph) as graphs:
+        with tracing(probe.model, lambda tensor: tensor.grad_fn is not None) as graphs:
             probe.outputs(batch)
-    # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
-    is_standard = isinstance(probe.task, CrossEntropy | Regression)
     drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
-    place = _source_of_difference(passes[0], passes[1], lambda tensor: tensor)
+    place = _source_of_difference(first, second, lambda tensor: tensor)
     tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
     for name, module in probe.model.named_modules():
         if getattr(module, "max_norm", None):  # an embedding that shortens the rows it looks up
@@ -216,44 +177,35 @@ def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
         return f"model.{name}" in altered if is_shared else not are_equal(value, after[name])
 
     changed = [name for name, value in tensors.items() if differs(name, value)]
+    # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
     if changed:
         evidence = "Evaluation changes this state, so validation data leaks into the model."
         fix = "Update it only if self.training, and let eval() reach every module."
         yield Finding("fault", changed[0], evidence, fix)
-    elif place and (is_standard or drops_out):
+    elif place and (probe.has_standard_loss or drops_out):
         evidence = "Two evaluations of one batch differ, and here first: it is random under eval()."
         yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
-    if is_standard and graphs.calls and any(tensors_in(graphs.calls[-1].outputs)):
+    if probe.has_standard_loss and graphs.calls and any(graphs.calls[-1].outputs):
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
         fix = "Remove torch.enable_grad from forward."
         yield Finding("fault", graphs.calls[-1].place, evidence, fix)
 
 
-def _has_graph(tensor: Tensor) -> Tensor:
-    return torch.tensor(tensor.grad_fn is not None)
-
-
 def examples_are_independent(probe: Probe) -> Iterator[Finding]:
     """Find a module in which one example's output depends on the others in its batch."""
-    with probe.sandbox(training=False):
-        batch = probe.batch(ODD_SIZE)
-        size = len(batch)
-        if size < 2 or any(tensor.shape[:1] != (size,) for tensor in tensors_in(batch.inputs)):
-            return
-        # Every second example becomes a copy of the next, and the others must not notice.
-        order = torch.arange(size)
-        order[::2] = (order[::2] + 1).clamp(max=size - 1)
+    batch = probe.batch(ODD_SIZE)
+    size = len(batch)
+    if size < 2 or any(tensor.shape[:1] != (size,) for tensor in tensors_in(batch.inputs)):
+        return
+    # Every second example becomes a copy of the next, and the others must not notice.
+    order = torch.arange(size)
+    order[::2] = (order[::2] + 1).clamp(max=size - 1)
+    other = replace(batch, inputs=map_tensors(batch.inputs, lambda t: t[order.to(t.device)]))
 
-        def kept(tensor: Tensor) -> Tensor | None:
-            return tensor[1::2] if tensor.shape[:1] == (size,) else None
+    def unchanged(tensor: Tensor) -> Tensor | None:
+        return tensor[1::2] if tensor.shape[:1] == (size,) else None
 
-        def reordered(tensor: Tensor) -> Tensor:
-            return tensor if kept(tensor) is None else tensor[order.to(tensor.device)]
-
-        other = replace(batch, inputs=map_tensors(batch.inputs, reordered))
-        _randomise_zero_weights(probe)
-        passes = [_traced_calls(probe, b) for b in (batch, other)]
-    if place := _source_of_difference(passes[0], passes[1], kept):
+    if place := source_of_dependence(probe, batch, other, unchanged):
         yield Finding(
             "fault",
             place,
@@ -262,41 +214,11 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def _randomise_zero_weights(probe: Probe) -> None:
-    """Fill weights that are all zero with noise, since they would hide all that comes before."""
-    with torch.no_grad():
-        for parameter in probe.changeable_weights():
-            if not parameter.any():
-                parameter.normal_(0, 0.1)
-
-
-def no_look_ahead(probe: Probe) -> Iterator[Finding]:
-    """Find a module in which a language model's output depends on later tokens."""
-    batch = probe.batch(2)  # all its activations are kept, twice
-    tokens, task = tokens_of(batch), probe.task
-    if tokens is None or tokens.shape[1] < 2:
-        return
-    is_shifted = isinstance(task, ModelLoss) and task.usage.divisor.is_shifted
-    is_on_text = isinstance(task, LanguageModel) and probe.data.spec.kind == "text"
-    if not (is_on_text or is_shifted or label_shift(batch) == 1):
-        return
-    half = tokens.shape[1] // 2
-    changed = tokens.clone()
-    changed[:, half:] = torch.where(tokens[:, half:] == tokens.max(), tokens.min(), tokens.max())
-    inputs = map_tensors(batch.inputs, lambda tensor: changed if tensor is tokens else tensor)
-    other = replace(batch, inputs=inputs)
+def source_of_dependence(probe: Probe, batch: Batch, other: Batch, part: Part) -> str | None:
+    """Name the first module where a part of the outputs differs between these two batches."""
     with probe.sandbox(training=False):
-        _randomise_zero_weights(probe)
-        passes = [_traced_calls(probe, b) for b in (batch, other)]
-
-    def earlier(tensor: Tensor) -> Tensor | None:
-        is_per_token = tensor.shape[:2] == tokens.shape and tensor.ndim < 4  # unlike cached keys
-        return tensor[:, :half] if is_per_token else None
-
-    if place := _source_of_difference(passes[0], passes[1], earlier):
-        yield Finding(
-            "fault",
-            place,
-            "Outputs depend on later tokens, and here first, so the model can read its target.",
-            "Give attention a causal mask (is_causal=True).",
-        )
+        for weight in probe.changeable_weights():
+            if not weight.any():  # it would hide all that comes before it
+                weight.normal_(0, 0.1)
+        first, second = (_traced_calls(probe, one) for one in (batch, other))
+    return _source_of_difference(first, second, part)

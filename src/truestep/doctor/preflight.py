@@ -1,29 +1,21 @@
 """The cheap checks before every training, and what the start of a run says of the plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 from truestep.adapters.probe import Probe
-from truestep.doctor import leak_checks, loss_checks, model_checks, state_checks
-from truestep.doctor.data_checks import (
-    cautions_of_the_reader,
-    held_out_sets_fit,
-    inputs_reach_the_model,
-    meant_argument,
-    unused_inputs,
-    values_in_batch,
-)
-from truestep.doctor.findings import Finding, tolerantly
+from truestep.doctor import data_checks, leak_checks, loss_checks, model_checks, state_checks
+from truestep.doctor.data_checks import meant_argument, unused_inputs
+from truestep.doctor.findings import Finding, modules_of, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
-from truestep.doctor.model_checks import modules_of
 from truestep.doctor.task_checks import micro_batches_stand_alone
 from truestep.engine.evaluation import finalise
 from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError, listed
-from truestep.task import Batch, user_hooks
+from truestep.task import user_hooks
 from truestep.tasks.classification import Classification
 from truestep.tasks.model_loss import ModelLoss
 from truestep.tasks.reduced_loss import ReducedLoss
@@ -32,22 +24,22 @@ from truestep.utils.modules import parts_in_eval
 from truestep.utils.tensors import are_equal, main_output
 
 CHEAP_CHECKS = (
-    lambda probe: values_in_batch(probe, probe.batch()),
+    lambda probe: data_checks.values_in_batch(probe, probe.batch()),
     model_checks.no_hidden_layers,
     loss_checks.labels_fit_outputs,
-    held_out_sets_fit,
+    data_checks.held_out_sets_fit,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
     micro_batches_stand_alone,
     loss_checks.loss_adds_up,
     loss_checks.metrics_are_means,
-    model_checks.inputs_are_scaled,
+    data_checks.inputs_are_scaled,
     every_parameter_is_reached,
     leak_checks.targets_are_not_inputs,
-    model_checks.no_look_ahead,
+    leak_checks.no_look_ahead,
     state_checks.data_is_repeatable,
     state_checks.no_unsaved_state,
-    inputs_reach_the_model,
+    data_checks.inputs_reach_the_model,
 )
 
 
@@ -65,9 +57,9 @@ class Preflight:
 
 def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight:
     """Raise on what would make training pointless, and return the rest. Nothing is changed."""
-    notes = _describe_plan(probe)
+    notes = list(_describe_plan(probe))
     state_checks.refuse_unloadable_state(probe)  # as the first save would
-    warnings = list(cautions_of_the_reader(probe))
+    warnings = list(data_checks.source_cautions(probe))
     if not with_checks:
         return Preflight(notes, warnings)
     notes += _describe_behaviour(probe)
@@ -86,15 +78,14 @@ def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight
 def _try_validation(probe: Probe, monitor: str | None) -> None:
     """Raise if validation can't work, or won't log the monitored metric."""
     try:
-        names = validation_metrics(probe, [probe.batch()])
+        names = validation_metrics(probe)
         if monitor and monitor not in names and "score" in user_hooks(probe.task):
-            split = monitor.partition("/")[0]  # a name may need all of it
-            split = split if split in probe.data.splits else "train"
-            names = validation_metrics(probe, probe.batches(len(probe.data.splits[split]), split))
+            split = monitor.partition("/")[0]  # `score` may need all of it to give that name
+            names = validation_metrics(probe, split if split in probe.data.splits else "train")
     except UsageError:
         raise
     except Exception as error:
-        if "val" in probe.data.splits and _validates_with_gradients(probe):
+        if "val" in probe.data.splits and _validation_needs_gradients(probe):
             raise UsageError(
                 "Validation runs under no_grad, but the model or the task takes a derivative. "
                 "Put that code under torch.enable_grad()."
@@ -104,24 +95,20 @@ def _try_validation(probe: Probe, monitor: str | None) -> None:
         refuse_unmeasured(monitor, names)
 
 
-def _validates_with_gradients(probe: Probe) -> bool:
-    """Return whether a batch that fails under no_grad can be evaluated without it."""
+def _validation_needs_gradients(probe: Probe) -> bool:
+    def evaluate(probe: Probe) -> None:
+        probe.evaluate([probe.batch()])
 
-    def works(grad_enabled: bool) -> bool:
-        with suppress(Exception), probe.sandbox(training=False):
-            with torch.set_grad_enabled(grad_enabled):
-                probe.evaluate([probe.batch()])
-            return True
-        return False
-
-    return works(True) and not works(False)
+    works_with_them = probe.succeeds(torch.enable_grad()(evaluate), training=False)
+    return works_with_them and not probe.succeeds(evaluate, training=False)
 
 
-def validation_metrics(probe: Probe, batches: Iterable[Batch]) -> list[str]:
-    """Evaluate these batches, and return the names of all metrics that validation will log."""
+def validation_metrics(probe: Probe, split: str | None = None) -> list[str]:
+    """Evaluate all of a split, or else one batch. Return the names that validation will log."""
+    batches = probe.batches(len(probe.data.splits[split]), split) if split else [probe.batch()]
     with probe.sandbox(training=False):
         keys = finalise(probe.task, [probe.evaluate(batches).on_cpu()], "").metrics
-    return [split + key for split in probe.data.validation_sets() or ["val"] for key in keys]
+    return [name + key for name in probe.data.validation_sets() or ["val"] for key in keys]
 
 
 def warn_if_loss_is_too_good(probe: Probe) -> None:
@@ -131,53 +118,33 @@ def warn_if_loss_is_too_good(probe: Probe) -> None:
             log.warning(str(finding))
 
 
-def _describe_plan(probe: Probe) -> list[str]:
-    """Say what truestep took the user's code to mean."""
-    plan = probe.plan
-    lines = [
-        f"the {role}' floats are cast to {kind}, for the model"
-        for role, kind in plan.casts.by_role().items()
-    ]
+def _describe_plan(probe: Probe) -> Iterator[str]:
+    """Yield a line for each thing that truestep took the user's code to mean."""
+    plan, task = probe.plan, probe.task
+    for role, kind in plan.casts.items():
+        yield f"the {role}' floats are cast to {kind}, for the model"
     if plan.kept_in_eval:
-        lines.append(f"frozen, and kept in eval(): {listed(plan.kept_in_eval)}")
+        yield f"frozen, and kept in eval(): {listed(plan.kept_in_eval)}"
     switched = [name for name in parts_in_eval(probe.model) if name not in plan.kept_in_eval]
     if switched and probe.model.training:
-        lines.append(f"not frozen, so taken out of eval() to train: {listed(switched)}")
-    if isinstance(probe.task, ReducedLoss):
-        lines += _about_the_loss(probe.task)
-    lines += _about_the_task(probe)
-    if probe.setup.splits_batches and plan.collates_whole:
-        lines.append(
-            "each rank collates whole batches and then cuts them: padding or chance matters"
-        )
-    if plan.inputs_as:
-        arguments = "one argument" if plan.inputs_as == "one" else "several arguments"
-        lines.append(f"the model gets its inputs as {arguments}, since it fails otherwise")
-    return lines
-
-
-def _describe_behaviour(probe: Probe) -> list[str]:
-    """Say what is harmless but worth knowing. Each line takes a forward pass to find."""
-    lines = []
-    if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
-        lines.append(f"in the data, but used by neither the model nor the loss: {listed(keys)}")
-    for describe in (_about_the_classes, _about_running_statistics):
-        with suppress(Exception):
-            lines += describe(probe)
-    return lines
-
-
-def _about_the_task(probe: Probe) -> Iterator[str]:
-    if hooks := user_hooks(probe.task):
+        yield f"not frozen, so taken out of eval() to train: {listed(switched)}"
+    if isinstance(task, ReducedLoss):
+        yield from _describe_loss(task)
+    if hooks := user_hooks(task):
         yield f"the task's hooks: {listed(hooks)}"
     sizes = {m.phase.name: sum(weight.numel() for weight in m.phase.weights) for m in probe.moments}
     if None not in sizes:
         yield f"phases: {listed([f'{name} ({size:,} parameters)' for name, size in sizes.items()])}"
-    if probe.task.compares_examples:
+    if task.compares_examples:
         yield "the loss gets whole batches of trainer.batch_size, in evaluation too"
+    if probe.setup.splits_batches and plan.collates_whole:
+        yield "each rank collates whole batches and then cuts them: padding or chance matters"
+    if plan.inputs_as:
+        arguments = "one argument" if plan.inputs_as == "one" else "several arguments"
+        yield f"the model gets its inputs as {arguments}, since it fails otherwise"
 
 
-def _about_the_loss(task: ReducedLoss) -> Iterator[str]:
+def _describe_loss(task: ReducedLoss) -> Iterator[str]:
     usage = task.usage
     way_out = "task.mean_over sets this" if isinstance(task, ModelLoss) else "a Task can say else"
     yield f"the loss is {usage.divisor} ({way_out})"
@@ -189,7 +156,16 @@ def _about_the_loss(task: ReducedLoss) -> Iterator[str]:
         yield "the loss gets a row of logits for each label"
 
 
-def _about_the_classes(probe: Probe) -> Iterator[str]:
+def _describe_behaviour(probe: Probe) -> Iterator[str]:
+    """Yield what is harmless but worth knowing. Each line takes a forward pass to find."""
+    if keys := [key for key in unused_inputs(probe) if not meant_argument(probe, key)]:
+        yield f"in the data, but used by neither the model nor the loss: {listed(keys)}"
+    for describe in (_describe_class_axis, _describe_running_statistics):
+        with suppress(Exception):
+            yield from describe(probe)
+
+
+def _describe_class_axis(probe: Probe) -> Iterator[str]:
     batch = probe.batch(1)
     if isinstance(probe.task, Classification) and batch.targets.ndim > 1:
         with probe.sandbox(training=False):
@@ -201,7 +177,7 @@ def _about_the_classes(probe: Probe) -> Iterator[str]:
             )
 
 
-def _about_running_statistics(probe: Probe) -> Iterator[str]:
+def _describe_running_statistics(probe: Probe) -> Iterator[str]:
     has_buffers = next(probe.model.buffers(), None) is not None
     if not (probe.setup.splits_batches and (has_buffers or probe.plan.moving_weights)):
         return

@@ -45,16 +45,10 @@ def _watch(tensor: Tensor) -> BadRows:
     return rows
 
 
-def _first_bad(record: object, field: Literal["value", "gradient"]) -> Tensor | None:
-    """Return the bad rows of the first tensor in a trace's record that has any."""
-    if isinstance(record, BadRows):
-        rows = getattr(record, field)
-        return rows if rows is not None and rows.any() else None
-    if isinstance(record, list | tuple):
-        for item in record:
-            if (rows := _first_bad(item, field)) is not None:
-                return rows
-    return None
+def _first_bad(records: list[BadRows], field: Literal["value", "gradient"]) -> Tensor | None:
+    """Return the bad rows of the first tensor that has any."""
+    flags = (getattr(record, field) for record in records)
+    return next((rows for rows in flags if rows is not None and rows.any()), None)
 
 
 def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
@@ -62,7 +56,7 @@ def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
     if not isinstance(failure, NotFinite):
         return str(failure)
     try:
-        with torch.compiler.set_stance("force_eager"):  # a compiled graph would pass the hooks by
+        with torch.compiler.set_stance("force_eager"):  # a compiled graph would skip the hooks
             return _replay(trainer, failure, locate)
     except Exception as error:
         return f"{failure} The update can't be replayed to find out why ({reason_for(error)})."
@@ -79,24 +73,20 @@ def _redo(trainer: Trainer, failure: NotFinite) -> Outcome:
 
 def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     was_fp16 = trainer.precision.name == "fp16"
-    if was_fp16:  # unscaled, or an overflow of the scale's making would hide the real one
+    if was_fp16:  # without loss scaling, whose own overflow would hide the real one
         trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
-    starts: list[tuple[int, Batch]] = []  # each pass, beside the number of calls before it
+    by_batch: list[tuple[list[Call], Batch]] = []
     forward = trainer.task.forward
 
-    def noted_forward(model: nn.Module, batch: Batch) -> Any:
-        starts.append((len(trace.calls), batch))
+    def traced_forward(model: nn.Module, batch: Batch) -> Any:
+        trace.calls = []  # each micro-batch has its own
+        by_batch.append((trace.calls, batch))
         return forward(model, batch)
 
     with tracing(trainer.model.module, _watch) as trace, ExitStack() as undo:
-        replace_method(trainer.task, "forward", noted_forward, undo)
+        replace_method(trainer.task, "forward", traced_forward, undo)
         loss = _redo(trainer, failure).loss
-    ends = [start for start, _ in starts[1:]] + [len(trace.calls)]
-    calls = [
-        (call, batch)
-        for (start, batch), end in zip(starts, ends, strict=True)
-        for call in trace.calls[start:end]
-    ]
+    calls = [(call, batch) for own, batch in by_batch for call in own]
     if math.isfinite(loss):
         where: str | None = _first_bad_gradient(calls, locate) or _largest_gradient(trainer)
     else:
@@ -108,23 +98,22 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
         is_fine_in_fp32 = _redo(trainer, failure).is_finite()
     parts = map(trainer.model.own_part, trainer.model.trainable.values())
     own_largest = [float(part.abs().max()) for part in parts if part.numel()]
-    by_rank = trainer.model.ranks.gather(own_largest)
-    largest_weight = float(torch.tensor(list(chain(*by_rank)), dtype=torch.float64).max())
     in_data = _bad_data(trainer.loader.take().micro_batches, locate)
-    gathered = trainer.model.ranks.gather((where, in_data))
-    where = next((place for place, _ in gathered if place), None)
-    cause = next((data_cause for _, data_cause in gathered if data_cause), None)
-    cause = cause or _other_cause(trainer, largest_weight, is_fine_in_fp32)
+    by_rank = trainer.model.ranks.gather((where, in_data, own_largest))
+    places, causes, sizes = zip(*by_rank, strict=True)
+    largest_weight = float(torch.tensor(list(chain(*sizes)), dtype=torch.float64).max())
+    where = next(filter(None, places), None)
+    cause = next(filter(None, causes), _other_cause(trainer, largest_weight, is_fine_in_fp32))
     return " ".join(filter(None, [str(failure), where, cause]))
 
 
 def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
     """Name the first module that made a value that is not finite."""
     for call, batch in calls:
-        made_here = _first_bad(call.inputs, "value") is None or not all_finite(
-            (batch.inputs, batch.targets)
-        )
-        if (rows := _first_bad(call.outputs, "value")) is not None and made_here:
+        if (rows := _first_bad(call.outputs, "value")) is None:
+            continue
+        has_finite_inputs = _first_bad(call.inputs, "value") is None
+        if has_finite_inputs or not all_finite((batch.inputs, batch.targets)):
             examples = _for_examples(rows, batch, locate)
             return f"The first output that went bad is that of {call.place}{examples}."
     return None
@@ -132,12 +121,13 @@ def _first_bad_output(calls: list[tuple[Call, Batch]], locate: Locate) -> str | 
 
 def _first_bad_gradient(calls: list[tuple[Call, Batch]], locate: Locate) -> str | None:
     """Name the innermost module that got a finite gradient and has a bad one inside it."""
-    bad = {c.name for c, _ in calls if _first_bad((c.inputs, c.outputs), "gradient") is not None}
+    bad = {c.name for c, _ in calls if _first_bad(c.inputs + c.outputs, "gradient") is not None}
     sound = [(c, batch) for c, batch in calls if _first_bad(c.outputs, "gradient") is None]
     suspects = [(c, batch) for c, batch in sound if any(_is_in(name, c.name) for name in bad)]
     for call, batch in reversed(suspects):  # in backward the last call comes first
         if not any(_is_in(c.name, call.name) and c.name != call.name for c, _ in suspects):
-            records = [(c.inputs, c.outputs) for c, b in reversed(calls) if b is batch]
+            own = [c for c, b in reversed(calls) if b is batch]
+            records = [record for c in own for record in c.inputs + c.outputs]
             examples = _for_examples(_first_bad(records, "gradient"), batch, locate)
             return f"The gradient first went bad in {call.place}{examples}."
     return None

@@ -1,14 +1,13 @@
-"""State that a resumed run would lack, because no checkpoint holds it or can load it."""
+"""Checks for state that a resumed run would lack, because no checkpoint holds or can load it."""
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import torch
 
+from truestep.adapters.additivity import collate_draws_numbers
 from truestep.adapters.object_state import Kept, ObjectState
-from truestep.adapters.pieces import collate_draws_numbers
 from truestep.adapters.probe import Probe
 from truestep.data.dataset_examples import DatasetExamples, repeatable_digest, sample_of
 from truestep.data.examples import unwrapped
@@ -18,7 +17,7 @@ from truestep.storage.state_dicts import refuse_unloadable, versions_in, with_ve
 from truestep.task import Batch, Stateful, overrides
 from truestep.utils import randomness
 
-FAR_ON = 10**6  # for a counter, so that a warm-up or a switch that depends on it shows
+LARGE_COUNT = 10**6  # a counter is set to this, to reveal a warm-up or a switch that reads it
 USE_GLOBAL_GENERATORS = (
     "Draw from the global generators of torch, NumPy or Python, which truestep seeds and saves."
 )
@@ -41,11 +40,8 @@ def data_is_repeatable(probe: Probe) -> Iterator[Finding]:
                 USE_GLOBAL_GENERATORS,
             )
             break
-    if (
-        probe.setup.splits_batches
-        and not probe.plan.collates_whole
-        and collate_draws_numbers(probe)
-    ):
+    collates_micro_batches = probe.setup.splits_batches and not probe.plan.collates_whole
+    if collates_micro_batches and collate_draws_numbers(probe):
         yield Finding(
             "warning",
             "data.collate",
@@ -72,20 +68,20 @@ def refuse_unloadable_state(probe: Probe) -> None:
 
 
 def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
-    """Imitate a resume: run a few forward passes, and the same from what a checkpoint holds."""
+    """Find state that no checkpoint holds, by comparing losses with and without a mock resume."""
     ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
     earlier, later = probe.fetch(ids[::2]), probe.fetch(ids[1::2] if len(ids) > 1 else ids)
-    with probe.sandbox(training=True), closing(probe.state()) as fresh:
+    with probe.sandbox(training=True), probe.state() as fresh:
         parameters = dict(probe.model.named_parameters())
-        has_after_update = overrides(probe.task, "after_update")
-        if has_after_update:  # a teacher moves only once its student has
-            probe.shake_weights(only_trainable=True)
+        if overrides(probe.task, "after_update"):  # a teacher moves only once its student has
+            probe.perturb_weights(only_trainable=True)
         _losses(probe, earlier, 1)
-        with closing(probe.state()) as once:
+        with probe.state() as once:
             _losses(probe, earlier, 1)
-            counters = [change for change in once.changes() if _is_counter(change)]
+            entries = [(c, c.holder.get(c.key)) for c in once.changes() if c.holder is not None]
+            counters = [change for change, value in entries if type(value) in (int, float)]
         with torch.no_grad():
-            for step in _telling_steps(probe.setup.total_steps):
+            for step in _notable_steps(probe.setup.total_steps):
                 probe.task.after_update(probe.model, step)
         changed = [change.name for change in fresh.changes()]
         if late := [name for name, _ in probe.model.named_parameters() if name not in parameters]:
@@ -99,7 +95,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
         def resumed(counter: Kept | None = None) -> list[float]:
             fresh.restore()
             if counter is not None and counter.holder is not None:
-                counter.holder[counter.key] = FAR_ON
+                counter.holder[counter.key] = LARGE_COUNT
             for name, part in _stateful(probe).items():
                 part.load_state_dict(fresh.copy_of(saved[name]))
             return _losses(probe, later, 3)
@@ -118,7 +114,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
     yield _unsaved(culprits, changed, saved, is_unseeded)
 
 
-def _telling_steps(total: int) -> list[int]:
+def _notable_steps(total: int) -> list[int]:
     """Return the steps at which an `after_update` is likeliest to do something new."""
     round_ones = [digit * 10**power for power in range(7) for digit in (1, 2, 3, 5)]
     steps = {*range(1, 7), *round_ones, *(total // part for part in (1, 2, 3, 4, 10))}
@@ -142,15 +138,11 @@ def _unsaved(
     return _resume_differs(listed(names, 4) or "the model or the task", evidence, fix)
 
 
-def _is_counter(change: Kept) -> bool:
-    return change.holder is not None and type(change.holder.get(change.key)) in (int, float)
-
-
-def _losses(probe: Probe, batch: Batch, passes: int) -> list[float]:
+def _losses(probe: Probe, batch: Batch, repeats: int) -> list[float]:
     """Run a batch several times, with `after_update` in between, and return its losses."""
     randomness.seed_all(0, probe.device)
     losses = []
-    for step in range(1, passes + 1):
+    for step in range(1, repeats + 1):
         losses += [in_phase.mean_loss(batch.clone()).item() for in_phase in probe.each_phase()]
         with torch.no_grad():
             probe.task.after_update(probe.model, step)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep.adapters.pieces import WithoutNoise
+from truestep.adapters.additivity import make_draws_constant
 from truestep.adapters.probe import Moment, Probe
-from truestep.adapters.trace import tracing
+from truestep.adapters.trace import AfterEachCall, tracing
 from truestep.data.loader import LocalBatch, MicroBatchSlice
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.findings import Finding, first_line, place_of_loss
@@ -26,12 +26,12 @@ from truestep.utils import randomness
 from truestep.utils.console import log
 from truestep.utils.tensors import map_tensors
 
-USE_ANOTHER = "Use distributed=zero or ddp."
-COMPARED = 16  # enough for a contrastive loss to grow little with twice as many
+AVOID_FSDP = "Use distributed=zero or ddp."
+COMPARED = 16  # examples: so many that a contrastive loss grows little with twice as many
 
 
 def refuse_helpers_named_like_hooks(probe: Probe) -> None:
-    """Try each hook whose arguments have other names, as the helper `samples(n)` would have."""
+    """Raise if a method with a hook's name but other argument names doesn't work as one."""
     task = probe.task
     values = {"model": probe.model, "step": 1}
     for hook in ("phases", "after_update", "samples"):
@@ -63,23 +63,21 @@ def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
 def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
     """Find a loss that compares examples and is a mean: with each example twice, a sum doubles."""
     with probe.sandbox(training=False):
-        probe.shake_weights()
+        probe.perturb_weights()
         ids = probe.spread_ids(COMPARED)
-        findings = []
         for in_phase in probe.each_phase():
             once, twice = (_mean_terms(in_phase, ids.repeat(times)) for times in (1, 2))
-            for term in (term for term in once if 0 < twice[term] < 0.75 * once[term]):
+            for term in [term for term in once if 0 < twice[term] < 0.75 * once[term]]:
                 evidence = (
                     f"Divided by weight(), it is {once[term]:.3g} for {len(ids)} examples, but "
                     f"{twice[term]:.3g} with each of them twice. So it seems to be a mean already."
                 )
                 fix = "Return the sum, or multiply it by len(batch)."
-                findings.append(Finding("fault", place_of_loss(in_phase, term), evidence, fix))
-    yield from findings
+                yield Finding("fault", place_of_loss(in_phase, term), evidence, fix)
 
 
 def micro_batches_stand_alone(probe: Probe) -> Iterator[Finding]:
-    """Find a task that reads what `forward` kept in an attribute: the last micro-batch's."""
+    """Find a task that keeps a value in an attribute, which the next micro-batch overwrites."""
     if probe.task.compares_examples and probe.setup.splits_batches:
         yield from _joined_loss_is_the_whole(probe)
     if probe.setup.has_micro_batches and overrides(probe.task, "phases"):
@@ -94,8 +92,8 @@ def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
         return float(summed(probe.task.loss(outputs, whole))[0])
 
     with probe.sandbox(training=False):
-        probe.shake_weights()
-        with WithoutNoise():
+        probe.perturb_weights()
+        with AfterEachCall(make_draws_constant):
             trials = [[joined_loss(one, size) for size in (5, 5, 3)] for one in probe.each_phase()]
     for once, again, joined in trials:
         if once == again and _differ(once, joined, probe):
@@ -119,8 +117,8 @@ def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
             randomness.seed_all(0, probe.device)
             return float(sum(alone.loss_terms(own.clone()).values()))
 
-    for moment in (moment for moment in probe.moments if moment.earlier):
-        if _differ(loss_after(moment, own), loss_after(moment, other), probe):
+    for moment in probe.moments:
+        if moment.earlier and _differ(loss_after(moment, own), loss_after(moment, other), probe):
             yield Finding(
                 "fatal",
                 f"the phase {moment.phase.name}",
@@ -154,6 +152,7 @@ def _joined_outputs(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, 
     else:
         batches = [probe.fetch(ids[part]) for part in rows]
     outputs = [probe.outputs(batch) for batch in batches]
+    # Apart from their tensors and addresses, the outputs must be equal to be joined.
     rests = [re.sub(r"0x\w+", "", repr(map_tensors(one, lambda _: "tensor"))) for one in outputs]
     if len(set(rests)) > 1:
         raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
@@ -177,7 +176,7 @@ def refuse_misfits(probe: Probe, *, recomputes: bool) -> None:
     if probe.task.compares_examples and probe.setup.splits_batches:
         with probe.sandbox(training=True):
             for in_phase in probe.each_phase():
-                _joined_outputs(in_phase, probe.spread_ids(5), 3)  # two sizes show what has rows
+                _joined_outputs(in_phase, probe.spread_ids(5), 3)  # unequal sizes reveal the rows
 
 
 def _refuse_under_fsdp(probe: Probe) -> None:
@@ -185,12 +184,12 @@ def _refuse_under_fsdp(probe: Probe) -> None:
     if probe.task.compares_examples:
         raise UsageError(
             "distributed=fsdp can't run a forward pass twice with a collective in between, "
-            f"as compares_examples needs. {USE_ANOTHER}"
+            f"as compares_examples needs. {AVOID_FSDP}"
         )
     if probe.plan.moving_weights:
         raise UsageError(
             f"A pass changes {listed(probe.plan.moving_weights, 4)}, which distributed=fsdp "
-            f"would forget. If it is frozen, make it a buffer. {USE_ANOTHER}"
+            f"would forget. If it is frozen, make it a buffer. {AVOID_FSDP}"
         )
     calls = []
     if "collect" in user_hooks(probe.task):
@@ -202,7 +201,7 @@ def _refuse_under_fsdp(probe: Probe) -> None:
     if calls:
         raise UsageError(
             "Under distributed=fsdp all ranks must call the model equally often, "
-            f"but the task's collect calls it for its own examples. {USE_ANOTHER}"
+            f"but the task's collect calls it for its own examples. {AVOID_FSDP}"
         )
 
 
@@ -212,10 +211,9 @@ def warn_unless_it_runs(probe: Probe) -> None:
         with probe.sandbox(training=False):
             probe.outputs(probe.batch(1))
     except Exception as error:
-        problem = first_line(error)
         log.warning(
-            f"Under distributed=fsdp the model is tried on the CPU, and fails there ({problem}). "
-            "So it goes unchecked, and the guesses above are untested."
+            "Under distributed=fsdp the model is tried on the CPU, and fails there "
+            f"({first_line(error)}). So it goes unchecked, and the guesses above are untested."
         )
 
 
@@ -227,8 +225,7 @@ def try_after_update_on_shards(probe: Probe) -> None:
         try:
             probe.task.after_update(probe.model, 1)
         except (RuntimeError, NotImplementedError, AssertionError) as error:
-            problem = first_line(error)
             raise UsageError(
                 "Under distributed=fsdp the task's after_update gets sharded weights, "
-                f"and fails on them ({problem}). {USE_ANOTHER}"
+                f"and fails on them ({first_line(error)}). {AVOID_FSDP}"
             ) from error

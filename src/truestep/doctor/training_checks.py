@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.adapters.probe import Probe
-from truestep.doctor.findings import Finding, Severity
+from truestep.doctor.findings import Finding, Severity, modules_of
 from truestep.doctor.leak_checks import label_shift, loss_is_not_too_good
-from truestep.doctor.model_checks import modules_of
 from truestep.engine.loop import Trainer
 from truestep.engine.loss_terms import summed
 from truestep.engine.optimizers import Schedule
@@ -83,14 +82,11 @@ def gradients_are_healthy(new_trainer: NewTrainer) -> Iterator[Finding]:
             f"against {norms[most]:.2g} at {modules_of([most])}.",
             "Use ReLU-like activations, model.init=kaiming, normalisation or residual connections.",
         )
-    if symmetric := [name for name in norms if _has_identical_units(weights[name])]:
+    wide = {name: weights[name] for name in norms if len(weights[name]) > 2}
+    if symmetric := [name for name, weight in wide.items() if weight.allclose(weight[:1])]:
         evidence = "All its units are identical, and stay so, since they get the same gradient."
         fix = "Start it from random weights, not a constant."
         yield Finding("fault", modules_of(symmetric), evidence, fix)
-
-
-def _has_identical_units(weight: Tensor) -> bool:
-    return len(weight) > 2 and torch.allclose(weight, weight[:1])
 
 
 def _gradient_norms(trainer: Trainer, *, were_clipped: bool) -> dict[str, float]:
@@ -165,7 +161,7 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     if overrides(probe.task, "phases"):
         yield Finding("untested", "the model", "Its phases have no one loss to bring down.", "")
         return
-    ids = _unlike_pair(probe)
+    ids = _distant_pair(probe)
     reached = math.inf
     for rate in (3e-3, 5e-2):
         with probe.sandbox(training=False), torch.enable_grad():
@@ -186,7 +182,7 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
                 loss.backward()
                 optimizer.step()
     yield Finding(
-        "fault" if isinstance(probe.task, CrossEntropy | Regression) else "warning",
+        "fault" if probe.has_standard_loss else "warning",
         "the model",
         "It can't overfit one batch of two examples: "
         f"the loss stops at {reached:.3g}, not below {goal:.3g}.",
@@ -194,13 +190,29 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     )
 
 
-def _unlike_pair(probe: Probe) -> Tensor:
+def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
+    """Return a loss that shows overfitting: half of the best for a model that ignores its input."""
+    task = probe.task
+    if isinstance(task, Regression):
+        middle = batch.targets.float().mean(0).expand_as(batch.targets)
+        return float(summed(task.loss(middle, batch))[0] / task.weight(batch)) / 2 or first_loss
+    if not isinstance(task, CrossEntropy) or task.soft_axis is not None:
+        return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near
+    if batch.targets.numel() != 2:
+        return first_loss / 2
+    weights = torch.tensor([float(task.weight(probe.fetch(one))) for one in batch.ids.split(1)])
+    entropy = float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum())
+    return entropy / 2 or first_loss
+
+
+def _distant_pair(probe: Probe) -> Tensor:
     """Return the ids of two examples that are far apart in their inputs and targets."""
     ids = probe.spread_ids(64)
     batch = probe.data.splits["train"].fetch(ids, 0)
     inputs, targets = _as_rows(batch.inputs, ids), _as_rows(batch.targets, ids)
-    gap = torch.cdist(targets, targets)
-    apart = torch.cdist(inputs, inputs) * (gap if isinstance(probe.task, Regression) else gap > 0)
+    distance = torch.cdist(targets, targets)
+    differ = distance if isinstance(probe.task, Regression) else distance > 0
+    apart = torch.cdist(inputs, inputs) * differ
     return ids[list(divmod(int(apart.argmax()), len(ids)))]
 
 
@@ -218,31 +230,8 @@ def loss_stays_plausible(new_trainer: NewTrainer, probe: Probe) -> Iterator[Find
         deadline = time.monotonic() + LONGEST_TRAINING
         while trainer.history.step < OVERFIT_UPDATES and time.monotonic() < deadline:
             trainer.update()
-        yield from loss_is_not_too_good(
-            replace(probe, model=trainer.model.module, task=trainer.task)
-        )
-
-
-def _goal(probe: Probe, batch: Batch, first_loss: float) -> float:
-    """Return a loss that shows overfitting: half of the best for a model that ignores its input."""
-    if (
-        isinstance(probe.task, CrossEntropy)
-        and batch.targets.numel() == 2
-        and probe.task.soft_axis is None
-    ):
-        examples = [probe.fetch(example) for example in batch.ids.split(1)]
-        weights = torch.tensor([float(probe.task.weight(example)) for example in examples])
-        entropy = float(torch.special.entr(weights / weights.sum().clamp(min=1e-12)).sum())
-        return entropy / 2 or first_loss
-    if isinstance(probe.task, CrossEntropy) and probe.task.soft_axis is None:
-        return first_loss / 2
-    if isinstance(probe.task, Regression):
-        middle = batch.targets.float().mean(0).expand_as(batch.targets)
-        return (
-            float(summed(probe.task.loss(middle, batch))[0] / probe.task.weight(batch)) / 2
-            or first_loss
-        )
-    return first_loss - abs(first_loss) / 100  # its floor is unknown, and may be near
+        trained = replace(probe, model=trainer.model.module, task=trainer.task)
+        yield from loss_is_not_too_good(trained)
 
 
 @dataclass

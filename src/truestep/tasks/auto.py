@@ -21,13 +21,10 @@ NATURAL_TASKS: dict[str, type[TaskConfig]] = {
 class AutoTaskConfig(ClassificationConfig, RegressionConfig):
     def settings(self, data: Data) -> dict[str, Any]:
         task, changed = data.spec.task, self.model_dump(exclude={"name"}, exclude_defaults=True)
-        for key in changed.keys() - NATURAL_TASKS[task].model_fields.keys():
+        if unknown := changed.keys() - NATURAL_TASKS[task].model_fields.keys():
+            key = min(unknown)
             raise UsageError(f"task.{key} has no meaning here: the data makes this a {task} task.")
         return NATURAL_TASKS[task](name=task, **changed).settings(data)
 
     def build(self, spec: DataSpec, settings: dict[str, Any]) -> Task:
-        return natural_task(spec, settings)
-
-
-def natural_task(spec: DataSpec, settings: dict[str, Any]) -> Task:
-    return NATURAL_TASKS[spec.task](name=spec.task).build(spec, settings)
+        return NATURAL_TASKS[spec.task](name=spec.task).build(spec, settings)

@@ -35,7 +35,7 @@ class ClassificationConfig(CrossEntropyConfig):
         if weights == "balanced" and data.train_targets is not None:
             if "soft_axis" in data.spec.encoding:
                 raise UsageError("task.class_weights=balanced can't count soft labels. List them.")
-            weights = balanced_weights(data.train_targets(), classes, self.ignore_index)
+            weights = _balanced_weights(data.train_targets(), classes, self.ignore_index)
         elif weights is not None and (len(weights) != classes or not any(weights)):
             raise UsageError(
                 f"task.class_weights needs a weight for each of the {classes} classes, "
@@ -77,8 +77,8 @@ class CrossEntropy(Task):
         label_smoothing: float = 0.0,
         ignore_index: int = IGNORE_INDEX,
         may_ignore: bool = True,
-        soft_axis: int | None = None,  # where the targets hold probabilities
-        classes_second: bool = False,  # even if they would fit last too
+        soft_axis: int | None = None,  # the classes' dimension, if the targets are probabilities
+        classes_second: bool = False,  # take dimension 1 for the classes, even if the last fits
     ) -> None:
         self.labels = Divisor("labels", ignore_index, class_weights)
         self.class_weights, self.label_smoothing = class_weights, label_smoothing
@@ -142,18 +142,18 @@ class Classification(CrossEntropy):
             "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
         }
         if by_class is not None:
-            metrics["auroc"] = macro_auroc(by_class, (labels == n for n in range(len(by_class))))
+            metrics["auroc"] = _macro_auroc(by_class, (labels == n for n in range(len(by_class))))
         return metrics
 
     def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
         labels, guesses, by_class = self._counted(items)
         classes = 0 if by_class is None else len(by_class)
-        details = {"examples": len(labels), **class_details(*_counts(labels, guesses, classes))}
+        details = {"examples": len(labels), **_class_details(*_counts(labels, guesses, classes))}
         if by_class is not None:
             cells = np.bincount(labels * classes + guesses, minlength=classes**2)
             details["confusion"] = cells.reshape(classes, -1).tolist()
             for entry in details["classes"]:
-                entry |= precision_and_recall(by_class[entry["class"]], labels == entry["class"])
+                entry |= _precision_and_recall(by_class[entry["class"]], labels == entry["class"])
         return details
 
     def _counted(self, rows: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, Any]:
@@ -176,28 +176,24 @@ def _mean(values: Any) -> float:
     return float(np.mean(values)) if len(values) else math.nan
 
 
-def macro_auroc(scores_by_class: np.ndarray, members_by_class: Iterable[np.ndarray]) -> float:
-    """Return the mean AUROC of each class against the rest, where it is defined."""
-    areas = map(area_under_roc, scores_by_class, members_by_class)
-    return _mean([area for area in areas if area is not None])
+def _macro_auroc(scores_by_class: np.ndarray, members_by_class: Iterable[np.ndarray]) -> float:
+    """Return the mean AUROC of each class against the rest, where it is defined. Ties count 1/2."""
+    areas = []
+    for scores, is_own in zip(scores_by_class, members_by_class, strict=False):
+        own, others = scores[is_own], np.sort(scores[~is_own])
+        if len(own) and len(others):
+            beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
+            areas.append(beaten.sum() / (2 * len(own) * len(others)))
+    return _mean(areas)
 
 
-def balanced_weights(labels: np.ndarray, classes: int, ignore_index: int) -> list[float]:
+def _balanced_weights(labels: np.ndarray, classes: int, ignore_index: int) -> list[float]:
     """Return weights that give every class the same total, and the examples a mean of 1."""
     counts = np.bincount(labels[labels != ignore_index].ravel(), minlength=classes)
     return [float(counts.sum() / (np.count_nonzero(counts) * n)) if n else 1.0 for n in counts]
 
 
-def area_under_roc(scores: np.ndarray, is_own: np.ndarray) -> float | None:
-    """Return the chance that an example of the class outscores another, with ties as half."""
-    own, others = scores[is_own], np.sort(scores[~is_own])
-    if not (len(own) and len(others)):
-        return None
-    beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-    return beaten.sum() / (2 * len(own) * len(others))
-
-
-def class_details(actual: np.ndarray, guessed: np.ndarray, right: np.ndarray) -> dict[str, Any]:
+def _class_details(actual: np.ndarray, guessed: np.ndarray, right: np.ndarray) -> dict[str, Any]:
     """List the counts of each class. Of very many, keep those with the most mistakes."""
     numbers = np.arange(len(actual))
     if len(numbers) > MOST_LISTED:
@@ -207,7 +203,7 @@ def class_details(actual: np.ndarray, guessed: np.ndarray, right: np.ndarray) ->
     return {"classes": classes, "class_count": len(actual)}
 
 
-def precision_and_recall(scores: np.ndarray, is_own: np.ndarray) -> dict[str, Any]:
+def _precision_and_recall(scores: np.ndarray, is_own: np.ndarray) -> dict[str, Any]:
     """Return a class's average precision and its curve at even steps of recall, if it occurs."""
     if not is_own.any():
         return {}
@@ -249,14 +245,14 @@ class Multilabel(Task):
         return {
             "accuracy": _mean((logits > 0) == answers),
             "f1": _mean(2 * right / np.maximum(1, actual + guessed)),
-            "auroc": macro_auroc(logits, answers),
+            "auroc": _macro_auroc(logits, answers),
         }
 
     def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
         logits, answers = items["logits"].T.numpy(), items["answers"].T.numpy()
-        details = {"examples": answers.shape[1], **class_details(*_label_counts(logits, answers))}
+        details = {"examples": answers.shape[1], **_class_details(*_label_counts(logits, answers))}
         for entry in details["classes"]:
-            entry |= precision_and_recall(logits[entry["class"]], answers[entry["class"]])
+            entry |= _precision_and_recall(logits[entry["class"]], answers[entry["class"]])
         return details
 
 

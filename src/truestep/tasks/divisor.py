@@ -34,7 +34,10 @@ class Divisor:
         if self.kind in ("examples", "nothing"):
             return len(batch)
         if self.kind == "mask":
-            return self._of_mask(list(tensors_in((batch.inputs, batch.targets)))[self.mask])
+            mask = list(tensors_in((batch.inputs, batch.targets)))[self.mask]
+            if self.mask_counts == "sum":
+                return mask.sum()
+            return (mask == 0 if self.mask_counts == "zeros" else mask > 0).sum()
         if self.kind == "elements":
             return batch.targets.numel()
         labels = batch.targets[..., 1:] if self.is_shifted else batch.targets
@@ -46,11 +49,6 @@ class Divisor:
         weights = _tensor(tuple(self.class_weights), torch.float32, labels.device)
         return weights[labels.long().where(counted, 0)].where(counted, 0).sum()
 
-    def _of_mask(self, mask: Tensor) -> Tensor:
-        if self.mask_counts == "sum":
-            return mask.sum()
-        return (mask == 0 if self.mask_counts == "zeros" else mask > 0).sum()
-
     def weights_like(self, logits: Tensor) -> Tensor | None:
         """Return the class weights in the type and on the device of the logits."""
         if self.class_weights is None:
@@ -58,7 +56,7 @@ class Divisor:
         return _tensor(tuple(self.class_weights), logits.dtype, logits.device)
 
     def with_a_label(self, batch: Batch) -> Batch:
-        """Give a batch without labels one that counts: a mean over none is NaN, even times zero."""
+        """Replace the labels if all are ignored, since a mean over none is NaN, even times zero."""
         if self.kind not in ("labels", "shifted_labels"):
             return batch
         weights = self.class_weights or (1.0, 1.0)

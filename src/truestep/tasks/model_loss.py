@@ -77,7 +77,7 @@ class ModelLoss(ReducedLoss):
         return loss.reshape(())
 
     def predictions(self, outputs: Any, batch: Batch) -> tuple[Tensor, Batch]:
-        """Return what the model scored, and a batch with the labels that it scored them by."""
+        """Return the model's predictions, and the batch with its labels aligned to them."""
         if isinstance(outputs, list | tuple):
             outputs = [tensor for tensor in tensors_in(outputs) if tensor.ndim]
         logits = main_output(outputs)

@@ -27,8 +27,8 @@ class LossUsage:
 
     divisor: Divisor = field(default_factory=Divisor)
     metrics: Metrics | None = None  # which built-in metrics suit the model's outputs
-    takes_main_output: bool = False  # and not all that the model returns
-    aligns_targets: bool = False  # or (n,) would broadcast with (n, 1)
+    takes_main_output: bool = False  # the loss gets the logits, not all that the model returns
+    aligns_targets: bool = False  # reshapes them, or (n,) would broadcast with (n, 1)
     takes_rows: bool = False  # a row of logits for each label, wherever the classes were
     divides_a_sum: bool = False  # a loss with reduction="sum" is divided by the examples
 
@@ -43,10 +43,10 @@ class ReducedLoss(Task):
     def _set_usage(self, usage: LossUsage) -> None:
         self.usage = usage
         self.divides_by_weight = usage.divisor.kind != "nothing"
-        self.natural = _task_for_metrics(usage, self._spec)
+        self.natural = _task_for_metrics(usage, self._spec)  # the built-in task that scores it
 
     def with_usage(self, usage: LossUsage) -> Any:
-        """Return a copy that treats the same loss in another way."""
+        """Return a copy of this task with another usage."""
         task = copy.copy(self)
         task._set_usage(usage)
         return task
@@ -74,15 +74,15 @@ class ReducedLoss(Task):
         return {"misfit": torch.ones(1)}
 
     def score(self, items: dict[str, Tensor]) -> Mapping[str, float]:
-        return self.natural.score(items) if self.natural and self._suit(items) else {}
+        return self.natural.score(items) if self.natural and self._can_score(items) else {}
 
     def derived_metrics(self, means: Mapping[str, float]) -> Mapping[str, float]:
         return self.natural.derived_metrics(means) if self.natural else {}
 
     def report_details(self, items: dict[str, Tensor]) -> Mapping[str, Any]:
-        return self.natural.report_details(items) if self.natural and self._suit(items) else {}
+        return self.natural.report_details(items) if self.natural and self._can_score(items) else {}
 
-    def _suit(self, items: dict[str, Tensor]) -> bool:
+    def _can_score(self, items: dict[str, Tensor]) -> bool:
         """Return whether the built-in metrics mean something on all of a split."""
         if "misfit" in items:
             return False

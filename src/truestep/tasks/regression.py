@@ -96,9 +96,8 @@ class SeveralTargets(Regression):
         predictions, targets = aligned(outputs, batch.targets)
         rows: dict[str, Tensor] = {}
         for index, column in enumerate(self._columns.values()):
-            own = column.collect(
-                model, predictions[:, index], replace(batch, targets=targets[:, index])
-            )
+            own_batch = replace(batch, targets=targets[:, index])
+            own = column.collect(model, predictions[:, index], own_batch)
             rows |= {f"{key} {index}": values for key, values in own.items()}
         return rows
 

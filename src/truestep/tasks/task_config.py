@@ -1,4 +1,4 @@
-"""What every option of `task` does."""
+"""The base class of the options of `task`."""
 
 from typing import Any
 

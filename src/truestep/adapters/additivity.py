@@ -1,4 +1,4 @@
-"""A batch beside its single examples, to see whether a loss or a metric adds up over them."""
+"""Comparing a batch with its single examples, to see whether a loss or a metric adds up."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from truestep.adapters.probe import TYPICAL_SIZE, Probe
+from truestep.adapters.trace import AfterEachCall
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.task import Batch
@@ -17,53 +17,51 @@ from truestep.utils import randomness
 from truestep.utils.calling import PerExample
 from truestep.utils.tensors import are_equal, is_dense, tensors_in
 
-PIECES = 7  # a size that no other dimension is likely to have
+ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
 EVALUATION_ROOM = 4  # without gradients, a forward pass may hold this many micro-batches
+RANDOM_FLOATS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_)
 
 
-class WithoutNoise(TorchFunctionMode):
-    """Makes the usual random draws give a constant, which is the same for any size of batch."""
-
-    FLOATS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in self.FLOATS:
-            result.detach().fill_(0.5)
-        elif func is torch.randint:
-            limits = [value for value in args if isinstance(value, int)]
-            result.fill_((kwargs or {}).get("high", limits[-1] if limits else 1) - 1)
-        return result
+def make_draws_constant(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Overwrite the usual random draws with a constant, which is the same for any size of batch."""
+    if function in RANDOM_FLOATS:
+        result.detach().fill_(0.5)
+    elif function is torch.randint:
+        limits = [value for value in args if isinstance(value, int)]
+        result.fill_(kwargs.get("high", limits[-1] if limits else 1) - 1)
 
 
 @dataclass
-class Pieces:
+class Sample:
     """A batch, and each of its examples as a batch of its own."""
 
     whole: Batch
-    parts: list[Batch]
+    singles: list[Batch]
 
     def measure(self, value_of: Callable[[Batch], float]) -> tuple[float, list[float]]:
-        """Return the whole's value and each part's, from copies that a model may write to."""
-        with WithoutNoise():
-            return value_of(self.whole.clone()), [value_of(part.clone()) for part in self.parts]
+        """Return the batch's value and each example's, from copies that a model may write to."""
+        with AfterEachCall(make_draws_constant):
+            return value_of(self.whole.clone()), [value_of(one.clone()) for one in self.singles]
 
     def is_random(self, value_of: Callable[[Batch], float]) -> bool:
         """Return whether the value differs between two calls, even without the usual noise."""
-        with WithoutNoise():
+        with AfterEachCall(make_draws_constant):
             return value_of(self.whole.clone()) != value_of(self.whole.clone())
 
 
-def cut_pieces(probe: Probe, *, same_padding: bool = False) -> Pieces:
-    """Collate each example by itself, as a micro-batch is, unless it is to keep its padding."""
-    singles = _unlike_examples(
-        probe, min(PIECES, EVALUATION_ROOM * probe.setup.largest_micro_batch)
-    )
-    whole = probe.fetch(torch.cat([single.ids for single in singles]))
-    has_same_padding = same_padding or probe.plan.collates_whole
-    if _has_rows(whole) and (has_same_padding or _is_drawn_anew(probe, singles[0])):
-        singles = _rows_of(whole)
-    return Pieces(whole, singles)
+def fetch_sample(probe: Probe, *, same_padding: bool = False) -> Sample:
+    """Fetch a batch, and its examples singly. With `same_padding` they are rows of the batch."""
+    count = min(ODD_SIZE, EVALUATION_ROOM * probe.setup.largest_micro_batch)
+    sample = _varied_examples(probe, count)
+    as_rows = same_padding or probe.plan.collates_whole
+    if _has_rows(sample.whole) and (as_rows or _differs_when_refetched(probe, sample.singles[0])):
+        sample.singles = _rows_of(sample.whole)
+    return sample
+
+
+def _differs_when_refetched(probe: Probe, single: Batch) -> bool:
+    pairs = zip(tensors_in(single.inputs), tensors_in(probe.fetch(single.ids).inputs), strict=True)
+    return not all(are_equal(a, b) for a, b in pairs)
 
 
 def needs_whole_batches(probe: Probe) -> bool:
@@ -75,17 +73,14 @@ def needs_whole_batches(probe: Probe) -> bool:
     if not has_own_collate(probe):
         return False
     with suppress(Exception), probe.sandbox(training=False):
-        probe.shake_weights()
-        singles = _unlike_examples(probe, PIECES)
-        whole = probe.fetch(torch.cat([single.ids for single in singles]))
-        if not _has_rows(whole):
+        probe.perturb_weights()
+        sample = _varied_examples(probe, ODD_SIZE)
+        if not _has_rows(sample.whole):
             return False
-        if (
-            probe.task.compares_examples
-        ):  # the outputs of its micro-batches must have the same padding
+        if probe.task.compares_examples:  # its micro-batches' outputs need the same padding
             return True
         losses = []
-        for batch in [*singles, *_rows_of(whole)]:
+        for batch in [*sample.singles, *_rows_of(sample.whole)]:
             randomness.seed_all(0, probe.device)
             losses.append(probe.summed_loss(batch).item())
         alone, together = torch.tensor(losses).chunk(2)
@@ -105,7 +100,7 @@ def _rows_of(batch: Batch) -> list[Batch]:
     return [batch.rows(slice(index, index + 1)) for index in range(len(batch))]
 
 
-def _unlike_examples(probe: Probe, count: int) -> list[Batch]:
+def _varied_examples(probe: Probe, count: int) -> Sample:
     """Choose examples that differ in shape or padding, since kinds of mean differ on those."""
     kinds: dict[str, list[Batch]] = {}
     for ids in probe.spread_ids(TYPICAL_SIZE).split(1):
@@ -113,22 +108,13 @@ def _unlike_examples(probe: Probe, count: int) -> list[Batch]:
             single = probe.fetch(ids)
         except Exception:  # an item that the collate function leaves out
             continue
-        tensors = [t for t in tensors_in((single.inputs, single.targets)) if _is_real(t)]
+        dense = filter(is_dense, tensors_in((single.inputs, single.targets)))
+        tensors = [tensor for tensor in dense if not tensor.is_complex()]
         kind = [(t.shape, int((t <= 0).sum()), int((t == 255).sum())) for t in tensors[-2:]]
         kinds.setdefault(repr(kind), []).append(single)
     ranked = [(rank, one) for alike in kinds.values() for rank, one in enumerate(alike)]
-    return [one for _, one in sorted(ranked, key=lambda pair: pair[0])[:count]]
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not tensor.is_complex()
-
-
-def _is_drawn_anew(probe: Probe, single: Batch) -> bool:
-    """Return whether an example comes out differently when it is fetched again."""
-    again = probe.fetch(single.ids)
-    pairs = zip(tensors_in(single.inputs), tensors_in(again.inputs), strict=True)
-    return not all(are_equal(a, b) for a, b in pairs)
+    singles = [one for _, one in sorted(ranked, key=lambda pair: pair[0])[:count]]
+    return Sample(probe.fetch(torch.cat([single.ids for single in singles])), singles)
 
 
 def has_own_collate(probe: Probe) -> bool:
