@@ -207,8 +207,8 @@ class Probe:
         if lost := [name for name in state.lost() if name not in self.lost]:
             self.lost.extend(lost)
             log.warning(
-                f"A trial pass has changed {listed(lost, 4)} from outside PyTorch, and no copy of "
-                "so large a tensor is kept. The run begins with it changed."
+                f"A trial forward pass has changed {listed(lost, 4)} from outside PyTorch, and no "
+                "copy of so large a tensor is kept. The run begins with it changed."
             )
 
     def rounding(self) -> float:

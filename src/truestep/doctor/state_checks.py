@@ -103,7 +103,7 @@ def no_unsaved_state(probe: Probe) -> Iterator[Finding]:
         try:
             from_checkpoint = resumed()
         except RuntimeError as error:
-            evidence = f"A new one can't load the state that it has after a few passes. {error}"
+            evidence = f"A new one can't load the state that it has after a few batches. {error}"
             fix = "\nGive each buffer its final shape in __init__."
             yield Finding("fault", "the model", evidence, fix)
             return
@@ -126,7 +126,7 @@ def _unsaved(
 ) -> Finding:
     """Describe the state that made the imitated resume differ."""
     if is_unseeded:
-        evidence = "Equal passes differ, through an unseeded generator or state outside the two."
+        evidence = "Equal forward passes differ, through an unseeded generator or outside state."
         return _resume_differs("the model or the task", evidence, USE_GLOBAL_GENERATORS)
     held = {f"{owner}.{key}" for owner, state in saved.items() for key in state}
     names = counters or [name for name in changed if name not in held]
