@@ -1,4 +1,4 @@
-"""Kill real training processes at random moments, and check that each run ends on the same bits.
+"""Kill real training processes at random moments, and check that each run ends bit-identical.
 
 python scripts/kill_test.py --signals 100
 """
@@ -102,7 +102,7 @@ def main() -> None:
                 sys.exit(f"Run {runs} differs from the unbroken one in {', '.join(differing)}.")
     for where, count in sorted(landed.items()):
         print(f"{count:4}  {where}")
-    print(f"{landed.total()} signals in {runs} runs: each ended on the unbroken run's bits.")
+    print(f"{landed.total()} signals in {runs} runs: each ended bit-identical to the unbroken run.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Peak memory with an MLP of 100 million parameters and AdamW, and what its pictures cost.
+"""Peak memory with an MLP of 100 million parameters and AdamW, and what its figures cost.
 
-python scripts/benchmarks/memory.py [run frozen fsdp pictures]
+python scripts/benchmarks/memory.py [run frozen fsdp figures]
 
 Memory is the peak resident size, mapped pages included, beyond that of a process that only
 imports torch and builds an optimizer. It needs 8 GiB of memory, and as much on the disk.
@@ -106,7 +106,7 @@ def fsdp(scratch: Path) -> None:
         show(f"{name}, rank 0", first - baseline_mib(), plain)
 
 
-def pictures(scratch: Path) -> None:
+def figures(scratch: Path) -> None:
     works = {
         "100 million parameters": f"{MODEL} {RUN}",
         "50,000 classes": "data.arms=50000 data.points=150000 data.val_fraction=0.01 "
@@ -114,11 +114,11 @@ def pictures(scratch: Path) -> None:
     }
     for name, work in works.items():
         bare, drawn = (train(scratch, f"{work} report={on}").seconds for on in (False, True))
-        print(f"{name}: {bare:.1f} s without pictures, {drawn:.1f} s with: {drawn / bare:.2f}×")
+        print(f"{name}: {bare:.1f} s without figures, {drawn:.1f} s with: {drawn / bare:.2f}×")
 
 
 if __name__ == "__main__":
-    known = {part.__name__: part for part in (run, frozen, fsdp, pictures)}
+    known = {part.__name__: part for part in (run, frozen, fsdp, figures)}
     if not set(sys.argv[1:]) <= set(known):
         sys.exit(__doc__)
     for chosen in sys.argv[1:] or known:

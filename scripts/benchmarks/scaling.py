@@ -44,7 +44,7 @@ def trials(scratch: Path) -> None:
     print(f"Peak memory: {few.peak_mib:.0f} MiB for 10 trials, {many.peak_mib:.0f} MiB for 100")
     grid = "--multirun optimizer.lr=1e-3,3e-3,1e-2,3e-2 seed=0,1,2,3"
     bare, drawn = (train(scratch, f"{grid} report={on}").seconds for on in (False, True))
-    print(f"16 default trials: {bare:.1f} s without pictures, {drawn:.1f} s with")
+    print(f"16 default trials: {bare:.1f} s without figures, {drawn:.1f} s with")
 
 
 # In a process of its own, since a child's peak memory starts from its parent's.

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import truestep
-from support import Run, assert_same_run, largest_difference, on_ranks, streams, twin
+from support import Run, assert_same_run, largest_difference, on_ranks, parity, streams
 from truestep.config.schema import parse_config
 from truestep.data.samplers import Replaying
 from truestep.data.streams.splits import size_of
@@ -112,7 +112,7 @@ def test_a_signal_during_a_replay_is_heeded(train, resume, at_step, monkeypatch)
 
     def stop_on_the_way(number):
         if len(streams.READS) == 250:
-            twin.StopAt(0).on_update(0)
+            parity.StopAt(0).on_update(0)
         return item(number)
 
     streams.READS.clear()

@@ -86,7 +86,7 @@ def test_real_kills_at_random_moments():
         "--steps=200",
         "--seed=12",  # which draws SIGKILL at any time, and SIGTERM and SIGKILL in a save
     ]
-    assert "each ended on the unbroken run's bits" in subprocess.check_output(command, text=True)
+    assert "each ended bit-identical" in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.slow

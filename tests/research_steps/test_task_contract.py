@@ -296,7 +296,7 @@ def test_a_phase_may_reuse_what_an_earlier_one_made_if_there_is_one_pass():
             return model["critic"](batch.inputs), model["critic"](self.fakes.detach())
 
     run = steps.fit(replace(steps.build("gan"), task=Reusing()), "run")
-    steps.assert_as_plain_loop(run, "gan")
+    steps.assert_parity(run, "gan")
     assert not run.summary["warnings"]
     study = replace(steps.build("gan"), task=Reusing())
     assert "what an earlier phase has kept" in refusal(study, {"trainer.micro_batch_size": 5})
@@ -438,7 +438,7 @@ def test_samples_that_cannot_be_shown_cost_a_warning_and_not_the_run(value, word
     assert words in warning and run.summary["status"] == "finished"
 
 
-@pytest.mark.parametrize("name", [*steps.TWINS, "corpus_score"])
+@pytest.mark.parametrize("name", [*steps.WITH_REFERENCE, "corpus_score"])
 def test_the_doctor_finds_no_fault(cli, name):
     groups = ["data", "model"] + ["task"] * bool(steps.build(name).task)
     code = [f"{group}._target_=support.steps.{group}_of" for group in groups]

@@ -373,7 +373,3 @@ def model_of(study):
 
 def task_of(study):
     return build(study).task
-
-
-# The former names, for the tests that still use them.
-TWINS, assert_as_plain_loop = WITH_REFERENCE, assert_parity
