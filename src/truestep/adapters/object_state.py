@@ -24,7 +24,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import Dataset
 
 from truestep.adapters.trace import AfterEachCall
-from truestep.distributed.fsdp_checks import StaleWeight
 from truestep.utils.environment import LIBRARY_FOLDERS
 from truestep.utils.tensors import are_equal, is_dense, is_plain, tensors_in
 
@@ -213,7 +212,8 @@ class ObjectState(ExitStack):
         elif isinstance(value, list | tuple | set | deque):
             self._keep_sequence(name, value, depth)
         elif isinstance(value, Tensor | np.ndarray):
-            if not (self._generators_only or isinstance(value, StaleWeight)):
+            # FSDP's StaleWeight can't be read. To import that class would import the compiler.
+            if not (self._generators_only or hasattr(value, "stands_for")):
                 self._keep_array(name, value)
         elif inspect.ismethod(value):
             self._visit(name, value.__self__, depth)
