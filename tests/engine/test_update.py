@@ -263,3 +263,15 @@ def test_logged_values_are_means_since_the_last_line(train):
     for key in ("train/loss", "grad_norm", "clip_fraction"):
         means = [part.mean().item() for part in torch.tensor(each.logged(key)).split(5)]
         assert grouped.logged(key) == pytest.approx(means)
+
+
+def test_a_resume_explains_weights_that_do_not_fit(train, resume, at_step):
+    at_step(4)
+    run = train(*TINY, expect=75)
+    last = run.path / "checkpoints/last.pt"
+    checkpoint = torch.load(last)
+    checkpoint["model_state_dict"]["hidden.0.0.weight"] = torch.zeros(2, 9)
+    last.unlink()
+    torch.save(checkpoint, last)
+    output = resume(run, expect=2).output
+    assert "weights don't fit; code=saved" in output and "hidden.0.0.weight" in output

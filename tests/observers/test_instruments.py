@@ -23,6 +23,7 @@ def test_the_instruments_leave_a_run_bit_identical(train):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning:truestep.engine.optimizers")
 @pytest.mark.parametrize("instrument", ["layers", "profile"])
 def test_the_report_draws_an_instruments_figure(train, instrument):
     data, _ = make_npz("data.npz")

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,7 @@ class Profiler(Observer):
         """Count a method's time for a phase, by wrapping it, so that the loop needs no markers."""
         original = getattr(owner, method)
 
+        @wraps(original)  # a scheduler warns if its mark on optimizer.step is gone
         def timed(*args: Any, **kwargs: Any) -> Any:
             if not self._trainer.model.module.training:
                 return original(*args, **kwargs)
