@@ -252,7 +252,7 @@ def compared(forward=None, loss=None):
     ("forward", "words"),
     [
         (lambda self, m, b: m(torch.cat([b.inputs, b.inputs])), "[10, 1] for 5 examples"),
-        (lambda self, m, b: (m(b.inputs), m(b.inputs).mean()), "differs between the passes"),
+        (lambda self, m, b: (m(b.inputs), m(b.inputs).mean()), "differs between micro-batches"),
         (lambda self, m, b: (m(b.inputs), m[0].weight.T), "[3, 8] for"),
         (lambda self, m, b: (m(b.inputs), m[2].weight), "[1, 8] for"),
         (lambda self, m, b: (m(b.inputs), b.ids.tolist()), "hold more than tensors"),
@@ -277,7 +277,7 @@ def test_what_forward_keeps_for_the_loss_is_refused_only_where_it_is_incomplete(
     def loss(self, outputs, batch):
         return outputs.square().sum() + len(batch) * self.hidden.std()
 
-    assert "only the last pass's" in refusal(
+    assert "only its last call's" in refusal(
         compared(forward, loss), {"trainer.micro_batch_size": 3}
     )
     assert not steps.fit(compared(forward, loss), "run").summary["warnings"]
