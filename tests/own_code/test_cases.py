@@ -348,7 +348,7 @@ def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
 @pytest.mark.slow
 def test_buffers_that_depend_on_the_layout_show_in_the_banner(train):
     split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=8")
-    assert "buffers that move in each pass" in split.output
+    assert "buffers that move in each forward pass" in split.output
     assert "buffers that move" not in train(*TINY, "model.norm=batch").output
 
 

@@ -71,8 +71,8 @@ def test_what_a_model_does_with_its_weights_is_kept_or_named(train):
         return [*code, f"+model.habit={habit}", *sizes, *more]
 
     refusals = {
-        "late": "A pass changes blocks.0.0.weight in place",
-        "from_data": "A pass changes head.bias in place",
+        "late": "A forward pass changes blocks.0.0.weight in place",
+        "from_data": "A forward pass changes head.bias in place",
         "listed": "has replaced head.weight by a sharded parameter",
         "mixed": "first.bias is torch.bfloat16 and head.bias is torch.float32",
     }

@@ -23,4 +23,4 @@ trainer:
   batch_size: 64
   clip_norm: null
   ema_decay: 0.99
-  monitor: null # neither loss says how good the pictures are
+  monitor: null # neither loss says how good the images are

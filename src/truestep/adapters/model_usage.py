@@ -97,7 +97,7 @@ def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
                 tracing(probe.model, lambda tensor: None) as trace,
                 AfterEachCall(record_use),
             ):
-                probe.rehearse(probe.batch(2))
+                probe.train_or_validate(probe.batch(2))
                 if not training:
                     probe.task.samples(probe.model)
             called |= {call.name for call in trace.calls}

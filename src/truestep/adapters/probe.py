@@ -165,7 +165,7 @@ class Probe:
             totals.add(self.task, self.model, self.outputs(batch), batch)
         return totals
 
-    def rehearse(self, batch: Batch) -> None:
+    def train_or_validate(self, batch: Batch) -> None:
         """Compute the loss at every moment or, while the model is in eval(), validate the batch."""
         if self.model.training:
             for moment in self.moments:

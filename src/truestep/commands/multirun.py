@@ -21,12 +21,12 @@ from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import CodeCopy, saved_options
 from truestep.storage.code.discovery import dotted_names
-from truestep.storage.code.importing import running
+from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.files import FolderLock
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.utils.console import counted, nearby, say
-from truestep.utils.environment import importing_for_good, is_main_rank, world_size
+from truestep.utils.environment import importing_without_gc, is_main_rank, world_size
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
 from truestep.utils.signals import StopRequest
 
@@ -116,7 +116,7 @@ def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
     """Set `sweep.conduct`. Return the jobs that can be checked ahead, and the size in words."""
     node = sweep.master.hydra.sweeper
     if node._target_ == f"{OWN_SWEEPERS}.Search":
-        with importing_for_good("torch" not in sys.modules):
+        with importing_without_gc("torch" not in sys.modules):
             from truestep.sweep.search import Search
 
         search = Search(sweep)
@@ -167,7 +167,7 @@ def _settle_code_and_check(sweep: Sweep, jobs: list[Job], *, run_here: bool) -> 
     code = screening.choose_code(sweep.folder, master.get("code"), dotted_names(values), hydras)
     sweep.use_code(code)
     screening.mark_unused_files(jobs)
-    sweep.cleanup.enter_context(running(code))
+    sweep.cleanup.enter_context(importing_from_copy(code))
     sweep.cleanup.callback(plan_cache.clear)  # the next sweep may have other code or data
 
     if sweep.has_users_names:

@@ -21,7 +21,7 @@ from truestep.config.hydra_internals import get_args_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
 from truestep.errors import UsageError
-from truestep.run.hydra_job import make_job, rehearsing, run_hydra_job
+from truestep.run.hydra_job import dry_job_context, make_job, run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.code.discovery import checkout_of
@@ -95,7 +95,7 @@ def dry_job(overrides: Sequence[str], config_dir: str | None) -> Iterator[Job]:
     with composing(config_dir) as composer:
         composed = composer.compose(composer.tidy(overrides))
         job = make_job(composer, composed, _output_folder(composer, composed, "run"))
-        with rehearsing(job):
+        with dry_job_context(job):
             yield job
 
 
@@ -103,7 +103,7 @@ def _single_job(
     composer: Composer, composed: DictConfig, overrides: list[str], command: str
 ) -> Job:
     if is_launched():  # a mistake must not wait for the other ranks
-        config, _ = composer.settled(composed, _output_folder(composer, composed, "run"))
+        config, _ = composer.typed_config(composed, _output_folder(composer, composed, "run"))
         config.check_launch(world_size())
     folder = agreed_folder(composer, composed, "run", overrides)
     job = make_job(composer, composed, folder, overrides=overrides, command=command)

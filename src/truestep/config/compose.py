@@ -38,7 +38,7 @@ from truestep.errors import UsageError, did_you_mean
 from truestep.utils.console import log
 from truestep.utils.environment import (
     CONF,
-    importing_for_good,
+    importing_without_gc,
     is_launched,
     quieten_torch,
     world_size,
@@ -132,7 +132,7 @@ class Composer:
         plain = self.plain(composed)
         refuse_unknown_keys(plain)
         quieten_torch(profiling=flatten(plain).get("debug.name") == "profile")
-        with importing_for_good("torch" not in sys.modules):
+        with importing_without_gc("torch" not in sys.modules):
             from truestep.config.schema import parse_config
 
         config = parse_config(plain)
@@ -142,7 +142,7 @@ class Composer:
         refuse_removed_keys(removed, plain, config.plain())
         return config
 
-    def settled(self, composed: DictConfig, folder: Path) -> tuple["Config", list[str]]:
+    def typed_config(self, composed: DictConfig, folder: Path) -> tuple["Config", list[str]]:
         """Return a job's typed config, and its keys that follow the folder or the clock."""
         place(composed, folder)
         config = self.checked(composed)

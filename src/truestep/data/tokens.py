@@ -193,7 +193,7 @@ def encode_text(text: str, characters: str, source: str) -> np.ndarray:
     return ids
 
 
-def spell(tokens: list[int], encoding: dict[str, Any]) -> str:
+def decode_tokens(tokens: list[int], encoding: dict[str, Any]) -> str:
     """Decode tokens as text, or as numbers if the model learnt from a file of ids."""
     if (characters := encoding.get("characters")) is None:
         return "".join(f"{token} " for token in tokens)

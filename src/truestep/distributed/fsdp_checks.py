@@ -136,7 +136,7 @@ class ReplacedWeights:
         flags = torch.stack([flag for _, flag in differs]).tolist() if differs else []
         if changed := [name for (name, _), flag in zip(differs, flags, strict=True) if flag]:
             raise UsageError(
-                f"A pass changes {listed(list(dict.fromkeys(changed)), 4)} in place, which "
+                f"A forward pass changes {listed(list(dict.fromkeys(changed)), 4)} in place, which "
                 f"distributed=fsdp would forget, since a forward pass gets a copy. {FIX}"
             )
         return result

@@ -213,7 +213,9 @@ def unused_inputs(probe: Probe) -> list[str]:
 def _runs_without(probe: Probe, key: str) -> bool:
     batch = probe.batch(2)
     batch.inputs = batch.inputs | {key: _Unusable()}
-    return all(probe.succeeds(lambda p: p.rehearse(batch), training=on) for on in (True, False))
+    return all(
+        probe.succeeds(lambda p: p.train_or_validate(batch), training=on) for on in (True, False)
+    )
 
 
 def meant_argument(probe: Probe, key: str) -> str | None:

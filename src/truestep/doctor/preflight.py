@@ -191,6 +191,6 @@ def _describe_running_statistics(probe: Probe) -> Iterator[str]:
         yield f"buffers that follow the first virtual rank: {modules_of(moved)}"
     elif moved:
         yield (
-            f"buffers that move in each pass, and so depend on the layout: {modules_of(moved)} "
-            "(trainer.virtual_ranks fixes the parts)"
+            f"buffers that move in each forward pass, and so depend on the layout: "
+            f"{modules_of(moved)} (trainer.virtual_ranks fixes the parts)"
         )

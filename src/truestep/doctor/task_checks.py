@@ -188,8 +188,8 @@ def _refuse_under_fsdp(probe: Probe) -> None:
         )
     if probe.plan.moving_weights:
         raise UsageError(
-            f"A pass changes {listed(probe.plan.moving_weights, 4)}, which distributed=fsdp "
-            f"would forget. If it is frozen, make it a buffer. {AVOID_FSDP}"
+            f"A forward pass changes {listed(probe.plan.moving_weights, 4)}, which "
+            f"distributed=fsdp would forget. If it is frozen, make it a buffer. {AVOID_FSDP}"
         )
     calls = []
     if "collect" in user_hooks(probe.task):

@@ -16,8 +16,8 @@ from truestep.errors import Diverged, Interrupted, Paused, UsageError, listed
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.state_dicts import (
     hand_back_free_heap,
-    matching,
     refuse_unloadable,
+    tensors_with_digests,
     versions_in,
     with_versions,
 )
@@ -182,7 +182,7 @@ def omit_frozen_weights(checkpoint: dict[str, Any], rebuildable: Mapping[str, st
 
     A frozen weight stays in if it has changed, as a teacher's does, or came from init_from.
     """
-    if unchanged := matching(checkpoint["model_state_dict"], rebuildable):
+    if unchanged := tensors_with_digests(checkpoint["model_state_dict"], rebuildable):
         checkpoint["left_out"] = {key: rebuildable[key] for key in unchanged}
         for name in checkpoint.keys() & MODEL_STATES:
             kept = {k: v for k, v in checkpoint[name].items() if k not in unchanged}
@@ -201,7 +201,9 @@ def restore_frozen_weights(
         if not missing:
             return
         state = source()
-        found = broadcast_outline(matching(state, missing) if ranks.is_main else {}, ranks)
+        found = broadcast_outline(
+            tensors_with_digests(state, missing) if ranks.is_main else {}, ranks
+        )
         missing = {key: digest for key, digest in missing.items() if key not in found}
         for name in checkpoint.keys() & MODEL_STATES:
             checkpoint[name].update(found)

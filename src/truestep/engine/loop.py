@@ -131,25 +131,25 @@ class Trainer:
         self.guard.check(outcome.loss, step, self.total_steps)
 
     def optimize(self, phase: Phase, *, step: bool = True) -> Outcome:
-        """Train on the next global batch. A closure leaves the `step` to its optimizer."""
+        """Do forward, backward, clip and step on the next batch. A closure does no `step`."""
         model, task, precision = self.model, self.task, self.precision
-        model.zero_grad()
-        local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
-        losses = LossSum(model.inverse_weight(task, local.weighed_batches()))
 
-        def forward(batch: Batch) -> Tensor:
+        def forward(batch: Batch, losses: LossSum) -> Tensor:
             with precision.autocast():
                 outputs = task.forward(model.module, batch)
                 loss = task.loss(outputs, batch)
             return losses.add(loss, batch.is_dummy)
 
+        model.zero_grad()
         try:
+            local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
+            losses = LossSum(model.inverse_weight(task, local.weighed_batches()))
             if local.whole:  # the loss compares examples, and no micro-batch holds them all
                 self.gradient_cache.backward(local, precision, losses)
             else:
                 for batch in self.virtual_ranks.micro_batches(local, self.history.step):
                     with model.sync_gradients(batch is local.micro_batches[-1]):
-                        loss = model.run_training(forward, batch)  # inside DDP or FSDP, if any
+                        loss = model.run_training(forward, batch, losses)  # inside DDP or FSDP
                         precision.scale(loss).backward(losses.factor)  # (loss / weight).backward()
         except (RuntimeError, MemoryError) as error:
             if self.loader.shrink_after(error):  # out of memory, with micro_batch_size=auto

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from truestep.adapters.plan import Plan
 from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
-from truestep.data.tokens import encode_text, plain_text, read_new_text, spell
+from truestep.data.tokens import decode_tokens, encode_text, plain_text, read_new_text
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.files import atomic_write, write_text
 from truestep.task import Batch, Task
@@ -180,7 +180,7 @@ def write_continuation(
         temperature,
         new_generator("sample", seed),
     )
-    start, rest = spell(prompt, encoding), spell(tokens, encoding)
+    start, rest = decode_tokens(prompt, encoding), decode_tokens(tokens, encoding)
     if path.suffix.lower() == ".csv":
         _write_table(path, {"prompt": [start], "prediction": [rest]})
     else:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from truestep.utils.modules import replace_forward
+from truestep.utils.modules import replace_method
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -38,7 +38,7 @@ def allow_lone_examples(model: nn.Module, undo: ExitStack) -> None:
     """Make BatchNorm use its running statistics for a lone value, which it can't normalise."""
     for norm in batch_norms(model):
         if not isinstance(norm, nn.SyncBatchNorm):
-            replace_forward(norm, partial(_forward_any_size, norm, norm.forward), undo)
+            replace_method(norm, "forward", partial(_forward_any_size, norm, norm.forward), undo)
 
 
 def _forward_any_size(norm: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:

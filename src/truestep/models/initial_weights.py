@@ -15,7 +15,7 @@ from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, 
 from truestep.storage.state_dicts import (
     Versions,
     load_weights,
-    matching,
+    tensors_with_digests,
     versions_in,
     with_versions,
 )
@@ -75,7 +75,7 @@ def load_initial_weights(
         raise UsageError(f"init_from: {file} {problem}.") from None
     own = model.state_dict()
     given = {_own_key(str(key), own): value for key, value in _weights_in(content).items()}
-    given |= matching(own, content.get("left_out", {}))
+    given |= tensors_with_digests(own, content.get("left_out", {}))
     # A safetensors file holds a tied weight under only one of its names.
     named = dict(model.named_parameters(remove_duplicate=False))
     values = {weight: given[name] for name, weight in named.items() if name in given}

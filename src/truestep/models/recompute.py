@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from truestep.utils.modules import has_children, has_parameters, repeated_blocks, replace_forward
+from truestep.utils.modules import has_children, has_parameters, repeated_blocks, replace_method
 
 
 def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:
@@ -27,9 +27,9 @@ def checkpoint_activations(model: nn.Module, undo: ExitStack) -> bool:
             config.use_cache = False
     for block in blocks:
         if _is_sequential(block, 8 if len(blocks) > 1 else 4):
-            replace_forward(block, partial(_in_segments, block), undo)
+            replace_method(block, "forward", partial(_in_segments, block), undo)
         else:
-            replace_forward(block, partial(_recomputed, block, block.forward), undo)
+            replace_method(block, "forward", partial(_recomputed, block, block.forward), undo)
     return bool(blocks)
 
 

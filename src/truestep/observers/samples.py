@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from truestep.data.dataset_examples import evenly_spaced
 from truestep.data.spec import Data
-from truestep.data.tokens import spell
+from truestep.data.tokens import decode_tokens
 from truestep.engine.evaluation import scoring
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError, reason_for
@@ -173,7 +173,10 @@ class TextSample(Snapshots):
             tokens = continue_tokens(
                 self._logits, prompt, self._length, encoding["context"], TEMPERATURE, generator
             )
-            return {"prompt": spell(prompt, encoding), "sample": spell(tokens, encoding)}
+            return {
+                "prompt": decode_tokens(prompt, encoding),
+                "sample": decode_tokens(tokens, encoding),
+            }
         return {}
 
 

@@ -19,9 +19,9 @@ from truestep.run.loaders import evaluation_loader
 from truestep.run.recorder import Recorder
 from truestep.storage.checkpoint_files import (
     DamagedCheckpoint,
-    moment_of,
     read_run_checkpoint,
     scored_weights,
+    step_and_length,
 )
 from truestep.storage.run_folder import pause_step
 from truestep.storage.state_dicts import load_weights
@@ -67,7 +67,7 @@ def test_best_checkpoint(
         loader = evaluation_loader(config, objects.plan, trainer.task, data.splits[split], ranks)
         with closing(loader):
             evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
-            scores = evaluator.score(*moment_of(best), in_detail=True)
+            scores = evaluator.score(*step_and_length(best), in_detail=True)
         details |= {**scores.details, "split": split}
         metrics = scores.metrics if split == "test" else {}
     for observer in recorder.observers:

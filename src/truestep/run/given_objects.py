@@ -123,7 +123,7 @@ def describe_all(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     return described
 
 
-def differs(aspect: str, now: Mapping[str, str], role: str, known: Descriptions) -> bool:
+def differs_from_known(aspect: str, now: Mapping[str, str], role: str, known: Descriptions) -> bool:
     """Tell whether an aspect of an object differs from all of its known descriptions."""
     earlier = [one[role][aspect] for one in known if aspect in one.get(role, {})]
     return bool(earlier) and now[aspect] not in earlier
@@ -138,12 +138,12 @@ def refuse_other_objects(
         aspects["code"] = "its code has changed"
     for role in COMPARED:
         for aspect, problem in aspects.items():
-            if role in now and differs(aspect, now[role], role, known):
+            if role in now and differs_from_known(aspect, now[role], role, known):
                 raise UsageError(
                     f"{folder} holds a run of another {role}: {problem}. Choose another folder."
                 )
     # No refusal, since a script that sets no seed builds other weights each time.
-    if is_over and differs("weights", now["model"], "model", known):
+    if is_over and differs_from_known("weights", now["model"], "model", known):
         log.warning(
             f"The run in {folder} began with other weights than this model has, and its own "
             "replace them. To train from these, choose another folder."

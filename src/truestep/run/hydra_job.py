@@ -27,11 +27,11 @@ from truestep.config.interpolation import escaped, place, relative_to
 from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import saved_code
-from truestep.storage.code.importing import running
+from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder
 from truestep.utils.console import log
-from truestep.utils.environment import importing_for_good, is_main_rank
+from truestep.utils.environment import importing_without_gc, is_main_rank
 from truestep.utils.keys import flatten
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import importable_from, working_in
@@ -51,7 +51,7 @@ def make_job(
 ) -> Job:
     """Return the job of a composed config. `known` is its config, if that follows no folder."""
     place(composed, folder)
-    config, incidental = (known, []) if known else composer.settled(composed, folder)
+    config, incidental = (known, []) if known else composer.typed_config(composed, folder)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
         raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
@@ -69,7 +69,7 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
     """Run the job, and return its summary. A failure is raised after the callbacks have seen it."""
     # Torch is imported only now, so that a mistyped key need not wait for it.
     is_first = "truestep.run.runner" not in sys.modules
-    with importing_for_good(is_first):
+    with importing_without_gc(is_first):
         import torch
 
         from truestep.run.runner import run_job
@@ -90,7 +90,7 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
 
     config = _hydra_config(job.config.plain(), job.hydra, job.folder)
     # Hydra makes the folder, even for a refusal.
-    with made_if_used(job.folder), keeping_root_logger(), running(job.code):
+    with made_if_used(job.folder), keeping_root_logger(), importing_from_copy(job.code):
         callbacks = job.callbacks or _make_callbacks(config, job.directory)
         names = {"config": config, "config_name": config.hydra.job.config_name}
         if job.sweep is None:
@@ -137,7 +137,7 @@ def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def rehearsing(job: Job) -> Iterator[None]:
+def dry_job_context(job: Job) -> Iterator[None]:
     """Give the user's code a job's surroundings. The folder stays only if it is written to."""
     with ExitStack() as stack:
         for folder in reversed([job.folder, *job.folder.parents]):

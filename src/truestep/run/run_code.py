@@ -47,7 +47,7 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
         )
 
 
-def about_unforeseen(names: list[str]) -> str:
+def uncopied_modules_warning(names: list[str]) -> str:
     """Word the warning for modules that a run imported, but its copy lacks."""
     return (
         f"The saved code lacks {listed(names)}, so that came from the checkout. "
@@ -91,7 +91,7 @@ class RunCode:
         new = {name: file for name, file in imported.files.items() if file.origin not in origins}
         unforeseen = sorted(new.keys() - self._copy.files.keys())
         if unforeseen and self._job.code:
-            log.warning(about_unforeseen(unforeseen))
+            log.warning(uncopied_modules_warning(unforeseen))
         if edited := [n for n in unforeseen if Path(new[n].origin).stat().st_mtime > self._began]:
             log.warning(
                 f"{listed(edited)} was edited during the run. Its copy may not be what ran."

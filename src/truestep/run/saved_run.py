@@ -24,18 +24,18 @@ from truestep.inference.inputs import examples_to_score, predict_for
 from truestep.inference.trained_model import TrainedModel
 from truestep.run.components import new_model
 from truestep.run.finish import load_scored_state
-from truestep.run.given_objects import describe, differs, give
+from truestep.run.given_objects import describe, differs_from_known, give
 from truestep.run.loaders import evaluation_loader, largest_evaluation_micro_batch
 from truestep.run.run_code import warn_of_changes
 from truestep.storage.checkpoint_files import (
     find_checkpoint,
     folder_of,
-    moment_of,
     read_run_checkpoint,
+    step_and_length,
 )
-from truestep.storage.code.code_copy import CodeCopy, copy_behind, saved_code
+from truestep.storage.code.code_copy import CodeCopy, copy_at_step, saved_code
 from truestep.storage.code.discovery import checkout_of, refuse_changed_paths
-from truestep.storage.code.importing import running
+from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
@@ -64,7 +64,7 @@ def open_saved_run(
     if code == "saved":
         copy: CodeCopy | None = saved_code(folder or file, checkpoint["step"])
     else:
-        copy = copy_behind(folder, checkpoint["step"]) if folder else None
+        copy = copy_at_step(folder, checkpoint["step"]) if folder else None
     if checkpoint["from_python"] and given is None:
         raise UsageError(
             f"{run} was trained by truestep.fit, on objects that its config can't rebuild. "
@@ -78,7 +78,7 @@ def open_saved_run(
     began = Path(checkpoint["code_directory"] or ".")
     with (
         working_in(checkout_of(file, began, checkpoint["config"])),
-        running(copy if code == "saved" else None),
+        importing_from_copy(copy if code == "saved" else None),
         global_switches(device, config.trainer.deterministic),
         randomness.forked(device, config.seed),
     ):
@@ -101,7 +101,9 @@ def open_saved_run(
             module.to(device)
         model.eval()
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
-        trained = TrainedModel(model, task, spec, plan, device, batch_size, *moment_of(checkpoint))
+        trained = TrainedModel(
+            model, task, spec, plan, device, batch_size, *step_and_length(checkpoint)
+        )
         yield trained, config, checkpoint
 
 
@@ -206,7 +208,7 @@ class GivenObjects:
         known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
         described = describe(self.model)
         for aspect, what in (("structure", "layers or settings"), ("code", "code")):
-            if differs(aspect, described, "model", known):
+            if differs_from_known(aspect, described, "model", known):
                 log.warning(f"This model has other {what} than the one that was trained.")
         had = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
         for role in (role for role in had if had[role] and getattr(self, role) is None):

@@ -44,7 +44,7 @@ def open_session(
             ranks = group.join(job.config.device, job.config.distributed)
             limit = 60 * job.config.distributed.timeout_minutes
             alone = stop if ranks.world_size == 1 else None  # ranks can only save together
-            cleanup.enter_context(stalls.watching(limit, alone, recorder.write_failure))
+            cleanup.enter_context(stalls.watch_for_stalls(limit, alone, recorder.write_failure))
             cleanup.enter_context(global_switches(ranks.device, job.config.trainer.deterministic))
             cleanup.enter_context(randomness.forked(ranks.device))
             start = cleanup.enter_context(recorder.claiming(ranks))

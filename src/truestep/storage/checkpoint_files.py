@@ -95,7 +95,7 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
 
 
-def moment_of(checkpoint: dict[str, Any]) -> tuple[int, int]:
+def step_and_length(checkpoint: dict[str, Any]) -> tuple[int, int]:
     """Return a checkpoint's step, and the run's length at that time."""
     step, settings = checkpoint["step"], checkpoint["config"]["trainer"]
     return step, settings["max_steps"] or settings["epochs"] * checkpoint["steps_per_epoch"]

@@ -128,7 +128,7 @@ def parameter_digests(model: nn.Module) -> dict[str, str]:
     }
 
 
-def matching(state: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Tensor]:
+def tensors_with_digests(state: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Tensor]:
     """Return the tensors of a state dict that have these digests."""
     tensors = {key: state[key] for key in digests if isinstance(state.get(key), Tensor)}
     return {key: tensor for key, tensor in tensors.items() if _digest_of(tensor) == digests[key]}

@@ -15,6 +15,7 @@ from truestep.config.interpolation import escaped
 from truestep.errors import UsageError
 from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
+from truestep.run.run_code import uncopied_modules_warning
 from truestep.storage.code.code_copy import CodeCopy
 from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
@@ -153,7 +154,7 @@ class Sweep:
             composed = self.composer.hydra.config_loader.load_sweep_config(self.master, overrides)
         composed.hydra.job.id = composed.hydra.job.num = number
         # A trial's name comes from its config, which may in turn name its folder.
-        config, incidental = self.composer.settled(composed, self.folder.path)
+        config, incidental = self.composer.typed_config(composed, self.folder.path)
         overrides, written = typed_overrides(composed), unresolved(composed)
         expressions = {key: written.get(key) for key in incidental}
         flat = flatten(config.plain()) | expressions
@@ -191,14 +192,15 @@ class Sweep:
 
     def _adopt_unforeseen_modules(self, job: Job) -> None:
         """Add modules that this trial revealed to the copy, so that later trials run the same."""
-        from truestep.run.run_code import about_unforeseen
 
         assert self._code is not None
         code = with_unforeseen_modules(self._code, job.folder)
         if code is self._code:
             return
         if is_main_rank():
-            log.warning(about_unforeseen(sorted(code.files.keys() - self._code.files.keys())))
+            log.warning(
+                uncopied_modules_warning(sorted(code.files.keys() - self._code.files.keys()))
+            )
             code.write(code.folder or self.folder.path)
         self.use_code(code)
 

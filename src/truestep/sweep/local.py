@@ -19,7 +19,7 @@ import torch
 from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy
-from truestep.storage.code.importing import running as running_copy
+from truestep.storage.code.importing import importing_from_copy
 from truestep.sweep.trial import Outcomes, record_lost, run_trial
 from truestep.utils.environment import usable_cores
 from truestep.utils.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
@@ -30,7 +30,9 @@ _workers_code = ExitStack()
 
 def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
     atexit.register(_workers_code.close)
-    _workers_code.enter_context(running_copy(code))  # for good, so that modules are imported once
+    _workers_code.enter_context(
+        importing_from_copy(code)
+    )  # for good, so that modules are imported once
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     multiprocessing.set_start_method(None, force=True)  # loader workers start as in a single run

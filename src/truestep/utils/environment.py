@@ -79,7 +79,7 @@ def quieten_torch(*, profiling: bool = False) -> None:
 
 
 @contextmanager
-def importing_for_good(is_first_time: bool) -> Iterator[None]:
+def importing_without_gc(is_first_time: bool) -> Iterator[None]:
     """Keep the garbage collector away from large imports, where it takes a fifth of a start."""
     if not (is_first_time and gc.isenabled()):
         yield

@@ -43,11 +43,6 @@ def replace_method(owner: Any, name: str, method: Callable[..., Any], undo: Exit
     setattr(owner, name, method)
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    """Change how a module is called. Unlike a wrapping module, this keeps the parameters' names."""
-    replace_method(module, "forward", forward, undo)
-
-
 def set_training(model: nn.Module, kept_in_eval: Iterable[str]) -> None:
     """Call train() on the model, and eval() on the named parts."""
     model.train()

@@ -66,7 +66,7 @@ def whereabouts() -> str:
 
 
 @contextmanager
-def watching(
+def watch_for_stalls(
     limit: float, stop: StopRequest | None, before_exit: Callable[[str], object]
 ) -> Iterator[None]:
     """Run the watchdog, which ends a wait after `limit` seconds, or soon after a `stop`."""

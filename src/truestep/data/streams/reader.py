@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Stream:
-    """A user's IterableDataset. Each pass reads a copy of it, so that all begin alike."""
+    """A user's IterableDataset. Each reading takes a copy of it, so that all begin alike."""
 
     dataset: Any
     name: str

@@ -130,7 +130,7 @@ def latest_copy(owner: Path) -> CodeCopy | None:
     return read_copy(folders[-1]) if folders else None
 
 
-def copy_behind(run: Path, step: float) -> CodeCopy | None:
+def copy_at_step(run: Path, step: float) -> CodeCopy | None:
     """Read the copy of the code that made the checkpoint of this step, if there is one."""
     starts = RunFolder(run).record().get("starts", [])
     names = [start.get("code") for start in starts if start["step"] < step]
@@ -140,7 +140,7 @@ def copy_behind(run: Path, step: float) -> CodeCopy | None:
 
 def saved_code(folder: Path, step: float = math.inf) -> CodeCopy:
     """Read the copy that `code=saved` asks for. Raise if the run has none."""
-    if (copy := copy_behind(folder, step)) is None:
+    if (copy := copy_at_step(folder, step)) is None:
         raise UsageError(
             f"{folder} has no copy of its code, so there is no saved code to run. "
             "Its run.json names the git commit, if there was one."

@@ -75,7 +75,7 @@ def ignoring_edits(copy: CodeCopy) -> Iterator[None]:
 
 
 @contextmanager
-def running(copy: CodeCopy | None) -> Iterator[None]:
+def importing_from_copy(copy: CodeCopy | None) -> Iterator[None]:
     """Import from this copy, if one is given, and from the checkout again afterwards."""
     if copy is None:
         yield
