@@ -56,7 +56,7 @@ class Composer:
         self._main, self._more = main, more
         self.hydra = start_hydra(main, more)
         self.config_name = config_name
-        self.flags = flags  # those that a later command needs to find the same options
+        self.flags = flags  # the flags that a later command needs to find the same options
         self.set_clock(Clock())
 
     def prefer(self, folder: Path | None) -> None:
@@ -102,7 +102,7 @@ class Composer:
             key = key[1:]
         if key in ("experiment", "debug") and value == "null":
             value = "none"
-        if "," in value and key != "resume" and os.path.exists(value):  # noqa: PTH110 (any text)
+        if "," in value and key != "resume" and os.path.exists(value):  # noqa: PTH110 (which never raises)
             raise UsageError(f"Hydra splits {override} at its commas. {_quoting_hint(override)}")
         # Hydra's grammar has no room for a bare path or column name like "Größe (cm)" or "a=b".
         candidates = [key + equals + value]
@@ -155,13 +155,14 @@ class Composer:
             self.clock.install()
             HydraConfig.instance().set_config(composed)
         added = flatten({group: one.model_extra for group, one in config.custom_options().items()})
-        # A number always counts as a setting.
+        # Only text can be a folder or a time. A number always counts as a setting.
         texts = [key for key, value in added.items() if isinstance(value, str | list)]
         return config, [key for key in texts if added[key] != elsewhere.get(key)]
 
     def plain(self, composed: DictConfig) -> dict[str, Any]:
         """Return the resolved config as plain values, without Hydra's own node."""
-        HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+        # For ${hydra:...}. `set_config` would copy Hydra's node, for every trial of a sweep.
+        HydraConfig.instance().cfg = composed  # type: ignore[assignment]
         plain: Any = _as_written(composed)
         if "${" in str(plain):
             own = OmegaConf.masked_copy(composed, list(plain))
