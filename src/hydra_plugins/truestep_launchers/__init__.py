@@ -44,8 +44,8 @@ class Parallel(InTurn):
 
 
 class Slurm(InTurn, submitit_launcher.SlurmLauncher):
-    """It takes only the settings of Hydra's submitit launcher. That one waits for ever on a
-    cluster without accounting, and its tasks don't save before they are requeued."""
+    """Inherits only its settings from Hydra's submitit launcher, which waits for ever on a
+    cluster without accounting, and whose tasks don't save before they are requeued."""
 
     def setup(self, *, task_function: Any, **_: Any) -> None:
         from truestep.sweep.slurm import run_array

@@ -26,8 +26,8 @@ class Grid(Sweeper):
 
 
 class Halving(Grid):
-    pass
+    """The `_target_` by which `commands.multirun` chooses halving."""
 
 
 class Search(Grid):
-    pass
+    """The `_target_` by which `commands.multirun` chooses the search."""

@@ -13,15 +13,8 @@ from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
 from truestep.utils.keys import show
 
-SHARES = (
-    "dropout",
-    "momentum",
-    "smoothing",
-    "ema_decay",
-    "pct_start",
-    "_share",
-    "factor",
-)  # below 1
+# The endings of keys whose values must stay below 1.
+SHARES = ("dropout", "momentum", "smoothing", "ema_decay", "pct_start", "_share", "factor")
 
 
 def findings(ranking: Ranking) -> list[str]:

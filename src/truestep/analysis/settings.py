@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from truestep.errors import listed
 from truestep.storage.code.code_copy import manifests_in
@@ -30,7 +30,7 @@ FREE_KEYS = {"device", "report", "resume", "data.num_workers"} | {
 }
 FREE_SECTIONS = ("distributed.", "logger.", "checkpoint.", "debug.")
 
-Folds = dict[Any, set[Any]]  # those that a score must cover, by the value of `data.folds`
+Folds = dict[Any, set[Any]]  # the folds that a score must cover, by the value of `data.folds`
 
 
 class Setting:
@@ -150,7 +150,7 @@ def shown_key(key: str) -> str:
 
 
 def differing_keys(runs: Sequence[Trial]) -> list[str]:
-    """Return the keys whose values differ. One option's own key must differ among its runs."""
+    """Return the keys whose values differ, but not those that only another option has."""
     incidental = {key for run in runs for key in run.record.get("incidental", {})}
     groups = [{key.partition(".")[0] for key in run.config} for run in runs]
     differing = []
@@ -185,28 +185,29 @@ def _sets_apart(key: str, runs: Sequence[Trial]) -> bool:
     return not (is_free(key) or (any(follows) and "seed" in key) or is_interpolated or is_moved)
 
 
-class Versions(NamedTuple):
-    letters: list[str]  # one for each run
-    differing: list[str]  # the names of the parts in which they differ
+def _mark(runs: Sequence[Trial], key: str, parts: Sequence[Mapping[str, str]]) -> list[str]:
+    """Return the names of the parts that differ. If any do, give each config a letter at `key`.
 
-
-def _versions(parts: Sequence[Mapping[str, str]]) -> Versions:
-    """Give two runs the same letter if they agree in all the parts that both have."""
+    Two runs get the same letter if they agree in all the parts that both have.
+    """
     known: list[dict[str, str]] = []
     letters, differing = [], set()
     for own in parts:
-        clashes = [{key for key in own if other.get(key, own[key]) != own[key]} for other in known]
+        clashes = [{n for n in own if other.get(n, own[n]) != own[n]} for other in known]
         differing |= set().union(*clashes)
         number = next((i for i, clash in enumerate(clashes) if not clash), len(known))
         if number == len(known):
             known.append({})
         known[number] |= own
         letters.append(chr(ord("A") + number % 26) + str(number // 26 or ""))
-    return Versions(letters, sorted(differing))
+    if differing:
+        for run, letter in zip(runs, letters, strict=True):
+            run.config[key] = letter
+    return sorted(differing)
 
 
-def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> Versions:
-    """Compare the files that the runs used: the user's, and edited ones of truestep's."""
+def mark_code(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> list[str]:
+    """Mark the runs' versions of the code, and return the user's or truestep's differing files."""
     copies = [manifests_in(run.folder.path) for run in runs]
     own = [manifest.get("truestep", {}) for manifests in copies for manifest in manifests]
     # An edit to truestep is the same one after it was committed.
@@ -230,7 +231,7 @@ def code_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) 
             for name in filter(is_code, meanings):
                 found.setdefault(name, {})[meanings[name]] = None
         parts.append({name: " ".join(meanings) for name, meanings in found.items()})
-    return _versions(parts)
+    return _mark(runs, CODE, parts)
 
 
 def _is_used(own_file: str, run: Trial) -> bool:
@@ -259,22 +260,12 @@ def _fingerprint_by_source(run: Trial) -> dict[str, str]:
     return {source: repr(run.fingerprint)} if run.fingerprint else {}
 
 
-def _mark(runs: Sequence[Trial], key: str, versions: Versions) -> bool:
-    """Add each run's letter to its config if the versions differ, and return whether they do."""
-    if versions.differing:
-        for run, letter in zip(runs, versions.letters, strict=True):
-            run.config[key] = letter
-    return bool(versions.differing)
-
-
 def mark_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) -> dict[str, str]:
     """Add keys for code and data that differ to the configs, and return a sentence for each."""
-    code = code_versions(runs, is_code)
-    data = _versions([_fingerprint_by_source(run) for run in runs])
     sentences = {}
-    if _mark(runs, CODE, code):
-        sentences[CODE] = f"The runs' code differs, in {listed(code.differing, 4)}."
-    if _mark(runs, DATA, data):
+    if files := mark_code(runs, is_code):
+        sentences[CODE] = f"The runs' code differs, in {listed(files, 4)}."
+    if _mark(runs, DATA, [_fingerprint_by_source(run) for run in runs]):
         sentences[DATA] = "The runs' data differ: a source changed between them."
     return sentences
 
@@ -284,8 +275,8 @@ def mark_objects(runs: Sequence[Trial]) -> list[str]:
     keys = []
     for role in ("model", "task"):
         described = [(run.record.get("objects") or [{}])[0].get(role) for run in runs]
-        versions = _versions([{one["name"]: one["structure"]} if one else {} for one in described])
-        if _mark(runs, f"{role} variant", versions):
+        parts = [{one["name"]: one["structure"]} if one else {} for one in described]
+        if _mark(runs, f"{role} variant", parts):
             keys.append(f"{role} variant")
     return keys
 

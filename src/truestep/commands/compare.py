@@ -21,8 +21,8 @@ def compare(folders: list[Path], metric: str | None, format: str | None, out: Pa
         say(f"{WRITERS['table'](comparison)}\nWrote {nearby(expanded(out))}.")
         return
     say(WRITERS[format or "table"](comparison))
-    for note in comparison.notes if format == "csv" else ():  # which has no room for them
-        say(note, sys.stderr)
+    if format == "csv" and comparison.notes:  # which a CSV file has no room for
+        say("\n".join(comparison.notes), sys.stderr)
 
 
 def _runs_in(folders: list[Path]) -> list[Trial]:

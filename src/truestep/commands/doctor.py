@@ -7,7 +7,6 @@ from textwrap import indent
 
 from truestep.commands.train import dry_job
 from truestep.errors import UsageError
-from truestep.run.job import Job
 from truestep.storage.files import write_json
 from truestep.storage.run_folder import RunFolder
 from truestep.utils.console import counted, nearby, say
@@ -43,25 +42,20 @@ def doctor(overrides: list[str], config_dir: str | None) -> int:
 
 
 def lr_find(overrides: list[str], config_dir: str | None) -> int:
-    with dry_job(overrides, config_dir) as job:
-        return _suggest_rate(job)
-
-
-def _suggest_rate(job: Job) -> int:
     """Train at a rising rate, and suggest one. Return 1 if the loss fell at none."""
-    config, folder = job.config, job.folder
-    if RunFolder(folder).config_file.exists():
-        raise UsageError(f"{folder} holds a run. Choose another hydra.run.dir.")
-    from truestep.doctor.training_checks import range_test
-    from truestep.reports.curves import draw_range_test
-    from truestep.run.dry_run import DryRun
+    with dry_job(overrides, config_dir) as job:
+        if RunFolder(job.folder).config_file.exists():
+            raise UsageError(f"{job.folder} holds a run. Choose another hydra.run.dir.")
+        from truestep.doctor.training_checks import range_test
+        from truestep.reports.curves import draw_range_test
+        from truestep.run.dry_run import DryRun
 
-    config.optimizer.lr = 1.0
-    with ExitStack() as cleanup, DryRun(config, cleanup).new_trainer() as trainer:
-        result = range_test(trainer)
-    write_json(folder / "lr_find.json", asdict(result))
-    say(f"Tried {len(result.rates)} rates from {result.rates[0]:g} to {result.rates[-1]:.2g}.")
-    say(f"Plot: {nearby(draw_range_test(folder.absolute(), **asdict(result)))}")
+        job.config.optimizer.lr = 1.0
+        with ExitStack() as cleanup, DryRun(job.config, cleanup).new_trainer() as trainer:
+            result = range_test(trainer)
+        write_json(job.folder / "lr_find.json", asdict(result))
+        say(f"Tried {len(result.rates)} rates from {result.rates[0]:g} to {result.rates[-1]:.2g}.")
+        say(f"Plot: {nearby(draw_range_test(job.folder, **asdict(result)))}")
     if result.suggestion is None:
         say("The loss did not fall at any rate. `truestep doctor` looks for the cause.")
         return 1

@@ -24,7 +24,7 @@ from truestep.utils.console import counted, log, nearby, number, say, table_text
 from truestep.utils.environment import expanded
 from truestep.utils.keys import is_validation
 
-ROUNDING = 1e-4  # relative
+ROUNDING = 1e-4  # the relative difference between two scores that counts as none
 
 
 def evaluate(
@@ -36,7 +36,7 @@ def evaluate(
     device: str,
     code: str,
 ) -> None:
-    data = data and existing_path(str(data), "--data").absolute()
+    data = existing_path(str(data), "--data").absolute() if data else None
     split = split or ("test" if data else "val")
     if not (split == "test" or is_validation(split)):
         raise UsageError(f"--split must be val, test or val_NAME, not {split}.")

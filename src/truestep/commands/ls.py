@@ -25,8 +25,9 @@ def ls(words: list[str], json: bool) -> None:
     folders = [word for word in words if "=" not in word or Path(word).is_dir()]
     default = "outputs" if Path("outputs").is_dir() else "."
     runs = [run for folder in folders or [default] for run in runs_under(expanded(folder))]
-    for run in (run for run in runs if not run.config):  # which no filter would show
-        say(" ".join(f"Warning: {run.summary.get('reason')}".split()), sys.stderr)
+    for run in runs:
+        if not run.config:  # it is damaged, and no filter would show it
+            say(" ".join(f"Warning: {run.summary.get('reason')}".split()), sys.stderr)
     chosen = _filtered(runs, [word for word in words if word not in folders])
     chosen.sort(key=_start_time)
     keys = sorted(differing_keys([run for run in chosen if run.config]), key=_column_order)

@@ -1,12 +1,10 @@
-"""`--multirun`: checking every trial, handing the sweep to Hydra, and giving the answer."""
+"""`--multirun`: checking every trial, handing the sweep to Hydra, and reporting the result."""
 
-import re
 import shlex
 import shutil
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -19,19 +17,16 @@ from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
 from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.storage.code.code_copy import CodeCopy, saved_options
-from truestep.storage.code.discovery import dotted_names
-from truestep.storage.code.importing import importing_from_copy
+from truestep.storage.code.code_copy import saved_options
 from truestep.storage.files import FolderLock
 from truestep.storage.run_folder import RunFolder
-from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.coordinator import OWN_SWEEPERS, Sweep, SweepStopped
 from truestep.utils.console import counted, nearby, say
 from truestep.utils.environment import importing_without_gc, is_main_rank, world_size
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
 from truestep.utils.signals import StopRequest
 
 OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
-OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 
 
 def multirun(
@@ -59,8 +54,10 @@ def multirun(
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
     jobs, size = _prepare_sweeper(sweep)
+    from truestep.sweep.screening import screen  # which needs torch
+
     with sweep.cleanup as stack:
-        code = _settle_code_and_check(sweep, jobs, run_here=is_basic)
+        code = screen(sweep, jobs, run_here=is_basic)
         if is_main_rank():
             stack.enter_context(FolderLock(folder)).sign()
             code.write(code.folder or folder)
@@ -72,7 +69,7 @@ def multirun(
             is_cut_short = True
         except HydraException as error:
             raise UsageError(str(error)) from error
-        if is_main_rank() and not stop:  # which is in a hurry
+        if is_main_rank() and not stop:  # after a signal there may be no time for a report
             report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
         return _conclude(sweep, command, is_cut_short=is_cut_short)
 
@@ -149,35 +146,6 @@ def _refuse_unranked(jobs: list[Job], sweeper: str) -> None:
             f"hydra/sweeper={sweeper} stops trials by their score, "
             "so all need the same trainer.monitor, and not null."
         )
-
-
-def _settle_code_and_check(sweep: Sweep, jobs: list[Job], *, run_here: bool) -> CodeCopy:
-    """Choose the code that the trials run, import from it from now on, and check them with it."""
-    from truestep.run.components import plan_cache  # these need torch
-    from truestep.sweep import screening
-
-    master = sweep.master
-    hydra: Any = OmegaConf.to_container(master.hydra)
-    values = [hydra["callbacks"], *(job.config.plain() for job in jobs)]
-    if not jobs:  # a sweeper that chooses as it goes
-        typed = [re.split(r"[^\w.]+", o.partition("=")[2]) for o in typed_overrides(master)]
-        values += [list(unresolved(master).values()), typed]
-    by_choices = {repr(job.hydra["runtime"]["choices"]): job.hydra for job in jobs}
-    hydras = [hydra, *by_choices.values()]
-    code = screening.choose_code(sweep.folder, master.get("code"), dotted_names(values), hydras)
-    sweep.use_code(code)
-    screening.mark_unused_files(jobs)
-    sweep.cleanup.enter_context(importing_from_copy(code))
-    sweep.cleanup.callback(plan_cache.clear)  # the next sweep may have other code or data
-
-    if sweep.has_users_names:
-        screening.refuse_shared_folders(jobs)
-    screening.refuse_changed_data(sweep.folder, jobs)
-    launcher = master.hydra.launcher
-    ranks = world_size() * launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
-    stops_early = master.hydra.sweeper._target_.startswith(OWN_SWEEPERS)
-    screening.check_trials(jobs, ranks, run_here=run_here, needs_validation=stops_early)
-    return code
 
 
 def _conclude(sweep: Sweep, command: str, *, is_cut_short: bool) -> int:

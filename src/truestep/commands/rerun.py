@@ -84,7 +84,7 @@ def _untimed_metrics(run: RunFolder) -> list[dict[str, Any]]:
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
     """Yield what differs between two runs: config, resumes, data, code and machine."""
-    from truestep.analysis.settings import code_versions
+    from truestep.analysis.settings import mark_code
     from truestep.config.schema import changes_between
 
     changes = changes_between(original.config(), job.config, job.incidental)
@@ -98,7 +98,7 @@ def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[st
             yield f"it was resumed at step {start['step']:,} with {change}"
     if then.get("data", {}).get("fingerprint") != now["data"]["fingerprint"]:
         yield "the data"
-    yield from code_versions([read_trial("", run) for run in (original, new)]).differing
+    yield from mark_code([read_trial("", run) for run in (original, new)])
     pairs = [(first.get(part) or {}, last[part]) for part in ("machine", "versions", "packages")]
     differing = [key for old, ours in pairs for key in old if ours.get(key, old[key]) != old[key]]
     yield from dict.fromkeys(differing)

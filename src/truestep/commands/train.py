@@ -7,7 +7,7 @@ import argparse
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,17 @@ from truestep.config.hydra_internals import get_args_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
 from truestep.errors import UsageError
-from truestep.run.hydra_job import dry_job_context, make_job, run_hydra_job
+from truestep.run.hydra_job import as_in_job, make_job, run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.code.discovery import checkout_of
+from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.utils.console import log, say
 from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
+from truestep.utils.user_code import working_in
 
 SWEEP_KEYS = ("hydra/launcher", "hydra.launcher", "hydra/sweeper", "hydra.sweep")
 PLACING_KEYS = ("hydra.run", "hydra.mode", *SWEEP_KEYS)
@@ -91,12 +93,16 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
 
 @contextmanager
 def dry_job(overrides: Sequence[str], config_dir: str | None) -> Iterator[Job]:
-    """Yield the job that `train` would run, for the commands that only try it out."""
-    with composing(config_dir) as composer:
+    """Yield the job that `train` would run, in its surroundings. An unused folder is removed."""
+    with composing(config_dir) as composer, ExitStack() as stack:
         composed = composer.compose(composer.tidy(overrides))
         job = make_job(composer, composed, _output_folder(composer, composed, "run"))
-        with dry_job_context(job):
-            yield job
+        for folder in reversed([job.folder, *job.folder.parents]):
+            stack.enter_context(made_if_used(folder))
+        stack.enter_context(as_in_job(job.config.plain(), job.hydra, job.folder))
+        if job.chdir:
+            stack.enter_context(working_in(job.directory, job.folder))
+        yield job
 
 
 def _single_job(

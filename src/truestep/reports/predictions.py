@@ -16,7 +16,7 @@ from truestep.utils.console import number
 
 MOST_NAMED_CLASSES = 30
 Entry = Mapping[str, Any]  # one class's counts and curve
-FEW = 30  # examples, with which a recall near a half is known to within about 0.17
+FEW = 30  # with this many examples, a recall near a half is known to within about 0.17
 Z = 1.96  # for a 95% interval
 
 

@@ -1,6 +1,7 @@
 """The tables of sweeps and comparisons: for a terminal, or as Markdown, LaTeX, CSV or JSON."""
 
 import csv
+import html
 import io
 import math
 import re
@@ -109,8 +110,7 @@ def _marked_rows(
 
 
 def _escape_markdown(text: str) -> str:
-    escaped = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", text)
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(re.sub(r"([\\`*_\[\]|~$])", r"\\\1", text), quote=False)
 
 
 def _as_markdown(comparison: Comparison) -> str:

@@ -22,7 +22,8 @@ from truestep.utils.options import CustomOption
 
 COMPARED = ("model", "task")  # the data has its fingerprint
 DEEPEST = 3  # levels of containers that count among an object's settings
-Descriptions = list[Mapping[str, Any]]  # at a run's first start and last end: training changes some
+# The objects as they were at a run's first start and at its last end, since training changes some.
+Descriptions = list[Mapping[str, Any]]
 
 
 def name_of(thing: Any) -> str:

@@ -8,7 +8,7 @@ import math
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ from truestep.utils.console import log
 from truestep.utils.environment import importing_without_gc, is_main_rank
 from truestep.utils.keys import flatten
 from truestep.utils.signals import StopRequest
-from truestep.utils.user_code import importable_from, working_in
+from truestep.utils.user_code import importable_from
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
@@ -49,7 +49,7 @@ def make_job(
     known: "Config | None" = None,
     **fields: Any,
 ) -> Job:
-    """Return the job of a composed config. `known` is its config, if that follows no folder."""
+    """Return a composed config's job. Pass the typed config as `known` if it has no `${`."""
     place(composed, folder)
     config, incidental = (known, []) if known else composer.typed_config(composed, folder)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
@@ -134,18 +134,6 @@ def as_in_saved_run(run: Path) -> AbstractContextManager[None]:
         return as_in_job(folder.config(), folder.record().get("hydra", {}), folder.path)
     except UsageError:  # a checkpoint alone is enough to rebuild it
         return nullcontext()
-
-
-@contextmanager
-def dry_job_context(job: Job) -> Iterator[None]:
-    """Give the user's code a job's surroundings. The folder stays only if it is written to."""
-    with ExitStack() as stack:
-        for folder in reversed([job.folder, *job.folder.parents]):
-            stack.enter_context(made_if_used(folder))
-        stack.enter_context(as_in_job(job.config.plain(), job.hydra, job.folder))
-        if job.chdir:
-            stack.enter_context(working_in(job.directory, job.folder))
-        yield
 
 
 def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Path) -> DictConfig:

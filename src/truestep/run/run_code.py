@@ -47,9 +47,9 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
         )
 
 
-def uncopied_modules_warning(names: list[str]) -> str:
-    """Word the warning for modules that a run imported, but its copy lacks."""
-    return (
+def warn_of_uncopied(names: list[str]) -> None:
+    """Warn of modules that a run imported, but its copy lacks."""
+    log.warning(
         f"The saved code lacks {listed(names)}, so that came from the checkout. "
         "Name it in an import statement, and it is copied."
     )
@@ -91,7 +91,7 @@ class RunCode:
         new = {name: file for name, file in imported.files.items() if file.origin not in origins}
         unforeseen = sorted(new.keys() - self._copy.files.keys())
         if unforeseen and self._job.code:
-            log.warning(uncopied_modules_warning(unforeseen))
+            warn_of_uncopied(unforeseen)
         if edited := [n for n in unforeseen if Path(new[n].origin).stat().st_mtime > self._began]:
             log.warning(
                 f"{listed(edited)} was edited during the run. Its copy may not be what ran."
@@ -109,7 +109,7 @@ class RunCode:
         return self._folder.name
 
     def _choose_folder(self) -> Path:
-        if self._saved is None:  # what is there made no checkpoint
+        if self._saved is None:  # any copy that is there belongs to no checkpoint
             remove_copies(self._job.folder)
         elif self._saved.folder and not self._has_changed:
             self._copy = self._saved.extended(self._copy)

@@ -72,7 +72,7 @@ def read_run_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def find_checkpoint(run: Path, which: str | None = None) -> Path:
-    """Return a run's `best` or `last` file, by default the best there is. A file is itself."""
+    """Return a run's `best` or `last` file, by default the best there is. `run` may be a file."""
     if expanded(run).is_file() and which is None:
         return expanded(run)
     folder = RunFolder.open(run)

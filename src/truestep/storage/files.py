@@ -44,12 +44,6 @@ def temporary_for(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.tmp")
 
 
-def remove_temporaries(folder: Path) -> None:
-    """Remove the temporary files that a killed writer left."""
-    for leftover in folder.rglob(".*.tmp"):
-        leftover.unlink(missing_ok=True)
-
-
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a temporary file that replaces `path` once it is complete and on disk."""
@@ -147,7 +141,7 @@ class FolderInUse(UsageError):
 
 
 class FolderLock:
-    """Keeps other writers out of a folder. Unless it is signed, it leaves the folder as it was."""
+    """Keeps other writers out of a folder. Until `sign` is called, it leaves no trace there."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / ".lock"

@@ -72,18 +72,13 @@ class RunFolder:
     def has_trained(self) -> bool:
         return bool(self.summary().get("step")) or any(self.checkpoints.glob("*.pt"))
 
-    def config(self) -> dict[str, Any]:
-        if "trainer" not in (config := self.settings()):
-            raise UsageError(f"{self.config_file} is not the config of a truestep run.")
-        return config
-
-    def settings(self) -> dict[str, Any]:
-        """Read config.yaml without checking it, which is enough to list or compare the run."""
+    def config(self, *, whole: bool = True) -> dict[str, Any]:
+        """Read config.yaml. To list or compare the run, it need not be `whole`."""
         try:
             config = yaml.load(self.config_file.read_bytes(), LOADER)
         except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"{self.config_file} can't be read: {error}") from error
-        if not (isinstance(config, dict) and config):
+        if not (isinstance(config, dict) and config) or (whole and "trainer" not in config):
             raise UsageError(f"{self.config_file} is not the config of a truestep run.")
         return config
 
@@ -153,7 +148,8 @@ class RunWriter:
 
     def drop_after(self, step: int) -> None:
         """Remove the metrics, details and report of the steps that will be done again."""
-        files.remove_temporaries(self.folder.path)
+        for leftover in self.folder.path.rglob(".*.tmp"):  # of a killed `atomic_write`
+            leftover.unlink(missing_ok=True)
         with files.atomic_write(self.folder.metrics_file) as file:
             for record, line in _complete_lines(self.folder.metrics_file):
                 if record["step"] <= step:

@@ -39,7 +39,7 @@ class Trial:
     def __post_init__(self) -> None:
         summary = self.summary
         self.status: str = summary["status"]
-        self.best: dict[str, Any] = summary.get("best") or {}  # its best checkpoint's step, scores
+        self.best: dict[str, Any] = summary.get("best") or {}  # the best step, with its scores
         self.test: dict[str, Any] = summary.get("test") or {}
         total = summary.get("total_steps")
         self.progress = summary["step"] / total if total else 0.0  # the share of its updates
@@ -107,7 +107,7 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
     """Read a run's folder. One that is damaged counts as failed."""
     try:
         record, summary = folder.record(), folder.current_summary()
-        config = flatten(folder.settings()) if folder.config_file.is_file() else {}
+        config = flatten(folder.config(whole=False)) if folder.config_file.is_file() else {}
         config.pop(f"data.{OWN_KEYS}", None)
     except UsageError as problem:
         record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}

@@ -30,7 +30,7 @@ def versions_in(state: Mapping[str, Any]) -> Versions | None:
 
 
 def with_versions(state: Mapping[str, Any], versions: Versions | None) -> dict[str, Any]:
-    """Copy a state dict with this `_metadata`. Without any, modules take it for an old one."""
+    """Copy a state dict with this `_metadata`, without which modules assume an old layout."""
     copied = OrderedDict(state)
     if versions is not None:
         vars(copied)["_metadata"] = versions

@@ -15,7 +15,7 @@ from truestep.config.interpolation import escaped
 from truestep.errors import UsageError
 from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
-from truestep.run.run_code import uncopied_modules_warning
+from truestep.run.run_code import warn_of_uncopied
 from truestep.storage.code.code_copy import CodeCopy
 from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
@@ -26,15 +26,16 @@ from truestep.sweep.trial import (
     TrialNames,
     has_reached,
     naming_trial,
+    refuse_shared_folders,
     run_trial,
     say_once,
     with_unforeseen_modules,
 )
-from truestep.utils.console import log
 from truestep.utils.environment import is_main_rank, program, world_size
 from truestep.utils.keys import flatten, key_of, show
 from truestep.utils.signals import StopRequest
 
+OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 MANY_TRIALS = 100  # which take a while to check
 
 Runner = Callable[[Sequence[Job], StopRequest], Outcomes]
@@ -63,9 +64,9 @@ class Sweep:
         self.cleanup = ExitStack()  # for what a launcher keeps between batches
         self.callbacks: Any = None  # Hydra's, for the trials that run in this process
         self.runner: Runner = self._run_in_turn  # a launcher puts its own here
-        self.conduct: Callable[[], None] = lambda: None  # what truestep's sweepers do
-        self.early_stopping: dict[str, Any] = {}  # what the report must know of it
-        self.has_users_names = False  # of the trials' folders
+        self.conduct: Callable[[], None] = lambda: None  # runs all trials; the sweeper calls it
+        self.early_stopping: dict[str, Any] = {}  # the sweeper's facts for the report
+        self.has_users_names = False  # hydra.sweep.subdir names the trials' folders
         self._command = command
         self._code: CodeCopy | None = None  # which all trials run
         self._jobs: list[Job] = []
@@ -89,8 +90,7 @@ class Sweep:
 
     def run(self, jobs: Sequence[Job], pause_at: float | None = None) -> dict[Path, dict[str, Any]]:
         """Run trials to their end, or to this share of their updates. Return their summaries."""
-        from truestep.distributed.process_group import as_on_main_rank  # these need torch
-        from truestep.sweep.screening import refuse_shared_folders
+        from truestep.distributed.process_group import as_on_main_rank  # which needs torch
 
         if self.has_users_names:
             refuse_shared_folders(jobs)
@@ -186,21 +186,19 @@ class Sweep:
         return job
 
     def use_code(self, code: CodeCopy) -> None:
+        """Make every trial run this copy of the code, also those whose jobs exist already."""
         self._code = code
         for job in self._jobs:
             job.code = replace(code, unused=job.code.unused) if job.code else code
 
     def _adopt_unforeseen_modules(self, job: Job) -> None:
         """Add modules that this trial revealed to the copy, so that later trials run the same."""
-
         assert self._code is not None
         code = with_unforeseen_modules(self._code, job.folder)
         if code is self._code:
             return
+        warn_of_uncopied(sorted(code.files.keys() - self._code.files.keys()))
         if is_main_rank():
-            log.warning(
-                uncopied_modules_warning(sorted(code.files.keys() - self._code.files.keys()))
-            )
             code.write(code.folder or self.folder.path)
         self.use_code(code)
 

@@ -21,13 +21,12 @@ from truestep.storage.runs import Trial, replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.trial import TrialLines, say_once
 from truestep.utils.console import counted, log, nearby
-from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import flatten, show
 from truestep.utils.options import Count, Section
 
 # The monitored score so far, signed so that lower is better, and the loss, which decides a tie.
 Standing = list[float]
-UNKNOWN: Standing = []  # it ran past this point unscored, as in an earlier grid, and so goes on
+UNKNOWN: Standing = []  # the trial ran past a pause unscored, as in an earlier grid, so it goes on
 END = 1.0  # as a share of a trial's updates
 
 
@@ -142,7 +141,7 @@ class Halving:
         if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
             raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
         unpaused = [job for job in jobs if not summaries[job.folder].get("resumes_exactly", True)]
-        if unpaused and share < END and is_main_rank() and not self._has_warned:
+        if unpaused and share < END and not self._has_warned:
             self._has_warned = True
             cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
             log.warning(f"{unpaused[0].label}: {NOT_PAUSED} See {cause} for the cause.")

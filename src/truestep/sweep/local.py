@@ -24,15 +24,14 @@ from truestep.sweep.trial import Outcomes, record_lost, run_trial
 from truestep.utils.environment import usable_cores
 from truestep.utils.signals import STOP_SIGNALS, StopRequest, children_shielded, heeded_signals
 
+# These two are used only inside a worker's process.
 _workers_stop = StopRequest()
 _workers_code = ExitStack()
 
 
 def _start_worker(gpu: str | None, code: CodeCopy | None) -> None:
     atexit.register(_workers_code.close)
-    _workers_code.enter_context(
-        importing_from_copy(code)
-    )  # for good, so that modules are imported once
+    _workers_code.enter_context(importing_from_copy(code))  # once, for all of its trials
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     multiprocessing.set_start_method(None, force=True)  # loader workers start as in a single run

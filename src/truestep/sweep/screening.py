@@ -1,46 +1,63 @@
 """What is settled before a sweep's first trial: its configs, its data, and the code to run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
 from truestep.analysis.settings import asked_data
-from truestep.config.schema import Config, changes_between, parse_config
+from truestep.config.compose import typed_overrides, unresolved
+from truestep.config.schema import Config, parse_config
 from truestep.errors import UsageError, listed
 from truestep.run import components
 from truestep.run.finish import NO_VALIDATION
 from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
 from truestep.run.start import changed_data
-from truestep.storage.code.code_copy import (
-    CodeCopy,
-    config_files,
-    latest_copy,
-    next_copy_in,
-)
+from truestep.storage.code.code_copy import CodeCopy, config_files, latest_copy, next_copy_in
 from truestep.storage.code.discovery import (
-    changed_configs,
     changed_in_truestep,
     changed_modules,
     collect,
     dotted_names,
     refuse_changed_paths,
 )
+from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
-from truestep.sweep.trial import naming_trial, with_unforeseen_modules
+from truestep.sweep.coordinator import OWN_SWEEPERS, Sweep
+from truestep.sweep.trial import naming_trial, refuse_shared_folders, with_unforeseen_modules
 from truestep.utils.console import nearby
+from truestep.utils.environment import world_size
 from truestep.utils.keys import flatten
-from truestep.utils.options import OnResume
 from truestep.utils.user_code import importable_from
 
 
-def check_trials(
-    jobs: Sequence[Job], ranks: int, *, run_here: bool, needs_validation: bool
-) -> None:
+def screen(sweep: Sweep, jobs: Sequence[Job], *, run_here: bool) -> CodeCopy:
+    """Choose the code that the trials run, import from it from now on, and check them with it."""
+    code = _choose_code(sweep, jobs)
+    sweep.use_code(code)
+    _mark_unused_files(code, jobs)
+    sweep.cleanup.enter_context(importing_from_copy(code))
+    # The next sweep may have other code or data.
+    sweep.cleanup.callback(components.plan_cache.clear)
+    if sweep.has_users_names:
+        refuse_shared_folders(jobs)
+    _refuse_changed_data(sweep.folder, jobs)
+    _check_trials(sweep.master.hydra, jobs)
+    if not run_here:
+        components.data_cache.clear()
+    return code
+
+
+def _check_trials(hydra: DictConfig, jobs: Sequence[Job]) -> None:
     """Raise if a trial has a mistake that shows without a model."""
+    ranks = world_size() * hydra.launcher.get("nodes", 1) * hydra.launcher.get("tasks_per_node", 1)
+    stops_early = hydra.sweeper._target_.startswith(OWN_SWEEPERS)
     for job in jobs:
         with naming_trial(job.label), importable_from(job.directory):
             job.config.check_launch(ranks)
@@ -54,39 +71,23 @@ def check_trials(
     for job in sorted(readable, key=lambda job: repr(job.config.data)):  # so each is read once
         with naming_trial(job.label):
             data = components.load_data(job.config, cached=True)
-            if needs_validation and not data.validation_sets():
+            if stops_early and not data.validation_sets():
                 raise UsageError(NO_VALIDATION)
             job.config.task.settings(data)
             components.training_plan(job.config, data)
-    if not run_here:
-        components.data_cache.clear()
 
 
-def refuse_shared_folders(jobs: Sequence[Job]) -> None:
-    """Raise if the user's `hydra.sweep.subdir` gives two configs the same folder."""
-    holders: dict[Path, dict[str, Any]] = {}
-    for job in jobs:
-        folder = RunFolder(job.folder)
-        if job.folder not in holders:
-            has_trained = folder.holds_run() and folder.summary().get("step")
-            holders[job.folder] = folder.config() if has_trained else job.config.plain()
-        changes = changes_between(holders[job.folder], job.config, job.incidental)
-        if different := [change for change in changes if change.rule != OnResume.FREE]:
-            raise UsageError(
-                f"hydra.sweep.subdir gives {job.shown} to two configs ({listed(different)}). "
-                "Leave it out, or name folders by their values: ${hydra.job.override_dirname}."
-            )
-
-
-def refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
+def _refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:
     """Raise if a data source has changed since an earlier trial read it."""
-    unasked = {_data_of(job.config, job.directory): job for job in jobs}
+    unchecked = {_data_of(job.config, job.directory): job for job in jobs}
     for trial in folder.trials():
-        if not (unasked and trial.config and trial.folder.has_trained()):
+        if not (unchecked and trial.config and trial.folder.has_trained()):
             continue
         began = trial.first_start.get("directory", "")
         earlier = parse_config(trial.folder.config())
-        jobs_of_it = [unasked.pop(_data_of(earlier, place), None) for place in (began, Path.cwd())]
+        jobs_of_it = [
+            unchecked.pop(_data_of(earlier, place), None) for place in (began, Path.cwd())
+        ]
         if job := next(filter(None, jobs_of_it), None):
             with (
                 as_in_job(job.config.plain(), job.hydra, trial.folder.path),
@@ -105,27 +106,35 @@ def _data_of(config: Config, directory: str | Path) -> str:
     return asked_data(flatten(config.plain()), directory)
 
 
-def choose_code(
-    folder: SweepFolder,
-    asked: str | None,
-    names: Iterable[str],
-    hydras: Sequence[Mapping[str, Any]],
-) -> CodeCopy:
-    """Return the one copy of the code that all trials run. `names` and `hydras` lead to it."""
+def _current_code(master: DictConfig, jobs: Sequence[Job]) -> CodeCopy:
+    """Collect the modules and config files that the trials lead to, as they are now."""
+    hydra: Any = OmegaConf.to_container(master.hydra)
+    values = [hydra["callbacks"], *(job.config.plain() for job in jobs)]
+    if not jobs:  # a sweeper that chooses as it goes
+        typed = [re.split(r"[^\w.]+", o.partition("=")[2]) for o in typed_overrides(master)]
+        values += [list(unresolved(master).values()), typed]
+    code = collect(dotted_names(values))
+    by_choices = {repr(job.hydra["runtime"]["choices"]): job.hydra for job in jobs}
+    for node in [hydra, *by_choices.values()]:
+        code = code.extended(config_files(node))
+    return code
+
+
+def _choose_code(sweep: Sweep, jobs: Sequence[Job]) -> CodeCopy:
+    """Return the one copy of the code that all trials run: the sweep's saved one, or today's."""
+    folder, asked = sweep.folder, sweep.master.get("code")
     trials = [folder.path / name for name in folder.plan()["trials"]]
     has_results = any(RunFolder(trial).has_trained() for trial in trials)
     with importable_from(Path.cwd()):
-        current = collect(names)
-        for hydra in hydras:
-            current = current.extended(config_files(hydra))
-        current = replace(current, folder=next_copy_in(folder.path))
+        current = replace(_current_code(sweep.master, jobs), folder=next_copy_in(folder.path))
         if (saved := latest_copy(folder.path)) is None:
             if asked == "saved" and has_results:
                 raise UsageError(f"code=saved, but {nearby(folder.path)} has no copy of its code.")
             return current
         for trial in trials:
             saved = with_unforeseen_modules(saved, trial)
-        changed = changed_modules(saved) + changed_configs(saved, current)
+        changed = changed_modules(saved)
+    changed += [name for name in saved.differing_files(current) if not name.endswith(".py")]
     edited = changed_in_truestep(saved)
     if asked == "saved" and edited:
         raise UsageError(
@@ -144,7 +153,7 @@ def choose_code(
     return current
 
 
-def mark_unused_files(jobs: Sequence[Job]) -> None:
+def _mark_unused_files(code: CodeCopy, jobs: Sequence[Job]) -> None:
     """Mark the files that only other trials need, so that an edit there doesn't count for it."""
     needs: dict[str, set[str]] = {}
     kinds = []
@@ -156,5 +165,4 @@ def mark_unused_files(jobs: Sequence[Job]) -> None:
             if kind not in needs:
                 needs[kind] = {*collect(names).files, *config_files(job.hydra).files}
     for job, kind in zip(jobs, kinds, strict=True):
-        unused = frozenset().union(*needs.values()) - needs[kind]
-        job.code = job.code and replace(job.code, unused=unused)
+        job.code = replace(code, unused=frozenset().union(*needs.values()) - needs[kind])

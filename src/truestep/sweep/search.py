@@ -18,7 +18,6 @@ from truestep.sweep.coordinator import Sweep
 from truestep.sweep.halving import END, Candidate, Halving, HalvingSettings, sweeper_settings
 from truestep.sweep.trial import say_once
 from truestep.utils.console import log
-from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
 from truestep.utils.options import Count, Seed
 
@@ -75,7 +74,7 @@ class Interval:
         return is_float and self.start % 1 == self.end % 1 == 0 and self.end - self.start > 1
 
     def edges(self) -> list[float]:
-        """Return the values beyond which one is in the outer twentieth of the interval."""
+        """Return where the interval's lowest twentieth ends, and where its highest begins."""
         if self.is_log:
             margin = (self.end / self.start) ** 0.05
             return [self.start * margin, self.end / margin]
@@ -166,7 +165,7 @@ class Search:
         optuna.logging.set_verbosity(logging.ERROR)
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         trials, batch, seed = self.settings.trials, self.settings.batch, self.settings.seed
-        # Settings are asked for in batches, and the liar keeps those of one batch apart.
+        # Settings are asked for in batches, and `constant_liar` keeps those of one batch apart.
         sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
         study = optuna.create_study(sampler=sampler)
         for first in range(0, trials, batch):
@@ -190,8 +189,7 @@ class Search:
         try:
             jobs = [self._sweep.job_for(*numbered) for numbered in trials]
         except UsageError as mistake:
-            if is_main_rank():
-                log.warning(f"{as_overrides(point)} is left out: {mistake}")
+            log.warning(f"{as_overrides(point)} is left out: {mistake}")
             return None
         return self._known.setdefault(tuple(point.values()), Candidate(jobs))
 

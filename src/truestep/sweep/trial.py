@@ -1,20 +1,20 @@
 """One trial of a sweep, wherever it runs: its name, its outcome and its line of progress."""
 
 import gc
-import hashlib
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from truestep.errors import AnotherRankFailed, UsageError, reason_for
+from truestep.errors import AnotherRankFailed, UsageError, listed, reason_for
 from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy, latest_copy, manifests_in
+from truestep.storage.code.meaning import digest
 from truestep.storage.files import read_json
 from truestep.storage.migrate import FORMAT_VERSION, trial_identities
 from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
@@ -51,7 +51,7 @@ def naming_trial(label: str) -> Iterator[None]:
 
 @cache
 def _freeze_the_libraries() -> None:
-    """Hide what is left after a first trial from the collector, which would spend 0.2 s on it."""
+    """Freeze the objects that outlive the first trial, or each `gc.collect` would take 0.2 s."""
     gc.freeze()
 
 
@@ -151,23 +151,37 @@ class TrialNames:
         for directory in self._earlier_directories:  # the checkout has moved, with its data
             then = {key: _as_seen_from(directory, identity[key]) for key in movable}
             known_as.append(identity | then | expressions)
-        digests = list(map(_digest, known_as))
-        for digest in digests:
-            if digest in self._by_digest:
-                return self._by_digest[digest]
+        digests = [digest(json.dumps(one, sort_keys=True))[:8] for one in known_as]
+        for one in digests:
+            if one in self._by_digest:
+                return self._by_digest[one]
         words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in values.items())
         readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:LONGEST_NAME] or "trial"
         return self._by_digest.setdefault(digests[0], f"{readable}-{digests[0]}")
+
+
+def refuse_shared_folders(jobs: Sequence[Job]) -> None:
+    """Raise if the user's `hydra.sweep.subdir` gives two configs the same folder."""
+    from truestep.config.schema import changes_between  # which needs torch
+
+    holders: dict[Path, dict[str, Any]] = {}
+    for job in jobs:
+        folder = RunFolder(job.folder)
+        if job.folder not in holders:
+            has_trained = folder.holds_run() and folder.summary().get("step")
+            holders[job.folder] = folder.config() if has_trained else job.config.plain()
+        changes = changes_between(holders[job.folder], job.config, job.incidental)
+        if different := [change for change in changes if change.rule != OnResume.FREE]:
+            raise UsageError(
+                f"hydra.sweep.subdir gives {job.shown} to two configs ({listed(different)}). "
+                "Leave it out, or name folders by their values: ${hydra.job.override_dirname}."
+            )
 
 
 def _as_seen_from(directory: str, path: Any) -> Any:
     """Return where a path in the working directory was when the checkout lay in `directory`."""
     is_here = isinstance(path, str) and Path(path).is_relative_to(Path.cwd())
     return str(directory / Path(path).relative_to(Path.cwd())) if is_here else path
-
-
-def _digest(identity: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def with_unforeseen_modules(code: CodeCopy, trial: Path) -> CodeCopy:

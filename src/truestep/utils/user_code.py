@@ -135,7 +135,7 @@ def fitted_arguments(
 def missing_arguments(
     make: Callable[..., Any], arguments: Mapping[str, Any], group: str, positional: Sequence[Any]
 ) -> list[str]:
-    """Return the required arguments that aren't given. Raise for those that `make` lacks."""
+    """Return the required arguments that aren't given. Raise for any that `make` doesn't take."""
     named = _open_parameters(make, arguments, group, positional)
     return [name for name, p in named.items() if name not in arguments and p.default is p.empty]
 

@@ -24,7 +24,7 @@ from truestep.utils.environment import CONF
 MOST_BYTES = 5 * 2**20
 MANIFEST, OWN_DIFF = "code.json", "truestep.diff"
 CONFIGS = "conf"  # the folder in a copy that holds config files, from wherever they came
-BY_PATH = "by-path"  # and that for files which are loaded by their path, and not imported
+BY_PATH = "by-path"  # the folder for files that are loaded by their path, and not imported
 
 
 class SourceFile(NamedTuple):

@@ -265,11 +265,6 @@ def refuse_changed_paths(copy: CodeCopy) -> None:
         )
 
 
-def changed_configs(saved: CodeCopy, current: CodeCopy) -> list[str]:
-    """Return the config files that are used again, and have changed."""
-    return [name for name in saved.differing_files(current) if not name.endswith(".py")]
-
-
 def changed_in_truestep(saved: CodeCopy) -> list[str]:
     """Return truestep's modules whose edits have changed. An upgrade or a commit is no change."""
     then = saved.own.meanings
