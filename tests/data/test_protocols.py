@@ -350,7 +350,7 @@ def test_the_balanced_sampler_draws_each_class_equally_often_and_resumes(train, 
     assert set(Counter(drawn[:120][drawn[:120] >= 114]).values()) == {6, 7}
     at_step(13)
     assert_same_run(resume(train(*common, expect=75)), train(*common))
-    order = BalancedSampler([torch.arange(90), torch.arange(90, 120)], 120, 0)
+    order = BalancedSampler(120, 0, [torch.arange(90), torch.arange(90, 120)])
     assert not order.ids(0, 0, 120).equal(order.ids(1, 0, 120))
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import struct
 import zipfile
 import zlib
 from multiprocessing.reduction import ForkingPickler
@@ -33,8 +32,7 @@ class NpzConfig(source.SplitFilesConfig, AugmentedConfig):
         archives = dict.fromkeys(inside, given["train"]) | given
         pairs = {split: archive.pair(split) for split, archive in archives.items()}
         fingerprint = {source.PATH_KEYS[split]: own.digest() for split, own in given.items()}
-        plan = self.split_plan
-        return assemble(pairs, fingerprint, plan, request, self.augmentation, classes=self.classes)
+        return assemble(self, pairs, fingerprint, request, classes=self.classes)
 
 
 class Archive:
@@ -92,17 +90,14 @@ class Archive:
             first_version = npy.read_magic(content) == (1, 0)
             read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
             shape, fortran_order, dtype = read_header(content)
-            end = content.tell() + math.prod(shape) * dtype.itemsize
+            start = content.tell()
+            end = start + math.prod(shape) * dtype.itemsize
             if dtype.hasobject or end > entry.file_size:
                 raise ValueError("its header doesn't fit its content")
-            offset = self._content_offset(entry) + content.tell()
+        # In the zip file, a member starts with 30 bytes, its name and an extra field.
+        lengths = np.fromfile(self.path, "<u2", 2, offset=entry.header_offset + 26).tolist()
+        offset = entry.header_offset + 30 + sum(lengths) + start
         return np.memmap(self.path, dtype, "r", offset, shape, "F" if fortran_order else "C")
-
-    def _content_offset(self, entry: zipfile.ZipInfo) -> int:
-        """Return where a member's content starts: after 30 bytes, its name and an extra field."""
-        with self.path.open("rb") as file:
-            file.seek(entry.header_offset + 26)
-            return entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
 def pickle_memmaps_by_name() -> None:
@@ -144,8 +139,7 @@ class IdxConfig(source.FileConfig, AugmentedConfig):
             )
         pairs = {split: read_idx_pair(images) for split, images in found.items() if images}
         digest = source.digest(array for pair in pairs.values() for array in (pair.x, pair.y))
-        plan = self.split_plan
-        return assemble(pairs, {"data.path": digest}, plan, request, self.augmentation, self.labels)
+        return assemble(self, pairs, {"data.path": digest}, request, self.labels)
 
 
 def _find_idx_images(folder: Path, split_names: str) -> Path | None:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
-from truestep.data.pixels import Augmentation, PixelTransform, as_planes, pixel_statistics
+from truestep.data.pixels import PixelTransform, as_planes, augmentation_for, pixel_statistics
+from truestep.data.source import DataConfig
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.splits import SplitPlan, stratification_target
+from truestep.data.splits import stratification_target
 from truestep.errors import UsageError, listed
 from truestep.utils.console import log
 
@@ -27,16 +28,12 @@ class Pair:
     y_name: str = "y"
     place_of_row: Callable[[int], str] | None = None
 
-    def place(self, row: int) -> str:
-        return self.place_of_row(row) if self.place_of_row else f"{self.x_name}, row {row}"
-
 
 def assemble(
+    config: DataConfig,
     pairs: dict[str, Pair],
     fingerprint: dict[str, str],
-    plan: SplitPlan,
     request: DataRequest,
-    augmentation: Augmentation | None = None,
     labels: list[str] | None = None,
     classes: int | None = None,
 ) -> Data:
@@ -50,11 +47,10 @@ def assemble(
     strata = targets["train"].numpy()
     if spec.task == "multilabel":
         strata = stratification_target(strata, spec.task)
-    rows = plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=strata)
+    rows = config.split_plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=strata)
     if spec.kind == "image":
         spec.encoding |= pixel_statistics(source.x, rows["train"])
-    if augmentation:
-        augmentation.check(source.x.shape[1:])
+    augmentation = augmentation_for(config, source.x.shape[1:])
 
     inputs = {name: as_stored_inputs(pair.x) for name, pair in pairs.items()}
     data = Data({}, spec, fingerprint, rows)
@@ -62,14 +58,17 @@ def assemble(
         origin = "train" if name in rows else name
         own_rows = torch.from_numpy(rows[name]) if name in rows and len(rows) > 1 else None
         examples = data.splits[name] = ArrayExamples(inputs[origin], targets[origin], own_rows)
-        changes = augmentation if name == "train" else None
-        if changes or source.x.dtype == np.uint8:
-            examples.transform = PixelTransform(spec.encoding, changes, len(examples))
+        own_augmentation = augmentation if name == "train" else None
+        if own_augmentation or source.x.dtype == np.uint8:
+            examples.transform = PixelTransform(spec.encoding, own_augmentation, len(examples))
     data.train_targets = lambda: targets["train"].numpy()[rows["train"]]
     spec.may_ignore_targets = any(bool((t == ignore_index).any()) for t in targets.values())
-    data.locate = lambda split, i: (
-        source.place(int(rows[split][i])) if split in rows else pairs[split].place(i)
-    )
+
+    def locate(split: str, i: int) -> str:
+        pair, row = (source, int(rows[split][i])) if split in rows else (pairs[split], i)
+        return pair.place_of_row(row) if pair.place_of_row else f"{pair.x_name}, row {row}"
+
+    data.locate = locate
     return data
 
 
@@ -90,7 +89,7 @@ def check_pair(pair: Pair, example_shape: tuple[int, ...]) -> None:
 def check_inputs(x: np.ndarray, name: str, example_shape: tuple[int, ...]) -> None:
     if x.dtype.kind not in "fiub":
         raise UsageError(f"{name} must hold numbers, not {x.dtype}. For text columns use data=csv.")
-    if x.ndim < 2 or x.size == 0:
+    if len(x.shape) < 2 or 0 in x.shape:
         raise UsageError(f"{name} has shape {x.shape}; it must be examples x features, not empty.")
     if x.shape[1:] != example_shape:
         raise UsageError(
@@ -118,7 +117,7 @@ def _infer_spec(
     pair: Pair, request: DataRequest, labels: list[str] | None, classes: int | None
 ) -> DataSpec:
     x, y = pair.x, pair.y
-    is_image = x.dtype == np.uint8 and x.ndim in (3, 4)
+    is_image = x.dtype == np.uint8 and len(x.shape) in (3, 4)
     shape = as_planes(torch.empty(0, *x.shape[1:])).shape[1:] if is_image else x.shape[1:]
     natural = "regression" if y.dtype.kind == "f" else "classification"
     task = request.task if request.task in ("classification", "regression") else natural

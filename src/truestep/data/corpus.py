@@ -33,7 +33,7 @@ class Source:
         self.is_glob = not Path(pattern).exists() and glob.has_magic(pattern)
         self.files = [Path(pattern)]
         if self.is_glob:
-            found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (an absolute one)
+            found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (it is absolute)
             self.files = [Path(name) for name in found if Path(name).is_file()]
 
     def digest(self) -> str:

@@ -33,7 +33,8 @@ class DatasetExamples(Examples):
     rows: np.ndarray | LazyRows | None = None
     collate: Collate | None = None
     target_key: str | None = None
-    per_example_depth: int | None = None  # of a tuple with an entry per example: 0 batch, 1 inputs
+    # Where collating gives a tuple with an entry per example: 0 is the batch, 1 is its inputs.
+    per_example_depth: int | None = None
     rules: ReadingRules = field(default_factory=ReadingRules)
     in_memory: bool = False
 
@@ -149,7 +150,7 @@ def sample_of(examples: Examples) -> Batch:
 
 
 def evenly_spaced(size: int, count: int) -> Tensor:
-    """Return ids across a split. Saved fingerprints need float32 here, which may round up."""
+    """Return evenly spaced ids. Fingerprints rely on float32 here, which may round past the end."""
     return torch.linspace(0, size - 1, count).long().clamp(max=size - 1).unique()
 
 

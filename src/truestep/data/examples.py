@@ -1,6 +1,5 @@
 """Examples that are held in arrays, and wrappers around any examples."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,28 +18,20 @@ SHARE_OF_GPU = 0.125  # the most that data may take of a GPU's memory
 MOST_USUAL_WORKERS = 4
 
 
+@dataclass
 class OnDemand:
-    """An array of bytes whose rows are costly to make, and are made when they are indexed."""
+    """Stands in for an array of images, and decodes only the rows that are indexed."""
 
+    files: np.ndarray  # of paths, as bytes
+    shape: tuple[int, ...]
+    decode: Callable[[np.ndarray], np.ndarray]  # from some of the files to their pixels
     dtype = np.dtype(np.uint8)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.files)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        return self.decode(self.files[rows])
 
 
 @dataclass
@@ -50,7 +41,7 @@ class ArrayExamples:
     inputs: Tensor | np.ndarray | OnDemand  # a NumPy array here is memory-mapped
     targets: Tensor
     rows: Tensor | None = None  # this split's rows of the two, so that splits needn't copy them
-    transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # of inputs, ids and seed
+    transform: Callable[[Tensor, Tensor, int], Tensor] | None = None  # takes inputs, ids, seed
     keyword: str | None = None  # under which the model takes the inputs
 
     @property

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,27 +74,12 @@ class ImagesConfig(source.SplitFilesConfig, AugmentedConfig):
         pairs = {split: read_classes(own, labels, shape, on_demand) for split, own in files.items()}
         contents = [part for pair in pairs.values() for part in (*_to_digest(pair.x), pair.y)]
         fingerprint = {"data.path": source.digest([repr(labels).encode(), *contents])}
-        data = assemble(pairs, fingerprint, self.split_plan, request, self.augmentation, labels)
+        data = assemble(self, pairs, fingerprint, request, labels)
         if on_demand:
             data.spec.encoding["on_demand"] = True
             workers = counted(self.num_workers or usual_workers(data.splits["train"]), "worker")
             data.notes.append(f"decoded batch by batch, in {workers} (data.num_workers sets this)")
         return data
-
-
-@dataclass
-class ImageFiles(OnDemand):
-    """Stands in for the array of all images, and decodes those that are asked for."""
-
-    files: np.ndarray  # of paths, as bytes
-    image_shape: Sequence[int]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.files), *self.image_shape
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return _decode_all(self.files[rows], self.image_shape)
 
 
 def _too_big_to_hold(count: int, shape: Sequence[int]) -> bool:
@@ -103,7 +88,7 @@ def _too_big_to_hold(count: int, shape: Sequence[int]) -> bool:
 
 def _to_digest(images: Any) -> list[Any]:
     """Return what to fingerprint: an array, or all files' sizes and some of their contents."""
-    if not isinstance(images, ImageFiles):
+    if not isinstance(images, OnDemand):
         return [images]
     sizes = np.fromiter(map(os.path.getsize, images.files), np.int64)
     sample = images.files[:: math.ceil(len(images) / FINGERPRINTED)]
@@ -181,9 +166,9 @@ def read_classes(
 
 
 def read_images(files: np.ndarray, shape: Sequence[int], on_demand: bool | None = None) -> Any:
-    """Decode images into an array, or return an `ImageFiles` that decodes them on demand."""
+    """Decode images into an array, or return an `OnDemand` that decodes them on demand."""
     if _too_big_to_hold(len(files), shape) if on_demand is None else on_demand:
-        return ImageFiles(files, shape)
+        return OnDemand(files, (len(files), *shape), partial(_decode_all, shape=shape))
     return _decode_all(files, shape)
 
 

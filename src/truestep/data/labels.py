@@ -14,8 +14,8 @@ from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
 
 SCAN_BATCH = 256
-SAMPLED = 10_000  # examples of a dataset that is too large to read
-MOST_CLASSES = 2**20  # whole numbers beyond this are amounts, for a task of the user's own
+SAMPLED = 10_000  # examples whose labels are read, if a dataset is too large to read whole
+MOST_CLASSES = 2**20  # larger whole numbers are taken for amounts, which get no labels
 
 
 def name_classes(spec: DataSpec, dataset: Any, count: int | None) -> None:
@@ -85,7 +85,7 @@ def balance(data: Data, ignore_index: int, *, shuffles: bool) -> None:
     classes, counts = np.unique(labels, return_counts=True)
     by_class = torch.from_numpy(np.argsort(labels.ravel(), kind="stable")).split(counts.tolist())
     members = [own for label, own in zip(classes, by_class, strict=True) if label != ignore_index]
-    data.order = partial(BalancedSampler, members, size)
+    data.order = partial(BalancedSampler, size, members=members)
     repeats = size / len(members) / min(map(len, members))
     data.notes.append(
         f"classes are drawn equally often: each of the rarest {repeats:.3g} times an epoch"

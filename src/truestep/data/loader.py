@@ -71,11 +71,11 @@ def _cut(start: int, stop: int, count: int) -> list[slice]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
-        return isinstance(error, torch.OutOfMemoryError | MemoryError)
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    message = str(error).strip()
-    if message.endswith("could not create a primitive"):  # oneDNN goes on if a kernel is missing
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # The CPU and MPS allocators raise a plain RuntimeError, which only its text tells apart.
+    message = str(error).strip() if isinstance(error, RuntimeError) else ""
+    if message.endswith("could not create a primitive"):  # oneDNN's is longer for a missing kernel
         return True
     return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
 
@@ -114,8 +114,8 @@ class _Slices(Dataset[LocalBatch]):
 
     examples: Examples
     layout: Layout
-    collates_whole: bool  # and slices afterwards; else each micro-batch is collated by itself
-    keeps_whole: bool  # the global batch too, for a loss that compares examples
+    collates_whole: bool  # collate the global batch and slice it, not each micro-batch by itself
+    keeps_whole: bool  # also keep the global batch, for a loss that compares examples
 
     def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
         slices = self.layout.slices(drawn.ids.shape[0])
@@ -151,10 +151,6 @@ class _InSequence(IterableDataset[LocalBatch | Replaying | UsageError]):
             yield mistake
 
 
-def _unchanged(local: Any) -> Any:
-    return local
-
-
 @dataclass(eq=False)
 class Loader:
     """Gives this rank's share of each global batch, through workers if there are any."""
@@ -164,7 +160,7 @@ class Loader:
     layout: Layout = field(default_factory=Layout)
     device: torch.device = CPU
     workers: int = 0
-    may_shrink: bool = False  # its micro-batches, after running out of memory
+    may_shrink: bool = False  # whether running out of memory halves the micro-batches
     collates_whole: bool = False
     keeps_whole: bool = False
     on_replay: Callable[[Replaying], None] = lambda _: None
@@ -215,7 +211,6 @@ class Loader:
                 _InSequence(self.sampler, self._slices) if in_sequence else self._slices,
                 sampler=None if in_sequence else self.sampler,
                 batch_size=None,
-                collate_fn=_unchanged,
                 num_workers=self.workers,
                 persistent_workers=self.workers > 0,
                 worker_init_fn=stalls.watch_for_workers(),

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from truestep.data.examples import OnDemand
-from truestep.data.source import BuiltInDataConfig
+from truestep.data.source import BuiltInDataConfig, DataConfig
 from truestep.errors import UsageError
 from truestep.utils.options import Whole
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import to_device
 
-STATISTICS_SAMPLE = 4096
-FEWEST_SAMPLED, MOST_SAMPLED_BYTES = 64, 2**28  # of images that have to be decoded for it
+STATISTICS_SAMPLE = 4096  # images from which the mean and std are taken
+FEWEST_SAMPLED, MOST_SAMPLED_BYTES = 64, 2**28  # limit that sample if it has to be decoded
 BLOCK_BYTES = 2**22
 COLOUR_CHANNELS = (1, 3, 4)
 
@@ -48,7 +48,7 @@ def pixel_statistics(images: Any, rows: np.ndarray) -> dict[str, list[float]]:
 
 
 def as_planes(images: Tensor) -> Tensor:
-    """View a batch as images x channels x height x width."""
+    """View a batch of images as N x C x H x W."""
     if images.ndim == 3:
         return images.unsqueeze(1)
     return images.permute(0, 3, 1, 2) if channels_are_last(images.shape[1:]) else images
@@ -61,15 +61,6 @@ class Augmentation:
     crop_padding: int = 0
     flip: bool = False
     _drawn: tuple[int, Tensor] | None = field(default=None, repr=False)
-
-    def __bool__(self) -> bool:
-        return bool(self.crop_padding or self.flip)
-
-    def check(self, shape: Sequence[int]) -> None:
-        if self and len(shape) not in (2, 3):
-            raise UsageError(
-                f"data.crop_padding and data.flip need images, but an example has shape {shape}."
-            )
 
     def apply(self, images: Tensor, ids: Tensor, seed: int, split_size: int) -> Tensor:
         if self._drawn is None or self._drawn[0] != seed:
@@ -96,9 +87,16 @@ class AugmentedConfig(BuiltInDataConfig):
     crop_padding: Whole = 0
     flip: bool = False
 
-    @property
-    def augmentation(self) -> Augmentation:
-        return Augmentation(self.crop_padding, self.flip)
+
+def augmentation_for(config: DataConfig, shape: Sequence[int]) -> Augmentation | None:
+    """Return the augmentation that the config asks for, if any, for examples of this shape."""
+    if not (isinstance(config, AugmentedConfig) and (config.crop_padding or config.flip)):
+        return None
+    if len(shape) not in (2, 3):
+        raise UsageError(
+            f"data.crop_padding and data.flip need images, but an example has shape {shape}."
+        )
+    return Augmentation(config.crop_padding, config.flip)
 
 
 class PixelTransform:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.task import Batch
+from truestep.task import Batch, Stateful
 from truestep.utils.randomness import derive_seed, new_generator
 
 ROUNDS = 6  # of the Feistel network
@@ -61,31 +61,25 @@ class Permutation:
 class Sampler:
     """The order in which an epoch visits the examples. This base class keeps their own order."""
 
-    variants = 1  # of an example's augmentation, in one epoch
+    variants = 1  # how many different augmentations an example may get within one epoch
 
     def ids(self, epoch: int, start: int, stop: int) -> Tensor:
         """Return the examples at the positions from `start` to `stop` of an epoch."""
         return torch.arange(start, stop)
 
 
-class _WholeEpochs(Sampler):
-    """A sampler that makes a whole epoch's order at once, and caches the latest."""
+@dataclass
+class RandomSampler(Sampler):
+    """Shuffles a whole epoch at once, and caches the latest one's order."""
 
-    _last: tuple[int, Tensor] | None = None
+    size: int
+    seed: int
+    _last: tuple[int, Tensor] | None = field(default=None, init=False, repr=False)
 
     def ids(self, epoch: int, start: int, stop: int) -> Tensor:
         if self._last is None or self._last[0] != epoch:
             self._last = epoch, self._of_epoch(epoch)
         return self._last[1][start:stop]
-
-    def _of_epoch(self, epoch: int) -> Tensor:
-        raise NotImplementedError
-
-
-@dataclass
-class RandomSampler(_WholeEpochs):
-    size: int
-    seed: int
 
     def _of_epoch(self, epoch: int) -> Tensor:
         return torch.randperm(self.size, generator=new_generator("order", self.seed, epoch))
@@ -104,14 +98,12 @@ class LazyRandomSampler(Sampler):
 
 
 @dataclass
-class BalancedSampler(_WholeEpochs):
+class BalancedSampler(RandomSampler):
     """Draws from the classes in turn. A class repeats an example only after it has given all."""
 
     variants = 32  # or a rare example would come many times in one form
 
     members: Sequence[Tensor]  # the examples of each class
-    size: int
-    seed: int
 
     def _of_epoch(self, epoch: int) -> Tensor:
         generator = new_generator("balanced", self.seed, epoch)
@@ -176,19 +168,16 @@ class Replaying(NamedTuple):
     total: int
 
 
-class BatchSampler(Protocol):
+class BatchSampler(Stateful, Protocol):
     """The global batches of a run."""
 
+    is_sequential: bool  # whether iterating reads the data itself, which only one process can do
     batch_size: int
     seed: int
 
     @property
     def size(self) -> int | None:
         """Return the number of examples in an epoch, if that is known."""
-
-    @property
-    def is_sequential(self) -> bool:
-        """Return whether iterating reads the data itself, which only one process can do."""
 
     @property
     def batches_per_epoch(self) -> int | None: ...
@@ -201,10 +190,6 @@ class BatchSampler(Protocol):
 
     def advance(self, stream_state: dict[str, Any] | None) -> None:
         """Move on by one batch, after which a stream has this state."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
@@ -224,7 +209,7 @@ class IndexBatchSampler:
     drop_last: bool = False
     endless: bool = True
     position: int = 0
-    order: Sampler | None = None  # in place of what `shuffle` says
+    order: Sampler | None = None  # overrides `shuffle`
 
     @property
     def batches_per_epoch(self) -> int:

@@ -36,7 +36,7 @@ class Sampling(Section):
     fold: Whole | None = None
     sampler: Literal["balanced"] | None = None
 
-    def check_folds(self) -> None:
+    def check(self, group: str) -> None:
         if self.folds is None and self.fold is not None:
             raise UsageError("data.fold needs data.folds, the number of folds.")
         if self.folds is not None and self.fold is None:
@@ -90,9 +90,6 @@ class DataConfig(Option):
 class BuiltInDataConfig(Sampling, DataConfig):
     def sampling(self) -> Sampling:
         return self
-
-    def check(self, group: str) -> None:
-        self.check_folds()
 
 
 class FileConfig(BuiltInDataConfig):

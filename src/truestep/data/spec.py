@@ -98,10 +98,6 @@ class Caution(NamedTuple):
     fix: str
 
 
-def _by_number(split: str, example: int) -> str:
-    return f"example {example} of the {split} split"
-
-
 @dataclass
 class Data:
     """A run's splits, with all that its source knows about them."""
@@ -112,12 +108,13 @@ class Data:
     rows: dict[str, np.ndarray] = field(default_factory=dict)  # where a split was cut from a source
     train_targets: Callable[[], np.ndarray] | None = None  # for class weights
     targets_are_in_memory: bool = True  # else `train_targets` reads the whole split
-    locate: Callable[[str, int], str] = _by_number  # an example's place, in the user's words
+    # From a split and an example's number to its place, in the user's words.
+    locate: Callable[[str, int], str] = lambda split, i: f"example {i} of the {split} split"
     feature_names: list[str] | None = None
     column_notes: list[tuple[str, str]] = field(default_factory=list)  # how each column was read
     notes: list[str] = field(default_factory=list)  # guesses that the start of a run shows
     cautions: list[Caution] = field(default_factory=list)
-    val_is_pooled: bool = False  # from the further validation sets
+    val_is_pooled: bool = False  # `val` is all the val_NAME splits together
     order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
 
     def validation_sets(self) -> list[str]:

@@ -28,6 +28,6 @@ class SpiralConfig(BuiltInDataConfig):
         x += self.noise * torch.randn(self.points, 2, generator=generator, dtype=torch.float64)
         pair = Pair(x.numpy(), arm.numpy(), "the spiral", "the spiral's arm")
         labels = [f"arm {number}" for number in range(self.arms)]
-        data = assemble({"train": pair}, {}, self.split_plan, request, labels=labels)
+        data = assemble(self, {"train": pair}, {}, request, labels)
         data.feature_names = ["x", "y"]
         return data

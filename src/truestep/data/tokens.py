@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep.data import encodings
+from truestep.data.samplers import Examples
 from truestep.data.source import refuse_if_too_large
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError, listed
@@ -83,7 +84,7 @@ class TokenFiles:
 
 
 @dataclass
-class Windows:
+class Windows(Examples):
     """Consecutive windows of tokens, each with the same window one token on as its target.
 
     For evaluation the last one is padded, so that every token but the first is scored once.
@@ -118,12 +119,9 @@ class Windows:
         rows = [self.tokens[row[0] : row[-1] + 1].read()[row - row[0]] for row in positions]
         return np.stack(rows)
 
-    def near(self, device: torch.device) -> "Windows":
-        return self
-
 
 @dataclass
-class JoinedWindows:
+class JoinedWindows(Examples):
     """The windows of several sources, one source after the other."""
 
     parts: Sequence[Windows]
@@ -149,9 +147,6 @@ class JoinedWindows:
             batch = self.parts[source].fetch(own_ids[rows], seed)
             inputs[rows], targets[rows] = batch.inputs, batch.targets
         return Batch(inputs, targets, ids)
-
-    def near(self, device: torch.device) -> "JoinedWindows":
-        return self
 
 
 def refuse_too_much_text(paths: Sequence[Path]) -> None:

@@ -28,13 +28,7 @@ from truestep.data.source import DataConfig, Sampling
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.data.streams import checks
-from truestep.data.streams.splits import (
-    StreamExamples,
-    describe_stream,
-    note_on_ready_batches,
-    open_stream,
-    stream_examples,
-)
+from truestep.data.streams.splits import StreamExamples, open_stream, stream_examples, stream_notes
 from truestep.errors import UsageError, listed
 from truestep.task import Batch
 from truestep.utils import randomness, user_code
@@ -44,7 +38,9 @@ from truestep.utils.tensors import tensors_in
 
 OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
 LAZY_FROM = 2**24  # examples; a larger dataset gets no array of its rows or of its order
-USUAL_FRACTION, MOST_HELD_OUT = 0.15, 20_000  # such a dataset holds out at most the second
+USUAL_FRACTION = 0.15  # the default of data.val_fraction
+MOST_HELD_OUT = 20_000  # examples, by default, of a dataset beyond LAZY_FROM
+NO_VAL_FROM_STREAM = "no val split is cut from a stream; return {'train': …, 'val': …}"
 
 
 class _DatasetSplitter:
@@ -108,7 +104,7 @@ class _DatasetSplitter:
         splits = self._given | {split: self._examples("train", own) for split, own in rows.items()}
         data.splits = {split: splits[split] for split in SPLITS if split in splits} | splits
         data.rows = {} if self._is_huge else rows
-        data.targets_are_in_memory = "_all_labels" in vars(self)
+        data.targets_are_in_memory = "_all_labels" in vars(self)  # they have been read by now
 
         def train_targets() -> np.ndarray:
             if len(self._all_labels) == len(whole):
@@ -162,6 +158,9 @@ class _DatasetSplitter:
         plan, size, given = self._plan, len(self._whole), self._datasets.keys() & {"val", "test"}
         if self._is_stream:
             self._refuse_to_cut_a_stream(given)
+            self._notes += stream_notes(*self._streams["train"])
+            if plan.val_fraction and "val" not in given:
+                self._notes.append(NO_VAL_FROM_STREAM)
             return {}
         if not self._is_huge:
             return plan.cut(size, given=given, targets=self._all_labels if is_stratified else None)
@@ -178,10 +177,6 @@ class _DatasetSplitter:
                 "Nothing is cut from a stream, so data.folds, data.val_fraction and "
                 "data.test_fraction don't apply. Return {'train': …, 'val': …, 'test': …}."
             )
-        stream, head = self._streams["train"]
-        self._notes += [describe_stream(stream), *note_on_ready_batches(head[0])]
-        if plan.val_fraction and "val" not in given:
-            self._notes.append("no val split is cut from a stream; return {'train': …, 'val': …}")
 
     def _examples(self, split: str, rows: Any = None) -> Examples:
         """Wrap a split's dataset. A plain TensorDataset is indexed directly, which is faster."""
@@ -239,20 +234,20 @@ class CustomDataConfig(DataConfig, CustomOption):
 
     def check(self, group: str) -> None:
         super().check(group)
-        _validated(self._marked())
+        _validated(self._typed_without_plus())
 
-    def _marked(self) -> dict[str, Any]:
-        """Return the sampling keys that were typed without a +."""
+    def _typed_without_plus(self) -> dict[str, Any]:
+        """Return the sampling keys that are surely truestep's, and not the user's arguments."""
         added = self.model_extra or {}
         return {name: added[name] for name in added.get(OWN_KEYS, ()) if name in added}
 
     def _own_keys(self) -> dict[str, Any]:
-        """Return the sampling keys that were typed without a +, or that the function lacks."""
+        """Return the sampling keys typed without a +, and those that the function doesn't take."""
         added = self.model_extra or {}
-        unclear = (added.keys() & Sampling.model_fields.keys()) - self._marked().keys()
+        unclear = (added.keys() & Sampling.model_fields.keys()) - self._typed_without_plus().keys()
         if unclear and self._given is None:
             unclear = {name for name in unclear if not user_code.takes(self.locate("data"), name)}
-        return self._marked() | {name: added[name] for name in unclear}
+        return self._typed_without_plus() | {name: added[name] for name in unclear}
 
     def sampling(self) -> Sampling:
         return _validated(self._own_keys())
@@ -281,7 +276,7 @@ def _validated(keys: dict[str, Any]) -> Sampling:
     except ValidationError as error:
         name, problem = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
         raise UsageError(f"data.{name}={keys[str(name)]} is not valid. {problem}.") from None
-    sampling.check_folds()
+    sampling.check("data")
     return sampling
 
 

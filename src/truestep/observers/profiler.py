@@ -77,7 +77,7 @@ class Profiler(Observer):
         self._time(trainer.loader, "take", "data")
         self._time(trainer.task, "forward", "forward")
         self._time(trainer.task, "loss", "forward")
-        self._time(trainer, "optimize", "backward")  # what is left of it without the others
+        self._time(trainer, "optimize", "backward")  # less the other phases, which run inside it
         self._time(trainer.model, "measure", "optimizer")
         self._time(trainer.model, "clip", "optimizer")
         self._time(trainer.optimizer, "step", "optimizer")

@@ -60,7 +60,7 @@ def snapshots_for(
         if affordable < FEWEST_TOKENS:
             return _too_costly("a sample of text")
         return [TextSample(trainer, data, min(SAMPLE_TOKENS, affordable))]
-    natural = getattr(trainer.task, "natural", trainer.task)  # of a user's loss
+    natural = getattr(trainer.task, "natural", trainer.task)  # which scores a user's loss
     has_logits = isinstance(natural, Classification) and not isinstance(trainer.task, ModelLoss)
     if not (has_logits and data.spec.input_shape == [2]):
         return []
@@ -192,11 +192,11 @@ class Samples(Snapshots):
     ) -> None:
         super().__init__(trainer)
         self._samples, self._every, self._write = samples, every, write
-        self._said: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def on_start(self, step: int, total_steps: int) -> None:
         self._moments = {math.ceil(share * total_steps) for share in SAMPLES_AT}
-        if self._trainer.history.step_is_open:  # what was written for that step is gone
+        if self._trainer.history.step_is_open:  # resuming dropped this step's samples
             self.on_update(step)
 
     def on_update(self, step: int) -> None:
@@ -219,9 +219,9 @@ class Samples(Snapshots):
                 log.debug("The task's samples failed.", exc_info=True)
                 encoded, remarks = {}, [f"It failed, and the run goes on. {reason_for(error)}"]
             running.restore(before)
-        for remark in set(remarks) - self._said:
+        for remark in set(remarks) - self._warned_of:
             log.warning(f"The task's samples: {remark}")
-        self._said.update(remarks)
+        self._warned_of.update(remarks)
         return encoded
 
 

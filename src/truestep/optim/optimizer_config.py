@@ -63,7 +63,7 @@ class OptimizerConfig(Option):
         return None
 
     def is_from_bitsandbytes(self) -> bool:
-        return False
+        return self.needs_extra == "bitsandbytes"
 
     def lay_out(self, model: nn.Module) -> None:
         """Make the weights contiguous for bitsandbytes, which would do that when it steps.
@@ -133,6 +133,7 @@ class OptimizerConfig(Option):
             # Membership doesn't depend on the decay's value, so a resumed run may change that.
             group = groups.setdefault((index, decays, *marks.values()), settings | {"params": []})
             group["params"].append(parameter)
+        # Unscaled groups come first, since the first group's rate is the one that is logged.
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 

@@ -55,9 +55,6 @@ class AdamW8bitConfig(AdamWConfig):
 
         return AdamW8bit
 
-    def is_from_bitsandbytes(self) -> bool:
-        return True
-
 
 class FastAdam(torch.optim.Adam):
     """PyTorch's fused Adam, without sorting the tensors by device and type at every step.

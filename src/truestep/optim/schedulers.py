@@ -248,7 +248,8 @@ class CustomSchedulerConfig(SchedulerConfig, CustomOption):
             shape = self.instantiate("scheduler", {})
         else:
             arguments, positional = self.arguments("scheduler"), self.positional("scheduler")
-            user_code.missing_arguments(target, arguments, "scheduler", positional)  # unknown ones
+            # This raises for arguments that the function doesn't take.
+            user_code.missing_arguments(target, arguments, "scheduler", positional)
             shape = partial(target, *positional, **arguments)
         if not (callable(shape) and accepts(inspect.signature(shape), 0, 1)):
             raise UsageError(

@@ -93,7 +93,8 @@ def stated_length(dataset: object) -> int | None:
 
 def count_held_out(stream: Stream) -> int:
     """Count a held-out stream's items, since its stated length may be wrong or absent."""
-    count, most = 0, 2 * stream.size + 10_000 if stream.size else LONGEST_HELD_OUT
+    count = 0
+    most = 2 * stream.size + 10_000 if stream.size else LONGEST_HELD_OUT
     for chunk in stream.chunks(1024):
         if (count := chunk.after.items) > most:
             length = f"a length of {stream.size:,}, but" if stream.size else "no length, and"

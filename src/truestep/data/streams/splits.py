@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -58,32 +58,29 @@ def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple
 
 def stream_examples(stream: Stream, head: list[Any], reader: DatasetExamples) -> StreamExamples:
     """Return a stream's examples, collated with the settings of `reader`."""
-    settings = {field.name: getattr(reader, field.name) for field in fields(DatasetExamples)}
-    return replace(StreamExamples(**settings, stream=stream), dataset=head)
+    return StreamExamples(**vars(replace(reader, dataset=head)), stream=stream)
 
 
-def describe_stream(stream: Stream) -> str:
+def stream_notes(stream: Stream, head: list[Any]) -> Iterator[str]:
+    """Say how the train stream is read and resumed, and whether its items look like batches."""
     way = "a resume replays the current epoch"
     if stream.has_exact_state:
         way = "a resume uses its own state, which was seen to be exact"
     elif isinstance(stream.dataset, Stateful):
         way += ", since its own state was seen to be inexact or can't be saved"
-    return f"the train stream is read in its own order, and whole by each rank; {way}"
+    yield f"the train stream is read in its own order, and whole by each rank; {way}"
 
-
-def note_on_ready_batches(item: Any) -> list[str]:
-    """Note an item that looks like a batch. A sequence with a label per step looks the same."""
-    parts = list(item.values()) if isinstance(item, Mapping) else item
+    parts = list(head[0].values()) if isinstance(head[0], Mapping) else head[0]
     if not isinstance(parts, list | tuple) or not all(map(_has_one_shape, parts)):
-        return []
+        return
     shapes = [list(part.shape) for part in parts]
     sizes = {shape[0] if shape else 1 for shape in shapes}
-    if len(shapes) < 2 or len(sizes) > 1 or sizes == {1} or max(map(len, shapes)) < 2:
-        return []
-    return [
-        f"each item of the stream ({listed(shapes, 3)}) is one example; "
-        "if it is a ready batch, yield its examples one by one"
-    ]
+    # Only a note, since a sequence with a label per step looks the same.
+    if len(shapes) > 1 and len(sizes) == 1 and sizes != {1} and max(map(len, shapes)) > 1:
+        yield (
+            f"each item of the stream ({listed(shapes, 3)}) is one example; "
+            "if it is a ready batch, yield its examples one by one"
+        )
 
 
 def _has_one_shape(value: Any) -> bool:
@@ -134,7 +131,7 @@ class StreamBatchSampler:
 
     @property
     def epoch(self) -> int:
-        return self.stream_state["ahead"][0][0] if self.stream_state else 0
+        return self.stream_state["ahead"][0][0] if self.stream_state else 0  # of the next chunk
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
         chunks = self._chunks(START)
@@ -190,7 +187,7 @@ class StreamBatchSampler:
                 if chunks := _confirm(self._chunks(goal), expected):
                     return chunks
             log.info("The stream's own state doesn't lead back to where the run stopped.")
-        # From the first epoch, if the stream carries something over from one to the next.
+        # Replay this epoch. Failing that, replay all, since one epoch may affect the next.
         for start in dict.fromkeys([Position(goal.epoch, earlier=goal.earlier), START]):
             replayed = self._chunks(start)
             has_arrived = yield from _replay(replayed, start, goal)
@@ -234,4 +231,4 @@ def _replay(
         if number % REPORT_EVERY == 0:
             yield Replaying(after.earlier + after.items - start.earlier, total)
     yield Replaying(total, total)
-    return after[:3] == goal[:3]
+    return (after.epoch, after.items, after.checksum) == (goal.epoch, goal.items, goal.checksum)

@@ -55,7 +55,11 @@ class UnclearDates(Exception):
 
 
 class Column:
-    """A column of a table. Text is handled as its distinct values, which are usually few."""
+    """A column of a table. Text is handled as its distinct values, which are usually few.
+
+    Each row has an index into those, or -1 if it is missing. So `np.append(results, np.nan)[codes]`
+    spreads a result for each value over the rows, and gives the missing ones NaN.
+    """
 
     def __init__(
         self, table: RawTable, name: str, *, is_target: bool = False, words: Collection[str] = ()
@@ -97,10 +101,10 @@ class Column:
     def words(self) -> tuple[list[str], np.ndarray]:
         """Return the sorted distinct values as text, and each row's index into them, or -1."""
         values, codes = self._distinct
-        spelled = [tidy(v) if self.is_text else spell_number(v) for v in values.to_pylist()]
-        words = sorted(set(spelled))
+        texts = [tidy(v) if self.is_text else number_as_text(v) for v in values.to_pylist()]
+        words = sorted(set(texts))
         position = {word: index for index, word in enumerate(words)}
-        return words, np.array([position[word] for word in spelled] + [-1])[codes]
+        return words, np.array([position[word] for word in texts] + [-1])[codes]
 
     def distinct_count(self) -> int:
         return len(self._distinct[0])
@@ -244,14 +248,14 @@ class Column:
         return np.append(days, np.nan)[codes], order
 
 
-def spell_number(number: float) -> str:
+def number_as_text(number: float) -> str:
     return str(int(number)) if float(number).is_integer() else repr(number)
 
 
 def likely_code(numbers: np.ndarray) -> str | None:
     """Return a likely code for missing values: a round extreme that recurs far from the rest."""
     for code in (np.fmin.reduce(numbers), np.fmax.reduce(numbers)):
-        if not USUAL_CODE.fullmatch(word := spell_number(float(code))):
+        if not USUAL_CODE.fullmatch(word := number_as_text(float(code))):
             continue
         others = np.unique(numbers[(numbers != code) & ~np.isnan(numbers)])
         if len(others) < FEWEST_OTHER_VALUES or np.count_nonzero(numbers == code) < 2:

@@ -54,7 +54,7 @@ class Dialect:
     text: TableText
     delimiter: str
     header: list[str]
-    header_line: int  # its last one, since a quoted name may hold line ends
+    header_line: int  # the header's last line, since a quoted name may span several
     sample: list[list[str]]  # the first rows
     bytes_per_row: float
     needs_normalising: bool  # Arrow can't take it straight from the disk
@@ -125,10 +125,11 @@ def sniff(
         dialect = Dialect(text, candidate, header, line, [], head_bytes / len(rows), rewrite)
         return _with_sample(dialect, rows[position + 1 :])
 
-    dialects = [dialect for dialect in map(read_with, delimiter or DELIMITERS) if dialect.header]
-    if not dialects:
+    found = [dialect for dialect in map(read_with, delimiter or DELIMITERS) if dialect.header]
+    if not found:
         raise UsageError(f"{text.path} is empty.")
-    best = max(dialects, key=lambda dialect: _score(dialect, keys))
+    # An expected name counts most, then having several columns, then the rows that fit.
+    best = max(found, key=lambda d: (_has_name(d.header, keys), len(d.header) > 1, len(d.sample)))
     if delimiter or (has_header and _has_name(best.header, keys)):
         return best
     # Only as a last resort, since any text has spaces.
@@ -155,11 +156,6 @@ def _with_sample(dialect: Dialect, rows: list[list[str]]) -> Dialect:
         elif len({row[0] for row in rows}) == len(rows):
             dialect = replace(dialect, header=[ROW_NAMES, *header])
     return replace(dialect, sample=[row for row in rows if len(row) == len(dialect.header)])
-
-
-def _score(dialect: Dialect, keys: set[str]) -> tuple[bool, bool, int]:
-    """Rank a dialect: by an expected name, then by several columns, then by rows that fit."""
-    return _has_name(dialect.header, keys), len(dialect.header) > 1, len(dialect.sample)
 
 
 def _has_name(cells: list[str], keys: set[str]) -> bool:

@@ -50,8 +50,8 @@ def fit_feature(
         if dates := column.dates():
             days, order = dates
             return feature | {"type": "date", "order": order} | _statistics(days[train_rows]), days
-    tells_none_apart = rules.keeps_words_beside_missing and column.is_text
-    if tells_none_apart and not column.present()[train_rows].all():
+    none_may_be_category = rules.keeps_words_beside_missing and column.is_text
+    if none_may_be_category and not column.present()[train_rows].all():
         feature["words"] = column.words_beside_missing(train_rows)
         column = Column(column.table, column.name, words=feature["words"])
     words, codes = column.words()

@@ -19,7 +19,7 @@ from truestep.storage.migrate import ReadingRules
 
 BYTES_PER_CELL = 16  # at the peak of reading
 TOO_LARGE = "Use fewer rows or columns, or save arrays for data=npz, which memory-maps them."
-QUICK_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]
+QUICK_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]  # which Arrow reads as null
 PLAIN_NUMBER = {
     ".": re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"),
     ",": re.compile(r"\s*[-+]?(\d+,?\d*|,\d+)([eE][-+]?\d+)?\s*"),

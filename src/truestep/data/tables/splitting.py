@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from truestep.data.spec import Caution
-from truestep.data.tables.cells import MONTHS, Column, UnclearDates, spell_number
+from truestep.data.tables.cells import MONTHS, Column, UnclearDates, number_as_text
 from truestep.data.tables.dialect import name_key, word_key
 from truestep.data.tables.reading import RawTable
 from truestep.errors import UsageError
@@ -87,11 +87,11 @@ def _part_number(part: str) -> int:
 def describe_order(
     column: Column, times: np.ndarray, rows: np.ndarray, cut: dict[str, np.ndarray]
 ) -> str:
-    def spelled(position: int) -> str:
+    def cell_at(position: int) -> str:
         cell = column.table.columns[column.name][int(rows[position])].as_py()
-        return cell.strip() if isinstance(cell, str) else spell_number(cell)
+        return cell.strip() if isinstance(cell, str) else number_as_text(cell)
 
-    lasts = [f"{name} to {spelled(own[times[own].argmax()])}" for name, own in cut.items()]
+    lasts = [f"{name} to {cell_at(own[times[own].argmax()])}" for name, own in cut.items()]
     return f"split by {column.name}: {', '.join(lasts)}"
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 
 from truestep.data.spec import DataSpec
-from truestep.data.tables.cells import Column, spell_number
+from truestep.data.tables.cells import Column, number_as_text
 from truestep.data.tables.dialect import word_key
 from truestep.data.tables.reading import RawTable
 from truestep.errors import UsageError, listed
@@ -58,8 +58,8 @@ def infer_target_spec(
 def _yes_no_words(column: Column) -> list[str] | None:
     """Return a column's own words for no and yes, or None if it holds anything else."""
     spellings = {_yes_no_key(word): word for word in column.words()[0]}
-    pairs = (pair for pair in NO_AND_YES if spellings and spellings.keys() <= set(pair))
-    return next(([spellings.get(key, key) for key in pair] for pair in pairs), None)
+    pairs = [pair for pair in NO_AND_YES if spellings and spellings.keys() <= set(pair)]
+    return [spellings.get(key, key) for key in pairs[0]] if pairs else None
 
 
 def _refuse_strays_among_yes_no(columns: list[Column]) -> None:
@@ -129,7 +129,7 @@ def _labels_in(column: Column, is_numeric: bool) -> tuple[list[str], np.ndarray]
     numbers = column.numbers()
     distinct = np.unique(numbers[~np.isnan(numbers)])
     codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
-    return [spell_number(number) for number in distinct.tolist()], codes
+    return [number_as_text(number) for number in distinct.tolist()], codes
 
 
 def _refuse_spellings_of_one_label(column: Column, labels: list[str], codes: np.ndarray) -> None:
@@ -177,7 +177,8 @@ def _read_single_target(column: Column, spec: DataSpec) -> tuple[np.ndarray, np.
 def _read_yes_no(column: Column, trained_on: list[str]) -> np.ndarray:
     words, codes = column.words()
     known = {word: float(number) for pair in NO_AND_YES for number, word in enumerate(pair)}
-    del known["0" if _yes_no_key(trained_on[0]) == "-1" else "-1"]  # it may mean "unknown"
+    # Of 0 and -1, the one that wasn't training's word for no may mean "unknown".
+    del known["0" if _yes_no_key(trained_on[0]) == "-1" else "-1"]
     for code, word in enumerate(words):
         if _yes_no_key(word) not in known:
             place = column.table.place(int((codes == code).argmax()), column.name)
