@@ -69,7 +69,7 @@ class KeptTensor:
     def has_its_value(self) -> bool:
         if self._value is None:
             return _is_same_view(self.tensor, self.data)
-        return _same(self.tensor, self._value)
+        return _are_equal_states(self.tensor, self._value)
 
     def has_changed(self) -> bool:
         is_as_before = self.tensor.grad is self._gradient
@@ -84,7 +84,7 @@ class KeptTensor:
         if self._value is not None:
             if self.data.shape != self._value.shape:
                 self.data.resize_(self._value.shape)
-            if not _same(self.data, self._value):
+            if not _are_equal_states(self.data, self._value):
                 self.data.copy_(self._value)
         self.tensor.data = self.data
         self.tensor.requires_grad_(self._requires_grad).grad = self._gradient
@@ -173,7 +173,7 @@ class ObjectState(ExitStack):
         self._seen: dict[int, object] = {}
         self._generators_only = generators_only
         for name, root in roots.items():
-            self._visit(name, root, 0)
+            self._keep_reachable(name, root, 0)
         self._tensors = keep(list(self._found), self)
         for one in self._tensors:
             self._kept.append(Kept(self._found[one.tensor], one.has_changed, one.restore))
@@ -200,7 +200,7 @@ class ObjectState(ExitStack):
         for change in self.changes():
             change.restore()
 
-    def _visit(self, name: str, value: Any, depth: int) -> None:
+    def _keep_reachable(self, name: str, value: Any, depth: int) -> None:
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         if depth > DEEPEST or id(value) in self._seen:
             return
@@ -216,7 +216,7 @@ class ObjectState(ExitStack):
             if not (self._generators_only or hasattr(value, "stands_for")):
                 self._keep_array(name, value)
         elif inspect.ismethod(value):
-            self._visit(name, value.__self__, depth)
+            self._keep_reachable(name, value.__self__, depth)
         elif inspect.isfunction(value):
             self._keep_closure(name, value, depth)
         elif _is_users(value):
@@ -224,7 +224,7 @@ class ObjectState(ExitStack):
             for base in type(value).__mro__:  # a generator may be shared by the class
                 for key, shared in vars(base).items():
                     if isinstance(shared, GENERATORS):
-                        self._visit(f"{name}.{key}", shared, depth)
+                        self._keep_reachable(f"{name}.{key}", shared, depth)
 
     def _keep_dict(self, name: str, holder: dict[Any, Any], depth: int) -> None:
         if not self._generators_only:
@@ -234,7 +234,7 @@ class ObjectState(ExitStack):
                     holder[key] = copy.copy(value)
             self._dicts.append((name, holder, before))
         for key, value in itertools.islice(holder.items(), MOST_ITEMS):
-            self._visit(_path(name, key), value, depth)
+            self._keep_reachable(_path(name, key), value, depth)
 
     def _keep_sequence(self, name: str, items: Any, depth: int) -> None:
         if not isinstance(items, tuple) and not self._generators_only:
@@ -249,17 +249,17 @@ class ObjectState(ExitStack):
 
             self._kept.append(Kept(name, has_changed, restore))
         for index, value in enumerate(itertools.islice(items, MOST_ITEMS)):
-            self._visit(f"{name}.{index}", value, depth)
+            self._keep_reachable(f"{name}.{index}", value, depth)
 
     def _keep_closure(self, name: str, function: Any, depth: int) -> None:
         cells = function.__closure__ or ()
         for key, cell in zip(function.__code__.co_freevars, cells, strict=True):
             with suppress(ValueError):  # an empty cell
                 self._keep_cell(f"{name}.{key}", cell, cell.cell_contents)
-                self._visit(f"{name}.{key}", cell.cell_contents, depth)
+                self._keep_reachable(f"{name}.{key}", cell.cell_contents, depth)
         for key in function.__code__.co_names:
             if isinstance(shared := function.__globals__.get(key), GENERATORS):
-                self._visit(key, shared, depth)
+                self._keep_reachable(key, shared, depth)
 
     def _keep_cell(self, name: str, cell: Any, before: object) -> None:
         def restore() -> None:
@@ -278,7 +278,9 @@ class ObjectState(ExitStack):
             get, put = generator.get_state, generator.set_state
         with suppress(NotImplementedError):  # the system's own randomness has no state
             before = get()
-            self._kept.append(Kept(name, lambda: not _same(get(), before), lambda: put(before)))
+            self._kept.append(
+                Kept(name, lambda: not _are_equal_states(get(), before), lambda: put(before))
+            )
 
     def _keep_array(self, name: str, array: Any) -> None:
         if isinstance(array, Tensor):
@@ -288,7 +290,7 @@ class ObjectState(ExitStack):
         elif array.flags.writeable and array.dtype.kind in "biufc":
             before = array.copy()
             restore = partial(np.copyto, array, before)
-            self._kept.append(Kept(name, lambda: not _same(array, before), restore))
+            self._kept.append(Kept(name, lambda: not _are_equal_states(array, before), restore))
 
 
 def _changed_entry(name: str, holder: dict[Any, Any], before: dict[Any, Any], key: Any) -> Kept:
@@ -307,14 +309,14 @@ def _path(name: str, key: object) -> str:
     return name if key in ("_modules", "_parameters", "_buffers") else f"{name}.{key}"
 
 
-def _same(a: Any, b: Any) -> bool:
+def _are_equal_states(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor):
         return a.shape == b.shape and a.dtype == b.dtype and torch.equal(a, b)
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
     if isinstance(a, dict):
-        return all(_same(a[key], b[key]) for key in a)
-    return all(map(_same, a, b)) if isinstance(a, tuple) else a == b
+        return all(_are_equal_states(a[key], b[key]) for key in a)
+    return all(map(_are_equal_states, a, b)) if isinstance(a, tuple) else a == b
 
 
 def _is_users(value: object) -> bool:

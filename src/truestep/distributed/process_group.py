@@ -194,6 +194,7 @@ class ProcessGroup(SingleProcess):
                     os._exit(1)
 
     def leave(self) -> None:
+        """Destroy the group, and wait a little for the other ranks to leave too."""
         self._noticed.set()
         self._watchdog.join()
         if dist.is_initialized():

@@ -157,6 +157,8 @@ def loss_adds_up(probe: Probe) -> Iterator[Finding]:
 
 
 def _term_adds_up(probe: Probe, sample: Sample, term: str | None) -> Iterator[Finding]:
+    """Compare one term of a batch's loss with the sum over its examples."""
+
     def value_of(batch: Batch) -> float:
         return float(probe.loss_terms(batch).get(term, 0.0))
 

@@ -57,7 +57,7 @@ def explain(trainer: Trainer, failure: Diverged, locate: Locate) -> str:
         return str(failure)
     try:
         with torch.compiler.set_stance("force_eager"):  # a compiled graph would skip the hooks
-            return _replay(trainer, failure, locate)
+            return _replay_and_explain(trainer, failure, locate)
     except Exception as error:
         return f"{failure} The update can't be replayed to find out why ({reason_for(error)})."
 
@@ -71,7 +71,7 @@ def _redo(trainer: Trainer, failure: NotFinite) -> Outcome:
         return again.outcome
 
 
-def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
+def _replay_and_explain(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     was_fp16 = trainer.precision.name == "fp16"
     if was_fp16:  # without loss scaling, whose own overflow would hide the real one
         trainer.precision = Precision("fp16", trainer.model.ranks.device, initial_scale=1.0)
@@ -103,7 +103,9 @@ def _replay(trainer: Trainer, failure: NotFinite, locate: Locate) -> str:
     places, causes, sizes = zip(*by_rank, strict=True)
     largest_weight = float(torch.tensor(list(chain(*sizes)), dtype=torch.float64).max())
     where = next(filter(None, places), None)
-    cause = next(filter(None, causes), _other_cause(trainer, largest_weight, is_fine_in_fp32))
+    cause = next(
+        filter(None, causes), _cause_outside_the_data(trainer, largest_weight, is_fine_in_fp32)
+    )
     return " ".join(filter(None, [str(failure), where, cause]))
 
 
@@ -172,7 +174,7 @@ def _bad_data(batches: list[Batch], locate: Locate) -> str | None:
     return None
 
 
-def _other_cause(trainer: Trainer, largest_weight: float, is_fine_in_fp32: bool) -> str:
+def _cause_outside_the_data(trainer: Trainer, largest_weight: float, is_fine_in_fp32: bool) -> str:
     has_updated = trainer.history.step > 0
     if has_updated and (trainer.guard.updates_above or not largest_weight < HUGE):
         return (

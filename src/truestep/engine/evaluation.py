@@ -43,6 +43,7 @@ class Totals:
     collected: list[tuple[Any, Any]] = field(default_factory=list)  # (first id, items) by batch
 
     def add(self, task: Task, model: nn.Module, outputs: Any, batch: Batch) -> None:
+        """Add one batch's loss, metrics and collected items."""
         loss: Any = task.validation_loss(outputs, batch)
         terms = {name: precise_sum(values.detach()) for name, values in named_terms(loss).items()}
         for name, value in terms.items():

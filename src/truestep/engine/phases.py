@@ -56,9 +56,9 @@ class Phases:
                 f"The task's phases({step}) returned {given!r}. It must map at least one name to "
                 'parameter patterns, as in {"critic": ["critic"], "generator": ["generator"]}.'
             )
-        return [self._phase(name, patterns) for name, patterns in given.items()]
+        return [self._checked_phase(name, patterns) for name, patterns in given.items()]
 
-    def _phase(self, name: Any, patterns: Any) -> Phase:
+    def _checked_phase(self, name: Any, patterns: Any) -> Phase:
         if not isinstance(name, str) or name in ("", "loss"):
             raise UsageError(f"A phase can't be named {name!r}: it is logged as train/NAME.")
         patterns = list(patterns) if isinstance(patterns, list | tuple | set) else [patterns]
@@ -68,10 +68,10 @@ class Phases:
                 '"generator", or ["encoder", "head.*"].'
             )
         if (key := (name, *patterns)) not in self._known:
-            self._known[key] = self._select(name, patterns)
+            self._known[key] = self._select_weights(name, patterns)
         return self._known[key]
 
-    def _select(self, name: str, patterns: list[str]) -> Phase:
+    def _select_weights(self, name: str, patterns: list[str]) -> Phase:
         names = [n for one in patterns for n in select(one, self._named, f"The phase {name}")]
         chosen = {self._named[name] for name in names}
         if chosen.isdisjoint(self._trainable):

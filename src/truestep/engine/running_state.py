@@ -112,9 +112,9 @@ class VirtualRanks:
 
     def micro_batches(self, local: LocalBatch, number: int) -> Iterable[Batch]:
         """Yield the micro-batches, each with its part's state in place. `number` counts batches."""
-        return self._by_parts(local, number) if self.count else local.micro_batches
+        return self._micro_batches_by_part(local, number) if self.count else local.micro_batches
 
-    def _by_parts(self, local: LocalBatch, number: int) -> Iterator[Batch]:
+    def _micro_batches_by_part(self, local: LocalBatch, number: int) -> Iterator[Batch]:
         pairs = zip(local.slices, local.micro_batches, strict=True)
         parts = [(part, list(own)) for part, own in groupby(pairs, lambda pair: pair[0].part)]
         running = self._running if len(parts) > 1 else None

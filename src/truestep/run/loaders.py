@@ -30,6 +30,7 @@ MOST_EVALUATED_VALUES = 2**24  # in one module's output; beyond it, training's b
 
 
 def training_sampler(config: Config, data: Data) -> BatchSampler:
+    """Build the sampler of the global batches, from a stream or by ids."""
     examples, settings = data.splits["train"], config.data
     size, batch_size = size_of(examples), config.trainer.batch_size
     if settings.drop_last and size is not None and batch_size > size:

@@ -26,7 +26,7 @@ def print_start(
     job: Job, trainer: Trainer, data: Data, start: Start, machine: dict[str, Any], checks: Preflight
 ) -> None:
     """Log the run's banner, how its columns were read, and the warnings of the checks."""
-    banner = [f"truestep: {job.shown}", *_banner(job, trainer, data, machine), *checks.notes]
+    banner = [f"truestep: {job.shown}", *_banner_lines(job, trainer, data, machine), *checks.notes]
     log.info("\n  ".join(banner))
     if data.column_notes and start.checkpoint is None:
         notes = data.column_notes
@@ -63,7 +63,7 @@ def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> N
         log.info(f"Float rounding may differ from an unbroken run's ({listed(differences)}).")
 
 
-def _banner(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> list[str]:
+def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any]) -> list[str]:
     config, model = job.config, trainer.model
     place = f"device {model.ranks.device}, {counted(machine['threads'], 'thread')}"
     if machine["distributed"] != "single":

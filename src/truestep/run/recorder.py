@@ -128,7 +128,7 @@ class Recorder(Observer):
             ranks=ranks,
             stop=stop,
             rebuildable={name: digest for name, digest in constructed.items() if name in frozen},
-            after_save=lambda: self._writer.write_summary(self._summary("running")),
+            after_save=lambda: self._writer.write_summary(self._build_summary("running")),
         )
 
     def _write_beginning(self, trainer: Trainer, data: Data, start: Start) -> None:
@@ -150,7 +150,7 @@ class Recorder(Observer):
         if self._objects:
             earlier = record.get("objects", []) if start.source else []
             record["objects"] = [*earlier[:1], self._objects]
-        self._writer.begin(self._job.config.plain(), record, self._summary("running"))
+        self._writer.begin(self._job.config.plain(), record, self._build_summary("running"))
         self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
         logged_until = step - trainer.history.unlogged_updates
         if self._writer.last_logged_step < logged_until:
@@ -219,7 +219,7 @@ class Recorder(Observer):
             if isinstance(observer, GuardedLogger):
                 observer.on_samples(step, samples)
 
-    def _summary(self, status: str, reason: str | None = None) -> dict[str, Any]:
+    def _build_summary(self, status: str, reason: str | None = None) -> dict[str, Any]:
         trainer, settings = self._trainer, self._job.config.trainer
         history, best = (trainer.history, trainer.best) if trainer else (History(), Best())
         return {
@@ -249,7 +249,7 @@ class Recorder(Observer):
         assert self._trainer is not None
         if is_main_rank():
             self._complete_record()
-        summary = self._summary(status, reason) | {"test": test or {}}
+        summary = self._build_summary(status, reason) | {"test": test or {}}
         if is_main_rank():
             # An interrupted run must exit soon, and drawing can take longer than a trial trains.
             if self._job.config.report and status != "interrupted" and self._job.sweep is None:
@@ -278,7 +278,7 @@ class Recorder(Observer):
             with suppress(UsageError):  # a full disk can't take the reason either
                 if self.write_failure(reason) and not has_begun:
                     self.observers += self._loggers()
-        self._end_observers(self._summary("failed", reason))
+        self._end_observers(self._build_summary("failed", reason))
 
     def write_failure(self, reason: str) -> bool:
         """Write a failure's reason, and return whether the folder was this job's to write."""
@@ -287,7 +287,7 @@ class Recorder(Observer):
         self._handler.also_to(self.folder.log_file(own_rank()))
         if not is_main_rank():
             return False
-        summary = self._summary("failed", reason)
+        summary = self._build_summary("failed", reason)
         if self._trainer is not None:
             self._writer.write_summary(summary)
             self._complete_record()

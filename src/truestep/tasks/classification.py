@@ -87,10 +87,10 @@ class CrossEntropy(Task):
 
     def rows(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return a row of logits for each label, and the labels. A soft one gives its top class."""
-        logits, labels = self._rows(outputs, batch.targets)
+        logits, labels = self._logits_and_targets(outputs, batch.targets)
         return logits, labels if self.soft_axis is None else labels.argmax(1)
 
-    def _rows(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits_and_targets(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = at_least_float32(main_output(outputs))
         if self.soft_axis is None:
             return as_rows(logits, targets, classes_second=self._classes_second)
@@ -102,8 +102,8 @@ class CrossEntropy(Task):
         logits, targets = (t.movedim(self.soft_axis, -1).flatten(0, -2) for t in (logits, targets))
         return logits, targets
 
-    def _summed(self, outputs: Any, batch: Batch, smoothing: float) -> Tensor:
-        logits, labels = self._rows(outputs, batch.targets)
+    def _summed_loss(self, outputs: Any, batch: Batch, smoothing: float) -> Tensor:
+        logits, labels = self._logits_and_targets(outputs, batch.targets)
         return functional.cross_entropy(
             logits,
             labels,
@@ -114,10 +114,10 @@ class CrossEntropy(Task):
         )
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return self._summed(outputs, batch, self.label_smoothing)
+        return self._summed_loss(outputs, batch, self.label_smoothing)
 
     def validation_loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return self._summed(outputs, batch, 0.0)
+        return self._summed_loss(outputs, batch, 0.0)
 
     def weight(self, batch: Batch) -> float | Tensor:
         if self.soft_axis is not None:

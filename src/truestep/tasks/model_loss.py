@@ -31,6 +31,8 @@ class ModelLossConfig(TaskConfig):
 
 
 class ModelLoss(ReducedLoss):
+    """Trains on the mean loss that the model returns."""
+
     def __init__(self, spec: DataSpec, mean_over: MeanOver, ignore_index: int) -> None:
         self.mean_over, self.ignore_index = mean_over, ignore_index
         self._key = spec.encoding.get("target_key")
