@@ -105,7 +105,7 @@ def fit(
     with catching_signals() as stop:
         given = {"model": model, "task": task, "collate": collate}
         objects = {role: thing for role, thing in given.items() if thing is not None}
-        job = Job(config, run.path, command="truestep.fit", from_python=True, objects=objects)
+        job = Job(config, run.path, command="truestep.fit", objects=objects)
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
         load_scored_state(read_run_checkpoint(run.checkpoints / "best.pt"), model, task)

@@ -87,7 +87,7 @@ def test_nodes_that_cannot_reach_each_other_are_told_of_the_interface(monkeypatc
     def refuse(*_):
         raise RuntimeError("Gloo connectFullMesh failed: Connection refused, remote=[127.0.1.1]")
 
-    monkeypatch.setattr(ProcessGroup, "_meet", refuse)
+    monkeypatch.setattr(ProcessGroup, "_init_group", refuse)
     for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(RuntimeError) as raised:

@@ -11,8 +11,7 @@ import pytest
 import yaml
 
 from support.sweeps import rows
-from truestep.analysis.findings import findings
-from truestep.analysis.ranking import Ranking
+from truestep.analysis.ranking import Ranking, findings
 from truestep.reports.tables import ranking_rows
 from truestep.storage.runs import SweepFolder
 

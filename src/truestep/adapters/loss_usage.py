@@ -18,8 +18,7 @@ from truestep.errors import UsageError
 from truestep.task import IGNORE_INDEX, Batch
 from truestep.tasks.classification import as_rows
 from truestep.tasks.divisor import Divisor
-from truestep.tasks.model_loss import ModelLoss
-from truestep.tasks.reduced_loss import LossUsage, Metrics, ReducedLoss
+from truestep.tasks.reduced_loss import LossUsage, Metrics, ModelLoss, ReducedLoss
 from truestep.tasks.user_loss import LossFunction
 from truestep.utils.tensors import is_dense, main_output, tensors_in
 

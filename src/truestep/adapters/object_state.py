@@ -189,6 +189,7 @@ class ObjectState(ExitStack):
         return copy.deepcopy(state, {id(t): t for t in plain if t.untyped_storage() in untouched})
 
     def changes(self) -> list[Kept]:
+        """List the pieces of state that differ from the snapshot."""
         changes = [kept for kept in self._kept if kept.has_changed()]
         for name, holder, before in self._dicts:
             for key in holder.keys() | before.keys():

@@ -15,6 +15,7 @@ from truestep.utils.environment import DEVICE_NAME, is_main_rank, quieten_torch
 
 # The module of each command that has none of its own name.
 SHARED_MODULES = dict.fromkeys(["evaluate", "predict", "export"], "inference")
+SHARED_MODULES |= dict.fromkeys(["ls", "compare", "report"], "results")
 SHARED_MODULES["lr_find"] = "doctor"
 FORMATS = ["table", "markdown", "latex", "csv", "json"]
 
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
 
 
 def _parse_arguments(argv: list[str]) -> dict[str, Any]:
-    parser = _parser()
+    parser = _build_parser()
     arguments, unknown = parser.parse_known_args(argv)
     # argparse leaves over the positional arguments that come after a flag.
     listing = next((key for key in ("words", "folders", "overrides") if key in arguments), None)
@@ -68,7 +69,7 @@ def _parse_arguments(argv: list[str]) -> dict[str, Any]:
     return vars(parser.parse_args(argv))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
     purpose = "Train PyTorch models with a loop that you can read and trust."
     parser = argparse.ArgumentParser(prog="truestep", description=purpose)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

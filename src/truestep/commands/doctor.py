@@ -19,7 +19,7 @@ def doctor(overrides: list[str], config_dir: str | None) -> int:
     counts: Counter[str] = Counter()
     with dry_job(overrides, config_dir) as job, ExitStack() as cleanup:
         from truestep.doctor.examination import examine
-        from truestep.run.dry_run import DryRun
+        from truestep.run.assembly import DryRun
 
         run = DryRun(job.config, cleanup)
         for claim, findings in examine(lambda: run.data, run.new_probe, run.new_trainer):
@@ -48,7 +48,7 @@ def lr_find(overrides: list[str], config_dir: str | None) -> int:
             raise UsageError(f"{job.folder} holds a run. Choose another hydra.run.dir.")
         from truestep.doctor.training_checks import range_test
         from truestep.reports.curves import draw_range_test
-        from truestep.run.dry_run import DryRun
+        from truestep.run.assembly import DryRun
 
         job.config.optimizer.lr = 1.0
         with ExitStack() as cleanup, DryRun(job.config, cleanup).new_trainer() as trainer:

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from truestep.commands.report import report_sweep
+from truestep.commands.results import report_sweep
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped

@@ -59,6 +59,7 @@ complete -o default -F _truestep_complete"""
 
 
 def train(argv: Sequence[str], *, exiting: bool) -> int:
+    """Run `train` with Hydra's command line, and return the exit status."""
     parser = get_args_parser()
     parser.prog = program()
     flags, unknown = parser.parse_known_intermixed_args(argv)

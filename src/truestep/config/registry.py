@@ -29,7 +29,7 @@ GROUPS = {
         "multilabel": "tasks.classification:MultilabelConfig",
         "regression": "tasks.regression:RegressionConfig",
         "language_model": "tasks.language_model:LanguageModelConfig",
-        "model_loss": "tasks.model_loss:ModelLossConfig",
+        "model_loss": "tasks.reduced_loss:ModelLossConfig",
         "custom": "tasks.user_loss:CustomTaskConfig",
     },
     "optimizer": {

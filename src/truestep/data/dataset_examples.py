@@ -43,7 +43,7 @@ class DatasetExamples(Examples):
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         with randomness.forked():
-            collated = self._collated(self._items(ids, seed))
+            collated = self._collate_items(self._fetch_items(ids, seed))
         if not self.rules.keeps_float64:
             collated = narrow_doubles(collated)
         inputs, targets = self._inputs_and_targets(collated)
@@ -51,7 +51,7 @@ class DatasetExamples(Examples):
             inputs = PerExample(inputs)
         return Batch(inputs, targets, ids)
 
-    def _items(self, ids: Tensor, seed: int) -> list[Any]:
+    def _fetch_items(self, ids: Tensor, seed: int) -> list[Any]:
         items = []
         for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
             randomness.seed_all(randomness.derive_seed("example", seed, row))
@@ -71,7 +71,7 @@ class DatasetExamples(Examples):
                 return items[0]
         return self.dataset[row]
 
-    def _collated(self, items: list[Any]) -> Any:
+    def _collate_items(self, items: list[Any]) -> Any:
         if self.collate:
             with waiting_for("data.collate"):
                 return self.collate(items)
@@ -105,8 +105,8 @@ class DatasetExamples(Examples):
     def learn_structure(self) -> None:
         """Collate two and then three items, to find the target's key and any per-example tuple."""
         with randomness.forked():
-            items = self._items(torch.arange(3) % len(self), 0)
-            two, three = self._collated(items[:2]), self._collated(items)
+            items = self._fetch_items(torch.arange(3) % len(self), 0)
+            two, three = self._collate_items(items[:2]), self._collate_items(items)
         if isinstance(two, Mapping):
             if self.target_key and self.target_key not in two:
                 keys = listed(list(two))
@@ -129,9 +129,9 @@ class DatasetExamples(Examples):
     def collate_draws_numbers(self) -> bool:
         """Return whether collating uses the global random generators."""
         with randomness.forked():
-            items = self._items(torch.arange(min(8, len(self))), 0)
+            items = self._fetch_items(torch.arange(min(8, len(self))), 0)
             before = map_tensors(randomness.capture(), Tensor.tolist)
-            self._collated(items)
+            self._collate_items(items)
             return map_tensors(randomness.capture(), Tensor.tolist) != before
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from truestep.data.samplers import BatchSampler, Examples, GlobalBatch, Replaying
+from truestep.data.samplers import Examples, GlobalBatch, IndexBatchSampler, Replaying
+from truestep.data.streams.splits import StreamBatchSampler
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Batch
@@ -21,6 +22,8 @@ from truestep.utils.console import log
 from truestep.utils.devices import has_streams
 from truestep.utils.randomness import CPU
 from truestep.utils.signals import children_shielded
+
+BatchSampler = IndexBatchSampler | StreamBatchSampler  # gives the global batches of a run
 
 
 class MicroBatchSlice(NamedTuple):
@@ -177,7 +180,7 @@ class Loader:
 
     def __iter__(self) -> Generator[LocalBatch, None, None]:
         on_cpu = self.device.type == "cpu"
-        for local in self._fetched():
+        for local in self._fetch_batches():
             if isinstance(local, UsageError):
                 raise local
             if isinstance(local, Replaying):
@@ -185,7 +188,7 @@ class Loader:
             else:
                 yield local if on_cpu else local.map(lambda batch: batch.to(self.device))
 
-    def _fetched(self) -> Iterator[Any]:
+    def _fetch_batches(self) -> Iterator[Any]:
         if self.examples.in_memory:
             yield from map(self._slices.__getitem__, cast(Iterable[GlobalBatch], self.sampler))
             return

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.task import Batch, Stateful
+from truestep.task import Batch
 from truestep.utils.randomness import derive_seed, new_generator
 
 ROUNDS = 6  # of the Feistel network
@@ -43,12 +43,12 @@ class Permutation:
         self._keys = [np.uint64(derive_seed(*seed_parts, round_)) for round_ in range(ROUNDS)]
 
     def __getitem__(self, positions: np.ndarray) -> np.ndarray:
-        values = self._scrambled(positions.astype(np.uint64))
+        values = self._feistel_rounds(positions.astype(np.uint64))
         while (outside := values >= self._size).any():
-            values[outside] = self._scrambled(values[outside])
+            values[outside] = self._feistel_rounds(values[outside])
         return values.astype(np.int64)
 
-    def _scrambled(self, values: np.ndarray) -> np.ndarray:
+    def _feistel_rounds(self, values: np.ndarray) -> np.ndarray:
         mask = (np.uint64(1) << self._half) - np.uint64(1)
         left, right = values >> self._half, values & mask
         for key in self._keys:
@@ -168,30 +168,6 @@ class Replaying(NamedTuple):
     total: int
 
 
-class BatchSampler(Stateful, Protocol):
-    """The global batches of a run."""
-
-    is_sequential: bool  # whether iterating reads the data itself, which only one process can do
-    batch_size: int
-    seed: int
-
-    @property
-    def size(self) -> int | None:
-        """Return the number of examples in an epoch, if that is known."""
-
-    @property
-    def batches_per_epoch(self) -> int | None: ...
-
-    @property
-    def epoch(self) -> int: ...
-
-    def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
-        """Yield the batches from the next update on. Reading ahead doesn't move the position."""
-
-    def advance(self, stream_state: dict[str, Any] | None) -> None:
-        """Move on by one batch, after which a stream has this state."""
-
-
 def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
     return size // batch_size if drop_last else -(-size // batch_size)
 
@@ -200,7 +176,7 @@ def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
 class IndexBatchSampler:
     """Batches of ids that are a pure function of the seed and one integer, the position."""
 
-    is_sequential = False
+    is_sequential = False  # for a stream, iterating reads the data, which one process must do
 
     size: int
     batch_size: int
@@ -220,6 +196,7 @@ class IndexBatchSampler:
         return self.position // self.batches_per_epoch
 
     def __iter__(self) -> Iterator[GlobalBatch]:
+        """Yield the batches from the next update on. Reading ahead doesn't move the position."""
         order = self.order or (RandomSampler(self.size, self.seed) if self.shuffle else Sampler())
         first_epoch, first_batch = divmod(self.position, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:

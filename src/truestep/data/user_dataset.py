@@ -234,7 +234,7 @@ class CustomDataConfig(DataConfig, CustomOption):
 
     def check(self, group: str) -> None:
         super().check(group)
-        _validated(self._typed_without_plus())
+        _parse_sampling(self._typed_without_plus())
 
     def _typed_without_plus(self) -> dict[str, Any]:
         """Return the sampling keys that are surely truestep's, and not the user's arguments."""
@@ -250,7 +250,7 @@ class CustomDataConfig(DataConfig, CustomOption):
         return self._typed_without_plus() | {name: added[name] for name in unclear}
 
     def sampling(self) -> Sampling:
-        return _validated(self._own_keys())
+        return _parse_sampling(self._own_keys())
 
     def arguments(self, group: str) -> dict[str, Any]:
         own = {OWN_KEYS, *self._own_keys()}
@@ -270,7 +270,7 @@ class CustomDataConfig(DataConfig, CustomOption):
             return splitter.data(self.classes)
 
 
-def _validated(keys: dict[str, Any]) -> Sampling:
+def _parse_sampling(keys: dict[str, Any]) -> Sampling:
     try:
         sampling = Sampling(**keys)
     except ValidationError as error:

@@ -126,14 +126,14 @@ class ProcessGroup(SingleProcess):
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"Ranks can't share device={device.type}. Use device=cpu or cuda.")
         try:
-            self._meet(device, settings)
+            self._init_group(device, settings)
         except RuntimeError as error:
             if world_size() > local_world_size() and "gloo" in str(error).lower():
                 add_note(error, UNREACHABLE)
             raise
         return Ranks(device, self.rank, world_size())
 
-    def _meet(self, device: torch.device, settings: DistributedConfig) -> None:
+    def _init_group(self, device: torch.device, settings: DistributedConfig) -> None:
         # Imported later, these modules would keep the group forever, as a default argument.
         importlib.import_module("torch.distributed.nn")
         if settings.mode(world_size()) == "zero":  # half a second, which other modes needn't spend

@@ -14,7 +14,7 @@ from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.language_model import LanguageModel
-from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import ModelLoss
 from truestep.tasks.user_loss import LossFunction
 from truestep.utils.calling import arguments_for
 from truestep.utils.tensors import main_output, map_tensors, tensors_in

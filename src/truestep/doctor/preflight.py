@@ -17,8 +17,7 @@ from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError, listed
 from truestep.task import user_hooks
 from truestep.tasks.classification import Classification
-from truestep.tasks.model_loss import ModelLoss
-from truestep.tasks.reduced_loss import ReducedLoss
+from truestep.tasks.reduced_loss import ModelLoss, ReducedLoss
 from truestep.utils.console import log
 from truestep.utils.modules import parts_in_eval
 from truestep.utils.tensors import are_equal, main_output

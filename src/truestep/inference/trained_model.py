@@ -20,7 +20,7 @@ from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.files import atomic_write, write_text
 from truestep.task import Batch, Task
 from truestep.tasks.language_model import continue_tokens
-from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import ModelLoss
 from truestep.utils.console import as_cell, nearby
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import at_least_float32, main_output, tensors_in

@@ -61,6 +61,7 @@ def _in_segments(sequence: Any, x: Any) -> Any:
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a block's forward so that backward runs it again."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     contexts: dict[str, Any] = {}

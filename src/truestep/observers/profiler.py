@@ -67,12 +67,12 @@ class Profiler(Observer):
 
     def on_update(self, step: int) -> None:
         if step == self._first < self._last:
-            self._begin()
+            self._start_profiling()
         elif step == self._last > self._first:
             self._running.close()
             self._write_results()
 
-    def _begin(self) -> None:
+    def _start_profiling(self) -> None:
         trainer = self._trainer
         self._time(trainer.loader, "take", "data")
         self._time(trainer.task, "forward", "forward")

@@ -38,9 +38,9 @@ class _ProgressLines(Observer):
         tenths = step * LINES_PER_RUN // self._total
         if tenths > self._tenths or now - self._last_line > LONGEST_SILENCE:
             self._tenths, self._last_line = tenths, now
-            log.log(self.level, f"step {self._status(step)}")
+            log.log(self.level, f"step {self._status_line(step)}")
 
-    def _status(self, step: int) -> str:
+    def _status_line(self, step: int) -> str:
         done, seconds = step - self._first_step, time.monotonic() - self._started
         parts = [f"{step:>{len(str(self._total))}}/{self._total}"]
         shown = {"loss": "train/loss", self._monitor: self._monitor, "lr": "lr"}
@@ -79,7 +79,7 @@ class _ProgressBar(_ProgressLines):
 
     def _draw(self, step: int) -> None:
         with suppress(OSError):  # the terminal may close before its hang-up arrives
-            status = self._status(step)
+            status = self._status_line(step)
             self._bar.update(self._task, completed=step, description=status, refresh=True)
 
     def on_end(self, summary: Mapping[str, Any]) -> None:

@@ -25,7 +25,7 @@ from truestep.observers.debug import WriteDetails
 from truestep.task import Batch
 from truestep.tasks.classification import Classification
 from truestep.tasks.language_model import LanguageModel, continue_tokens
-from truestep.tasks.model_loss import ModelLoss
+from truestep.tasks.reduced_loss import ModelLoss
 from truestep.utils.console import log
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import main_output
@@ -107,6 +107,8 @@ class Snapshots(Observer):
 
 
 class DecisionRegions(Snapshots):
+    """Records the predicted classes over a plane of inputs, at a few steps."""
+
     def __init__(
         self,
         trainer: Trainer,

@@ -36,7 +36,7 @@ Divisor = Annotated[float, Field(ge=1)]
 
 
 @dataclass(frozen=True)
-class TrainingPlan:
+class ScheduleInputs:
     """The run that a schedule must fit."""
 
     peak_lr: float
@@ -52,7 +52,7 @@ class SchedulerConfig(Option):
     unmarked_keys: ClassVar[OnResume] = OnResume.APPLIED
     name: Refused[str]
 
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         raise NotImplementedError
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
@@ -64,11 +64,11 @@ class ConstantConfig(SchedulerConfig):
 
     warmup_steps: Whole | Auto = 0
 
-    def shape(self, step: int, warmup: int, plan: TrainingPlan) -> float:
+    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
         """Return the rate of the update after `step` updates, as a multiple of the peak."""
         return 1.0
 
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         return WarmupSchedule(optimizer, self, plan)
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
@@ -80,7 +80,7 @@ class ConstantConfig(SchedulerConfig):
 
 
 class WarmupSchedule(Schedule):
-    def __init__(self, optimizer: Optimizer, config: ConstantConfig, plan: TrainingPlan) -> None:
+    def __init__(self, optimizer: Optimizer, config: ConstantConfig, plan: ScheduleInputs) -> None:
         self._config, self._plan = config, plan
         derived = min(LONGEST_DERIVED_WARMUP, plan.total_steps // 10)
         self.warmup = derived if config.warmup_steps == "auto" else config.warmup_steps
@@ -115,7 +115,7 @@ class DecayConfig(ConstantConfig):
 class CosineConfig(DecayConfig):
     interval: Literal["step", "epoch"] = "step"
 
-    def shape(self, step: int, warmup: int, plan: TrainingPlan) -> float:
+    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
         if self.interval == "epoch":
             epochs = math.ceil(plan.total_steps / plan.steps_per_epoch)
             done = (step // plan.steps_per_epoch) / epochs
@@ -128,7 +128,7 @@ class CosineConfig(DecayConfig):
 class WarmupStableDecayConfig(DecayConfig):
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
 
-    def shape(self, step: int, warmup: int, plan: TrainingPlan) -> float:
+    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
         total, floor = plan.total_steps, plan.share_of_peak(self.min_lr)
         length = max(1, min(round(self.decay_share * total), total - warmup))
         return floor + (1 - floor) * min(1.0, (total - step) / length)
@@ -141,14 +141,14 @@ class PlateauConfig(DecayConfig):
     threshold: NonNegative = 1e-4
     cooldown: Whole = 0
 
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         return PlateauSchedule(optimizer, self, plan)
 
 
 class PlateauSchedule(WarmupSchedule):
     """Lets ReduceLROnPlateau lower a dummy's rate from 1, and scales all groups by that."""
 
-    def __init__(self, optimizer: Optimizer, config: PlateauConfig, plan: TrainingPlan) -> None:
+    def __init__(self, optimizer: Optimizer, config: PlateauConfig, plan: ScheduleInputs) -> None:
         dummy = torch.optim.SGD([torch.zeros(1)], lr=1.0)
         self._group = dummy.param_groups[0]
         self._rule = ReduceLROnPlateau(
@@ -185,7 +185,7 @@ class OneCycleConfig(SchedulerConfig):
     final_div_factor: Positive = 1e4
     anneal_strategy: Literal["cos", "linear"] = "cos"
 
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         peaks = _peak_rates(optimizer, self.cycle_momentum)
         settings = self.model_dump(exclude={"name"})
         # With a rise of exactly one update PyTorch divides by zero; a hair less starts at the peak.
@@ -200,7 +200,7 @@ class CyclicConfig(SchedulerConfig):
     cycles: Count = 4
     mode: Literal["triangular", "triangular2"] = "triangular"
 
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         peaks = _peak_rates(optimizer, self.cycle_momentum)
         scheduler = CyclicLR(
             optimizer,
@@ -220,7 +220,7 @@ def _peak_rates(optimizer: Optimizer, cycle_momentum: bool) -> list[float]:
 
 
 class CustomSchedulerConfig(SchedulerConfig, CustomOption):
-    def build(self, optimizer: Optimizer, plan: TrainingPlan) -> Schedule:
+    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
         shape, total = self._user_shape(), plan.total_steps
 
         def factor(step: int) -> float:

@@ -234,6 +234,7 @@ def stops_figure(ranking: Ranking) -> Figure:
 
 
 def trials_against(ranking: Ranking, key: str) -> Figure:
+    """Draw each trial's score against one swept key."""
     figure, axes = curves.new_axes(f"Trials against {key}", ranking.monitor, key)
     values = ranking.values_of(key)
     ceiling = _ceiling(ranking)

@@ -1,14 +1,21 @@
-"""Putting a Trainer together from a run's objects and their plan."""
+"""Putting a Trainer together from a run's objects, for a run or for the doctor's dry runs."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch.optim import Optimizer
 
 from truestep.adapters.plan import Plan
-from truestep.config.schema import Config
+from truestep.adapters.probe import Probe
+from truestep.config.schema import Config, parse_config
+from truestep.data.spec import Data
+from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import REPLICAS, Replica
-from truestep.doctor.task_checks import try_after_update_on_shards
+from truestep.doctor.leak_checks import refuse_copying
+from truestep.doctor.task_checks import refuse_misfits, try_after_update_on_shards
 from truestep.engine.averaging import Ema, ScheduleFree, is_schedule_free
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
@@ -17,12 +24,16 @@ from truestep.engine.optimizers import ClosureUse
 from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
-from truestep.run.components import Objects, training_plan
+from truestep.run import components
+from truestep.run.components import Objects, schedule_inputs
 from truestep.run.loaders import ReplayProgress, evaluation_loader, new_loader, training_sampler
 from truestep.task import Task, modules_of_task, overrides
+from truestep.utils import randomness
 from truestep.utils.console import log
-from truestep.utils.devices import choose_threads
+from truestep.utils.devices import choose_device, choose_threads, global_switches
+from truestep.utils.options import CustomOption
 from truestep.utils.signals import StopRequest
+from truestep.utils.user_code import working_in
 
 
 def build_trainer(
@@ -33,7 +44,7 @@ def build_trainer(
     settings, plan = config.trainer, objects.plan
     model = _wrap_model(objects, cleanup)
     optimizer = _build_optimizer(config, model, task, plan)
-    length = training_plan(config, data)
+    length = schedule_inputs(config, data)
     sampler = training_sampler(config, data)
     loader = new_loader(config, plan, task, data.splits["train"], sampler, ranks)
     loader.on_replay = ReplayProgress(ranks, stop)
@@ -154,3 +165,45 @@ def set_threads(objects: Objects, cores: int | None = None, earlier: int | None 
         work = objects.plan.work if objects.ranks.device.type == "cpu" else None
         threads = choose_threads(work, cores, earlier)
     torch.set_num_threads(threads)
+
+
+class DryRun:
+    """Builds probes and trainers for the doctor. They train at the peak rate from the start."""
+
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+        if config.resume:
+            raise UsageError("resume= is for train. To look at a run's weights, use init_from=.")
+        plain = config.plain()
+        plain |= {"scheduler": "constant", "distributed": "single"}
+        plain["trainer"] |= {"compile": False, "ema_decay": None, "patience": None}
+        self.config = parse_config(plain)
+        self.config.check_launch(1)
+        self.config.check_paths()
+        self._ranks = Ranks(choose_device(config.device))
+        cleanup.enter_context(working_in(Path.cwd()))
+        cleanup.enter_context(global_switches(self._ranks.device, config.trainer.deterministic))
+        cleanup.enter_context(randomness.forked(self._ranks.device))
+
+    @cached_property
+    def data(self) -> Data:
+        return components.load_data(self.config)
+
+    def _objects(self, data: Data) -> Objects:
+        objects = components.build_objects(self.config, data, self._ranks, ExitStack())
+        return objects.following(components.infer_plan(objects))
+
+    def new_probe(self) -> Probe:
+        probe = self._objects(self.data).probe().with_moments()
+        refuse_copying(probe)
+        return probe
+
+    @contextmanager
+    def new_trainer(self) -> Iterator[Trainer]:
+        # The user's own data is made again, since that too may differ between two runs.
+        is_users = isinstance(self.config.data, CustomOption)
+        objects = self._objects(components.load_data(self.config) if is_users else self.data)
+        recomputes = self.config.trainer.activation_checkpointing
+        refuse_misfits(objects.probe().with_moments(), recomputes=recomputes)
+        set_threads(objects)
+        with ExitStack() as cleanup:
+            yield build_trainer(objects, cleanup, StopRequest())

@@ -27,7 +27,7 @@ from truestep.doctor.task_checks import (
 from truestep.errors import UsageError
 from truestep.models.initial_weights import load_initial_weights
 from truestep.models.model_config import freeze
-from truestep.optim.schedulers import TrainingPlan
+from truestep.optim.schedulers import ScheduleInputs
 from truestep.run.loaders import largest_micro_batch, training_sampler
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
@@ -119,7 +119,7 @@ class Objects:
         # A loss that compares examples never sees a micro-batch, and may fail on one example.
         fewest = min(batch_size, FEWEST_COMPARED) if self.task.compares_examples else 1
         setup = Setup(
-            total_steps=training_plan(config, self.data).total_steps,
+            total_steps=schedule_inputs(config, self.data).total_steps,
             mode=config.distributed.mode(ranks.world_size),
             largest_micro_batch=max(largest, fewest),
             splits_batches=largest < batch_size,
@@ -214,7 +214,7 @@ def typical_loss(objects: Objects) -> float:
     return 0.0
 
 
-def training_plan(config: Config, data: Data) -> TrainingPlan:
+def schedule_inputs(config: Config, data: Data) -> ScheduleInputs:
     """Return the run's length, and what else a scheduler needs to know."""
     settings, lr = config.trainer, config.optimizer.lr
     steps_per_epoch = training_sampler(config, data).batches_per_epoch
@@ -224,4 +224,4 @@ def training_plan(config: Config, data: Data) -> TrainingPlan:
         steps_per_epoch = math.ceil(settings.max_steps / EPOCHS_WITHOUT_A_LENGTH)
     total_steps = settings.max_steps or settings.epochs * steps_per_epoch
     config.scheduler.check_fits(lr, total_steps)
-    return TrainingPlan(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())
+    return ScheduleInputs(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())

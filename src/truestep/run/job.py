@@ -20,6 +20,8 @@ KEPT_HYDRA_KEYS = ("job", "callbacks", "verbose", "job_logging", "sweep", "overr
 
 @dataclass
 class Job:
+    """A run's config and folder, with how it was asked for."""
+
     config: "Config"
     folder: Path
     overrides: list[str] = field(default_factory=list)
@@ -28,7 +30,6 @@ class Job:
     sweep: Path | None = None  # a trial is quiet, and records even a failure to start
     label: str = ""  # a trial's swept values
     cores: int | None = None  # its share of the machine, if others run beside it
-    from_python: bool = False  # its model and data are objects, which a config can't rebuild
     command: str = field(default_factory=lambda: shlex.join(sys.argv))
     hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own node, not resolved
     callbacks: Any = None  # Hydra's, where a sweep in this process has made them already
@@ -59,7 +60,7 @@ class Job:
 
     def resume_command(self) -> str:
         """Return what the user must type, or do, to go on with this run."""
-        if self.from_python:
+        if self.objects:
             return f"call truestep.fit again, with folder={str(self.shown)!r}"
         start = program()
         if world_size() > 1:

@@ -7,9 +7,8 @@ from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.data.array_files import pickle_memmaps_by_name
 from truestep.data.examples import usual_workers
-from truestep.data.loader import Layout, Loader
+from truestep.data.loader import BatchSampler, Layout, Loader
 from truestep.data.samplers import (
-    BatchSampler,
     Examples,
     IndexBatchSampler,
     LazyRandomSampler,

@@ -114,7 +114,7 @@ class Recorder(Observer):
             "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
             "data": data.fingerprint,
             "machine": self.machine,
-            "from_python": job.from_python,
+            "from_python": bool(job.objects),
             "code_directory": str(job.directory) if config.custom_options() else None,
         }
         weights = trainer.model.module.named_parameters(remove_duplicate=False)

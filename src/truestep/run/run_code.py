@@ -16,6 +16,7 @@ from truestep.storage.code.code_copy import (
     latest_copy,
     next_copy_in,
     remove_copies,
+    warn_of_uncopied,
 )
 from truestep.storage.code.discovery import (
     changed_in_truestep,
@@ -30,7 +31,7 @@ from truestep.utils.console import log
 def code_of(job: Job) -> CodeCopy:
     """Collect a job's code as it is now. The job's directory must be importable."""
     names = dotted_names([job.config.plain(), job.hydra.get("callbacks")])
-    imported = ["__main__", *modules_behind(job.objects)] if job.from_python else []
+    imported = ["__main__", *modules_behind(job.objects)] if job.objects else []
     return collect(names, imported).extended(config_files(job.hydra))
 
 
@@ -45,14 +46,6 @@ def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None
             f"truestep's own source has been edited since this run: {listed(edited)}. "
             "It runs as it is now; truestep.diff in the run's code folder has the earlier edits."
         )
-
-
-def warn_of_uncopied(names: list[str]) -> None:
-    """Warn of modules that a run imported, but its copy lacks."""
-    log.warning(
-        f"The saved code lacks {listed(names)}, so that came from the checkout. "
-        "Name it in an import statement, and it is copied."
-    )
 
 
 @lru_cache(maxsize=1)
@@ -80,7 +73,7 @@ class RunCode:
                 log.warning(f"This trial goes on with other code: {listed(changed)}.")
         if reference := self._saved or job.code:
             way_back = f"the copy is in {reference.folder}"
-            if not job.from_python:
+            if not job.objects:
                 way_back = "code=saved runs the copy"
             warn_of_changes(reference, runs_saved=job.code is not None, way_back=way_back)
 

@@ -115,7 +115,7 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         fix = f"Choose another hydra.run.dir, or continue that run with resume={run}."
         raise UsageError(
             f"{job.folder} holds a run with another config ({listed(different)}). "
-            f"{'Choose another folder.' if job.from_python else fix}"
+            f"{'Choose another folder.' if job.objects else fix}"
         )
     start.refuse_another_experiment()
     if status in ("finished", "diverged") and not any(c.alters_experiment for c in start.changes):
@@ -125,7 +125,7 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         # config.yaml may have been edited, or be ahead of the checkpoint.
         start.changes = changes_between(start.checkpoint["config"], job.config, job.incidental)
         start.refuse_another_experiment()
-    if job.from_python and (start.is_over or start.checkpoint):
+    if job.objects and (start.is_over or start.checkpoint):
         known = start.record.get("objects", [])
         refuse_other_objects(describe_all(job.objects), known, job.shown, is_over=start.is_over)
     return start

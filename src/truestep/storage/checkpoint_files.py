@@ -102,6 +102,8 @@ def step_and_length(checkpoint: dict[str, Any]) -> tuple[int, int]:
 
 
 class CheckpointFiles:
+    """Finds, writes and rotates a run's checkpoints."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.last = folder.checkpoints / "last.pt"

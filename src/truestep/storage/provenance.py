@@ -93,6 +93,7 @@ def own_file(name: str) -> bytes:
 
 @cache  # as the source itself is imported once
 def own_edits() -> OwnEdits:
+    """Compare truestep's own source with git's HEAD, or with the installed wheel."""
     is_checkout = PACKAGE.parent.name == "src" and git("ls-files", "__init__.py", folder=PACKAGE)
     originals = _originals_in_git() if is_checkout else _originals_in_wheel()
     edited = {name: own_file(name) for name in sorted(originals)}

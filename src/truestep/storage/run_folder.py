@@ -35,6 +35,8 @@ def pause_step(share: float, total_steps: int) -> int:
 
 
 class RunFolder:
+    """Reads a run folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
@@ -129,6 +131,8 @@ def _complete_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes]]:
 
 
 class RunWriter:
+    """Writes a run folder, except for its checkpoints."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.last_logged_step = 0

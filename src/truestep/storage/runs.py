@@ -132,6 +132,8 @@ def runs_under(top: Path) -> Iterator[Trial]:
 
 
 class SweepFolder:
+    """Reads a sweep's plan and trials, and adds to the plan."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.plan_file = path / "sweep.json"

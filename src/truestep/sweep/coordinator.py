@@ -15,8 +15,7 @@ from truestep.config.interpolation import escaped
 from truestep.errors import UsageError
 from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
-from truestep.run.run_code import warn_of_uncopied
-from truestep.storage.code.code_copy import CodeCopy
+from truestep.storage.code.code_copy import CodeCopy, warn_of_uncopied
 from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder

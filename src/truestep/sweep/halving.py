@@ -59,6 +59,8 @@ class Candidate:
 
 
 class Halving:
+    """Races settings through the pauses, and spends more seeds on the finalists."""
+
     def __init__(self, sweep: Sweep, settings: HalvingSettings) -> None:
         self.candidates: list[Candidate] = []
         self._sweep, self._settings = sweep, settings

@@ -74,7 +74,7 @@ def _check_trials(hydra: DictConfig, jobs: Sequence[Job]) -> None:
             if stops_early and not data.validation_sets():
                 raise UsageError(NO_VALIDATION)
             job.config.task.settings(data)
-            components.training_plan(job.config, data)
+            components.schedule_inputs(job.config, data)
 
 
 def _refuse_changed_data(folder: SweepFolder, jobs: Sequence[Job]) -> None:

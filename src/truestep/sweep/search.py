@@ -91,6 +91,7 @@ class Interval:
 
 
 def dimension_of(override: Override) -> Choices | Interval:
+    """Turn a sweep override into one dimension of the search space."""
     key, line = override.get_key_element(), override.input_line
     sweep: Any = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
@@ -110,6 +111,8 @@ def dimension_of(override: Override) -> Choices | Interval:
 
 
 class Search:
+    """Asks Optuna for settings in batches, and races each batch by halving."""
+
     def __init__(self, sweep: Sweep) -> None:
         if int(optuna.__version__.partition(".")[0]) < OLDEST_OPTUNA:
             raise UsageError(

@@ -103,9 +103,11 @@ class TrialLines:
             status += " earlier"
         else:
             self._trained += 1
-        say_once(f"{self._progress()} {job.label}  {status}, {_describe_outcome(job, summary)}")
+        say_once(
+            f"{self._progress_text()} {job.label}  {status}, {_describe_outcome(job, summary)}"
+        )
 
-    def _progress(self) -> str:
+    def _progress_text(self) -> str:
         if self._total is None:
             return f"[{self._done}]"
         count = f"{self._done:>{len(str(self._total))}}/{self._total}"

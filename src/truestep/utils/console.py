@@ -61,13 +61,13 @@ class LogHandler(logging.Handler):
         if self.to_terminal and record.levelno > logging.DEBUG:
             say(text, sys.stderr if self.to_stderr else None)
         self._waiting.append(text)
-        self._write()
+        self._flush_to_file()
 
     def also_to(self, file: Path) -> None:
         self._file = file
-        self._write()
+        self._flush_to_file()
 
-    def _write(self) -> None:
+    def _flush_to_file(self) -> None:
         if self._file is not None:
             with suppress(OSError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)

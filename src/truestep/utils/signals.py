@@ -42,6 +42,7 @@ class StopRequest:
         return Interrupted(f"received {self.received[0].name}" if self else "a rank got a signal")
 
     def handle(self, number: int, _frame: FrameType | None = None) -> None:
+        """Note a signal. A second Ctrl-C exits at once."""
         if number == signal.SIGINT and signal.SIGINT in self.received:
             if os.isatty(2):
                 os.write(2, SHOW_CURSOR)  # which the progress bar hides

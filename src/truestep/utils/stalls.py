@@ -76,7 +76,7 @@ def watch_for_stalls(
         return
     _limit, ended = limit, threading.Event()
     earlier = signal.signal(WAKE_UP, _wake_up)
-    thread = threading.Thread(target=_watch, args=(ended, stop, before_exit), daemon=True)
+    thread = threading.Thread(target=_watch_waits, args=(ended, stop, before_exit), daemon=True)
     thread.start()
     try:
         yield
@@ -97,7 +97,7 @@ def _watch_worker(limit: float, parent: int, _number: int) -> None:
     _limit, _current = limit, None
     signal.signal(WAKE_UP, _wake_up)
     arguments = (threading.Event(), None, lambda reason: None)
-    threading.Thread(target=_watch, args=arguments, daemon=True).start()
+    threading.Thread(target=_watch_waits, args=arguments, daemon=True).start()
     threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
 
 
@@ -116,7 +116,7 @@ def _wake_up(*_: object) -> None:
         raise _WakeUp
 
 
-def _watch(
+def _watch_waits(
     ended: threading.Event, stop: StopRequest | None, before_exit: Callable[[str], object]
 ) -> None:
     while not ended.wait(POLL):

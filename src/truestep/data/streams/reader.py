@@ -85,7 +85,7 @@ class Stream:
         while True:
             with randomness.forked():
                 randomness.restore(generators)
-                items = self._take(source, size, at.items)
+                items = self._next_items(source, size, at.items)
                 generators = randomness.capture()
             if not items:
                 return
@@ -97,7 +97,7 @@ class Stream:
             at = at._replace(items=at.items + len(items), checksum=checksum, state=state)
             yield Chunk(items, at)
 
-    def _take(self, source: Iterator[Any], count: int, done: int) -> list[Any]:
+    def _next_items(self, source: Iterator[Any], count: int, done: int) -> list[Any]:
         items: list[Any] = []
         try:
             where = f"the {self.name} stream, after item {done}"

@@ -134,7 +134,7 @@ class StreamBatchSampler:
         return self.stream_state["ahead"][0][0] if self.stream_state else 0  # of the next chunk
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
-        chunks = self._chunks(START)
+        chunks = self._chunks_from_position(START)
         if not self.endless:
             yield from map(self._batch, chunks)
             return
@@ -154,7 +154,7 @@ class StreamBatchSampler:
         ids = torch.arange(first, chunk.after.items)
         return GlobalBatch(seed, ids, _with_items(self.examples, chunk.items, first))
 
-    def _chunks(self, start: Position) -> Iterator[Chunk]:
+    def _chunks_from_position(self, start: Position) -> Iterator[Chunk]:
         stream = replace(self.stream, saves_state=self.stream.has_exact_state)
         for chunk in stream.chunks(self.batch_size, start, self.seed, endless=self.endless):
             if len(chunk.items) == self.batch_size or not self.drop_last:
@@ -184,12 +184,12 @@ class StreamBatchSampler:
         goal, expected = Position(**state["place"]), state["ahead"]
         if goal.state:
             with suppress(Exception):
-                if chunks := _confirm(self._chunks(goal), expected):
+                if chunks := _confirm(self._chunks_from_position(goal), expected):
                     return chunks
             log.info("The stream's own state doesn't lead back to where the run stopped.")
         # Replay this epoch. Failing that, replay all, since one epoch may affect the next.
         for start in dict.fromkeys([Position(goal.epoch, earlier=goal.earlier), START]):
-            replayed = self._chunks(start)
+            replayed = self._chunks_from_position(start)
             has_arrived = yield from _replay(replayed, start, goal)
             if has_arrived and (chunks := _confirm(replayed, expected)):
                 return chunks

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.storage import files
 from truestep.storage.code.meaning import meaning_of
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import OwnEdits, own_edits
 from truestep.storage.run_folder import RunFolder, read_versioned
+from truestep.utils.console import log
 from truestep.utils.environment import CONF
 
 MOST_BYTES = 5 * 2**20
@@ -34,6 +35,8 @@ class SourceFile(NamedTuple):
 
 @dataclass(frozen=True)
 class CodeCopy:
+    """The user's source and config files, as they were at one moment."""
+
     files: Mapping[str, SourceFile]  # by name in the copy, which follows the import path
     own: OwnEdits = field(default_factory=own_edits)
     left_out: tuple[str, ...] = ()  # the files that were too large
@@ -189,3 +192,11 @@ def _included_by(name: PurePosixPath, content: bytes) -> Iterator[str]:
                 if isinstance(options, list):
                     paths += [f"{group.split()[-1].partition('@')[0]}/{one}" for one in options]
             yield from (str(name.parent / path).lstrip("/") for path in paths)
+
+
+def warn_of_uncopied(names: list[str]) -> None:
+    """Warn of modules that a run imported, but its copy lacks."""
+    log.warning(
+        f"The saved code lacks {listed(names)}, so that came from the checkout. "
+        "Name it in an import statement, and it is copied."
+    )
