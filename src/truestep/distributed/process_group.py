@@ -195,12 +195,15 @@ class ProcessGroup(SingleProcess):
 
     def leave(self) -> None:
         """Destroy the group, and wait a little for the other ranks to leave too."""
+        global _last_group
         self._noticed.set()
         self._watchdog.join()
         if dist.is_initialized():
             if self._has_failed:
                 _close_connections()
-            _destroy_group()
+            # If DDP held the last reference, it would run the destructor with the GIL: a deadlock.
+            _last_group = dist.group.WORLD
+            dist.destroy_process_group()
         # A launcher kills the others when one exits, and rank 0 may still be writing the reason.
         deadline = time.monotonic() + 2 * self._grace_seconds
         with suppress(dist.DistError):
@@ -242,17 +245,6 @@ def _close_connections() -> None:
             receiving = dist.irecv(torch.zeros(1), src=other, tag=1)
             assert receiving is not None
             receiving.wait(timedelta(milliseconds=1))
-
-
-def _destroy_group() -> None:
-    """Destroy the group, but keep a reference for `_free_last_group`.
-
-    Otherwise the last reference would be DDP's, which runs the destructor with the GIL held: a
-    deadlock. Python's own reference releases the GIL.
-    """
-    global _last_group
-    _last_group = dist.group.WORLD
-    dist.destroy_process_group()
 
 
 def _free_last_group() -> None:

@@ -32,7 +32,7 @@ from truestep.utils.options import (
 
 LONGEST_DERIVED_WARMUP = 100
 CONTRACT = "a function shape(step, total_steps) that gives a multiple of optimizer.lr"
-Divisor = Annotated[float, Field(ge=1)]
+AtLeastOne = Annotated[float, Field(ge=1)]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class SchedulerConfig(Option):
     unmarked_keys: ClassVar[OnResume] = OnResume.APPLIED
     name: Refused[str]
 
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
         raise NotImplementedError
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
@@ -64,12 +64,12 @@ class ConstantConfig(SchedulerConfig):
 
     warmup_steps: Whole | Auto = 0
 
-    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
+    def shape(self, step: int, warmup: int, run: ScheduleInputs) -> float:
         """Return the rate of the update after `step` updates, as a multiple of the peak."""
         return 1.0
 
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
-        return WarmupSchedule(optimizer, self, plan)
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
+        return WarmupSchedule(optimizer, self, run)
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
         if total_steps and self.warmup_steps != "auto" and self.warmup_steps > total_steps:
@@ -80,15 +80,15 @@ class ConstantConfig(SchedulerConfig):
 
 
 class WarmupSchedule(Schedule):
-    def __init__(self, optimizer: Optimizer, config: ConstantConfig, plan: ScheduleInputs) -> None:
-        self._config, self._plan = config, plan
-        derived = min(LONGEST_DERIVED_WARMUP, plan.total_steps // 10)
+    def __init__(self, optimizer: Optimizer, config: ConstantConfig, run: ScheduleInputs) -> None:
+        self._config, self._run = config, run
+        derived = min(LONGEST_DERIVED_WARMUP, run.total_steps // 10)
         self.warmup = derived if config.warmup_steps == "auto" else config.warmup_steps
         super().__init__(LambdaLR(optimizer, self._factor))
 
     def _factor(self, step: int) -> float:
         rise = min(1.0, (step + 1) / max(1, self.warmup))
-        return rise * self._config.shape(step, self.warmup, self._plan)
+        return rise * self._config.shape(step, self.warmup, self._run)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"warmup_steps": self.warmup}
@@ -115,21 +115,21 @@ class DecayConfig(ConstantConfig):
 class CosineConfig(DecayConfig):
     interval: Literal["step", "epoch"] = "step"
 
-    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
+    def shape(self, step: int, warmup: int, run: ScheduleInputs) -> float:
         if self.interval == "epoch":
-            epochs = math.ceil(plan.total_steps / plan.steps_per_epoch)
-            done = (step // plan.steps_per_epoch) / epochs
+            epochs = math.ceil(run.total_steps / run.steps_per_epoch)
+            done = (step // run.steps_per_epoch) / epochs
         else:
-            done = max(0, step - warmup) / max(1, plan.total_steps - warmup)
-        floor = plan.share_of_peak(self.min_lr)
+            done = max(0, step - warmup) / max(1, run.total_steps - warmup)
+        floor = run.share_of_peak(self.min_lr)
         return floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
 class WarmupStableDecayConfig(DecayConfig):
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
 
-    def shape(self, step: int, warmup: int, plan: ScheduleInputs) -> float:
-        total, floor = plan.total_steps, plan.share_of_peak(self.min_lr)
+    def shape(self, step: int, warmup: int, run: ScheduleInputs) -> float:
+        total, floor = run.total_steps, run.share_of_peak(self.min_lr)
         length = max(1, min(round(self.decay_share * total), total - warmup))
         return floor + (1 - floor) * min(1.0, (total - step) / length)
 
@@ -141,24 +141,24 @@ class PlateauConfig(DecayConfig):
     threshold: NonNegative = 1e-4
     cooldown: Whole = 0
 
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
-        return PlateauSchedule(optimizer, self, plan)
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
+        return PlateauSchedule(optimizer, self, run)
 
 
 class PlateauSchedule(WarmupSchedule):
     """Lets ReduceLROnPlateau lower a dummy's rate from 1, and scales all groups by that."""
 
-    def __init__(self, optimizer: Optimizer, config: PlateauConfig, plan: ScheduleInputs) -> None:
+    def __init__(self, optimizer: Optimizer, config: PlateauConfig, run: ScheduleInputs) -> None:
         dummy = torch.optim.SGD([torch.zeros(1)], lr=1.0)
         self._group = dummy.param_groups[0]
         self._rule = ReduceLROnPlateau(
             dummy,
-            mode=plan.monitor_mode,
-            min_lr=plan.share_of_peak(config.min_lr),
-            eps=plan.share_of_peak(1e-8),
+            mode=run.monitor_mode,
+            min_lr=run.share_of_peak(config.min_lr),
+            eps=run.share_of_peak(1e-8),
             **config.model_dump(include={"factor", "patience", "threshold", "cooldown"}),
         )
-        super().__init__(optimizer, config, plan)
+        super().__init__(optimizer, config, run)
 
     def _factor(self, step: int) -> float:
         return super()._factor(step) * self._group["lr"]
@@ -179,34 +179,34 @@ class PlateauSchedule(WarmupSchedule):
 
 
 class OneCycleConfig(SchedulerConfig):
-    div_factor: Divisor = 25.0
+    div_factor: AtLeastOne = 25.0
     cycle_momentum: bool = False
     pct_start: Annotated[float, Field(gt=0, lt=1)] = 0.3
     final_div_factor: Positive = 1e4
     anneal_strategy: Literal["cos", "linear"] = "cos"
 
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
         peaks = _peak_rates(optimizer, self.cycle_momentum)
         settings = self.model_dump(exclude={"name"})
         # With a rise of exactly one update PyTorch divides by zero; a hair less starts at the peak.
-        if math.isclose(self.pct_start * plan.total_steps, 1.0, rel_tol=1e-12):
+        if math.isclose(self.pct_start * run.total_steps, 1.0, rel_tol=1e-12):
             settings["pct_start"] *= 1 - 1e-9
-        return Schedule(OneCycleLR(optimizer, peaks, plan.total_steps, **settings))
+        return Schedule(OneCycleLR(optimizer, peaks, run.total_steps, **settings))
 
 
 class CyclicConfig(SchedulerConfig):
-    div_factor: Divisor = 10.0
+    div_factor: AtLeastOne = 10.0
     cycle_momentum: bool = False
     cycles: Count = 4
     mode: Literal["triangular", "triangular2"] = "triangular"
 
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
         peaks = _peak_rates(optimizer, self.cycle_momentum)
         scheduler = CyclicLR(
             optimizer,
             base_lr=[peak / self.div_factor for peak in peaks],
             max_lr=peaks,
-            step_size_up=max(1, plan.total_steps // (2 * self.cycles)),
+            step_size_up=max(1, run.total_steps // (2 * self.cycles)),
             mode=self.mode,
             cycle_momentum=self.cycle_momentum,
         )
@@ -220,8 +220,8 @@ def _peak_rates(optimizer: Optimizer, cycle_momentum: bool) -> list[float]:
 
 
 class CustomSchedulerConfig(SchedulerConfig, CustomOption):
-    def build(self, optimizer: Optimizer, plan: ScheduleInputs) -> Schedule:
-        shape, total = self._user_shape(), plan.total_steps
+    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
+        shape, total = self._user_shape(), run.total_steps
 
         def factor(step: int) -> float:
             step = min(step, total - 1)  # PyTorch also asks for the rate after the last update
