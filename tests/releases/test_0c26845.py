@@ -14,6 +14,7 @@ import torch
 import truestep
 from support import ROOT, Run, checkout, contents
 from truestep.storage import provenance
+from truestep.utils.keys import flatten
 
 SAVED = ROOT / "tests/fixtures/release_0c26845"
 OUTCOMES = json.loads((SAVED / "outcomes.json").read_text())
@@ -98,6 +99,12 @@ def assert_inferred(run, name):
         assert value == expected, path
 
 
+def assert_keeps_its_keys(run, stored):
+    now = run.checkpoint()
+    assert now.keys() >= stored.keys()
+    assert flatten(now["preprocessing"]).keys() >= flatten(stored["preprocessing"]).keys()
+
+
 def assert_trials_end_as(sweep, stage):
     """A new trial's name ends in a digest of its data's path, so only the words are compared."""
     found, expected = WRITTEN["trials"](sweep), OUTCOMES[sweep][stage]
@@ -151,7 +158,7 @@ def test_an_interrupted_run_is_evaluated_predicts_resumes_and_is_extended(cli, r
     assert run.lines == close(expected["lines"])
     assert_ends_as(run, expected["resumed"])
     assert_inferred(run, name)
-    assert run.checkpoint().keys() >= stored.keys()
+    assert_keeps_its_keys(run, stored)
     assert run.weights.keys() == stored["model_state_dict"].keys()
 
     assert_ends_as(resume(run, WRITTEN["longer"](name)), expected["extended"])
@@ -221,7 +228,10 @@ def test_the_copy_of_the_code_runs_after_the_users_file_was_edited(cli, resume):
 @pytest.mark.slow
 def test_a_half_done_sweep_over_folds_is_finished_extended_and_compared(cli):
     before = contents("folds/fold-0-1aedf034/checkpoints")
+    interrupted = Run(Path("folds/fold-1-a4dd5ac1"))
+    stored = interrupted.checkpoint()
     cli("train", *SWEEPS["folds"].split())
+    assert_keeps_its_keys(interrupted, stored)
     assert_trials_end_as("folds", "resumed")
     assert_is_extended_and_compared(cli, "folds")
     assert before and contents("folds/fold-0-1aedf034/checkpoints") == before

@@ -37,10 +37,11 @@ class Conventions:
     # For a table without a header: the names of its columns, and of those that it may lack.
     numbered: list[str] | None = None
     optional: Sequence[str] = ()
-    rules: ReadingRules = field(default_factory=ReadingRules)  # stored by the spec itself
+    rules: ReadingRules = field(default_factory=ReadingRules)
 
     def store_in(self, spec: DataSpec) -> None:
-        spec.encoding["conventions"] = {k: v for k, v in vars(self).items() if k != "rules"}
+        stated = {k: v for k, v in vars(self).items() if k != "rules"}
+        spec.encoding["conventions"] = stated | {"reading_version": self.rules.version}
         spec.rules = self.rules
 
     @classmethod
