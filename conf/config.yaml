@@ -23,6 +23,7 @@ code: null # for a run or sweep that goes on: saved runs its copy of your code, 
 init_from: null # a run folder, checkpoint, state dict or .safetensors file with the first weights
 init_partial: false # let init_from skip keys that are missing, unexpected or of another shape
 report: true # false skips the figures and report.html
+allow: [] # findings to accept that would stop the run; a refusal prints the name
 
 trainer:
   epochs: 30
@@ -42,7 +43,7 @@ trainer:
   ema_decay: null # keep a moving average of the weights (0.999, say), and evaluate that
   diverge_factor: 10.0 # a loss this many times the first one (or 1) has exploded; null is off
   diverge_patience: 20 # ... and after this many such updates in a row the run has diverged
-  checks: true # the doctor's cheap checks, before training
+  checks: true # the doctor's cheap checks and the rehearsal, before training
   deterministic: false # on CUDA, give up speed for bit-identical results
   compile: false # torch.compile the model for training
   activation_checkpointing: false # recompute activations in backward, to save memory

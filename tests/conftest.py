@@ -93,7 +93,8 @@ def at_step(monkeypatch):
 
     def update_then_act(trainer, *observers):
         update(trainer, *observers)
-        planned.pop(trainer.history.step, lambda: None)()
+        if observers:  # which a rehearsal has none of
+            planned.pop(trainer.history.step, lambda: None)()
 
     monkeypatch.setattr(Trainer, "update", update_then_act)
 

@@ -24,6 +24,7 @@ ORDER = [
     "storage",
     "analysis",
     "reports",
+    "state",
     "distributed",
     "data",
     "engine",
@@ -32,6 +33,7 @@ ORDER = [
     "optim",
     "observers",
     "adapters",
+    "verify",
     "doctor",
     "inference",
 ]

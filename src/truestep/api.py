@@ -15,6 +15,8 @@ from truestep.config.registry import GROUPS
 from truestep.config.schema import parse_config
 from truestep.data.user_dataset import CustomDataConfig
 from truestep.distributed.process_group import agree_on
+from truestep.distributed.ranks import Ranks
+from truestep.engine.attributes import SavedAttributes
 from truestep.errors import UsageError
 from truestep.observer import Observer
 from truestep.run.finish import load_scored_state
@@ -27,6 +29,7 @@ from truestep.storage.run_folder import RunFolder
 from truestep.task import Task
 from truestep.utils.environment import expanded, is_launched, world_size
 from truestep.utils.keys import is_validation
+from truestep.utils.modules import device_of
 from truestep.utils.signals import catching_signals
 
 _calls = count()
@@ -108,7 +111,8 @@ def fit(
         job = Job(config, run.path, command="truestep.fit", objects=objects)
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
-        load_scored_state(read_run_checkpoint(run.checkpoints / "best.pt"), model, task)
+        best, device = read_run_checkpoint(run.checkpoints / "best.pt"), device_of(model)
+        load_scored_state(best, model, task, SavedAttributes(model, task, Ranks(device)))
     outcome = {key: summary[key] for key in ("status", "reason", "best", "test")}
     return Result(folder=run.path, history=list(run.metrics()), **outcome)
 
@@ -131,8 +135,7 @@ def load(
 
     path = expanded(folder)
     given = GivenObjects(path, model, task, collate)
-    weights = () if model is None else model.parameters()
-    device = str(next((weight.device for weight in weights), "cpu"))
+    device = "cpu" if model is None else str(device_of(model))
     with as_in_saved_run(path), open_saved_run(path, None, device, given=given) as saved:
         trained, config, _checkpoint = saved
         return LoadedRun(trained, config, given)

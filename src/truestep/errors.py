@@ -1,7 +1,17 @@
 """The exceptions that end a run early, and helpers for wording their messages."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+
+# The findings that `allow=` can accept. docs/guarantees.md says what each is.
+ALLOWABLE = (
+    "inexact_resume",
+    "other_cut",
+    "batch_metric",
+    "evaluation_leak",
+    "rounded_steps",
+    "misspelt_hook",
+)
 
 
 class UsageError(Exception):
@@ -28,10 +38,21 @@ class AnotherRankFailed(Exception):
         self.rank = rank
 
 
+def refuse_unless_allowed(finding: str, allow: Collection[str], problem: str) -> None:
+    """Raise with the problem's cause and fix, unless the user has accepted this finding."""
+    assert finding in ALLOWABLE
+    if finding not in allow:
+        raise UsageError(f"{problem}\nTo go on all the same, add allow=[{finding}].")
+
+
 def reason_for(error: BaseException) -> str:
     """Return an error's message, led by its type unless truestep worded it."""
     is_worded = isinstance(error, UsageError | AnotherRankFailed)
     return str(error) if is_worded else f"{type(error).__name__}: {error}"
+
+
+def first_line(error: Exception) -> str:
+    return reason_for(error).partition("\n")[0]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """What a large model must not cost. The benchmark has the figures; these count copies and calls."""
 
+import ctypes
 import gc
 import json
 import pickle
@@ -31,9 +32,9 @@ from support import (
     steps,
     tiered,
 )
-from truestep.adapters import object_state
 from truestep.data.array_files import pickle_memmaps_by_name
 from truestep.engine.loop import Trainer
+from truestep.state import kept_tensors
 from truestep.storage.checkpoint_files import read_checkpoint
 from truestep.storage.state_dicts import load_weights
 
@@ -55,11 +56,11 @@ class LargestNewTensor(TorchDispatchMode):
 
 @pytest.fixture
 def all_is_large(monkeypatch):
-    monkeypatch.setattr(object_state, "COPIED_BYTES", 0)
+    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 0)
 
 
 def test_a_whole_run_and_its_resume_never_copy_a_large_frozen_weight(monkeypatch):
-    monkeypatch.setattr(object_state, "COPIED_BYTES", 2**14)
+    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 2**14)
     model = nn.Sequential(nn.Linear(3, 256), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 2))
     model[1].requires_grad_(False)
     with LargestNewTensor() as largest:
@@ -108,18 +109,16 @@ def test_and_what_forward_writes_through_numpy(all_is_large, export):
 def test_a_write_that_cannot_be_put_back_is_named(all_is_large):
     class Sly(nn.Linear):
         def forward(self, x):
-            view[:] *= 0.5
+            ctypes.memset(self.weight.data_ptr(), 0, 4)
             return super().forward(x)
 
-    model = Sly(3, 2)
-    view = model.weight.detach().numpy()
-    result = truestep.fit(model, POINTS, epochs=1, settings=QUIET)
+    result = truestep.fit(Sly(3, 2), POINTS, epochs=1, settings=QUIET)
     assert "changed model.weight from outside PyTorch" in Run(result.folder).summary["warnings"][0]
 
 
 @pytest.mark.slow
 def test_faults_are_still_found_in_a_large_model(monkeypatch, cli):
-    monkeypatch.setattr(object_state, "COPIED_BYTES", 2**10)
+    monkeypatch.setattr(kept_tensors, "COPIED_BYTES", 2**10)
     model = nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 2), nn.Softmax(1))
     with pytest.raises(truestep.UsageError, match="from a softmax"):
         truestep.fit(model, POINTS, settings=QUIET)

@@ -49,7 +49,6 @@ FAULTS = [
         "middle (Apply): An in-place operation here overwrites a tensor that body.3",
     ),
     (model("always_dropout"), "middle (Apply): Two evaluations of one batch differ"),
-    (model("counting"), "middle.seen: Evaluation changes this state"),
     (model("batch_mean"), "middle (Apply): An example's output depends on the other examples"),
     (model("time_first"), "middle.self_attn (MultiheadAttention): An example's output depends"),
     (model("wrong_width"), "head (Linear): It fails on inputs of shape [8, 32]"),
@@ -64,7 +63,7 @@ FAULTS = [
     (model("constant"), "body.0, body.2: All its units are identical"),
     (model("vanishing"), "body.0: Its gradient vanishes"),
     (model("blind"), "the model: It can't overfit one batch"),
-    (model("unseeded"), "the model's constructor: Two identical short runs differ"),
+    (model("unseeded"), "The model's constructor gives another head.bias each time"),
     (
         "model._target_=support.patients.KeepsAGraph",
         "(KeepsAGraph): Under no_grad the outputs still keep a graph",
@@ -115,6 +114,7 @@ def test_a_planted_fault_is_named_with_its_place(doctor, overrides, finding):
             f"{TEXT} model._target_=support.patients.Language +model.causal=true",
             marks=pytest.mark.slow,
         ),
+        model("counting"),
         model("zero_head"),
         f"{model('zero_head')} model.freeze=body",
         model("log_softmax"),
@@ -132,7 +132,7 @@ def test_a_healthy_set_up_has_no_fault(doctor, overrides):
 
 def test_it_stops_where_later_checks_would_mean_nothing(doctor):
     output = doctor(model("wrong_width"), expect=1)
-    assert "gradient" not in output and "19 checks would mean nothing" in output
+    assert "healthy gradient" not in output and "21 checks would mean nothing" in output
 
 
 @pytest.mark.parametrize("change", ["softmax", "listed", "in_place", "too_few_logits"])

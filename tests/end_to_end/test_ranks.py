@@ -255,6 +255,7 @@ def test_an_exception_on_one_rank_ends_all_of_them():
 def test_a_restart_by_torchrun_resumes_by_itself():
     model = own("model", "Eventful", event="SIGKILL", at=14, rank=1, dropout=0.2)
     overrides = (*CPU, *model, "trainer.max_steps=20", "checkpoint.every_steps=5", "report=false")
+    overrides += ("trainer.checks=false",)  # or the rehearsal would reach the 14th pass
     result = finish(start(*overrides, ranks=2, launcher=["--max-restarts=1"]))
     (folder,) = Path("outputs").iterdir()
     assert result.status == 0 and "Resuming at step 10" in result.output, result.output

@@ -118,6 +118,7 @@ def test_an_fp16_overflow_is_no_step():
     model[3].register_forward_hook(lambda _m, _i, output: seen.append(output.detach().clone()))
     settings = {"precision": "fp16", "scheduler": "cosine", "trainer.ema_decay": 0.5}
     trainer = trainer_for(model, data, settings | {"trainer.batch_size": 8})
+    seen.clear()
     trainer.update()
 
     halvings = len(seen) - 1

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import truestep
-from support import TINY, Run, assert_same_run, cases, largest_difference, parity, tiered
+from support import assert_same_run, cases, largest_difference, parity, tiered
 from support.research import habits
 from support.research.models import Features, points
 
@@ -54,6 +54,7 @@ def doctor(cli):
         ("M=NumpyState trainer.checks=false", "_extra_state is a numpy.ndarray"),
         ("M=Stateful +model.kind=late", "late.weight.*made in forward"),
         ("T=NoisyMean", "it is a mean"),
+        ("T=BatchF1", "val/f1 depends on which examples share"),
         ("T=focal +task.gama=1", "Did you mean gamma"),
         ("D=two_datasets", "sequence of datasets"),
         ("task._target_=torch.nn.TripletMarginLoss", "takes anchor, positive, negative"),
@@ -85,28 +86,32 @@ def test_a_model_with_its_own_loss_is_evaluated_and_predicts(run, cli):
 
 
 WARNINGS = [
-    ("D=OwnGenerator", "dataset.generator: .* No checkpoint holds"),
-    ("D=Unseeded", "unseeded generator.* No checkpoint holds"),
-    ("M=Stateful +model.kind=counter", "model.passes: .* No checkpoint holds"),
-    ("M=Stateful +model.kind=carried", "model.carried: .* No checkpoint holds"),
-    ("M=Stateful +model.kind=generator", "model.generator: .* No checkpoint holds"),
-    ("M=Stateful +model.kind=unseeded", "unseeded generator.* No checkpoint holds"),
-    ("M=Stateful +model.kind=growing", "can't load the state"),
-    ("T=Annealed", "task.updates: .* No checkpoint holds"),
-    ("T=BatchF1", "f1: .* not a mean over examples"),
-    ("T=dice", "depends on the layout"),
+    ("D=OwnGenerator", r"through \S*OwnGenerator.generator. .*inexact_resume"),
+    ("D=Unseeded", "through an unseeded generator.*inexact_resume"),
+    ("M=Stateful +model.kind=unseeded", "through an unseeded generator.*inexact_resume"),
     ("D=misnamed_mask M=Masked", "padding_mask: The model never gets it"),
     ("D=labels_twice M=Hinted", "hint: It equals the targets"),
     ("D=random_tokens M=Reader", "causal model can copy"),
 ]
 
 
-@pytest.mark.parametrize(("words", "warning"), tiered(WARNINGS, quick=WARNINGS[::5]))
+@pytest.mark.parametrize(("words", "warning"), tiered(WARNINGS, quick=WARNINGS[::3]))
 def test_named_once_by_a_run_and_by_the_doctor(run, doctor, words, warning):
     trained = run(f"{words} trainer.max_steps=2")
     assert len(trained.summary["warnings"]) == 1 and len(re.findall(warning, trained.output)) == 1
-    expect = 0 if words in ("T=BatchF1", "T=dice") else 1
-    assert re.search(warning, doctor(words, expect))
+    assert re.search(warning.removesuffix(".*inexact_resume"), doctor(words, 1))
+
+
+SAVED = [f"M=Stateful +model.kind={kind}" for kind in ("carried", "generator", "growing")]
+SAVED += ["T=Annealed", "T=dice"]
+
+
+@pytest.mark.parametrize("words", tiered(SAVED, quick=SAVED[2:3]))
+def test_state_in_attributes_resumes_without_a_warning(run, resume, at_step, words):
+    at_step(3)
+    resumed = resume(run(words, expect=75))
+    assert_same_run(resumed, run(words))
+    assert not resumed.summary["warnings"]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,8 @@ def test_a_guess_shows_in_the_banner(run, words, shown):
 @pytest.mark.slow
 def test_an_unseeded_dataset_resumes_without_a_claim_that_it_changed(run, resume, at_step):
     at_step(2)
-    assert resume(run("D=Unseeded", expect=75)).summary["status"] == "finished"
+    resumed = resume(run("D=Unseeded", expect=75), "allow=[inexact_resume]")
+    assert resumed.summary["status"] == "finished"
 
 
 def test_a_setting_of_a_loss_function_is_bound(run):
@@ -335,21 +341,17 @@ def test_a_model_that_fails_on_collated_lists_is_told_why_they_are_lists():
     assert "with_format('torch')" in failure.value.__notes__[-1]
 
 
-def test_a_loss_of_two_means_is_said_to_depend_on_the_layout():
+def test_a_loss_of_two_means_gets_whole_batches():
     def loss(outputs, targets):
         return outputs[targets > 0].square().mean() + (outputs - targets).square().mean() / 50
 
     x = torch.rand(16, 4)
     x[::2, 1:] *= -1
-    result = fit(nn.Linear(4, 4), TensorDataset(x, x), task=loss)
-    assert "depends on the layout" in Run(result.folder).summary["warnings"][0]
-
-
-@pytest.mark.slow
-def test_buffers_that_depend_on_the_layout_show_in_the_banner(train):
-    split = train(*TINY, "model.norm=batch", "trainer.micro_batch_size=8")
-    assert "buffers that move in each forward pass" in split.output
-    assert "buffers that move" not in train(*TINY, "model.norm=batch").output
+    whole, cut = nn.Linear(4, 4), nn.Linear(4, 4)
+    cut.load_state_dict(whole.state_dict())
+    fit(whole, TensorDataset(x, x), task=loss)
+    fit(cut, TensorDataset(x, x), task=loss, settings={"trainer.micro_batch_size": 3})
+    assert largest_difference(whole.state_dict(), cut.state_dict()) < 1e-5
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support import Run, assert_same_run, call_on_ranks, largest_difference, on_ranks, parity
+from support.short_runs import not_verified
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +39,7 @@ def test_parity_with_the_reference_loop():
         run = Run(Path(folder))
         parity.assert_parity(run, name)
         assert run.summary["world_size"] == 2 and not run.summary["warnings"], folder
+        assert not_verified(run) == parity.limits_of(name), folder
 
 
 def test_what_the_ranks_cannot_do_is_named(train):
@@ -86,7 +88,7 @@ def test_what_a_model_does_with_its_weights_is_kept_or_named(train):
     assert min(statuses[0][:4] + statuses[1][:4]) > 0, output
     assert statuses[0][4:] == statuses[1][4:] == [0, 0, 0, 75, 0], output
     assert [text for text in refusals.values() if text not in output] == [], output
-    assert "view tensor" not in output and "depend on the layout" in output
+    assert "view tensor" not in output and "any layout: limited" in output
     for folder, alone in (("fsdp", command("none")), ("virtual", command("from_data", virtual))):
         assert largest_difference(Run(Path(folder)).weights, train(*alone).weights) < 1e-5
     assert_same_run(Run(Path("resumed")), Run(Path("whole")))

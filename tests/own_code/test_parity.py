@@ -5,6 +5,7 @@ from torch import nn
 
 from support import assert_same_run, parity, tiered
 from support.research import losses
+from support.short_runs import not_verified
 
 # A resume and the doctor don't depend on which loss module it is. So they get one of each kind:
 # weights and ignored labels, one value for each element, several outputs, and lengths.
@@ -30,6 +31,8 @@ def assert_parity(name, folder, settings=None):
     run = parity.fit(name, folder, settings)
     parity.assert_parity(run, name)
     assert not run.summary["warnings"]
+    if (settings or {}).get("trainer.checks", True):
+        assert not_verified(run) == parity.limits_of(name), run.summary["guarantees"]
     return run
 
 
@@ -55,6 +58,16 @@ def test_on_whole_batches_after_a_resume_and_on_micro_batches(name):
 )
 def test_every_other_loss_module_and_reduction_on_uneven_micro_batches(name):
     assert_parity(name, "uneven", {"trainer.micro_batch_size": 3})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", parity.LIMITED)
+def test_an_entry_that_is_not_verified_does_break_that_guarantee(name):
+    key = {"any_layout": "micro_batch_size", "exact_metrics": "eval_batch_size"}
+    other = {f"trainer.{key[parity.LIMITED[name]]}": 4}
+    runs = parity.fit(name, "whole", UNCHECKED), parity.fit(name, "cut", UNCHECKED | other)
+    first, second = (run.summary["last"]["val/loss"] for run in runs)
+    assert abs(first - second) > 10 * parity.TOLERANCE
 
 
 def test_the_table_has_every_loss_module():

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from support import Run, assert_same_run, call_on_ranks, largest_difference, steps, tiered
+from support.short_runs import not_verified
 
+DEPEND_ON_THE_CUT = ["clip_with_dropout_and_batch_norm_in_micro_batches"]
 UNEVEN, VIRTUAL = {"trainer.micro_batch_size": 5}, {"trainer.virtual_ranks": 4}
 
 
@@ -15,6 +17,7 @@ def test_it_matches_the_reference_loop(name):
     run = steps.fit(name, "run")
     steps.assert_parity(run, name)
     assert not run.summary["warnings"]
+    assert not_verified(run) == ({"any_layout": "limited"} if name in DEPEND_ON_THE_CUT else {})
 
 
 SET_UPS = {

@@ -43,6 +43,11 @@ def refusal(study, settings=None):
     return str(caught.value)
 
 
+def assert_resumes_exactly(study, stop_at):
+    assert steps.fit(study(), "resumed", stop_at=stop_at).summary["status"] == "interrupted"
+    assert_same_run(steps.fit(study(), "resumed"), steps.fit(study(), "unbroken"))
+
+
 def test_every_pass_is_told_the_step_the_progress_and_the_phase():
     seen = []
 
@@ -203,8 +208,8 @@ def test_after_update_runs_once_without_gradients_and_before_the_ema():
     assert checkpoint["ema_state_dict"]["2.bias"] == average
 
 
-def test_a_teacher_that_no_checkpoint_holds_is_named():
-    class Forgetful(truestep.Task):
+def test_a_teacher_in_the_task_is_saved():
+    class Teaching(truestep.Task):
         def __init__(self, model):
             self.teacher = copy.deepcopy(model).requires_grad_(False)
 
@@ -214,9 +219,11 @@ def test_a_teacher_that_no_checkpoint_holds_is_named():
         def after_update(self, model, step):
             torch._foreach_lerp_(list(self.teacher.parameters()), list(model.parameters()), 0.01)
 
-    model = steps.mlp(3, 1)
-    (warning,) = steps.fit(line(Forgetful(model), model), "run").summary["warnings"]
-    assert "task.teacher" in warning and "a resumed run will differ" in warning
+    def study():
+        torch.manual_seed(0)
+        return line(Teaching(model := steps.mlp(3, 1)), model)
+
+    assert_resumes_exactly(study, stop_at=3)
 
 
 def test_a_phase_that_is_not_finite_is_replayed_and_leaves_no_half_update():
@@ -308,13 +315,16 @@ def test_what_after_update_freezes_stays_frozen_after_a_stop():
     assert_same_run(steps.fit(line(task), "stopped"), steps.fit(line(task), "whole"))
 
 
-def test_an_attribute_that_after_update_sets_late_is_named():
+def test_an_attribute_that_after_update_sets_is_saved():
     def after_update(self, model, step):
-        if step == 5:
+        if step == 3:
             model[1].p = 0.0
 
-    study = line(task_with(after_update=after_update), steps.mlp(3, 1, nn.Dropout(0.5)))
-    assert "model.1.p" in steps.fit(study, "run").summary["warnings"][0]
+    def study():
+        torch.manual_seed(0)
+        return line(task_with(after_update=after_update), steps.mlp(3, 1, nn.Dropout(0.5)))
+
+    assert_resumes_exactly(study, stop_at=4)
 
 
 def test_a_pass_that_cannot_be_repeated_stops_the_run():

@@ -140,7 +140,7 @@ class NumpyState(Base):
 
 
 class Stateful(Base):
-    """Keeps something that no checkpoint holds."""
+    """Keeps something outside its state dict."""
 
     def __init__(self, kind):
         super().__init__()

@@ -50,7 +50,8 @@ def train_and_watch(commands):
 
     def recording_state(state):
         saved = state_dict(state)
-        held.append(sum(tensor.nbytes for tensor in tensors_in(saved) if not tensor.is_meta))
+        if state._ranks.world_size > 1:  # a rehearsal has one rank
+            held.append(sum(tensor.nbytes for tensor in tensors_in(saved) if not tensor.is_meta))
         return saved
 
     TrainingState.state_dict = recording_state

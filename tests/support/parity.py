@@ -45,6 +45,19 @@ class Case:
 
 
 CASES = {}
+# The entries that can't keep a guarantee. The loss of the last two depends on their padding.
+LIMITED = {
+    "dropout_and_batch_norm": "any_layout",
+    "batch_norm_with_a_second_argument": "any_layout",
+    "warm_up_counted_in_extra_state": "any_layout",
+    "recomputed_blocks_with_running_statistics": "any_layout",
+    "audio_keywords_from_a_spectrogram": "exact_metrics",
+    "bert_question_answering": "exact_metrics",
+}
+
+
+def limits_of(name):
+    return {LIMITED[name]: "limited"} if name in LIMITED else {}
 
 
 def case(make):
@@ -84,7 +97,8 @@ def reference_loop(name, device="cpu"):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    weights = {k: value.cpu() for k, value in model.state_dict().items() if torch.is_tensor(value)}
+    # A copy, since an embedding with a largest norm writes to its weight in evaluation too.
+    weights = {k: v.cpu().clone() for k, v in model.state_dict().items() if torch.is_tensor(v)}
     model.eval()
     whole = move(next(iter(DataLoader(val, VAL, collate_fn=case.collate))), device)
     with torch.no_grad():

@@ -109,15 +109,8 @@ def test_if_all_finalists_break_the_next_setting_gets_its_turn(sweep):
 
 
 def test_a_model_that_would_not_resume_exactly_is_not_paused(sweep):
-    Path("counting.py").write_text(
-        "import torch\n"
-        "class Net(torch.nn.Linear):\n"
-        "    calls = 0\n"
-        "    def forward(self, x):\n"
-        "        self.calls += self.training\n"
-        "        return super().forward(x) * min(1, self.calls / 10)\n"
-    )
-    output = sweep(TINY[0], "model._target_=counting.Net", HALVING, "optimizer.lr=0.01,0.1")
+    model = ("model._target_=support.stateful.Annealing", "data._target_=support.short_runs.points")
+    output = sweep(*model, HALVING, "optimizer.lr=0.01,0.1")
     assert output.count("trained without a pause") == 1
     assert [row["status"] for row in rows()] == ["finished"] * 2
 

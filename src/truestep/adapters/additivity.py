@@ -1,15 +1,13 @@
 """Comparing a batch with its single examples, to see whether a loss or a metric adds up."""
 
+import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from truestep.adapters.probe import TYPICAL_SIZE, Probe
-from truestep.adapters.trace import AfterEachCall
+from truestep.adapters.noise import HeldNoise
+from truestep.adapters.probe import TYPICAL_SIZE, Probe, guessing
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.task import Batch
@@ -19,16 +17,6 @@ from truestep.utils.tensors import are_equal, is_dense, tensors_in
 
 ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
 EVALUATION_ROOM = 4  # without gradients, a forward pass may hold this many micro-batches
-RANDOM_FLOATS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_)
-
-
-def make_draws_constant(function: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Overwrite the usual random draws with a constant, which is the same for any size of batch."""
-    if function in RANDOM_FLOATS:
-        result.detach().fill_(0.5)
-    elif function is torch.randint:
-        limits = [value for value in args if isinstance(value, int)]
-        result.fill_(kwargs.get("high", limits[-1] if limits else 1) - 1)
 
 
 @dataclass
@@ -40,21 +28,21 @@ class Sample:
 
     def measure(self, value_of: Callable[[Batch], float]) -> tuple[float, list[float]]:
         """Return the batch's value and each example's, from copies that a model may write to."""
-        with AfterEachCall(make_draws_constant):
+        with HeldNoise():
             return value_of(self.whole.clone()), [value_of(one.clone()) for one in self.singles]
 
-    def is_random(self, value_of: Callable[[Batch], float]) -> bool:
-        """Return whether the value differs between two calls, even without the usual noise."""
-        with AfterEachCall(make_draws_constant):
-            return value_of(self.whole.clone()) != value_of(self.whole.clone())
+    def is_random(self, value_of: Callable[[Batch], float], rounding: float) -> bool:
+        """Return whether two calls differ beyond rounding, even without the usual noise."""
+        with HeldNoise():
+            first, second = value_of(self.whole.clone()), value_of(self.whole.clone())
+        return not math.isclose(first, second, rel_tol=rounding)
 
 
 def fetch_sample(probe: Probe, *, same_padding: bool = False) -> Sample:
     """Fetch a batch, and its examples singly. With `same_padding` they are rows of the batch."""
-    count = min(ODD_SIZE, EVALUATION_ROOM * probe.setup.largest_micro_batch)
-    sample = _varied_examples(probe, count)
+    sample = _varied_examples(probe, EVALUATION_ROOM * probe.setup.largest_micro_batch)
     as_rows = same_padding or probe.plan.collates_whole
-    if _has_rows(sample.whole) and (as_rows or _differs_when_refetched(probe, sample.singles[0])):
+    if has_rows(sample.whole) and (as_rows or _differs_when_refetched(probe, sample.singles[0])):
         sample.singles = _rows_of(sample.whole)
     return sample
 
@@ -72,12 +60,12 @@ def needs_whole_batches(probe: Probe) -> bool:
     """
     if not has_own_collate(probe):
         return False
-    with suppress(Exception), probe.sandbox(training=False):
+    with guessing(), probe.sandbox(training=False):
         probe.perturb_weights()
         sample = _varied_examples(probe, ODD_SIZE)
-        if not _has_rows(sample.whole):
+        if not has_rows(sample.whole):
             return False
-        if probe.task.compares_examples:  # its micro-batches' outputs need the same padding
+        if probe.compares_examples:  # its micro-batches' outputs need the same padding
             return True
         losses = []
         for batch in [*sample.singles, *_rows_of(sample.whole)]:
@@ -89,7 +77,7 @@ def needs_whole_batches(probe: Probe) -> bool:
     return False
 
 
-def _has_rows(batch: Batch) -> bool:
+def has_rows(batch: Batch) -> bool:
     """Return whether every tensor in the batch has a row for each example."""
     tensors = list(tensors_in((batch.inputs, batch.targets)))
     is_stacked = bool(tensors) and not isinstance(batch.inputs, PerExample)
@@ -102,6 +90,7 @@ def _rows_of(batch: Batch) -> list[Batch]:
 
 def _varied_examples(probe: Probe, count: int) -> Sample:
     """Choose examples that differ in shape or padding, since kinds of mean differ on those."""
+    count = min(count, ODD_SIZE, max(2, probe.setup.most_at_once))
     kinds: dict[str, list[Batch]] = {}
     for ids in probe.spread_ids(TYPICAL_SIZE).split(1):
         try:

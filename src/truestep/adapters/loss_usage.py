@@ -12,38 +12,44 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.adapters.additivity import Sample, fetch_sample
-from truestep.adapters.probe import Probe
-from truestep.adapters.trace import CallsOf
+from truestep.adapters.probe import Probe, guessing
 from truestep.errors import UsageError
 from truestep.task import IGNORE_INDEX, Batch
 from truestep.tasks.classification import as_rows
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.reduced_loss import LossUsage, Metrics, ModelLoss, ReducedLoss
 from truestep.tasks.user_loss import LossFunction
+from truestep.utils.intercepting import CallsOf
 from truestep.utils.tensors import is_dense, main_output, tensors_in
 
+LAST_BITS = 1e-6  # in which two passes may differ on a GPU
 USUAL_PADDING = (IGNORE_INDEX, 0, -1, 255)
 
 
 def find_loss_usage(probe: Probe, task: ReducedLoss) -> LossUsage:
     """Infer the loss's divisor and metrics. If it can't be run at all, training will say why."""
     usage = replace(task.usage, metrics=None)
+    is_stated = isinstance(task, ModelLoss) and task.mean_over != "auto"
     if isinstance(task, ModelLoss) and task.mean_over != "auto":
         if task.mean_over != "examples" and not isinstance(probe.batch().targets, Tensor):
             raise UsageError(f"task.mean_over={task.mean_over}, but the data has no labels.")
         usage = replace(usage, divisor=Divisor(task.mean_over, task.ignore_index))
-    with suppress(Exception), probe.sandbox(training=False):
+    with guessing(), probe.sandbox(training=False):
         probe.perturb_weights()
-        sample = fetch_sample(probe)
+        # Where a key states the divisor, only the metrics are left to guess.
+        sample = fetch_sample(probe.with_at_most(2) if is_stated else probe)
         with CallsOf(functional.cross_entropy, functional.nll_loss) as entropies:
-            task.reduced(probe.outputs(whole := sample.whole.clone()), whole)
-        if not isinstance(task, ModelLoss) or task.mean_over == "auto":
+            outputs = probe.outputs(whole := sample.whole.clone())
+            task.reduced(outputs, whole)
+        if not is_stated:
             candidates = list(_candidates(probe, task, sample.whole, entropies))
             usage = replace(usage, divisor=candidates[0])  # in case the next line raises
             usage = replace(usage, divisor=_first_fit(probe, task, sample, candidates))
         task = task.with_usage(usage)
         probe = replace(probe, task=task)
-        usage = replace(usage, metrics=_find_metrics(probe, task, sample.whole, entropies))
+        if not is_stated:  # with the divisor that was found, the model may get other labels
+            outputs = probe.outputs(sample.whole.clone())
+        return replace(usage, metrics=_find_metrics(probe, task, outputs, sample.whole, entropies))
     return usage
 
 
@@ -55,7 +61,7 @@ def find_loss_arguments(probe: Probe, task: LossFunction) -> LossUsage:
     usages += [replace(usage, takes_main_output=True) for usage in usages]
     for usage in usages:
         task = task.with_usage(usage)
-        with suppress(Exception):
+        with guessing():
             for training in (True, False):
                 with probe.sandbox(training=training):
                     batch = probe.batch()
@@ -134,9 +140,9 @@ def _skips_first_label(probe: Probe, task: ReducedLoss, batch: Batch, ignored: i
     for label in [label for label in (0, 1, 2) if label != ignored][:2]:
         changed = batch.clone()
         changed.targets[:, 0] = label
-        with suppress(Exception), torch.random.fork_rng([]):  # the label may be out of range
+        with guessing(), torch.random.fork_rng([]):  # the label may be out of range
             losses.append(task.reduced(probe.outputs(changed), changed).item())
-    return len(losses) == 2 and losses[0] == losses[1]
+    return len(losses) == 2 and math.isclose(*losses, rel_tol=LAST_BITS)
 
 
 def _first_fit(probe: Probe, task: ReducedLoss, sample: Sample, tried: list[Divisor]) -> Divisor:
@@ -145,7 +151,7 @@ def _first_fit(probe: Probe, task: ReducedLoss, sample: Sample, tried: list[Divi
     def value_of(batch: Batch) -> float:
         return task.reduced(probe.outputs(batch), batch).item()
 
-    if len(sample.singles) < 2 or sample.is_random(value_of):
+    if len(sample.singles) < 2 or sample.is_random(value_of, probe.rounding()):
         return tried[0]
     whole, parts = sample.measure(value_of)
     size = max(abs(value) for value in [whole, *parts] if math.isfinite(value))
@@ -160,12 +166,11 @@ def _first_fit(probe: Probe, task: ReducedLoss, sample: Sample, tried: list[Divi
 
 
 def _find_metrics(
-    probe: Probe, task: ReducedLoss, batch: Batch, entropies: CallsOf
+    probe: Probe, task: ReducedLoss, outputs: Any, batch: Batch, entropies: CallsOf
 ) -> Metrics | None:
     """Choose the built-in metrics that mean something for these outputs and targets."""
     if not isinstance(batch.targets, Tensor):
         return None
-    outputs = probe.outputs(batch.clone())
     if isinstance(task, ModelLoss):
         return _metrics_of_model_loss(task, outputs, batch)
     assert isinstance(task, LossFunction)
@@ -204,7 +209,7 @@ def _is_least_at_targets(task: LossFunction, predictions: Tensor, targets: Tenso
     spread = exact.std().nan_to_num() / 2
     losses = []
     for guess in (exact, exact / 2, exact * 2, exact - spread, exact + spread):
-        with suppress(Exception):  # outside the loss's domain, or it takes more than predictions
+        with guessing():  # outside the loss's domain, or it takes more than predictions
             losses.append(task.values(guess, targets).mean().item())
     return not any(loss < losses[0] - 1e-6 for loss in losses)
 

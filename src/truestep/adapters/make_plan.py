@@ -1,30 +1,28 @@
 """Inferring the plan, by trying a user's objects in a sandbox. The objects stay as they were."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from truestep.adapters.additivity import needs_whole_batches
+from truestep.adapters.additivity import has_own_collate, needs_whole_batches
+from truestep.adapters.comparing import needs_all_outputs
 from truestep.adapters.loss_usage import find_loss_arguments, find_loss_usage
 from truestep.adapters.model_usage import (
     find_fsdp_layers,
     find_kept_in_eval,
     find_moving_weights,
+    has_running_attributes,
     measure_forward,
 )
+from truestep.adapters.optimizer_usage import find_closure_use, find_unshardable_state
 from truestep.adapters.plan import Plan
 from truestep.adapters.probe import Probe
-from truestep.engine.optimizers import ClosureUse
 from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.user_loss import LossFunction
-from truestep.utils import randomness
+from truestep.utils.devices import is_out_of_memory
 from truestep.utils.modules import float_type
 from truestep.utils.tensors import tensors_in
 
@@ -34,24 +32,40 @@ def make_plan(
     stored: Plan | None,
     frozen: Mapping[str, bool],
     optimizer: OptimizerConfig,
-    is_users_model: bool,
+    users: Collection[str],
 ) -> Plan:
     """Infer how the objects fit together. A resumed run keeps what its `stored` plan says.
 
     `frozen` has the parameters that model.freeze names, and whether each was trainable before.
+    `users` names the config groups that are the user's own code.
     """
+    is_built_in = {"model", "task", "optimizer"}.isdisjoint(users)
     kept_in_eval = find_kept_in_eval(probe.model, frozen)
-    probe = replace(probe, plan=stored or Plan()).with_plan(kept_in_eval=kept_in_eval)
-    if stored is None:
+    probe = replace(probe, plan=stored or Plan())
+    probe = probe.with_plan(kept_in_eval=kept_in_eval, is_built_in=is_built_in)
+    while True:
+        try:
+            return _infer(probe, optimizer, is_new=stored is None, is_users_model="model" in users)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or probe.setup.most_at_once == 1:
+                raise
+        probe = probe.with_at_most(probe.setup.most_at_once // 2)
+
+
+def _infer(probe: Probe, optimizer: OptimizerConfig, *, is_new: bool, is_users_model: bool) -> Plan:
+    if is_new:
         probe = _fit_batches_and_loss(probe, is_users_model)
-    work, widest_output = measure_forward(probe)
+    probe = probe.with_plan(**measure_forward(probe))
+    if is_new and needs_all_outputs(probe):
+        probe = probe.with_plan(compares_examples=True, collates_whole=has_own_collate(probe))
+    mode = probe.setup.mode
     return replace(
         probe.plan,
         moving_weights=find_moving_weights(probe),
-        work=work,
-        widest_output=widest_output,
-        fsdp_layers=find_fsdp_layers(probe) if probe.setup.mode == "fsdp" else (),
+        has_running_attributes=not probe.plan.is_built_in and has_running_attributes(probe),
+        fsdp_layers=find_fsdp_layers(probe) if mode == "fsdp" else (),
         closure_use=find_closure_use(optimizer, probe.device),
+        unshardable_state=tuple(find_unshardable_state(optimizer, probe.device, mode)),
     )
 
 
@@ -125,50 +139,3 @@ def _train_and_validate(probe: Probe) -> None:
 
 def _drop_gradient(weight: torch.Tensor) -> None:
     weight.grad = None
-
-
-def find_closure_use(config: OptimizerConfig, device: torch.device) -> ClosureUse | None:
-    """Try the optimizer on a toy matrix. Return None if it needs no closure."""
-    kind: Any = config.users_class()
-    if kind is None:
-        return None
-    with randomness.forked(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        works_without = _try_step(config, device, with_closure=False) is not None
-        moved = _try_step(config, device, with_closure=True)
-    if moved is None:  # the toy doesn't suit it
-        if not works_without and hasattr(kind, "first_step"):
-            return ClosureUse.UNSUPPORTED
-        closure = inspect.signature(kind.step).parameters.get("closure")
-        is_required = closure is not None and closure.default is closure.empty
-        return ClosureUse.FROM_THE_START if is_required else None
-    if works_without and moved in ([], [False]):
-        return None
-    return ClosureUse.AFTER_A_GRADIENT if moved[:1] == [True] else ClosureUse.FROM_THE_START
-
-
-def _try_step(
-    config: OptimizerConfig, device: torch.device, with_closure: bool
-) -> list[bool] | None:
-    """Return, for each call of the closure, whether the weights had moved. None on failure."""
-    start = torch.linspace(0.1, 1.0, 16, device=device).view(4, 4)
-    weight, moved = nn.Parameter(start.clone()), []
-
-    def closure() -> Tensor:
-        moved.append(not weight.equal(start))
-        weight.grad = 2 * weight.detach()
-        return weight.detach().square().sum()
-
-    try:
-        kind: Any = config.users_class()
-        groups = [{"params": [weight], "weight_decay": 0.0}]
-        optimizer = kind(groups, lr=0.1, **config.constructor_arguments())  # a rate that moves it
-        getattr(optimizer, "train", lambda: None)()
-        weight.grad = 2 * start
-        if with_closure:
-            optimizer.step(closure)
-        else:
-            optimizer.step()
-    except Exception:
-        return None
-    return moved

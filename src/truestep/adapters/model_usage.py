@@ -1,15 +1,17 @@
 """What a model does when it runs: its frozen parts, moving weights, size and shardable layers."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.adapters.object_state import keep
-from truestep.adapters.probe import Probe
-from truestep.adapters.trace import AfterEachCall, tracing
+from truestep.adapters.probe import Probe, guessing
+from truestep.adapters.trace import tracing
 from truestep.models.batch_norm import BatchNorm
+from truestep.state.attributes import Attributes
+from truestep.state.kept_tensors import keep
+from truestep.utils.intercepting import AfterEachCall
 from truestep.utils.modules import has_children, is_frozen, parts_in_eval, repeated_blocks
 from truestep.utils.tensors import tensors_in
 
@@ -44,29 +46,46 @@ def find_moving_weights(probe: Probe) -> tuple[str, ...]:
         weights = {name: weight for name, weight in weights.items() if not weight.requires_grad}
     if not (weights and probe.setup.splits_batches):
         return ()
-    with suppress(Exception), probe.sandbox(training=True), ExitStack() as undo:
+    with guessing(), probe.sandbox(training=True), ExitStack() as undo:
         kept = keep(list(weights.values()), undo)
         for in_phase in probe.each_phase():
-            in_phase.summed_loss(probe.batch())
+            in_phase.summed_loss(probe.batch(2 if probe.setup.mode == "fsdp" else None))
         pairs = zip(weights, kept, strict=True)
         return tuple(name for name, one in pairs if not one.has_its_value())
     return ()
 
 
-def measure_forward(probe: Probe) -> tuple[int, int]:
-    """Return about how many multiply-adds a micro-batch takes, and the widest module output."""
-    calls = []
-    with suppress(Exception), probe.sandbox(training=False):
+def has_running_attributes(probe: Probe) -> bool:
+    """Return whether a forward pass that may be redone changes more than weights and buffers."""
+    setup, model = probe.setup, probe.model
+    if not (setup.may_retry or (setup.splits_batches and probe.compares_examples)):
+        return False
+    with guessing(), probe.sandbox(training=True):
+        attributes = Attributes({"model": model, "task": probe.task}, probe.device)
+        for in_phase in probe.each_phase():
+            in_phase.summed_loss(probe.batch(2))
+        return bool(attributes.changes())
+    return False
+
+
+def measure_forward(probe: Probe) -> dict[str, Any]:
+    """Evaluate one example, and return the plan's fields that this shows."""
+    calls, written = [], []
+    with guessing(), probe.sandbox(training=False) as snapshot:
         with tracing(probe.model, Tensor.numel) as trace:
             probe.outputs(probe.batch(1))
         calls = trace.calls
+        written = [name for name, t in snapshot.tensors.items() if t.is_large and t.is_copied]
     per_example = sum(parameter.numel() for parameter in probe.model.parameters())
     for call in calls:
         weight: Any = dict(call.module.named_parameters(recurse=False)).get("weight")
         if weight is not None and weight.ndim > 1 and not isinstance(call.module, nn.Embedding):
             per_example += max(0, sum(call.outputs) * weight[0].numel() - weight.numel())
-    widest = max((sum(call.outputs) for call in calls), default=0)
-    return per_example * probe.setup.largest_micro_batch, widest
+    return {
+        "work": per_example * probe.setup.largest_micro_batch,
+        "widest_output": max((sum(call.outputs) for call in calls), default=0),
+        "written_in_evaluation": tuple(written),
+    }
 
 
 def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
@@ -90,7 +109,7 @@ def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
             used = {owners.get(id(tensor)) for tensor in tensors_in((args, kwargs))}
             used_outside.update(used - {call.name for call in trace.running})
 
-    try:
+    with guessing():
         for training in (True, False):
             with (
                 probe.sandbox(training=training),
@@ -101,6 +120,5 @@ def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
                 if not training:
                     probe.task.samples(probe.model)
             called |= {call.name for call in trace.calls}
-    except Exception:  # sharding them with the rest of the model is always safe
-        return ()
-    return tuple(name for name in layers if name in called - used_outside)
+        return tuple(name for name in layers if name in called - used_outside)
+    return ()  # sharding them with the rest of the model is always safe

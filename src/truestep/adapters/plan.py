@@ -1,14 +1,18 @@
 """The plan: all that truestep has inferred about a user's objects. `make_plan.py` finds it."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from truestep.data.examples import AdaptedExamples, cast_floats, unwrapped
+from truestep.data.own_state import OwnState
 from truestep.data.samplers import Examples
 from truestep.data.spec import Data, DataSpec, describe_inputs
+from truestep.distributed.replica import Replica
 from truestep.engine.optimizers import ClosureUse
+from truestep.engine.running_state import undoing_evaluation
 from truestep.task import Batch, Task
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
@@ -25,13 +29,23 @@ class Plan:
     collates_whole: bool = False  # a global batch is split after it is collated, not before
     loss_usage: LossUsage | None = None  # of a loss that the user's code has reduced
     widest_output: int = 0  # the most values that a module gives for one example
+    compares_examples: bool = False  # the loss does, although its task doesn't say so
+    undoes_each_batch: bool = False  # of evaluation, since it would affect the next
 
     # These are inferred again at every start.
+    is_built_in: bool = False  # the model, the task and the optimizer all are truestep's
     kept_in_eval: tuple[str, ...] = ()  # frozen modules
     moving_weights: tuple[str, ...] = ()  # a forward pass changes them, as if they were buffers
+    has_running_attributes: bool = False  # it changes more than those and buffers, and is redone
+    written_in_evaluation: tuple[str, ...] = ()  # large tensors
     work: int = 0  # roughly, the multiply-adds of a micro-batch's forward pass
     fsdp_layers: tuple[str, ...] = ()  # large layers that can be sharded by themselves
     closure_use: ClosureUse | None = None
+    unshardable_state: tuple[str, ...] = ()  # of the optimizer, under zero or fsdp
+
+    def takes_whole_batches(self, task: Task) -> bool:
+        """Return whether the loss gets the whole global batch at once."""
+        return task.compares_examples or self.compares_examples
 
     def adapt_batch(self, batch: Batch) -> Batch:
         for role, name in self.casts.items():
@@ -57,6 +71,15 @@ class Plan:
             return task.with_usage(self.loss_usage)
         return task
 
+    def adapt_replica(self, model: Replica, task: Task, data: OwnState | None = None) -> None:
+        """Tell a replica what its forward passes change, in training and in evaluation."""
+        model.moving_weights = [model.module.get_parameter(name) for name in self.moving_weights]
+        model.has_running_attributes = self.has_running_attributes
+        model.undoes_each_batch = self.undoes_each_batch
+        if data or not self.is_built_in:
+            large = self.written_in_evaluation
+            model.undoing = partial(undoing_evaluation, model, task, large, data)
+
     def to_checkpoint(self, spec: DataSpec) -> dict[str, Any]:
         """Return a checkpoint's entries for the data spec and for the stored part of this plan."""
         stored = spec.to_checkpoint()
@@ -65,6 +88,8 @@ class Plan:
         preprocessing["collates_whole"] = self.collates_whole
         preprocessing["loss_usage"] = asdict(self.loss_usage) if self.loss_usage else {}
         preprocessing["widest_output"] = self.widest_output
+        preprocessing["compares_examples"] = self.compares_examples
+        preprocessing["undoes_each_batch"] = self.undoes_each_batch
         if spec.kind == "custom":
             preprocessing["encoding"]["inputs_as"] = self.inputs_as
         return stored
@@ -81,4 +106,6 @@ class Plan:
             collates_whole=stored["collates_whole"],
             loss_usage=usage,
             widest_output=stored["widest_output"],
+            compares_examples=stored["compares_examples"],
+            undoes_each_batch=stored["undoes_each_batch"],
         )

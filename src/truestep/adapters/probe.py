@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from truestep.adapters.object_state import ObjectState, too_large_to_copy
 from truestep.adapters.plan import Plan
 from truestep.data.spec import Data
 from truestep.engine.evaluation import Totals
@@ -17,18 +16,34 @@ from truestep.engine.loss_terms import summed
 from truestep.engine.phases import SOLE_PHASE, Phase, Phases
 from truestep.errors import listed
 from truestep.models.batch_norm import allow_lone_examples
+from truestep.state.kept_tensors import too_large_to_copy
+from truestep.state.reachable import Reachable
+from truestep.state.snapshot import Snapshot
 from truestep.task import Batch, Task, is_built_in, overrides
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.utils import randomness
 from truestep.utils.console import log
-from truestep.utils.devices import allow_tf32
+from truestep.utils.devices import allow_tf32, is_about_the_machine
 from truestep.utils.modules import float_type, set_training
 from truestep.utils.tensors import is_dense
 
 PROBE_SIZE = 8  # examples in a trial batch
 TYPICAL_SIZE = 32  # examples in a sample that stands for the data
 FIRST_UPDATES = 1000  # whose phases are looked at before training
+# Multiply-adds of one example on a CPU, beyond which a model is tried on two examples, and on one.
+CHEAP_WORK, HEAVY_WORK = 5 * 10**6, 10**10
+ACCELERATOR_SPEED = 100  # roughly, against a CPU
+
+
+@contextmanager
+def guessing() -> Iterator[None]:
+    """Take an exception as the answer no, unless it is about the machine and not the guess."""
+    try:
+        yield
+    except Exception as error:
+        if is_about_the_machine(error):
+            raise
 
 
 @dataclass(frozen=True)
@@ -37,10 +52,13 @@ class Setup:
 
     total_steps: int
     mode: str  # single, ddp, zero or fsdp
+    batch_size: int
     largest_micro_batch: int  # the most examples that a trial's forward pass may hold
     splits_batches: bool  # among ranks or micro-batches
     has_micro_batches: bool  # several on one rank
     has_virtual_ranks: bool
+    may_retry: bool  # an update, after it overflowed or ran out of memory
+    most_at_once: int = PROBE_SIZE  # in a small trial; fewer if so many didn't fit
 
     @property
     def uses_ddp(self) -> bool:
@@ -74,6 +92,31 @@ class Probe:
     def has_standard_loss(self) -> bool:
         """Return whether the loss is truestep's own cross-entropy or regression loss."""
         return isinstance(self.task, CrossEntropy | Regression)
+
+    @property
+    def compares_examples(self) -> bool:
+        return self.plan.takes_whole_batches(self.task)
+
+    @property
+    def work_on_a_cpu(self) -> float:
+        """Return the multiply-adds of one example, or what takes a CPU as long as those do here."""
+        work = self.plan.work / self.setup.largest_micro_batch
+        return work if self.device.type == "cpu" else work / ACCELERATOR_SPEED
+
+    @property
+    def is_costly(self) -> bool:
+        return self.work_on_a_cpu > CHEAP_WORK
+
+    @property
+    def affordable_examples(self) -> int:
+        """Return how many examples a trial takes if any number will do."""
+        if self.work_on_a_cpu > HEAVY_WORK and not self.compares_examples:
+            return 1
+        return 2 if self.is_costly else PROBE_SIZE
+
+    def with_at_most(self, examples: int) -> "Probe":
+        """Return a probe whose small trials hold at most so many examples."""
+        return replace(self, setup=replace(self.setup, most_at_once=examples))
 
     def with_plan(self, **found: Any) -> "Probe":
         """Return a probe whose plan has these fields, and whose task and data follow that plan."""
@@ -120,8 +163,9 @@ class Probe:
     def fetch(self, ids: Tensor, split: str = "train") -> Batch:
         return self.data.splits[split].fetch(ids, 0).to(self.device)
 
-    def batch(self, size: int = PROBE_SIZE, split: str = "train") -> Batch:
-        """Return one micro-batch of at most `size` examples from all over a split."""
+    def batch(self, size: int | None = None, split: str = "train") -> Batch:
+        """Return one micro-batch of a few examples, or at most `size`, from all over a split."""
+        size = size or self.setup.most_at_once
         return self.fetch(self.spread_ids(min(size, self.setup.largest_micro_batch), split), split)
 
     def batches(self, count: int, split: str = "train") -> Iterator[Batch]:
@@ -175,18 +219,18 @@ class Probe:
 
     def succeeds(self, action: Callable[["Probe"], object], *, training: bool) -> bool:
         """Return whether the action runs in a sandbox without an exception."""
-        with suppress(Exception):
+        with guessing():
             with self.sandbox(training=training):
                 action(self)
             return True
         return False
 
     @contextmanager
-    def sandbox(self, *, training: bool) -> Iterator[None]:
+    def sandbox(self, *, training: bool) -> Iterator[Snapshot]:
         """Put the model in training or evaluation mode, and afterwards undo all that happened."""
         with randomness.forked(self.device), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # training will show those that are its own
-            state = undo.enter_context(self.state())
+            state = undo.enter_context(Snapshot(self.reachable()))
             undo.callback(self._restore, state)
             undo.enter_context(torch.set_grad_enabled(training))
             allow_lone_examples(self.model, undo)
@@ -197,12 +241,12 @@ class Probe:
                 set_training(self.model, self.plan.kept_in_eval)
             else:
                 self.model.eval()
-            yield
+            yield state
 
-    def state(self) -> ObjectState:
-        return ObjectState({"model": self.model, "task": self.task})
+    def reachable(self) -> Reachable:
+        return Reachable({"model": self.model, "task": self.task})
 
-    def _restore(self, state: ObjectState) -> None:
+    def _restore(self, state: Snapshot) -> None:
         state.restore()
         if lost := [name for name in state.lost() if name not in self.lost]:
             self.lost.extend(lost)

@@ -1,4 +1,4 @@
-"""Recording a model's module calls and PyTorch function calls, with what they take and give."""
+"""Recording the calls of a model's modules, with what they take and give."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from truestep.utils.tensors import is_dense, tensors_in
 
@@ -72,29 +71,3 @@ def tracing(model: nn.Module, keep: Callable[[Tensor], Any] = _snapshot) -> Iter
                 hooks.enter_context(module.register_forward_pre_hook(on_enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield trace
-
-
-class AfterEachCall(TorchFunctionMode):
-    """Calls `observe(function, args, kwargs, result)` after each call of a PyTorch function."""
-
-    def __init__(self, observe: Callable[[Any, Any, Any, Any], None]) -> None:
-        super().__init__()
-        self._observe = observe
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._observe(func, args, kwargs or {}, result)
-        return result
-
-
-class CallsOf(AfterEachCall):
-    """Records the arguments with which these functions of PyTorch are called."""
-
-    def __init__(self, *functions: Callable[..., Any]) -> None:
-        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-
-        def record(function: Any, args: Any, kwargs: Any, result: Any) -> None:
-            if function in functions:
-                self.calls.append((args, kwargs))
-
-        super().__init__(record)

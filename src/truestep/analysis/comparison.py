@@ -11,6 +11,7 @@ from truestep.analysis.settings import (
     folds_in,
     group_into_settings,
     held_out_data_differ,
+    mark_cuts,
     mark_objects,
     mark_versions,
     setting_keys,
@@ -44,6 +45,10 @@ class Comparison:
         self.keys = self._distinguishing_keys()
         self.settings = sorted(self._group(), key=self._sort_key)
         self.winner = self._find_winner()
+        for setting in self.settings:
+            allowed = {name for run in setting.trials for name in run.summary.get("allowed", ())}
+            if allowed:
+                self.notes.append(f"Trained with allow={show(sorted(allowed))}: {setting.name}.")
 
     def _has_score(self, metric: str) -> bool:
         return any(run.score(metric) is not None for run in self.runs)
@@ -93,7 +98,9 @@ class Comparison:
             names = {(_name(run, _values(run, keys)), run.config[key]) for run in self.runs}
             if len(names) > len(dict(names)):
                 keys.append(key)
-        return keys
+        cuts = mark_cuts(self.runs, lambda run: _name(run, _values(run, keys)))
+        self.notes += cuts.values()
+        return [*keys, *cuts]
 
     def _group(self) -> list[Setting]:
         """Return the settings, each with the latest finished run of each seed, split and fold."""

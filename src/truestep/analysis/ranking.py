@@ -12,6 +12,7 @@ from truestep.analysis.settings import (
     folds_in,
     group_into_settings,
     held_out_data_differ,
+    mark_cuts,
     mark_versions,
 )
 from truestep.analysis.significance import Verdict
@@ -33,9 +34,12 @@ class Ranking:
         self.test_keys = list(dict.fromkeys(key for trial in self.trials for key in trial.test))
         self.columns = folder.swept_keys(self.trials)
         self.versions = mark_versions(self.trials)  # a sentence for the code, and for the data
-        self.columns += self.versions
         self.folds = folds_in(self.trials)
-        self.keys = [key for key in self.columns if key not in replicate_keys(bool(self.folds))]
+        averaged = replicate_keys(bool(self.folds))
+        keys = [key for key in [*self.columns, *self.versions] if key not in averaged]
+        self.versions |= mark_cuts(self.trials, lambda run: repr(list(map(run.value, keys))))
+        self.columns += self.versions
+        self.keys = [key for key in self.columns if key not in averaged]
         summaries = [trial.summary for trial in self.trials if "monitor" in trial.summary]
         monitors: set[tuple[str, str]] = {(s["monitor"], s["monitor_mode"]) for s in summaries}
         self.has_monitor = all(monitor for monitor, _ in monitors)  # else the loss is only shown

@@ -16,12 +16,14 @@ from truestep.errors import listed
 from truestep.storage.code.code_copy import manifests_in
 from truestep.storage.migrate import fingerprint_scheme
 from truestep.storage.runs import SEED_KEYS, Trial, replicate_keys
+from truestep.utils.console import describe_cut
 from truestep.utils.keys import show, with_exponent_read
 
 CODE, DATA = "code", "data version"  # the keys that `mark_versions` adds to configs
+CUT = "cut"  # and the one that `mark_cuts` adds
 # These change only speed or logging. The schema marks them, but it needs torch, so they are
 # repeated here. A test keeps the two equal.
-FREE_KEYS = {"device", "report", "resume", "data.num_workers"} | {
+FREE_KEYS = {"device", "report", "resume", "allow", "data.num_workers"} | {
     f"trainer.{name}"
     for name in (
         *("max_minutes", "micro_batch_size", "eval_batch_size", "log_every", "sample_every"),
@@ -268,6 +270,30 @@ def mark_versions(runs: Sequence[Trial], is_code: Callable[[str], bool] = bool) 
     if _mark(runs, DATA, [_fingerprint_by_source(run) for run in runs]):
         sentences[DATA] = "The runs' data differ: a source changed between them."
     return sentences
+
+
+def mark_cuts(runs: Sequence[Trial], setting_of: Callable[[Trial], str]) -> dict[str, str]:
+    """Add a key for the cut if it tells runs of one setting apart, and return a sentence for it.
+
+    The cut is how ranks and micro-batches divide a batch. A run records it if it matters there.
+    """
+    cuts: dict[str, set[str]] = {setting_of(run): set() for run in runs if run.summary.get("cut")}
+    for run in runs:
+        if run.summary.get("world_size"):
+            cuts.get(setting_of(run), set()).add(_cut_of(run))
+    if all(len(own) < 2 for own in cuts.values()):
+        return {}
+    for run in runs:
+        run.config[CUT] = _cut_of(run) if setting_of(run) in cuts else None
+    return {CUT: "The runs cut their batches differently, and their results depend on that."}
+
+
+def _cut_of(run: Trial) -> str:
+    """Return the recorded cut, or the layout of a run that wasn't found to depend on one."""
+    ranks = 1 if run.config.get("trainer.virtual_ranks") else run.summary.get("world_size", 1)
+    limit = run.config.get("trainer.micro_batch_size")
+    divides = isinstance(limit, int) and limit * ranks < run.config["trainer.batch_size"]
+    return run.summary.get("cut") or describe_cut(ranks, limit if divides else None)
 
 
 def mark_objects(runs: Sequence[Trial]) -> list[str]:

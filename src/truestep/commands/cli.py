@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
                 return train(argv[1:], exiting=exiting)
             arguments = _parse_arguments(argv or ["--help"])
             name = arguments.pop("command").replace("-", "_")
+            if allowed := arguments.pop("allow", None):
+                arguments["overrides"].append(f"allow=[{','.join(allowed)}]")
             if name == "rerun":
                 arguments["exiting"] = exiting
             module = SHARED_MODULES.get(name, name)
@@ -91,6 +93,9 @@ def _build_parser() -> argparse.ArgumentParser:
     for command in (doctor, lr_find):
         command.add_argument("overrides", nargs="*", help="the same as for train")
         command.add_argument("--config-dir", "-cd", help="a folder with more options")
+    for command in (doctor, lr_find, rerun):
+        about = "accept a finding that would stop the command"
+        command.add_argument("--allow", action="append", metavar="NAME", help=about)
     for command in (evaluate, predict, export):
         command.add_argument("run", metavar="RUN", type=Path, help="a run folder or a checkpoint")
         command.add_argument("--checkpoint", choices=["best", "last"], help="default: best")

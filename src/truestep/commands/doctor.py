@@ -11,7 +11,13 @@ from truestep.storage.files import write_json
 from truestep.storage.run_folder import RunFolder
 from truestep.utils.console import counted, nearby, say
 
-MARKS = {"untested": "n/a", "warning": "warning", "fault": "FAULT", "fatal": "FAULT"}
+MARKS = {
+    "untested": "n/a",
+    "limited": "limited",
+    "warning": "warning",
+    "fault": "FAULT",
+    "fatal": "FAULT",
+}
 
 
 def doctor(overrides: list[str], config_dir: str | None) -> int:
@@ -22,7 +28,8 @@ def doctor(overrides: list[str], config_dir: str | None) -> int:
         from truestep.run.assembly import DryRun
 
         run = DryRun(job.config, cleanup)
-        for claim, findings in examine(lambda: run.data, run.new_probe, run.new_trainer):
+        ways = run.new_probe, run.new_trainer, run.rehearse
+        for claim, findings in examine(lambda: run.data, *ways, job.config.allow):
             if findings is None:
                 counts["skipped"] += 1
                 continue

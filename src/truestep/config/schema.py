@@ -13,7 +13,7 @@ from truestep.config.registry import GROUPS, option_class
 from truestep.data.source import DataConfig
 from truestep.distributed.ranks import DistributedConfig
 from truestep.engine.precision import PrecisionConfig
-from truestep.errors import UsageError, did_you_mean, missing_extra
+from truestep.errors import ALLOWABLE, UsageError, did_you_mean, listed, missing_extra
 from truestep.models.model_config import ModelConfig
 from truestep.observers.debug import DebugConfig
 from truestep.observers.loggers import LoggerConfig
@@ -39,6 +39,7 @@ from truestep.utils.options import (
     Fraction,
     Free,
     Location,
+    Names,
     OnResume,
     Option,
     Positive,
@@ -107,6 +108,7 @@ class Config(Section):
     init_from: Location | None = None
     init_partial: bool = False
     report: Free[bool] = True
+    allow: Free[Names] = []
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
     data: SerializeAsAny[DataConfig]
@@ -133,6 +135,11 @@ class Config(Section):
         """Raise if keys that are each in range make no sense together."""
         for group, option in self.options().items():
             option.check(group)
+        for name in (name for name in self.allow if name not in ALLOWABLE):
+            hint = did_you_mean(name, ALLOWABLE)
+            raise UsageError(
+                f"allow: no finding is named {name}.{hint} There are {listed(ALLOWABLE, 50)}."
+            )
         self.trainer.chosen_monitor_mode()
         needs_score = self.trainer.patience or self.scheduler.name == "plateau"
         if needs_score and self.trainer.monitor is None:

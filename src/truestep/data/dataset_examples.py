@@ -18,7 +18,7 @@ from truestep.task import Batch
 from truestep.utils import randomness
 from truestep.utils.calling import PerExample
 from truestep.utils.stalls import waiting_for
-from truestep.utils.tensors import map_tensors, tensors_in
+from truestep.utils.tensors import bytes_of, map_tensors, tensors_in
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 SAMPLE_SIZE = 16
@@ -43,7 +43,7 @@ class DatasetExamples(Examples):
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         with randomness.forked():
-            collated = self._collate_items(self._fetch_items(ids, seed))
+            collated = self._collate_items(self.fetch_items(ids, seed))
         if not self.rules.keeps_float64:
             collated = narrow_doubles(collated)
         inputs, targets = self._inputs_and_targets(collated)
@@ -51,15 +51,15 @@ class DatasetExamples(Examples):
             inputs = PerExample(inputs)
         return Batch(inputs, targets, ids)
 
-    def _fetch_items(self, ids: Tensor, seed: int) -> list[Any]:
+    def fetch_items(self, ids: Tensor, seed: int) -> list[Any]:
         items = []
         for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
             randomness.seed_all(randomness.derive_seed("example", seed, row))
+            place = f"item {row} of the dataset"
             try:
-                with waiting_for(f"item {row} of the dataset"):
-                    items.append(self._item(row))
+                items.append(_never_ending(place, self._item, row))
             except Exception as error:  # its traceback would not say which item
-                add_note(error, f"item {row} of the dataset")
+                add_note(error, place)
                 raise
         return items
 
@@ -73,8 +73,7 @@ class DatasetExamples(Examples):
 
     def _collate_items(self, items: list[Any]) -> Any:
         if self.collate:
-            with waiting_for("data.collate"):
-                return self.collate(items)
+            return _never_ending("data.collate", self.collate, items)
         try:
             return default_collate(items)
         except (RuntimeError, TypeError) as error:
@@ -105,7 +104,7 @@ class DatasetExamples(Examples):
     def learn_structure(self) -> None:
         """Collate two and then three items, to find the target's key and any per-example tuple."""
         with randomness.forked():
-            items = self._fetch_items(torch.arange(3) % len(self), 0)
+            items = self.fetch_items(torch.arange(3) % len(self), 0)
             two, three = self._collate_items(items[:2]), self._collate_items(items)
         if isinstance(two, Mapping):
             if self.target_key and self.target_key not in two:
@@ -129,10 +128,19 @@ class DatasetExamples(Examples):
     def collate_draws_numbers(self) -> bool:
         """Return whether collating uses the global random generators."""
         with randomness.forked():
-            items = self._fetch_items(torch.arange(min(8, len(self))), 0)
+            items = self.fetch_items(torch.arange(min(8, len(self))), 0)
             before = map_tensors(randomness.capture(), Tensor.tolist)
             self._collate_items(items)
             return map_tensors(randomness.capture(), Tensor.tolist) != before
+
+
+def _never_ending(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function. A loader would take its StopIteration for the end of the data."""
+    try:
+        with waiting_for(place):
+            return read(*arguments)
+    except StopIteration as error:
+        raise RuntimeError(f"StopIteration was raised in {place}") from error
 
 
 def narrow_doubles(value: Any) -> Any:
@@ -144,9 +152,9 @@ def narrow_doubles(value: Any) -> Any:
     return map_tensors(value, narrow, lambda item: not isinstance(item, Mapping | list | tuple))
 
 
-def sample_of(examples: Examples) -> Batch:
+def sample_of(examples: Examples, seed: int = 0) -> Batch:
     """Fetch a few examples from all over a split."""
-    return examples.fetch(evenly_spaced(len(examples), SAMPLE_SIZE), 0)
+    return examples.fetch(evenly_spaced(len(examples), SAMPLE_SIZE), seed)
 
 
 def evenly_spaced(size: int, count: int) -> Tensor:
@@ -167,8 +175,12 @@ def fingerprint(splits: dict[str, Examples], rules: ReadingRules) -> dict[str, s
 
 def repeatable_digest(examples: Examples) -> str | None:
     """Digest a few examples. Return None if they come out differently a second time."""
-    first, second = (digest(_content(sample_of(examples))) for _ in range(2))
+    first, second = (digest_of_batch(sample_of(examples)) for _ in range(2))
     return first if first == second else None
+
+
+def digest_of_batch(batch: Batch) -> str:
+    return digest(_content(batch))
 
 
 def _content(batch: Batch) -> Iterator[Any]:
@@ -190,12 +202,3 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(item)
     else:
         yield value
-
-
-def bytes_of(tensor: Tensor) -> np.ndarray:
-    if tensor.is_nested:
-        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
-    elif tensor.layout != torch.strided:
-        tensor = tensor.to_sparse().coalesce().values()
-    dense = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return dense.view(torch.uint8).numpy()

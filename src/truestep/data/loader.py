@@ -19,7 +19,7 @@ from truestep.errors import UsageError
 from truestep.task import Batch
 from truestep.utils import stalls
 from truestep.utils.console import log
-from truestep.utils.devices import has_streams
+from truestep.utils.devices import has_streams, is_out_of_memory
 from truestep.utils.randomness import CPU
 from truestep.utils.signals import children_shielded
 
@@ -73,16 +73,6 @@ def _cut(start: int, stop: int, count: int) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(starts)))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    # The CPU and MPS allocators raise a plain RuntimeError, which only its text tells apart.
-    message = str(error).strip() if isinstance(error, RuntimeError) else ""
-    if message.endswith("could not create a primitive"):  # oneDNN's is longer for a missing kernel
-        return True
-    return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
-
-
 @dataclass(slots=True)
 class LocalBatch:
     """What one rank holds of a global batch."""
@@ -98,10 +88,6 @@ class LocalBatch:
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
             batch.step, batch.progress, batch.phase = step, step / total_steps, phase
         return self
-
-    def weighed_batches(self) -> list[Batch]:
-        """Return the batches whose weight divides this rank's loss."""
-        return [self.whole] if self.whole else self.micro_batches
 
     def pin_memory(self) -> "LocalBatch":
         return self.map(Batch.pin_memory)
@@ -166,6 +152,7 @@ class Loader:
     may_shrink: bool = False  # whether running out of memory halves the micro-batches
     collates_whole: bool = False
     keeps_whole: bool = False
+    keeps_its_cut: bool = False  # once there is an update, since the result depends on the cut
     on_replay: Callable[[Replaying], None] = lambda _: None
 
     def __post_init__(self) -> None:
@@ -260,6 +247,9 @@ class Loader:
         largest = min(self.sampler.batch_size, self.sampler.size or self.sampler.batch_size)
         size = self.layout.micro_batch_size or largest
         if not (self.may_shrink and is_out_of_memory(error) and size > 1):
+            return False
+        if self.keeps_its_cut and self.sampler.position:
+            log.warning("The micro-batches can't shrink: their cut is part of this experiment.")
             return False
         self.layout.micro_batch_size = smaller = math.ceil(size / 2)
         log.warning(f"Out of memory: going on with micro-batches of {smaller}.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from truestep.data.own_state import OwnState
 from truestep.data.samplers import Examples, Sampler
 from truestep.storage.migrate import ReadingRules, reading_rules
 from truestep.task import IGNORE_INDEX
@@ -116,6 +117,7 @@ class Data:
     cautions: list[Caution] = field(default_factory=list)
     val_is_pooled: bool = False  # `val` is all the val_NAME splits together
     order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
+    own_state: OwnState = field(default_factory=OwnState)
 
     def validation_sets(self) -> list[str]:
         """Name the validation splits, with `val` first."""

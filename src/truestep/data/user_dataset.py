@@ -23,6 +23,7 @@ from truestep.data.dataset_examples import (
 )
 from truestep.data.examples import ArrayExamples
 from truestep.data.labels import name_classes, read_labels, sampled_labels
+from truestep.data.own_state import OwnState
 from truestep.data.samplers import Examples
 from truestep.data.source import DataConfig, Sampling
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
@@ -264,10 +265,13 @@ class CustomDataConfig(DataConfig, CustomOption):
             if collate is None and self.collate:
                 collate = user_code.locate(self.collate, "data.collate")
             reader = DatasetExamples(None, collate=collate, target_key=self.target)
-            splitter = _DatasetSplitter(_by_split(made), reader, self.split_plan, request)
+            own_state = OwnState(datasets := _by_split(made), collate)
+            splitter = _DatasetSplitter(datasets, reader, self.split_plan, request)
             if self._given is None:
                 splitter.check_rebuilding(build, self.split_seed)
-            return splitter.data(self.classes)
+            data = splitter.data(self.classes)
+            data.own_state = own_state
+            return data
 
 
 def _parse_sampling(keys: dict[str, Any]) -> Sampling:

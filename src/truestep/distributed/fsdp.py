@@ -2,8 +2,8 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -221,14 +221,10 @@ class FullySharded(Replica):
         own = torch.stack([*super()._gradient_norms(), torch.zeros((), device=self.ranks.device)])
         return [self.ranks.sum(own.square().sum()).sqrt()]
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        try:
-            with super().evaluating():
-                yield
-        finally:
-            for unit in self._units:  # without a backward pass, gathered weights would stay
-                unit.reshard()
+    def _end_evaluation(self) -> None:
+        super()._end_evaluation()
+        for unit in self._units:  # without a backward pass, gathered weights would stay
+            unit.reshard()
 
     def own_part(self, tensor: Tensor) -> Tensor:
         with torch.no_grad():

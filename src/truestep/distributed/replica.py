@@ -41,6 +41,10 @@ class Replica:
         self._frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
         self._parameters = list(self.trainable.values())
         self.moving_weights: list[nn.Parameter] = []  # a forward pass changes them, like buffers
+        self.has_running_attributes = False  # whether it changes more than those and the buffers
+        # A context that undoes all that evaluation does to the model and the task.
+        self.undoing: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.undoes_each_batch = False  # of an evaluation too, where one would affect the next
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)
@@ -85,15 +89,16 @@ class Replica:
     def gradients(self) -> list[Tensor]:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
-    def inverse_weight(self, task: Task, batches: list[Batch]) -> Tensor:
+    def inverse_weight(self, task: Task, batches: list[Batch], whole: Batch | None) -> Tensor:
         """Return what multiplies this rank's summed loss: world_size / the global batch's weight.
 
         The world size undoes the ranks' averaging of gradients. A weight of zero counts as 1, so
-        that such a batch gives a zero gradient.
+        that such a batch gives a zero gradient. With the `whole` batch, each rank has all the loss.
         """
         ranks, dtype = self.ranks, self._dtype
         if not task.divides_by_weight:
-            return _scalar(ranks.world_size, dtype, ranks.device)
+            return _scalar(1 if whole else ranks.world_size, dtype, ranks.device)
+        batches = [whole] if whole else batches
         weight = sum([task.weight(batch) for batch in batches if not batch.is_dummy])
         if isinstance(weight, Tensor):
             total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
@@ -137,15 +142,19 @@ class Replica:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch to evaluation mode, without a graph and without using training's generators."""
+        """Switch to evaluation mode, without a graph, and leave no trace that training reads."""
         self.share_buffers()  # all ranks must score the model that rank 0 saves
-        self.module.eval()
-        try:
-            # Not inference_mode: a tensor that the model caches there breaks later training.
-            with torch.no_grad(), randomness.forked(self.ranks.device):
-                yield
-        finally:
-            set_training(self.module, self.kept_in_eval)
+        with self.undoing(), randomness.forked(self.ranks.device):
+            self.module.eval()
+            try:
+                # Not inference_mode: a tensor that the model caches there breaks later training.
+                with torch.no_grad():
+                    yield
+            finally:
+                self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        set_training(self.module, self.kept_in_eval)
 
     def own_part(self, tensor: Tensor) -> Tensor:
         """Return this rank's shard of a weight, or of a tensor that is shaped like one."""

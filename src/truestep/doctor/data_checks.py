@@ -9,10 +9,12 @@ from torch import Tensor
 
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import root_mean_square, tracing
-from truestep.data.dataset_examples import TARGET_KEYS
+from truestep.data.dataset_examples import TARGET_KEYS, DatasetExamples, digest_of_batch
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
+from truestep.data.streams.splits import stream_of
 from truestep.doctor.findings import Finding
 from truestep.errors import UsageError
+from truestep.state.reachable import Reachable
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
@@ -186,6 +188,40 @@ def no_column_gives_it_away(probe: Probe) -> Iterator[Finding]:
             f"It gives the target away: the target explains {shares.max():.1%} of its variance.",
             "If it isn't known before the target is, leave it out (data.drop).",
         )
+
+
+def collate_keeps_its_items(probe: Probe) -> Iterator[Finding]:
+    """Find a collate function that returns one of its items, as where each is a ready batch."""
+    examples = unwrapped(probe.data.splits["train"])
+    if not (isinstance(examples, DatasetExamples) and examples.collate):
+        return
+    if probe.setup.batch_size > 1 and len(ids := probe.spread_ids(3)) == 3:
+        parts = [examples.fetch(part, 0) for part in (ids, ids[:1], ids[1:], ids[1:2])]
+        digests = [digest_of_batch(part) for part in parts]
+        if digests[0] == digests[1] != digests[2] == digests[3]:
+            evidence = "It returns the first of its items, so the others would count for nothing."
+            fix = "If each item is a ready batch, set trainer.batch_size=1."
+            yield Finding("fatal", "data.collate", evidence, fix)
+
+
+def refuse_data_that_holds_the_model(probe: Probe, *, has_workers: bool) -> None:
+    """Raise if a stream, or a dataset in a worker, would be read with a copy of the model."""
+    trainable = {weight for weight in probe.model.parameters() if weight.requires_grad}
+    for split, examples in probe.data.splits.items():
+        source, stream = unwrapped(examples), stream_of(examples)
+        if stream:
+            found = Reachable({"dataset": stream.dataset})
+        elif has_workers and isinstance(source, DatasetExamples):
+            found = Reachable({"dataset": source.dataset})
+        else:
+            continue
+        if names := [name for name, tensor in found.tensors.items() if tensor in trainable]:
+            how = "A stream is copied and read ahead" if stream else "A worker gets a copy"
+            raise UsageError(
+                f"The {split} data holds the model that is trained ({names[0]}). {how}, so it "
+                "wouldn't see the current weights. Call the model in a Task's forward instead, or "
+                "give the data a frozen copy."
+            )
 
 
 def source_cautions(probe: Probe) -> Iterator[Finding]:

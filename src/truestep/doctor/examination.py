@@ -1,23 +1,24 @@
 """`truestep doctor`: all checks, in the order in which one would look for a fault."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from torch import Tensor
 
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import tracing
 from truestep.doctor import data_checks, loss_checks, model_checks, task_checks, training_checks
-from truestep.doctor.findings import Finding, tolerantly
+from truestep.doctor.findings import Finding, Severity, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
 from truestep.doctor.leak_checks import no_look_ahead, targets_are_not_inputs
 from truestep.doctor.model_checks import examples_are_independent
 from truestep.doctor.preflight import validation_metrics
-from truestep.doctor.state_checks import data_is_repeatable, no_unsaved_state
 from truestep.doctor.training_checks import NewTrainer, can_overfit, gradients_are_healthy
 from truestep.errors import UsageError
 from truestep.task import user_hooks
+from truestep.verify.guarantees import Verdict
 
 FIRST_LOSS = "The first loss is finite and plausible"
 GRADIENTS = "Every parameter gets a healthy gradient"
@@ -35,7 +36,11 @@ class Stage:
 
 
 def examine(
-    load_data: Callable[[], object], new_probe: Callable[[], Probe], new_trainer: NewTrainer
+    load_data: Callable[[], object],
+    new_probe: Callable[[], Probe],
+    new_trainer: NewTrainer,
+    rehearse: Callable[[], Verdict],
+    allow: Collection[str] = (),
 ) -> Iterator[tuple[str, list[Finding] | None]]:
     """Yield each stage's claim and findings; None where an earlier fault makes it meaningless."""
     place, claim = "the data", "A batch loads"
@@ -48,14 +53,15 @@ def examine(
         return
     fundamental = _fundamental_stages(probe, new_trainer)
     can_run, passed = True, set[str]()
-    for stage in fundamental + _further_stages(probe, new_trainer):
+    guarantees = _guarantee_stages(new_trainer, cache(rehearse), allow)
+    for stage in fundamental + _further_stages(probe, new_trainer) + guarantees:
         if not (can_run and passed.issuperset(stage.needs)):
             yield stage.claim, None
             continue
         # Once the model has trained for a few updates, an exception is the check's own problem.
         findings = _run(stage.checks if stage in fundamental else map(tolerantly, stage.checks))
         severities = {finding.severity for finding in findings}
-        if severities <= {"untested", "warning"}:
+        if severities <= {"untested", "limited", "warning"}:
             passed.add(stage.claim)
         can_run = not ("fatal" in severities and stage in fundamental)
         yield stage.claim, findings
@@ -82,10 +88,10 @@ def _fundamental_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
 
 
 def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
-    layout = [
-        task_checks.micro_batches_stand_alone(probe),
-        loss_checks.loss_adds_up(probe),
-        loss_checks.metrics_are_means(probe),
+    batches = [
+        task_checks.compared_loss_is_sound(probe),
+        loss_checks.loss_is_a_sum(probe),
+        data_checks.collate_keeps_its_items(probe),
         model_checks.batch_norm_has_a_batch(probe),
     ]
     hooks = [_validation_runs(probe), task_checks.samples_can_be_shown(probe)]
@@ -98,7 +104,7 @@ def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
         Stage("A step changes the weights sensibly", steps, [GRADIENTS]),
         Stage(EVALUATION, [model_checks.evaluation_is_evaluation(probe)]),
         Stage(LOGITS, [loss_checks.outputs_are_logits(probe)]),
-        Stage("The loss and the metrics suit any layout", layout),
+        Stage("The loss is a sum, and a batch is whole", batches),
         Stage("The task's hooks work", hooks),
         Stage("No layer hides in a plain list", [model_checks.no_hidden_layers(probe)]),
         Stage("No example depends on another", [examples_are_independent(probe)], [EVALUATION]),
@@ -109,8 +115,29 @@ def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
         Stage("The reading and the split suit the data", [data_checks.source_cautions(probe)]),
         Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
         Stage("The model can't read its targets", leaks, needs=[GRADIENTS]),
-        Stage("A checkpoint holds all state", [data_is_repeatable(probe), no_unsaved_state(probe)]),
-        Stage("Two identical short runs agree", [training_checks.runs_agree(new_trainer)]),
+    ]
+
+
+def _guarantee_stages(
+    new_trainer: NewTrainer, verdict: Callable[[], Verdict], allow: Collection[str]
+) -> list[Stage]:
+    """List a stage for each guarantee. One rehearsal answers them all."""
+
+    def stands(name: str) -> Iterator[Finding]:
+        found = verdict().guarantees()[name]
+        is_refused = name == "exact_metrics" and verdict().finding not in (None, *allow)
+        is_lost = name in ("repeatable", "resumable") and not found.is_rounding
+        severity: Severity = "fault" if is_refused or is_lost else "limited"
+        if found.status != "verified":
+            severity = "untested" if found.status == "unverified" else severity
+            yield Finding(severity, "the rehearsal", found.reason, "")
+
+    repeats = [training_checks.data_is_built_alike(new_trainer), stands("repeatable")]
+    return [
+        Stage("The run repeats", repeats),
+        Stage("A resumed run is the same", [stands("resumable")]),
+        Stage("Any layout gives the same", [stands("any_layout")]),
+        Stage("The metrics are exact", [stands("exact_metrics")]),
     ]
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truestep.adapters.probe import Probe
-from truestep.errors import UsageError, listed, reason_for
+from truestep.errors import UsageError, first_line, listed
 from truestep.tasks.reduced_loss import ReducedLoss
 
-# The doctor fails on a fault too, but only a fatal finding stops `train`.
-Severity = Literal["untested", "warning", "fault", "fatal"]
+# The doctor fails on a fault too, but only a fatal finding stops `train`. A guarantee that is
+# limited under a rule of its own is no problem.
+Severity = Literal["untested", "limited", "warning", "fault", "fatal"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Finding:
     place: str
     evidence: str
     fix: str
-    breaks_resume: bool = False  # a resumed run would differ from an unbroken one
 
     def __str__(self) -> str:
         return f"{self.place}: {self.evidence} {self.fix}".rstrip()
@@ -45,10 +45,6 @@ def place_of_loss(probe: Probe, term: str | None = None) -> str:
     if term:
         place = f"the term {term} of {place}"
     return f"{place} in the phase {probe.moment.phase.name}" if probe.moment.phase.name else place
-
-
-def first_line(error: Exception) -> str:
-    return reason_for(error).partition("\n")[0]
 
 
 def modules_of(names: list[str]) -> str:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 import torch
 from torch import Tensor
 
-from truestep.adapters.probe import PROBE_SIZE, Probe
+from truestep.adapters.probe import Probe
 from truestep.adapters.trace import tracing
-from truestep.doctor.findings import Finding, Severity, first_line, modules_of
-from truestep.errors import UsageError
+from truestep.doctor.findings import Finding, Severity, modules_of
+from truestep.errors import UsageError, first_line, listed
 from truestep.models.recompute import checkpoint_activations
 from truestep.task import Batch
 from truestep.utils import randomness
@@ -25,7 +25,8 @@ REENTRANT = (
 
 def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
     """Find trainable parameters that get no gradient, and backward passes that can't work."""
-    trainable = {n: p for n, p in probe.model.named_parameters() if p.requires_grad}
+    known = dict(probe.model.named_parameters())
+    trainable = {name: weight for name, weight in known.items() if weight.requires_grad}
     with probe.sandbox(training=True):
         called: set[str] = set()
         reached: set[str] = set()
@@ -33,6 +34,14 @@ def every_parameter_is_reached(probe: Probe) -> Iterator[Finding]:
         for batch, moment in trials:
             with tracing(probe.model, lambda tensor: None) as trace:
                 loss = probe.at(moment).mean_loss(batch.clone())
+            if late := [name for name, _ in probe.model.named_parameters() if name not in known]:
+                evidence = (
+                    "It is made in forward, too late for the optimizer, and would never train."
+                )
+                yield Finding(
+                    "fatal", listed(late), evidence, "Make it in __init__, or use nn.Lazy…."
+                )
+                return
             called |= {call.name for call in trace.calls}
             nodes = {node.name() for node in graph_nodes(loss)} if probe.setup.uses_ddp else ()
             if "CheckpointFunctionBackward" in nodes:
@@ -90,7 +99,7 @@ def _is_bias_of_used_weight(name: str, reached: set[str]) -> bool:
 
 def _varied_batches(probe: Probe) -> Iterator[Batch]:
     """Yield small batches from all over the training split, each with other examples."""
-    size = min(PROBE_SIZE, probe.setup.largest_micro_batch)
+    size = min(probe.setup.most_at_once, probe.setup.largest_micro_batch)
     ids = probe.spread_ids(MOST_BATCHES * size)
     count = math.ceil(len(ids) / size)
     for number in range(count):

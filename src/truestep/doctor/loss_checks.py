@@ -1,4 +1,4 @@
-"""Checks of a loss and its metrics: that they suit the outputs, and any split of a batch."""
+"""Checks of a loss: that it suits the outputs, starts plausibly, and is a sum."""
 
 import math
 from collections.abc import Iterator
@@ -7,21 +7,21 @@ from contextlib import suppress
 import torch
 from torch.nn import functional
 
-from truestep.adapters.additivity import Sample, fetch_sample, has_own_collate
+from truestep.adapters.additivity import Sample, fetch_sample
 from truestep.adapters.probe import Probe
-from truestep.adapters.trace import CallsOf, root_mean_square, tracing
-from truestep.doctor.findings import Finding, place_of_loss
-from truestep.doctor.task_checks import compared_loss_is_a_sum
+from truestep.adapters.trace import root_mean_square, tracing
+from truestep.doctor.findings import Finding, place_of_loss, tolerantly
 from truestep.engine.loss_terms import summed
 from truestep.errors import UsageError
 from truestep.task import Batch, is_built_in
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
+from truestep.utils.intercepting import CallsOf
 from truestep.utils.modules import has_children
 from truestep.utils.tensors import all_finite, magnitude, main_output, tensors_in
 
-MARGIN = 30  # over the usual rounding, before a difference is worth a warning
-DRAWS = 3  # tries, since a loss may be random, and a metric may happen to be 0
+MARGIN = 30  # over the usual rounding, before a difference counts
+DRAWS = 3  # tries, since a loss may be random
 
 
 def labels_fit_outputs(probe: Probe) -> Iterator[Finding]:
@@ -140,29 +140,34 @@ def first_loss_is_plausible(probe: Probe) -> Iterator[Finding]:
         )
 
 
-def loss_adds_up(probe: Probe) -> Iterator[Finding]:
-    """Find a loss that is not the sum of its examples' losses, and so depends on the layout."""
-    if probe.task.compares_examples:
-        yield from compared_loss_is_a_sum(probe)
-    elif not probe.has_standard_loss or (probe.setup.splits_batches and has_own_collate(probe)):
-        with probe.sandbox(training=False):
-            probe.perturb_weights()
-            # An unsplit batch has one padding, so its loss may well depend on that.
-            sample = fetch_sample(probe, same_padding=not probe.setup.splits_batches)
-            findings: dict[str, Finding] = {}
-            for at_moment in map(probe.at, probe.moments):
-                for term in at_moment.loss_terms(sample.whole.clone()):
-                    findings |= {f.place: f for f in _term_adds_up(at_moment, sample, term)}
-        yield from findings.values()
+def refuse_mean_loss(probe: Probe) -> None:
+    """Raise if a task's loss, or a term of it, is a mean. That explains a failed rehearsal."""
+    for finding in tolerantly(loss_is_a_sum(probe)):
+        if finding.severity == "fatal":
+            raise UsageError(str(finding))
 
 
-def _term_adds_up(probe: Probe, sample: Sample, term: str | None) -> Iterator[Finding]:
+def loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
+    """Find a user's task whose loss, or a term of it, is a mean over the examples."""
+    if is_built_in(probe.task) or probe.task.compares_examples:
+        return
+    with probe.sandbox(training=False):
+        probe.perturb_weights()
+        sample = fetch_sample(probe, same_padding=True)
+        findings: dict[str, Finding] = {}
+        for at_moment in map(probe.at, probe.moments):
+            for term in at_moment.loss_terms(sample.whole.clone()):
+                findings |= {f.place: f for f in _term_is_a_sum(at_moment, sample, term)}
+    yield from findings.values()
+
+
+def _term_is_a_sum(probe: Probe, sample: Sample, term: str | None) -> Iterator[Finding]:
     """Compare one term of a batch's loss with the sum over its examples."""
 
     def value_of(batch: Batch) -> float:
         return float(probe.loss_terms(batch).get(term, 0.0))
 
-    is_random = sample.is_random(value_of)
+    is_random = sample.is_random(value_of, probe.rounding())
     draws = [sample.measure(value_of) for _ in range(DRAWS if is_random else 1)]
     count = len(sample.singles)
     whole = sum(whole for whole, _ in draws) / len(draws)
@@ -171,22 +176,13 @@ def _term_adds_up(probe: Probe, sample: Sample, term: str | None) -> Iterator[Fi
         return
     values = [value for _, parts in draws for value in parts]
     size = sum(map(abs, values)) / len(draws)
-    if abs(whole - parts) <= min(MARGIN * probe.rounding(), 0.05) * size + 1e-7:
-        return
-    place = place_of_loss(probe, term)
-    evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
-    if not is_built_in(probe.task) and _is_a_mean(whole, values, parts, is_random):
+    adds_up = abs(whole - parts) <= min(MARGIN * probe.rounding(), 0.05) * size + 1e-7
+    if not adds_up and _is_a_mean(whole, values, parts, is_random):
+        evidence = f"It gives {whole:.5g} for {count} examples, but {parts:.5g} for them one by one"
         fix = 'Return the sum (reduction="sum"), and what to divide it by from weight().'
         if term:
             fix = f"{fix} Multiply a penalty on the weights by that too."
-        yield Finding("fatal", place, f"{evidence}: it is a mean.", fix)
-    elif not is_random:
-        fix = (
-            "If it is a mean over some of the values, give their count in a Task's weight(). "
-            "If it compares examples, set compares_examples = True in a Task. "
-            "If it counts padding or adds several means, fix the parts with trainer.virtual_ranks."
-        )
-        yield Finding("warning", place, f"{evidence}, so it depends on the layout.", fix)
+        yield Finding("fatal", place_of_loss(probe, term), f"{evidence}: it is a mean.", fix)
 
 
 def _is_a_mean(whole: float, values: list[float], total: float, is_random: bool) -> bool:
@@ -196,37 +192,3 @@ def _is_a_mean(whole: float, values: list[float], total: float, is_random: bool)
     if is_random:  # then only a clear difference tells
         return is_among_them and min(values) > 0 and whole < 0.3 * total
     return is_among_them
-
-
-def metrics_are_means(probe: Probe) -> Iterator[Finding]:
-    """Find a metric that gives one number for a batch but is no mean, such as an F1 score."""
-    if probe.task.compares_examples:  # its batches are the same on any layout
-        return
-    with probe.sandbox(training=False):
-        batch = probe.batch()
-        metrics = probe.task.metrics(probe.outputs(batch), batch)
-        names = [name for name, value in metrics.items() if torch.as_tensor(value).ndim == 0]
-        sample = fetch_sample(probe) if names else None
-        for _ in range(DRAWS):
-            for name in list(names):
-                if sample and not _is_mean_over_examples(probe, sample, name):
-                    names.remove(name)
-                    yield Finding(
-                        "warning",
-                        f"the metric {name}",
-                        "It is one number for a batch, and not a mean over examples, "
-                        "so its value changes with trainer.eval_batch_size.",
-                        "Return a value for each example or token, whose exact mean is logged, "
-                        "or compute it over the whole split with the task's collect and score.",
-                    )
-            probe.perturb_weights()
-
-
-def _is_mean_over_examples(probe: Probe, sample: Sample, metric: str) -> bool:
-    def value_of(batch: Batch) -> float:
-        return float(probe.task.metrics(probe.outputs(batch), batch)[metric])
-
-    if sample.is_random(value_of):
-        return True
-    whole, parts = sample.measure(value_of)
-    return math.isclose(whole, sum(parts) / len(parts), rel_tol=1e-3, abs_tol=1e-5)

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from truestep.adapters.additivity import ODD_SIZE
 from truestep.adapters.probe import Probe
-from truestep.adapters.trace import Call, CallsOf, tracing
+from truestep.adapters.trace import Call, tracing
 from truestep.doctor.findings import Finding
 from truestep.models.batch_norm import BatchNorm, batch_norms
 from truestep.task import Batch
 from truestep.utils import randomness
+from truestep.utils.intercepting import CallsOf
 from truestep.utils.tensors import (
-    are_equal,
     graph_nodes,
     map_tensors,
     tensors_in,
@@ -155,40 +155,27 @@ def _source_of_difference(first: list[Call], second: list[Call], part: Part) -> 
 
 
 def evaluation_is_evaluation(probe: Probe) -> Iterator[Finding]:
-    """Find a model that changes its state, draws dropout or keeps a graph in evaluation."""
-    with probe.sandbox(training=False), probe.state() as state:
-        own = probe.model.state_dict()
-        batch, before = probe.batch(), state.copy_of(own)
-        with CallsOf(*DROPOUTS) as dropouts:
-            first, second = (_traced_calls(probe, batch, seed) for seed in range(2))
-        after = state.copy_of(probe.model.state_dict())
-        altered = {change.name for change in state.changes()}
-        with tracing(probe.model, lambda tensor: tensor.grad_fn is not None) as graphs:
-            probe.outputs(batch)
+    """Find a model that draws dropout or keeps a graph in evaluation."""
+    batch, by_seed = probe.batch(), []
+    for seed in range(2):
+        with probe.sandbox(training=False), CallsOf(*DROPOUTS) as dropouts:
+            by_seed.append(_traced_calls(probe, batch, seed))
+    with probe.sandbox(training=False), tracing(probe.model, _has_graph) as graphs:
+        probe.outputs(batch)
     drops_out = any(kwargs["training"] and kwargs["p"] for _, kwargs in dropouts.calls)
-    place = _source_of_difference(first, second, lambda tensor: tensor)
-    tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
-    for name, module in probe.model.named_modules():
-        if getattr(module, "max_norm", None):  # an embedding that shortens the rows it looks up
-            tensors.pop(f"{name}.weight", None)
-
-    def differs(name: str, value: Tensor) -> bool:
-        is_shared = before[name] is own[name]  # a large one, of which no copy was made
-        return f"model.{name}" in altered if is_shared else not are_equal(value, after[name])
-
-    changed = [name for name, value in tensors.items() if differs(name, value)]
+    place = _source_of_difference(by_seed[0], by_seed[1], lambda tensor: tensor)
     # With a loss of the user's own, a model may well sample, or take derivatives, in evaluation.
-    if changed:
-        evidence = "Evaluation changes this state, so validation data leaks into the model."
-        fix = "Update it only if self.training, and let eval() reach every module."
-        yield Finding("fault", changed[0], evidence, fix)
-    elif place and (probe.has_standard_loss or drops_out):
+    if place and (probe.has_standard_loss or drops_out):
         evidence = "Two evaluations of one batch differ, and here first: it is random under eval()."
         yield Finding("fault", place, evidence, "Use nn.Dropout, or pass training=self.training.")
     if probe.has_standard_loss and graphs.calls and any(graphs.calls[-1].outputs):
         evidence = "Under no_grad the outputs still keep a graph, which takes memory and time."
         fix = "Remove torch.enable_grad from forward."
         yield Finding("fault", graphs.calls[-1].place, evidence, fix)
+
+
+def _has_graph(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None
 
 
 def examples_are_independent(probe: Probe) -> Iterator[Finding]:
@@ -216,9 +203,11 @@ def examples_are_independent(probe: Probe) -> Iterator[Finding]:
 
 def source_of_dependence(probe: Probe, batch: Batch, other: Batch, part: Part) -> str | None:
     """Name the first module where a part of the outputs differs between these two batches."""
-    with probe.sandbox(training=False):
-        for weight in probe.changeable_weights():
-            if not weight.any():  # it would hide all that comes before it
-                weight.normal_(0, 0.1)
-        first, second = (_traced_calls(probe, one) for one in (batch, other))
-    return _source_of_difference(first, second, part)
+    by_batch = []
+    for one in (batch, other):  # each from the same state, as evaluation has it
+        with probe.sandbox(training=False):
+            for weight in probe.changeable_weights():
+                if not weight.any():  # it would hide all that comes before it
+                    weight.normal_(0, 0.1)
+            by_batch.append(_traced_calls(probe, one))
+    return _source_of_difference(by_batch[0], by_batch[1], part)

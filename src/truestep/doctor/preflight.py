@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from truestep.adapters.probe import Probe
-from truestep.doctor import data_checks, leak_checks, loss_checks, model_checks, state_checks
+from truestep.doctor import data_checks, leak_checks, loss_checks, model_checks
 from truestep.doctor.data_checks import meant_argument, unused_inputs
-from truestep.doctor.findings import Finding, modules_of, tolerantly
+from truestep.doctor.findings import Finding, tolerantly
 from truestep.doctor.gradient_checks import every_parameter_is_reached
-from truestep.doctor.task_checks import micro_batches_stand_alone
+from truestep.doctor.task_checks import compared_loss_is_sound
 from truestep.engine.evaluation import finalise
 from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError, listed
-from truestep.task import user_hooks
+from truestep.storage.state_dicts import refuse_unloadable
+from truestep.task import Stateful, user_hooks
 from truestep.tasks.classification import Classification
 from truestep.tasks.reduced_loss import ModelLoss, ReducedLoss
 from truestep.utils.console import log
@@ -29,15 +30,12 @@ CHEAP_CHECKS = (
     data_checks.held_out_sets_fit,
     model_checks.batch_norm_has_a_batch,
     loss_checks.outputs_are_logits,
-    micro_batches_stand_alone,
-    loss_checks.loss_adds_up,
-    loss_checks.metrics_are_means,
+    compared_loss_is_sound,
+    data_checks.collate_keeps_its_items,
     data_checks.inputs_are_scaled,
     every_parameter_is_reached,
     leak_checks.targets_are_not_inputs,
     leak_checks.no_look_ahead,
-    state_checks.data_is_repeatable,
-    state_checks.no_unsaved_state,
     data_checks.inputs_reach_the_model,
 )
 
@@ -49,15 +47,11 @@ class Preflight:
     notes: list[str]  # on what was inferred, for the banner
     warnings: list[Finding]
 
-    @property
-    def resumes_exactly(self) -> bool:
-        return not any(warning.breaks_resume for warning in self.warnings)
-
 
 def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight:
     """Raise on what would make training pointless, and return the rest. Nothing is changed."""
     notes = list(_describe_plan(probe))
-    state_checks.refuse_unloadable_state(probe)  # as the first save would
+    _refuse_unloadable_state(probe)
     warnings = list(data_checks.source_cautions(probe))
     if not with_checks:
         return Preflight(notes, warnings)
@@ -72,6 +66,13 @@ def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight
                 warnings.append(finding)
     _try_validation(probe, monitor)
     return Preflight(notes, warnings)
+
+
+def _refuse_unloadable_state(probe: Probe) -> None:
+    """Raise now, as the first save would, on state that `weights_only=True` can't load."""
+    for name, part in {"model": probe.model, "task": probe.task}.items():
+        if isinstance(part, Stateful):
+            refuse_unloadable(part.state_dict(), name)
 
 
 def _try_validation(probe: Probe, monitor: str | None) -> None:
@@ -134,8 +135,8 @@ def _describe_plan(probe: Probe) -> Iterator[str]:
     sizes = {m.phase.name: sum(weight.numel() for weight in m.phase.weights) for m in probe.moments}
     if None not in sizes:
         yield f"phases: {listed([f'{name} ({size:,} parameters)' for name, size in sizes.items()])}"
-    if task.compares_examples:
-        yield "the loss gets whole batches of trainer.batch_size, in evaluation too"
+    if probe.compares_examples:
+        yield "the loss compares examples: it gets whole batches of batch_size, in evaluation too"
     if probe.setup.splits_batches and plan.collates_whole:
         yield "each rank collates whole batches and then cuts them: padding or chance matters"
     if plan.inputs_as:
@@ -178,7 +179,7 @@ def _describe_class_axis(probe: Probe) -> Iterator[str]:
 
 def _describe_running_statistics(probe: Probe) -> Iterator[str]:
     has_buffers = next(probe.model.buffers(), None) is not None
-    if not (probe.setup.splits_batches and (has_buffers or probe.plan.moving_weights)):
+    if not (probe.setup.has_virtual_ranks and (has_buffers or probe.plan.moving_weights)):
         return
     with probe.sandbox(training=True):
         before = {name: buffer.clone() for name, buffer in probe.model.named_buffers()}
@@ -186,10 +187,8 @@ def _describe_running_statistics(probe: Probe) -> Iterator[str]:
         after = dict(probe.model.named_buffers())
         moved = [name for name, value in before.items() if not are_equal(value, after[name])]
     moved += probe.plan.moving_weights
-    if moved and probe.setup.has_virtual_ranks:
-        yield f"buffers that follow the first virtual rank: {modules_of(moved)}"
-    elif moved:
+    if moved:
         yield (
-            f"buffers that move in each forward pass, and so depend on the layout: "
-            f"{modules_of(moved)} (trainer.virtual_ranks fixes the parts)"
+            f"the run keeps only what the first virtual rank makes of {listed(moved, 4)}, "
+            "so that sees its part of each batch, and no other examples"
         )

@@ -1,30 +1,30 @@
 """Checks of a task's optional parts, and of what they can't be combined with."""
 
 import inspect
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from difflib import SequenceMatcher
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
-from truestep.adapters.additivity import make_draws_constant
+from truestep.adapters.comparing import joined_outputs
+from truestep.adapters.noise import HeldNoise
 from truestep.adapters.probe import Moment, Probe
-from truestep.adapters.trace import AfterEachCall, tracing
-from truestep.data.loader import LocalBatch, MicroBatchSlice
-from truestep.distributed.ranks import Ranks
-from truestep.doctor.findings import Finding, first_line, place_of_loss
+from truestep.adapters.trace import tracing
+from truestep.doctor.findings import Finding, place_of_loss
 from truestep.doctor.gradient_checks import refuse_unsound_recomputation
-from truestep.engine.gradient_cache import NEEDS_ROWS, JoinedOutputs
 from truestep.engine.loss_terms import summed
-from truestep.errors import UsageError, listed, reason_for
+from truestep.errors import UsageError, first_line, listed, reason_for, refuse_unless_allowed
 from truestep.observers.samples import encode_samples
-from truestep.task import Batch, hook_arguments, misused_hook, overrides, user_hooks
+from truestep.state.snapshot import Change, Snapshot
+from truestep.task import Batch, Task, hook_arguments, misused_hook, overrides, user_hooks
 from truestep.utils import randomness
 from truestep.utils.console import log
-from truestep.utils.tensors import map_tensors
+from truestep.utils.tensors import tensors_in
 
 AVOID_FSDP = "Use distributed=zero or ddp."
 COMPARED = 16  # examples: so many that a contrastive loss grows little with twice as many
@@ -48,6 +48,35 @@ def refuse_helpers_named_like_hooks(probe: Probe) -> None:
             raise misused_hook(task, hook, f"returns {type(result).__name__}, not a dict")
 
 
+def refuse_misspelt_hooks(task: Task, allow: Collection[str]) -> None:
+    """Raise if a method that nothing calls has nearly a hook's name, and that hook's arguments."""
+    hooks = [name for name in vars(Task) if inspect.isfunction(getattr(Task, name))]
+    own = [base for base in type(task).__mro__ if base not in (*Task.__mro__, *nn.Module.__mro__)]
+    own = [base for base in own if not base.__module__.startswith("truestep.")]
+    methods = {k: v for base in own for k, v in vars(base).items() if inspect.isroutine(v)}
+    functions = [inspect.unwrap(getattr(method, "__func__", method)) for method in methods.values()]
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    used = {name for code in _with_inner(codes) for name in code.co_names}
+    for name in (name for name in methods if name[0] != "_" and name not in (*hooks, *used)):
+        given = [one.lstrip("_") for one in inspect.signature(getattr(task, name)).parameters]
+        for hook in (hook for hook in hooks if not overrides(task, hook)):
+            likeness = SequenceMatcher(None, name.lower(), hook).ratio()
+            wanted = hook_arguments(hook)
+            is_renamed = len(given) == len(wanted) and likeness >= 0.85
+            if is_renamed or (given == wanted and (likeness >= 0.65 or hook in name)):
+                problem = (
+                    f"{type(task).__name__}.{name} is never called: truestep calls the method "
+                    f"{hook}({', '.join(wanted)}). Rename it."
+                )
+                refuse_unless_allowed("misspelt_hook", allow, problem)
+
+
+def _with_inner(codes: list[CodeType]) -> Iterator[CodeType]:
+    for code in codes:
+        yield code
+        yield from _with_inner(list(filter(inspect.iscode, code.co_consts)))
+
+
 def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
     """Find samples that fail, or that the report can't show."""
     if overrides(probe.task, "samples"):
@@ -60,7 +89,15 @@ def samples_can_be_shown(probe: Probe) -> Iterator[Finding]:
             yield from (Finding("warning", "the task's samples", one, "") for one in remarks)
 
 
-def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
+def compared_loss_is_sound(probe: Probe) -> Iterator[Finding]:
+    """Check a loss that its task declares to compare examples."""
+    if probe.task.compares_examples:
+        if probe.setup.splits_batches:
+            yield from _joined_loss_is_the_whole(probe)
+        yield from _compared_loss_is_a_sum(probe)
+
+
+def _compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
     """Find a loss that compares examples and is a mean: with each example twice, a sum doubles."""
     with probe.sandbox(training=False):
         probe.perturb_weights()
@@ -76,27 +113,19 @@ def compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
                 yield Finding("fault", place_of_loss(in_phase, term), evidence, fix)
 
 
-def micro_batches_stand_alone(probe: Probe) -> Iterator[Finding]:
-    """Find a task that keeps a value in an attribute, which the next micro-batch overwrites."""
-    if probe.task.compares_examples and probe.setup.splits_batches:
-        yield from _joined_loss_is_the_whole(probe)
-    if probe.setup.has_micro_batches and overrides(probe.task, "phases"):
-        yield from _phases_keep_nothing(probe)
-
-
 def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
     """Find a loss that differs when its outputs are joined from micro-batches."""
 
     def joined_loss(in_phase: Probe, size: int) -> float:
-        whole, outputs = _joined_outputs(in_phase, probe.spread_ids(5), size)
+        whole, outputs = joined_outputs(in_phase, probe.spread_ids(5), size)
         return float(summed(probe.task.loss(outputs, whole))[0])
 
     with probe.sandbox(training=False):
         probe.perturb_weights()
-        with AfterEachCall(make_draws_constant):
+        with HeldNoise():
             trials = [[joined_loss(one, size) for size in (5, 5, 3)] for one in probe.each_phase()]
     for once, again, joined in trials:
-        if once == again and _differ(once, joined, probe):
+        if not _differ(once, again, probe) and _differ(once, joined, probe):
             yield Finding(
                 "fatal",
                 place_of_loss(probe.at(Moment())),
@@ -105,27 +134,36 @@ def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:
             )
 
 
-def _phases_keep_nothing(probe: Probe) -> Iterator[Finding]:
-    """Find a phase whose loss depends on which batch the earlier phases saw."""
-    ids = probe.spread_ids(2 * min(4, probe.setup.largest_micro_batch))
+def _refuse_phases_that_keep_a_batch(probe: Probe) -> None:
+    """Raise if a phase reads what an earlier one has kept of its micro-batch."""
+    ids = probe.spread_ids(2 * min(3, probe.setup.largest_micro_batch))
     own, other = (probe.fetch(part) for part in ids[: len(ids) // 2 * 2].view(-1, 2).T)
 
-    def loss_after(moment: Moment, earlier: Batch) -> float:
-        with probe.sandbox(training=False):
-            probe.at(moment).run_earlier_phases(earlier)
-            alone = probe.at(replace(moment, earlier=()))
+    def loss_after(moment: Moment, earlier: Batch, seed: int) -> tuple[float, list[str]]:
+        """Return the phase's loss, and the names of what was kept with a row for each example."""
+        with probe.sandbox(training=True):
+            randomness.seed_all(seed, probe.device)
+            with Snapshot(probe.reachable()) as snapshot:
+                probe.at(moment).run_earlier_phases(earlier)
+                kept = [change.name for change in snapshot.changes() if _is_of(change, earlier)]
             randomness.seed_all(0, probe.device)
-            return float(sum(alone.loss_terms(own.clone()).values()))
+            terms = probe.at(replace(moment, earlier=())).loss_terms(own.clone())
+            return sum(term.item() for term in terms.values()), kept
 
-    for moment in probe.moments:
-        if moment.earlier and _differ(loss_after(moment, own), loss_after(moment, other), probe):
-            yield Finding(
-                "fatal",
-                f"the phase {moment.phase.name}",
-                "It uses what an earlier phase has kept, which is that of the last micro-batch.",
-                "Compute it again, or keep to one micro-batch on each rank.",
+    for moment in (moment for moment in probe.moments if moment.earlier):
+        (first, kept), (second, _) = loss_after(moment, own, 1), loss_after(moment, other, 2)
+        if kept and _differ(first, second, probe):
+            raise UsageError(
+                f"The phase {moment.phase.name} uses what an earlier phase has kept in "
+                f"{listed(kept, 4)}, which is that of the last micro-batch. "
+                "Compute it again, or keep to one micro-batch on each rank."
             )
-            return
+
+
+def _is_of(change: Change, batch: Batch) -> bool:
+    """Return whether a changed value has a graph, or rows that follow the batch's size."""
+    tensors = tensors_in(change.value)
+    return any(t.grad_fn or (t.ndim and len(t) % len(batch) == 0) for t in tensors)
 
 
 def _differ(first: float, second: float, probe: Probe) -> bool:
@@ -135,30 +173,12 @@ def _differ(first: float, second: float, probe: Probe) -> bool:
 def _mean_terms(probe: Probe, ids: torch.Tensor) -> dict[Any, float]:
     """Return each term of the loss on these examples, divided by their weight."""
     if probe.setup.splits_batches:
-        whole, outputs = _joined_outputs(probe, ids, probe.setup.largest_micro_batch)
+        whole, outputs = joined_outputs(probe, ids, probe.setup.largest_micro_batch)
     else:  # its outputs may have any shape
         outputs = probe.outputs(whole := probe.fetch(ids))
     loss, terms = summed(probe.task.loss(outputs, whole))
     weight = float(probe.task.weight(whole))
     return {name: float(value) / weight for name, value in (terms.items() or [(None, loss)])}
-
-
-def _joined_outputs(probe: Probe, ids: torch.Tensor, size: int) -> tuple[Batch, Any]:
-    """Return a batch, and its outputs as they are joined from micro-batches of this size."""
-    whole = probe.fetch(ids)
-    rows = [slice(start, start + size) for start in range(0, len(ids), size)]
-    if probe.plan.collates_whole:
-        batches = [whole.rows(part).clone() for part in rows]
-    else:
-        batches = [probe.fetch(ids[part]) for part in rows]
-    outputs = [probe.outputs(batch) for batch in batches]
-    # Apart from their tensors and addresses, the outputs must be equal to be joined.
-    rests = [re.sub(r"0x\w+", "", repr(map_tensors(one, lambda _: "tensor"))) for one in outputs]
-    if len(set(rests)) > 1:
-        raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
-    local = LocalBatch(batches, list(map(MicroBatchSlice, rows)), whole)
-    local.at(probe.moment.step, probe.setup.total_steps, probe.moment.phase.name)
-    return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs
 
 
 def refuse_misfits(probe: Probe, *, recomputes: bool) -> None:
@@ -173,18 +193,20 @@ def refuse_misfits(probe: Probe, *, recomputes: bool) -> None:
             "With trainer.virtual_ranks each part is normalised by itself, but the model has a "
             "SyncBatchNorm, which would mix the parts that run at the same time. Use BatchNorm."
         )
+    if probe.setup.has_micro_batches and overrides(probe.task, "phases"):
+        _refuse_phases_that_keep_a_batch(probe)
     if probe.task.compares_examples and probe.setup.splits_batches:
         with probe.sandbox(training=True):
             for in_phase in probe.each_phase():
-                _joined_outputs(in_phase, probe.spread_ids(5), 3)  # unequal sizes reveal the rows
+                joined_outputs(in_phase, probe.spread_ids(5), 3)  # unequal sizes reveal the rows
 
 
 def _refuse_under_fsdp(probe: Probe) -> None:
     """Raise if the task or the model does what FSDP can't support."""
-    if probe.task.compares_examples:
+    if probe.compares_examples:
         raise UsageError(
             "distributed=fsdp can't run a forward pass twice with a collective in between, "
-            f"as compares_examples needs. {AVOID_FSDP}"
+            f"as a loss with compares_examples needs. {AVOID_FSDP}"
         )
     if probe.plan.moving_weights:
         raise UsageError(

@@ -122,38 +122,20 @@ def _flat_weights(trainer: Trainer) -> Tensor:
     return torch.cat([p.detach().flatten().cpu() for p in trainer.model.trainable.values()])
 
 
-def runs_agree(new_trainer: NewTrainer) -> Iterator[Finding]:
-    """Find where two identical short runs first differ: in data, first weights or training."""
-    stages = {
-        "the data": "examples",
-        "the model's constructor": "first weights",
-        "training": "trained weights",
-    }
-    runs = []
+def data_is_built_alike(new_trainer: NewTrainer) -> Iterator[Finding]:
+    """Find data that differs when it is built again. The rehearsal has only one copy of it."""
+    batches = []
     for _ in range(2):
-        with new_trainer() as trainer, suppress(Diverged):
-            examples = [(one.inputs, one.targets) for one in trainer.loader.take().micro_batches]
-            trainer.loader.close()
-            runs.append([examples, _flat_weights(trainer)])
-            for _ in range(UPDATES):
-                trainer.update()
-            runs[-1].append(_flat_weights(trainer))
-    for (place, what), first, second in zip(stages.items(), *runs, strict=False):
-        if all(map(are_equal, tensors_in(first), tensors_in(second))):
-            continue
-        on_gpu = place == "training" and trainer.model.ranks.device.type != "cpu"
-        if on_gpu and not torch.are_deterministic_algorithms_enabled():
-            evidence = "Two identical short runs differ, as is usual on a GPU."
-            yield Finding("warning", place, evidence, "trainer.deterministic=true ends that.")
-        else:
-            yield Finding(
-                "fault",
-                place,
-                f"Two identical short runs differ, first in their {what}.",
-                "Draw from the global generators of torch, NumPy or Python, which truestep seeds, "
-                "and not from default_rng(), the clock or a set's order.",
-            )
-        return
+        with new_trainer() as trainer:
+            batches.append([(b.inputs, b.targets) for b in trainer.loader.take().micro_batches])
+    if not all(map(are_equal, *map(tensors_in, batches))):
+        yield Finding(
+            "fault",
+            "the data",
+            "Two identical short runs differ, first in their examples.",
+            "Draw from the global generators of torch, NumPy or Python, which truestep seeds, "
+            "and not from default_rng(), the clock or a set's order.",
+        )
 
 
 def can_overfit(probe: Probe) -> Iterator[Finding]:

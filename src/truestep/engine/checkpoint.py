@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
+from truestep.engine.attributes import SavedAttributes
 from truestep.engine.history import History
 from truestep.errors import Diverged, Interrupted, Paused, UsageError, listed
 from truestep.storage.checkpoint_files import CheckpointFiles
@@ -95,6 +96,7 @@ class TrainingState:
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
         """Restore all parts. Every rank must call this, with what `broadcast_outline` gave it."""
         restore_frozen_weights(checkpoint, self._ranks, self._parts["model"].state_dict)
+        load_attributes(checkpoint, self._parts.get("attributes"), self._ranks)
         for name, part in self._parts.items():
             if f"{name}_state_dict" in checkpoint:
                 state = checkpoint[f"{name}_state_dict"]
@@ -110,6 +112,13 @@ class TrainingState:
                 log.warning(f"The checkpoint has no {name}_state_dict, so that starts fresh.")
         self._history.earlier_seconds = checkpoint["train_seconds"]
         hand_back_free_heap()
+
+
+def load_attributes(checkpoint: dict[str, Any], part: SavedAttributes | None, ranks: Ranks) -> None:
+    """Set the attributes to the checkpoint's. This precedes the weights, for a buffer that grew."""
+    if part:
+        state = broadcast_tensors(checkpoint["attributes_state_dict"], ranks)
+        part.load_state_dict(state, rewinds=True)
 
 
 def _has_bad_values(tensor: Tensor, may_be_infinite: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
@@ -159,6 +159,7 @@ class Evaluator:
     average: Average | None = None
     stop: StopRequest = field(default_factory=StopRequest)
     further: Mapping[str, Loader] = field(default_factory=dict)
+    may_shrink: bool = True  # its micro-batches, where a loader allows that
 
     def validate(self, step: int, total_steps: int) -> dict[str, float]:
         """Return the metrics of a run in training. Raise Diverged if a loss is not finite."""
@@ -192,7 +193,7 @@ class Evaluator:
             try:
                 return self.model.ranks.gather(self._add_up(loader, step, total_steps).on_cpu())
             except (RuntimeError, MemoryError) as error:
-                if not loader.shrink_after(error):
+                if not (self.may_shrink and loader.shrink_after(error)):
                     raise
 
     def _add_up(self, loader: Loader, step: int, total_steps: int) -> Totals:
@@ -206,8 +207,12 @@ class Evaluator:
                 self._add_whole(local, batches, totals)
             else:
                 for batch in batches:
-                    self.model.evaluation_pass(partial(self._add, batch, totals))
+                    with self._by_itself():
+                        self.model.evaluation_pass(partial(self._add, batch, totals))
         return totals
+
+    def _by_itself(self) -> AbstractContextManager[Any]:
+        return self.model.undoing() if self.model.undoes_each_batch else nullcontext()
 
     def _add(self, batch: Batch, totals: Totals) -> None:
         outputs = self.task.forward(self.model.module, batch)
@@ -216,10 +221,14 @@ class Evaluator:
 
     def _add_whole(self, local: LocalBatch, batches: Iterable[Batch], totals: Totals) -> None:
         """Join the outputs of all ranks, for a loss that compares examples. Rank 0 counts them."""
-        own_outputs = [self.task.forward(self.model.module, batch) for batch in batches]
+        own_outputs = []
+        for batch in batches:
+            with self._by_itself():
+                own_outputs.append(self.task.forward(self.model.module, batch))
         joined = JoinedOutputs(local, own_outputs, self.model.ranks)
         if self.model.ranks.is_main and local.whole:
-            totals.add(self.task, self.model.module, joined.outputs, local.whole)
+            with self._by_itself():
+                totals.add(self.task, self.model.module, joined.outputs, local.whole)
 
 
 def _pooled(by_split: Mapping[str, list[Totals]]) -> list[Totals]:

@@ -164,9 +164,9 @@ class GradientCache:
         restore_end()
         if differences and torch.stack(differences).any():
             raise UsageError(
-                "With compares_examples each micro-batch runs twice, and the second time gave "
-                "other outputs. Draw random numbers from the global generators, and keep what a "
-                "forward pass changes in buffers. Or leave trainer.micro_batch_size out."
+                "For a loss that compares examples each micro-batch runs twice, and the second "
+                "time gave other outputs. Keep generators, and all that a forward pass changes, in "
+                "the model or the task. Or leave trainer.micro_batch_size out."
             )
 
     def _backpropagate(self, local: LocalBatch, surrogate: Callable[[Batch, int], Tensor]) -> None:

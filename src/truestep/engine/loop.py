@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from truestep.data.loader import Loader
 from truestep.distributed.replica import Replica
+from truestep.engine.attributes import SavedAttributes
 from truestep.engine.averaging import Ema, ScheduleFree
 from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
 from truestep.engine.clipping import ClipNorm, Clipping
@@ -57,6 +58,7 @@ class Trainer:
     guard: ExplosionGuard = field(default_factory=ExplosionGuard)
     optimizer_settings: Collection[str] = ()  # group keys that the config sets, even on resume
     tokens_per_example: int | None = None
+    saves_attributes: bool = True  # truestep's own objects keep nothing outside state_dict()
 
     def __post_init__(self) -> None:
         self.history = History()
@@ -71,10 +73,15 @@ class Trainer:
         self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
         may_retry = self.precision.may_overflow or self.loader.may_shrink
         self.rewind = Rewind(self.model.ranks.device, self.running if may_retry else None)
+        optimizer = NamedOptimizerState(self.optimizer, self.model, self.optimizer_settings)
+        self.attributes = None
+        if self.saves_attributes:
+            model = self.model
+            self.attributes = SavedAttributes(model.module, self.task, model.ranks, optimizer)
         # In the order of loading: the schedule sets the rates once the optimizer is restored.
         self.state = TrainingState(
             model=self.schedule_free or self.model,
-            optimizer=NamedOptimizerState(self.optimizer, self.model, self.optimizer_settings),
+            optimizer=optimizer,
             scheduler=self.schedule,
             scaler=self.precision,
             loader=self.loader,
@@ -87,6 +94,7 @@ class Trainer:
             iterate=self.schedule_free and self.schedule_free.iterate,
             after_update=self.after_update,
             task=self.task,
+            attributes=self.attributes,  # after the task, which is saved from rank 0 alone
         )
 
     @property
@@ -143,7 +151,7 @@ class Trainer:
         model.zero_grad()
         try:
             local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
-            losses = LossSum(model.inverse_weight(task, local.weighed_batches()))
+            losses = LossSum(model.inverse_weight(task, local.micro_batches, local.whole))
             if local.whole:  # the loss compares examples, and no micro-batch holds them all
                 self.gradient_cache.backward(local, precision, losses)
             else:

@@ -88,23 +88,27 @@ class NamedOptimizerState:
         self._model = model
         self._configured = DERIVED_KEYS | set(configured)
         # ZeroRedundancyOptimizer keeps this rank's shard in an optimizer of its own.
-        self._local: Optimizer = vars(optimizer)["optim"] if model.shards_optimizer else optimizer
+        self.local: Optimizer = vars(optimizer)["optim"] if model.shards_optimizer else optimizer
         self._names = {parameter: name for name, parameter in model.trainable.items()}
-        # A wrapper, such as SAM or Lookahead, seldom saves its inner optimizer or its counters.
-        attributes = vars(self._local)
+        # A wrapper, such as SAM or Lookahead, seldom saves its inner optimizer.
         self._inner = {
             name: NamedOptimizerState(inner, model, configured)
-            for name, inner in attributes.items()
+            for name, inner in vars(self.local).items()
             if isinstance(inner, Optimizer)
             and not model.shards_optimizer
             and self._names.keys() >= set(_parameters_of(inner))
         }
-        self._numbers = {n: value for n, value in attributes.items() if type(value) in (int, float)}
+
+    def saved_objects(self) -> list[object]:
+        """Return the optimizers' containers that this saves, or that follow from the config."""
+        own = [self.local.state, self.local.param_groups, self.local.defaults]
+        inner = [one for saver in self._inner.values() for one in saver.saved_objects()]
+        return [*own, *self.local.param_groups, *inner]
 
     def state_dict(self) -> dict[str, Any]:
-        own, is_shard = self._local.state_dict(), self._local is not self._optimizer
+        own, is_shard = self.local.state_dict(), self.local is not self._optimizer
         own = map_tensors(own, on_cpu) if is_shard else self._model.for_saving(own)
-        names = [self._names[parameter] for parameter in _parameters_of(self._local)]
+        names = [self._names[parameter] for parameter in _parameters_of(self.local)]
         by_index = own.pop("state")
         state = {name: by_index.pop(i) for i, name in enumerate(names) if i in by_index}
         if is_shard:
@@ -114,20 +118,16 @@ class NamedOptimizerState:
             {**group, "params": [self._names[parameter] for parameter in group["params"]]}
             for group in self._optimizer.param_groups
         ]
-        now = vars(self._local)
         further = {
             "shared_state": by_index,  # under keys that aren't parameters
             "own_entries": {key: value for key, value in own.items() if key != "param_groups"},
-            "counters": {
-                name: now[name] for name, was in self._numbers.items() if now[name] != was
-            },
             "inner": {name: inner.state_dict() for name, inner in self._inner.items()},
         }
         return {"state": state, "param_groups": groups} | {k: v for k, v in further.items() if v}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Restore the state. Every rank must call this, with what `broadcast_outline` gave it."""
-        own = {self._names[p]: (index, p) for index, p in enumerate(_parameters_of(self._local))}
+        own = {self._names[p]: (index, p) for index, p in enumerate(_parameters_of(self.local))}
         state = {}
         for name in saved["state"]:
             values = broadcast_tensors(saved["state"][name], self._model.ranks)
@@ -136,13 +136,12 @@ class NamedOptimizerState:
                 state[index] = self._like_parameter(parameter, values)
         inners = saved.get("inner", {})
         saved = broadcast_tensors(saved | {"state": {}, "inner": {}}, self._model.ranks)
-        whole = self._local.state_dict() | saved.get("own_entries", {})
+        whole = self.local.state_dict() | saved.get("own_entries", {})
         whole["state"] = dict(sorted(state.items())) | saved.get("shared_state", {})
         # Some optimizers keep running values in their groups.
         for group, old in zip(whole["param_groups"], saved["param_groups"], strict=True):
             group |= {key: value for key, value in old.items() if key not in self._configured}
-        _load_in_place(self._local, whole)
-        vars(self._local).update(saved.get("counters", {}))
+        _load_in_place(self.local, whole)
         for name, inner in inners.items():
             self._inner[name].load_state_dict(inner)
 

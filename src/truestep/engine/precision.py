@@ -19,6 +19,10 @@ LOWEST_SCALE = 2.0**-10
 class PrecisionConfig(Option):
     name: Applied[str]
 
+    def may_overflow(self, device: torch.device) -> bool:
+        is_older_gpu = device.type == "cuda" and not has_bf16(device)
+        return self.name == "fp16" or (self.name == "amp" and is_older_gpu)
+
     def build(self, device: torch.device) -> "Precision":
         supports_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)
         if self.name == "bf16" and not supports_bf16():

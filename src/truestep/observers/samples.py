@@ -211,16 +211,14 @@ class Samples(Snapshots):
         return {"samples": self._take_samples(self._trainer.model.evaluating())}
 
     def _take_samples(self, weights: AbstractContextManager[None]) -> Encoded:
-        model, running = self._trainer.model, self._trainer.running
+        model = self._trainer.model
         with weights:
-            before = running.capture()  # it may sample in train(), as some GANs do
             try:
                 given = model.evaluation_pass(partial(self._samples, model.module))
                 encoded, remarks = encode_samples(given)
             except Exception as error:  # figures must not cost the run
                 log.debug("The task's samples failed.", exc_info=True)
                 encoded, remarks = {}, [f"It failed, and the run goes on. {reason_for(error)}"]
-            running.restore(before)
         for remark in set(remarks) - self._warned_of:
             log.warning(f"The task's samples: {remark}")
         self._warned_of.update(remarks)

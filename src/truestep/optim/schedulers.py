@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 
 from truestep.engine.optimizers import Schedule
 from truestep.errors import UsageError
-from truestep.utils import user_code
+from truestep.utils import randomness, user_code
 from truestep.utils.calling import accepts
 from truestep.utils.options import (
     Auto,
@@ -57,6 +57,9 @@ class SchedulerConfig(Option):
 
     def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
         """Raise if the keys don't fit the run. Its length is None until its data is read."""
+
+    def check_is_stateless(self, total_steps: int) -> None:
+        """Raise if a rate depends on more than the step, since no checkpoint would hold that."""
 
 
 class ConstantConfig(SchedulerConfig):
@@ -236,6 +239,19 @@ class CustomSchedulerConfig(SchedulerConfig, CustomOption):
 
         factor(total)  # a mistake at the end of the run should show now
         return Schedule(LambdaLR(optimizer, factor))
+
+    def check_is_stateless(self, total_steps: int) -> None:
+        shape, steps = self._user_shape(), sorted({0, total_steps // 2, total_steps - 1})
+
+        def factors(order: list[int]) -> dict[int, str]:
+            with randomness.forked():
+                return {step: repr(shape(step, total_steps)) for step in order}
+
+        if factors(steps) != factors(steps[::-1]):
+            raise UsageError(
+                f"scheduler._target_={self.code} gives another rate when it is asked again for the "
+                "same step, so a resume would differ. Make it depend on its arguments alone."
+            )
 
     def _user_shape(self) -> Callable[[int, int], Any]:
         target = self.locate("scheduler")

@@ -9,7 +9,7 @@ from truestep.reports.curves import Curves
 from truestep.reports.page import COLOURS, Gallery, drawing
 from truestep.storage.files import read_json
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.console import describe_sizes, metrics_rows
+from truestep.utils.console import describe_guarantees, describe_sizes, metrics_rows
 
 SHARES = ("val/accuracy", "val/f1", "val/auroc")
 MOST_EARLIER_SAMPLES, MOST_TARGETS = 5, 6
@@ -44,6 +44,7 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
         title=folder.path.name,
         summary=summary,
         record=record,
+        guarantees=describe_guarantees(summary.get("guarantees", {})),
         scores=metrics_rows(summary),
         final=final,
         split=split,

@@ -14,8 +14,13 @@ from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import REPLICAS, Replica
+from truestep.doctor.data_checks import refuse_data_that_holds_the_model
 from truestep.doctor.leak_checks import refuse_copying
-from truestep.doctor.task_checks import refuse_misfits, try_after_update_on_shards
+from truestep.doctor.task_checks import (
+    refuse_misfits,
+    refuse_misspelt_hooks,
+    try_after_update_on_shards,
+)
 from truestep.engine.averaging import Ema, ScheduleFree, is_schedule_free
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
@@ -26,6 +31,8 @@ from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
 from truestep.run import components
 from truestep.run.components import Objects, schedule_inputs
+from truestep.run.cut import synchronises_batch_norm
+from truestep.run.guarantees import rehearse
 from truestep.run.loaders import ReplayProgress, evaluation_loader, new_loader, training_sampler
 from truestep.task import Task, modules_of_task, overrides
 from truestep.utils import randomness
@@ -34,6 +41,7 @@ from truestep.utils.devices import choose_device, choose_threads, global_switche
 from truestep.utils.options import CustomOption
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
+from truestep.verify.guarantees import Verdict
 
 
 def build_trainer(
@@ -73,6 +81,7 @@ def build_trainer(
         guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
         optimizer_settings=config.optimizer.own_keys(),
         tokens_per_example=data.spec.encoding.get("context"),
+        saves_attributes=not plan.is_built_in,
     )
 
 
@@ -86,10 +95,7 @@ def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
             "Group the model's layers into blocks, in an nn.ModuleList or an nn.Sequential."
         )
     config.optimizer.lay_out(model)
-    # SyncBatchNorm has no CPU kernel, and a virtual rank normalises its own part.
-    can_synchronise = ranks.device.type != "cpu" and not config.trainer.virtual_ranks
-    should_synchronise = mode != "single" and config.distributed.sync_batch_norm
-    if should_synchronise and can_synchronise and (left := synchronise(model, undo)):
+    if synchronises_batch_norm(config, ranks) and (left := synchronise(model, undo)):
         log.warning(
             f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
             "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
@@ -103,7 +109,7 @@ def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
         try_after_update_on_shards(objects.probe(ranks.device))
     else:
         replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
-    replica.moving_weights = [model.get_parameter(name) for name in plan.moving_weights]
+    plan.adapt_replica(replica, objects.task, objects.data.own_state)
     allow_lone_examples(model, undo)
     if config.trainer.compile:
         replica.compile(undo)
@@ -195,7 +201,15 @@ class DryRun:
     def new_probe(self) -> Probe:
         probe = self._objects(self.data).probe().with_moments()
         refuse_copying(probe)
+        refuse_misspelt_hooks(probe.task, self.config.allow)
+        refuse_data_that_holds_the_model(probe, has_workers=self.config.data.num_workers > 0)
         return probe
+
+    def rehearse(self) -> Verdict:
+        """Run all of the rehearsal, whatever it costs."""
+        objects = self._objects(self.data)
+        set_threads(objects)
+        return rehearse(objects, has_budget=False)
 
     @contextmanager
     def new_trainer(self) -> Iterator[Trainer]:

@@ -1,7 +1,8 @@
 """The steps from a config to checked objects: data, model and task, plan, and checks."""
 
 import math
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from truestep.data.examples import cast_floats
 from truestep.data.labels import balance
 from truestep.data.spec import Caution, Data, DataSpec, describe_inputs
 from truestep.distributed.ranks import Ranks
+from truestep.doctor.data_checks import refuse_data_that_holds_the_model
 from truestep.doctor.leak_checks import refuse_copying
 from truestep.doctor.preflight import Preflight, preflight
 from truestep.doctor.task_checks import (
     refuse_helpers_named_like_hooks,
     refuse_misfits,
+    refuse_misspelt_hooks,
     warn_unless_it_runs,
 )
 from truestep.errors import UsageError
@@ -32,6 +35,7 @@ from truestep.run.loaders import largest_micro_batch, training_sampler
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness
+from truestep.utils.environment import usable_cores
 from truestep.utils.modules import float_type, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
@@ -79,12 +83,12 @@ def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[st
 
     The model is built for this alone, so that a weight that differs each time stays in.
     """
-    if not config.checkpoint.trainable_only or not _holds_whole_model(config, ranks):
+    if not config.checkpoint.trainable_only or not holds_whole_model(config, ranks):
         return {}
     return parameter_digests(new_model(config, spec, ranks))
 
 
-def _holds_whole_model(config: Config, ranks: Ranks) -> bool:
+def holds_whole_model(config: Config, ranks: Ranks) -> bool:
     """Return whether this rank may try the model. Under fsdp, only rank 0 has room for that."""
     return ranks.is_main or config.distributed.name != "fsdp"
 
@@ -117,14 +121,17 @@ class Objects:
         config, ranks, batch_size = self.config, self.ranks, self.config.trainer.batch_size
         largest = largest_micro_batch(config, batch_size, ranks)
         # A loss that compares examples never sees a micro-batch, and may fail on one example.
-        fewest = min(batch_size, FEWEST_COMPARED) if self.task.compares_examples else 1
+        fewest = min(batch_size, FEWEST_COMPARED) if self.plan.takes_whole_batches(self.task) else 1
+        may_shrink = config.trainer.micro_batch_size == "auto"
         setup = Setup(
             total_steps=schedule_inputs(config, self.data).total_steps,
             mode=config.distributed.mode(ranks.world_size),
+            batch_size=batch_size,
             largest_micro_batch=max(largest, fewest),
             splits_batches=largest < batch_size,
-            has_micro_batches=largest < math.ceil(batch_size / ranks.world_size),
+            has_micro_batches=largest < math.ceil(batch_size / ranks.world_size) or may_shrink,
             has_virtual_ranks=config.trainer.virtual_ranks is not None,
+            may_retry=may_shrink or config.precision.may_overflow(ranks.device),
         )
         return Probe(self.model, self.task, self.data, device or self.device, setup, self.plan)
 
@@ -168,9 +175,8 @@ def infer_plan(objects: Objects, stored: Plan | None = None) -> Plan:
     """Find out how the objects fit together. Every rank must call this, and all get rank 0's."""
     config, plan = objects.config, Plan()
     probe = objects.probe().with_moments()
-    if _holds_whole_model(config, objects.ranks):
-        is_users_model = isinstance(config.model, CustomOption)
-        plan = make_plan(probe, stored, objects.frozen, config.optimizer, is_users_model)
+    if holds_whole_model(config, objects.ranks):
+        plan = make_plan(probe, stored, objects.frozen, config.optimizer, config.custom_options())
     return objects.ranks.from_main(plan)
 
 
@@ -178,9 +184,12 @@ def check_objects(objects: Objects, *, resuming: bool = False) -> Preflight:
     """Run the checks before training. Every rank must call this, and all get rank 0's result."""
     settings, ranks = objects.config.trainer, objects.ranks
     probe, found = objects.probe().with_moments(), Preflight([], [])
+    probe = probe.with_at_most(probe.affordable_examples)
     if not resuming:
         refuse_copying(probe)
-    if _holds_whole_model(objects.config, ranks):
+        refuse_misspelt_hooks(objects.task, objects.config.allow)
+        refuse_data_that_holds_the_model(probe, has_workers=objects.config.data.num_workers > 0)
+    if holds_whole_model(objects.config, ranks):
         if probe.device != ranks.device:
             warn_unless_it_runs(probe)
         found = preflight(probe, settings.monitor, settings.checks)
@@ -193,21 +202,48 @@ def plan_and_check(
     objects: Objects, stored: Plan | None, *, cached: bool = False
 ) -> tuple[Plan, Preflight]:
     """Infer the plan and check the objects, once for a sweep's trials that would find the same."""
-    irrelevant: Any = {"scheduler": True, "trainer": {"clip_norm"}}
-    irrelevant["optimizer"] = {"lr"} if "optimizer" in objects.config.custom_options() else True
-    key = repr((objects.config.model_dump(exclude=irrelevant), stored))
+    key = identity(objects.config) + repr(stored)
     known = plan_cache if cached else {}
     if key not in known:
-        plan = infer_plan(objects, stored)
-        known[key] = plan, check_objects(objects.following(plan), resuming=stored is not None)
+        with trying(objects):
+            plan = infer_plan(objects, stored)
+            known[key] = plan, check_objects(objects.following(plan), resuming=stored is not None)
     return known[key]
+
+
+def identity(config: Config, **further: Any) -> str:
+    """Describe a config without the keys that change nothing in how its objects behave."""
+    irrelevant: Any = {"scheduler": True, "trainer": {"clip_norm"}, **further}
+    irrelevant["optimizer"] = {"lr"} if "optimizer" in config.custom_options() else True
+    return repr(config.model_dump(exclude=irrelevant))
+
+
+@contextmanager
+def trying(objects: Objects) -> Iterator[None]:
+    """Surround trials before training. Under fsdp the other ranks wait, and leave their cores."""
+    threads = torch.get_num_threads()
+    if objects.config.distributed.name == "fsdp":
+        torch.set_num_threads(usable_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def typical_loss(objects: Objects) -> float:
     """Return the untrained model's loss, for the explosion guard, or 0 if that isn't needed."""
-    if objects.config.data.shuffle and objects.config.trainer.batch_size >= TYPICAL_SIZE:
+    config = objects.config
+    if config.data.shuffle and config.trainer.batch_size >= TYPICAL_SIZE:
         return 0.0  # such a first batch is typical by itself
-    probe = objects.probe()
+    if config.distributed.name == "fsdp" and not config.trainer.checks:
+        return 0.0  # the model may be far too large for the CPU
+    objects.data.own_state.rewind()  # so that it is the same with and without the checks
+    with trying(objects):
+        own = _typical_loss(objects.probe()) if holds_whole_model(config, objects.ranks) else 0.0
+    return objects.ranks.from_main(own)
+
+
+def _typical_loss(probe: Probe) -> float:
     with suppress(Exception), probe.sandbox(training=False):
         losses = [probe.mean_loss(batch).item() for batch in probe.batches(TYPICAL_SIZE)]
         return sum(losses) / len(losses) if math.isfinite(sum(losses)) else 0.0

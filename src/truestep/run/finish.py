@@ -8,7 +8,8 @@ from torch import nn
 
 from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
 from truestep.distributed.replica import Replica
-from truestep.engine.checkpoint import Checkpointer, restore_frozen_weights
+from truestep.engine.attributes import SavedAttributes
+from truestep.engine.checkpoint import Checkpointer, load_attributes, restore_frozen_weights
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
 from truestep.errors import Interrupted, UsageError
@@ -58,7 +59,7 @@ def test_best_checkpoint(
         return new_model(config, data.spec, ranks).state_dict() if ranks.is_main else {}
 
     restore_frozen_weights(best, ranks, model.state_dict, as_constructed)
-    load_scored_state(best, model, trainer.task)
+    load_scored_state(best, model, trainer.task, trainer.attributes)
 
     details: dict[str, Any] = {"step": trainer.best.step}
     metrics: dict[str, float] = {}
@@ -77,10 +78,16 @@ def test_best_checkpoint(
     return metrics
 
 
-def load_scored_state(checkpoint: dict[str, Any], model: nn.Module | Replica, task: object) -> None:
-    """Load the weights that were scored, and the state that the task had with them."""
+def load_scored_state(
+    checkpoint: dict[str, Any],
+    model: nn.Module | Replica,
+    task: object,
+    attributes: SavedAttributes | None,
+) -> None:
+    """Load the weights that were scored, and the state that the model and the task had then."""
     ranks = model.ranks if isinstance(model, Replica) else Ranks()
     restore_frozen_weights(checkpoint, ranks, model.state_dict)
+    load_attributes(checkpoint, attributes, ranks)
     if isinstance(model, Replica):
         model.load_state_dict(scored_weights(checkpoint))
     else:

@@ -27,7 +27,8 @@ Descriptions = list[Mapping[str, Any]]
 
 
 def name_of(thing: Any) -> str:
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    is_named = hasattr(thing, "__qualname__") and hasattr(thing, "__module__")
+    named = thing if is_named else type(thing)
     return f"{named.__module__}.{named.__qualname__}"
 
 

@@ -68,8 +68,8 @@ def evaluation_loader(
     config: Config, plan: Plan, task: Task, examples: Examples, ranks: Ranks
 ) -> Loader:
     """Build a loader that goes through the examples once, in order."""
-    size = _evaluation_batch_size(config, plan, ranks)
-    if task.compares_examples:  # its loss depends on how many there are
+    size = evaluation_batch_size(config, plan, ranks)
+    if plan.takes_whole_batches(task):  # its loss depends on how many there are
         size = config.trainer.batch_size
     batches: BatchSampler = IndexBatchSampler(len(examples), size, endless=False)
     if stream := stream_of(examples):
@@ -78,10 +78,10 @@ def evaluation_loader(
 
 
 def largest_evaluation_micro_batch(config: Config, plan: Plan, ranks: Ranks) -> int:
-    return largest_micro_batch(config, _evaluation_batch_size(config, plan, ranks), ranks)
+    return largest_micro_batch(config, evaluation_batch_size(config, plan, ranks), ranks)
 
 
-def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
+def evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
     settings = config.trainer
     if settings.eval_batch_size != "auto":
         return settings.eval_batch_size
@@ -97,27 +97,35 @@ def _evaluation_batch_size(config: Config, plan: Plan, ranks: Ranks) -> int:
 
 def largest_micro_batch(config: Config, batch_size: int, ranks: Ranks) -> int:
     """Return the most examples that one forward pass gets of a batch of this size."""
-    per_rank = math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
+    return min(share := share_of_a_rank(config, batch_size, ranks), _limit(config) or share)
+
+
+def share_of_a_rank(config: Config, batch_size: int, ranks: Ranks) -> int:
+    return math.ceil(batch_size / (config.trainer.virtual_ranks or ranks.world_size))
+
+
+def _limit(config: Config) -> int | None:
+    """Return the limit on a micro-batch that holds from the start, in evaluation too."""
     limit = config.trainer.micro_batch_size
-    return min(per_rank, limit) if isinstance(limit, int) else per_rank
+    if config.trainer.batch_size == 1 and config.custom_options():
+        return 1  # code that never trains on two items may drop one, as where each is a ready batch
+    return None if limit == "auto" else limit
 
 
 def new_loader(
     config: Config, plan: Plan, task: Task, examples: Examples, sampler: BatchSampler, ranks: Ranks
 ) -> Loader:
     """Build the loader of this rank's share of the sampler's batches."""
-    limit = config.trainer.micro_batch_size
     workers = config.data.num_workers or usual_workers(examples)
     if workers:
         pickle_memmaps_by_name()
-    fixed_limit = None if limit == "auto" else limit
     return Loader(
         examples,
         sampler,
-        Layout(ranks.rank, ranks.world_size, fixed_limit, config.trainer.virtual_ranks),
+        Layout(ranks.rank, ranks.world_size, _limit(config), config.trainer.virtual_ranks),
         ranks.device,
         workers=workers,
-        may_shrink=limit == "auto",
+        may_shrink=config.trainer.micro_batch_size == "auto",
         collates_whole=plan.collates_whole,
-        keeps_whole=task.compares_examples,
+        keeps_whole=plan.takes_whole_batches(task),
     )

@@ -1,6 +1,6 @@
 """What a run prints at its start and at its end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import LBFGS
@@ -11,11 +11,19 @@ from truestep.data.streams.splits import size_of
 from truestep.doctor.preflight import Preflight
 from truestep.engine.loop import Trainer
 from truestep.errors import listed
+from truestep.run.guarantees import Guarantees
 from truestep.run.job import Job
 from truestep.run.start import Start
 from truestep.storage.run_folder import RunFolder
 from truestep.task import overrides
-from truestep.utils.console import counted, describe_sizes, log, metrics_rows, table_text
+from truestep.utils.console import (
+    counted,
+    describe_guarantees,
+    describe_sizes,
+    log,
+    metrics_rows,
+    table_text,
+)
 from truestep.utils.keys import show
 
 MOST_COLUMNS = 20
@@ -23,11 +31,17 @@ SHAPES_THE_SCHEDULE = ("optimizer.lr", "trainer.epochs", "trainer.max_steps", "s
 
 
 def print_start(
-    job: Job, trainer: Trainer, data: Data, start: Start, machine: dict[str, Any], checks: Preflight
+    job: Job,
+    trainer: Trainer,
+    start: Start,
+    machine: dict[str, Any],
+    checks: Preflight,
+    guarantees: Guarantees,
 ) -> None:
     """Log the run's banner, how its columns were read, and the warnings of the checks."""
+    data = guarantees.objects.data
     banner = [f"truestep: {job.shown}", *_banner_lines(job, trainer, data, machine), *checks.notes]
-    log.info("\n  ".join(banner))
+    log.info("\n  ".join([*banner, *_guarantee_lines(guarantees.for_summary())]))
     if data.column_notes and start.checkpoint is None:
         notes = data.column_notes
         if len(notes) > MOST_COLUMNS:  # what was left out matters more than yet another number
@@ -35,12 +49,21 @@ def print_start(
         log.info(table_text(["column", "read as"], notes, MOST_COLUMNS))
     for warning in checks.warnings:
         log.warning(str(warning))
+    guarantees.warn()
     if isinstance(trainer.optimizer, LBFGS) and trainer.clip_norm:
         log.warning(
             "Clipped gradients mislead LBFGS about the curvature. Set trainer.clip_norm=null."
         )
     if start.checkpoint or start.record:
         _print_restart(trainer, start, machine)
+
+
+def _guarantee_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield describe_guarantees(summary["guarantees"])
+    if summary["cut"]:
+        yield f"the cut is part of the experiment: {summary['cut']}"
+    if summary["allowed"]:
+        yield f"allowed: {listed(summary['allowed'])}"
 
 
 def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> None:
@@ -87,8 +110,10 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
     task = data.spec.task.replace("_", " ")
     if config.task.name in ("custom", "model_loss"):
         task = f"task {config.task.label}"
+    types = {str(p.dtype).removeprefix("torch.") for p in model.trainable.values()} - {"float32"}
+    weights = f", weights in {' and '.join(sorted(types))}" if types else ""
     return [
-        f"{place}, precision {machine['precision']}",
+        f"{place}, precision {machine['precision']}{weights}",
         f"model {config.model.label}, {parameters:,} parameters{frozen}",
         f"{updates}, {optimizer}, {config.scheduler.label}, clip {show(trainer.clip_norm)}",
         f"data {config.data.label}: {sizes}; {task}",

@@ -10,7 +10,6 @@ import torch
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
 from truestep.distributed.ranks import Ranks, broadcast_outline
-from truestep.doctor.preflight import Preflight
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.history import Best, History
 from truestep.engine.loop import Trainer
@@ -19,6 +18,7 @@ from truestep.observer import Observer
 from truestep.observers.loggers import GuardedLogger
 from truestep.run.components import Objects
 from truestep.run.given_objects import describe_all
+from truestep.run.guarantees import Guarantees
 from truestep.run.job import Job
 from truestep.run.run_code import RunCode, code_of
 from truestep.run.start import Start, decide_start
@@ -47,7 +47,7 @@ class Recorder(Observer):
         self._lock = FolderLock(job.folder)
         self._start: Start | None = None  # set while the folder is this job's to write
         self._trainer: Trainer | None = None  # set once the run has begun
-        self._resumes_exactly = True
+        self._guarantees: Guarantees | None = None
         self._code: RunCode | None = None  # on the main rank
         self._objects = describe_all(job.objects)  # before anything is done to them
 
@@ -83,7 +83,7 @@ class Recorder(Observer):
         self,
         trainer: Trainer,
         objects: Objects,
-        checks: Preflight,
+        guarantees: Guarantees,
         start: Start,
         stop: StopRequest,
         constructed: dict[str, str],
@@ -94,7 +94,7 @@ class Recorder(Observer):
         """
         job, config, ranks = self._job, self._job.config, trainer.model.ranks
         self._trainer, data = trainer, objects.data
-        self._resumes_exactly = checks.resumes_exactly
+        self._guarantees = guarantees
         self.machine = {
             "device": ranks.device.type,
             "precision": trainer.precision.name,
@@ -106,7 +106,7 @@ class Recorder(Observer):
         }
         self._handler.also_to(self.folder.log_file(ranks.rank))
         if ranks.is_main:
-            self._write_beginning(trainer, data, start)
+            self._write_beginning(trainer, data, start, guarantees.for_record())
         metadata = {
             "config": config.plain(),
             **objects.plan.to_checkpoint(data.spec),
@@ -131,11 +131,12 @@ class Recorder(Observer):
             after_save=lambda: self._writer.write_summary(self._build_summary("running")),
         )
 
-    def _write_beginning(self, trainer: Trainer, data: Data, start: Start) -> None:
+    def _write_beginning(self, trainer: Trainer, data: Data, start: Start, limits: object) -> None:
         """Write the config and run.json, and take the folder back to the first step to train."""
         self._lock.sign()
         step = trainer.history.step
         record = self._record(start, step)
+        record["limits"] = limits
         record["data"] = {
             "sizes": {name: size_of(examples) for name, examples in data.splits.items()},
             "fingerprint": data.fingerprint,
@@ -239,7 +240,7 @@ class Recorder(Observer):
             "world_size": self.machine.get("ranks"),
             "train_seconds": history.seconds,
             "warnings": list(self._handler.warnings),
-            **({} if self._resumes_exactly else {"resumes_exactly": False}),
+            **(self._guarantees.for_summary() if self._guarantees else {}),
         }
 
     def end(

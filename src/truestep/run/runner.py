@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from truestep.doctor.preflight import warn_if_loss_is_too_good
@@ -15,6 +16,7 @@ from truestep.run import components, messages
 from truestep.run.assembly import build_trainer, set_threads
 from truestep.run.components import Objects
 from truestep.run.finish import end_paused, step_to_pause_at, test_best_checkpoint
+from truestep.run.guarantees import Guarantees, rehearse
 from truestep.run.job import Job
 from truestep.run.loaders import largest_evaluation_micro_batch
 from truestep.run.recorder import Recorder
@@ -45,22 +47,31 @@ def run_job(
         objects = components.build_objects(config, data, ranks, cleanup, resuming=resuming)
         plan, checks = components.plan_and_check(objects, start.stored_plan, cached=is_trial)
         objects = objects.following(plan)
+        set_threads(objects, job.cores, start.earlier_threads(ranks))
+
+        # Rehearse the guarantees, and find out under which rules the run can keep them.
+        verdict = rehearse(objects, cached=is_trial)
+        if verdict.undoes_each_batch and not resuming:
+            objects = objects.following(replace(plan, undoes_each_batch=True))
+        guarantees = Guarantees(objects, verdict, start)
+        guarantees.refuse_before_training()
 
         # Put the trainer together, and load the checkpoint if there is one.
-        set_threads(objects, job.cores, start.earlier_threads(ranks))
         typical_loss = 0.0 if resuming else components.typical_loss(objects)
         trainer = build_trainer(objects, cleanup, stop, typical_loss)
         start.restore(trainer)
-        pause_step = step_to_pause_at(job, trainer, checks.resumes_exactly)
+        guarantees.apply_to(trainer)
+        pause_step = step_to_pause_at(job, trainer, guarantees.resumes_exactly)
 
         # Nothing can refuse the start any more, so the folder is written from here on.
-        checkpointer = recorder.begin(trainer, objects, checks, start, stop, constructed)
+        checkpointer = recorder.begin(trainer, objects, guarantees, start, stop, constructed)
         checkpointer.pause_step = pause_step
-        messages.print_start(job, trainer, objects.data, start, recorder.machine, checks)
+        messages.print_start(job, trainer, start, recorder.machine, checks, guarantees)
         start.checkpoint = None  # as large as the model and the optimizer together
         observers = recorder.attach(_observers(job, trainer, objects, recorder, cleanup))
 
         try:
+            objects.data.own_state.rewind()
             trainer.run(checkpointer, observers)
             test = test_best_checkpoint(objects, trainer, checkpointer, recorder)
         except Paused:

@@ -17,6 +17,7 @@ from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
+from truestep.engine.attributes import SavedAttributes
 from truestep.engine.evaluation import Evaluator
 from truestep.errors import UsageError
 from truestep.inference.exporters import WRITERS, export_model, export_pretrained
@@ -43,7 +44,7 @@ from truestep.utils import randomness, user_code
 from truestep.utils.console import log
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
-from truestep.utils.modules import explaining_misfit_weights, keeping_modes
+from truestep.utils.modules import device_of, explaining_misfit_weights, keeping_modes
 from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 from truestep.utils.user_code import working_in
@@ -95,10 +96,12 @@ def open_saved_run(
         else:
             model, explaining = config.model.build(spec), explaining_misfit_weights(way_back)
         task = plan.adapt_task(config.task.build(spec, checkpoint["task_settings"]))
-        with explaining:
-            load_scored_state(checkpoint, model, task)
         for module in (model, *modules_of_task(task)):
             module.to(device)
+        has_attributes = bool(checkpoint["attributes_state_dict"]["values"])
+        attributes = SavedAttributes(model, task, Ranks(device)) if has_attributes else None
+        with explaining:
+            load_scored_state(checkpoint, model, task, attributes)
         model.eval()
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
         trained = TrainedModel(
@@ -113,6 +116,7 @@ def score_examples(
     """Evaluate a trained model as its run did, with metrics named after `split`."""
     refuse_misused_hooks(trained.task, ["collect", "score", "derived_metrics"])
     model, plan = Replica(trained.model, Ranks(trained.device)), trained.plan
+    plan.adapt_replica(model, trained.task)
     examples = plan.adapt_examples(examples)
     with closing(evaluation_loader(config, plan, trained.task, examples, model.ranks)) as loader:
         evaluator = Evaluator(split, model, trained.task, loader)
@@ -177,7 +181,7 @@ class LoadedRun:
     @contextmanager
     def _in_use(self) -> Iterator[TrainedModel]:
         """Put the model in evaluation mode, on whichever device it is by now."""
-        device = next((weight.device for weight in self.model.parameters()), CPU)
+        device = device_of(self.model)
         for module in modules_of_task(self._trained.task):
             module.to(device)
         with keeping_modes(self.model), global_switches(device, self._config.trainer.deterministic):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from truestep.config.schema import Config
-from truestep.data.loader import is_out_of_memory
 from truestep.distributed.process_group import SingleProcess, process_group
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.gradient_checks import REENTRANT
@@ -17,7 +16,7 @@ from truestep.run.recorder import Recorder
 from truestep.run.start import Start
 from truestep.utils import randomness, stalls
 from truestep.utils.console import log, routing_log
-from truestep.utils.devices import global_switches
+from truestep.utils.devices import global_switches, is_out_of_memory
 from truestep.utils.environment import is_main_rank, world_size
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in

@@ -80,16 +80,31 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Give a run's checkpoint the keys that today's have."""
     added: dict[str, Any] = {"reading_version": 1, "casts": {}, "loss_usage": {}}
     added |= {"collates_whole": False, "widest_output": 0}
+    added |= {"compares_examples": False, "undoes_each_batch": False}
     checkpoint["preprocessing"] = added | checkpoint.get("preprocessing", {})
     if "steps_per_epoch" not in checkpoint:  # so that batch.progress is about 1
         epochs = checkpoint["config"]["trainer"]["epochs"]
         checkpoint["steps_per_epoch"] = max(1, math.ceil(checkpoint["step"] / epochs))
+    if "attributes_state_dict" not in checkpoint:
+        counters = _optimizer_counters("optimizer", checkpoint.get("optimizer_state_dict", {}))
+        attributes = {"values": counters, "constants": {}, "unsaved": [], "is_partial": True}
+        checkpoint["attributes_state_dict"] = attributes
     return checkpoint
+
+
+def _optimizer_counters(path: str, state: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """Return the numbers in an optimizer's attributes, which were once saved with its state."""
+    counters = {(path, name): value for name, value in state.get("counters", {}).items()}
+    for name, inner in state.get("inner", {}).items():
+        counters |= _optimizer_counters(f"{path}.{name}", inner)
+    return counters
 
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """Give the content of a run.json the keys that today's have."""
     record.get("data", {}).setdefault("reading_version", 1)
+    if record:  # a run that began without a rehearsal has no limits, and resumes under any layout
+        record.setdefault("limits", None)
     return record
 
 

@@ -142,7 +142,7 @@ class Halving:
         statuses = [summary["status"] for summary in summaries.values()]
         if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
             raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
-        unpaused = [job for job in jobs if not summaries[job.folder].get("resumes_exactly", True)]
+        unpaused = [job for job in jobs if _cannot_resume(summaries[job.folder])]
         if unpaused and share < END and not self._has_warned:
             self._has_warned = True
             cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
@@ -156,6 +156,10 @@ class Halving:
                     candidate.standings[share] = standing
                 if share == END:
                     candidate.results.append(standing)
+
+
+def _cannot_resume(summary: dict[str, Any]) -> bool:
+    return summary.get("guarantees", {}).get("resumable", {}).get("status") == "limited"
 
 
 def _standing_at(job: Job, summary: dict[str, Any], share: float) -> Standing | None:

@@ -13,7 +13,7 @@ from truestep.analysis.settings import asked_data
 from truestep.config.compose import typed_overrides, unresolved
 from truestep.config.schema import Config, parse_config
 from truestep.errors import UsageError, listed
-from truestep.run import components
+from truestep.run import components, guarantees
 from truestep.run.finish import NO_VALIDATION
 from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
@@ -45,6 +45,7 @@ def screen(sweep: Sweep, jobs: Sequence[Job], *, run_here: bool) -> CodeCopy:
     sweep.cleanup.enter_context(importing_from_copy(code))
     # The next sweep may have other code or data.
     sweep.cleanup.callback(components.plan_cache.clear)
+    sweep.cleanup.callback(guarantees.verdict_cache.clear)
     if sweep.has_users_names:
         refuse_shared_folders(jobs)
     _refuse_changed_data(sweep.folder, jobs)

@@ -94,6 +94,22 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def describe_cut(ranks: int, micro_batch_size: int | None) -> str:
+    """Say how a batch is divided among ranks and micro-batches."""
+    parts = [f"micro-batches of {micro_batch_size}"] if micro_batch_size else []
+    return " on ".join([*parts, f"{ranks} ranks"] if ranks > 1 else parts) or "whole batches"
+
+
+def describe_guarantees(guarantees: Mapping[str, Mapping[str, str]]) -> str:
+    """Say in one line how the guarantees stand, with the reason for each that isn't verified."""
+    by_outcome: dict[str, list[str]] = {}
+    for name, one in guarantees.items():
+        status, reason = one["status"], one["reason"].partition(". ")[0].removesuffix(".")
+        outcome = status if status == "verified" else f"{status} ({reason})"
+        by_outcome.setdefault(outcome, []).append(name.replace("_", " "))
+    return "; ".join(f"{', '.join(names)}: {outcome}" for outcome, names in by_outcome.items())
+
+
 def describe_sizes(sizes: Mapping[str, int | None]) -> str:
     parts = [f"{size:,} {name}" if size else f"a stream for {name}" for name, size in sizes.items()]
     return ", ".join(parts)

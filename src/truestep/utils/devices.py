@@ -15,6 +15,10 @@ from truestep.utils.console import log
 from truestep.utils.environment import local_world_size, usable_cores
 
 NVIDIA_DEVICE = Path("/dev/nvidia0")
+DEVICE_ERRORS = (
+    r"deterministic implementation|Deterministic behavior|(CUDA|HIP|cuDNN|NCCL) error"
+    r"|CU[A-Z]+_STATUS|device-side assert|implemented for the MPS device"
+)
 # Below this many multiply-adds per micro-batch, waking another thread costs more than it saves.
 WORK_PER_THREAD = 4_000_000
 THREADS_BESIDE_A_GPU = 4  # they only prepare batches
@@ -39,6 +43,24 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.zeros(1, dtype=torch.float64, device=device).dtype
     except (TypeError, RuntimeError):  # as on MPS
         return torch.float32
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # The CPU and MPS allocators raise a plain RuntimeError, which only its text tells apart.
+    message = str(error).strip() if isinstance(error, RuntimeError) else ""
+    if message.endswith("could not create a primitive"):  # oneDNN's is longer for a missing kernel
+        return True
+    return any(word in message for word in ("out of memory", "can't allocate memory", "bad_alloc"))
+
+
+def is_about_the_machine(error: BaseException) -> bool:
+    """Return whether an error is one of the device, its memory or its deterministic mode."""
+    if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        return True
+    # PyTorch tells the others apart only by their text.
+    return isinstance(error, RuntimeError) and bool(re.search(DEVICE_ERRORS, str(error)))
 
 
 def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:

@@ -82,6 +82,10 @@ def make_contiguous(weights: Iterable[nn.Parameter]) -> None:
         weight.data = weight.data.contiguous()
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
 def float_type(model: nn.Module) -> torch.dtype:
     """Return the type of the model's first float weight."""
     floats = (weight.dtype for weight in model.parameters() if weight.is_floating_point())

@@ -124,6 +124,10 @@ class CustomOption(Option):
         """Use this object instead of importing one, as `truestep.fit` does."""
         self._given = made
 
+    @property
+    def is_given(self) -> bool:
+        return self._given is not None
+
     def locate(self, group: str) -> Any:
         return user_code.locate(self.label, f"{group}._target_")
 

@@ -1,11 +1,13 @@
 """Helpers for tensors inside nested containers."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -132,3 +134,18 @@ def are_equal(a: Tensor, b: Tensor) -> bool:
     if a.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
     return a.shape == b.shape and a.dtype == b.dtype and a.allclose(b, 0, 0, equal_nan=True)
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """Return a tensor's values as bytes, for a digest."""
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_sparse().coalesce().values()
+    dense = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8).numpy()
+
+
+def checksum(tensor: Tensor) -> str:
+    """Return a short text that changes with a tensor's type, shape or values."""
+    return f"{tensor.dtype} {list(tensor.shape)} {zlib.crc32(bytes_of(tensor).data)}"

@@ -79,9 +79,18 @@ def state_is_exact(stream: Stream, expected: list[Position]) -> bool:
     try:
         saved = _positions(replace(stream, saves_state=True), max(CUTS))
         refuse_unloadable(saved[-1].state, "stream")
-        return all(_positions(stream, CHUNKS - n, saved[n - 1]) == expected[n:] for n in CUTS)
+        is_exact = all(_positions(stream, CHUNKS - n, saved[n - 1]) == expected[n:] for n in CUTS)
+        return is_exact and not keeps_loaded_state(stream)
     except Exception:  # a resume can still replay the stream
         return False
+
+
+def keeps_loaded_state(stream: Stream) -> bool:
+    """Return whether a later epoch would start where a loaded state does, as in `datasets`."""
+    saved = _positions(replace(stream, saves_state=True), 2)
+    first, second = (stream.starts_after_loading(position, CHUNK_SIZE) for position in saved)
+    # One that goes on from where its last reading stopped has no start to get wrong.
+    return first[0] != second[0] and first[0] == first[1]
 
 
 def stated_length(dataset: object) -> int | None:

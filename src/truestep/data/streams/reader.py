@@ -12,11 +12,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from truestep.data.dataset_examples import bytes_of
 from truestep.errors import UsageError, add_note
 from truestep.utils import randomness
 from truestep.utils.stalls import waiting_for
-from truestep.utils.tensors import tensors_in
+from truestep.utils.tensors import bytes_of, tensors_in
 
 SHARED_FROM = 2**24  # bytes; a larger array that a stream holds is data, and isn't copied
 
@@ -71,6 +70,13 @@ class Stream:
                 is_new = False
             else:
                 return
+
+    def starts_after_loading(self, position: Position, size: int) -> list[int]:
+        """Load a position's state, and return the checksums of two starts of the next epoch."""
+        dataset, following = self._copy(), Position(position.epoch + 1)
+        next(self._read_epoch(dataset, size, position, 0), None)
+        starts = (next(self._read_epoch(dataset, size, following, 0), None) for _ in range(2))
+        return [chunk.after.checksum if chunk else 0 for chunk in starts]
 
     def _read_epoch(self, dataset: Any, size: int, at: Position, seed: int) -> Iterator[Chunk]:
         """Read on to the epoch's end, with global generators that are the stream's own."""

@@ -46,7 +46,8 @@ def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple
     head = next(stream.chunks(HEAD_SIZE)).items
     if stored is not None:
         size = stored["size"] if stream.size is None or name != "train" else stream.size
-        return replace(stream, size=size, has_exact_state=stored["has_exact_state"]), head
+        is_exact = stored["has_exact_state"] and not checks.keeps_loaded_state(stream)
+        return replace(stream, size=size, has_exact_state=is_exact), head
     positions = checks.refuse_unrepeatable(stream)
     if name == "train":
         has_state = isinstance(dataset, Stateful)
@@ -182,7 +183,7 @@ class StreamBatchSampler:
     def _resume(self, state: dict[str, Any]) -> Generator[Replaying, None, Iterator[Chunk]]:
         """Return the chunks after a saved state, by the quickest way whose checksums match."""
         goal, expected = Position(**state["place"]), state["ahead"]
-        if goal.state:
+        if goal.state and self.stream.has_exact_state:
             with suppress(Exception):
                 if chunks := _confirm(self._chunks_from_position(goal), expected):
                     return chunks

@@ -1,0 +1,1 @@
+"""The state in a user's objects, inside and outside `state_dict()`: finding, keeping, saving it."""
