@@ -1,6 +1,6 @@
 """Peak memory with an MLP of 100 million parameters and AdamW, and what its figures cost.
 
-python scripts/benchmarks/memory.py [run frozen fsdp figures]
+python scripts/benchmarks/memory.py [run own frozen fsdp figures]
 
 Memory is the peak resident size, mapped pages included, beyond that of a process that only
 imports torch and builds an optimizer. It needs 8 GiB of memory, and as much on the disk.
@@ -82,6 +82,13 @@ def run(scratch: Path) -> None:
     show("predict on one row", predicting, WEIGHTS_MIB, "the weights")
 
 
+def own(scratch: Path) -> None:
+    """The same model as a user's own, which is rehearsed."""
+    plain = plain_peak(scratch, "mlp")
+    command = f"train device=cpu model=custom model._target_=nets.mlp {RUN}"
+    show("A whole run of an own model", peak(scratch, command), plain)
+
+
 def frozen(scratch: Path) -> None:
     """Without gradients or optimizer state to hide behind, any copy of the weights shows."""
     plain = plain_peak(scratch, "frozen")
@@ -118,7 +125,7 @@ def figures(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    known = {part.__name__: part for part in (run, frozen, fsdp, figures)}
+    known = {part.__name__: part for part in (run, own, frozen, fsdp, figures)}
     if not set(sys.argv[1:]) <= set(known):
         sys.exit(__doc__)
     for chosen in sys.argv[1:] or known:
