@@ -47,6 +47,7 @@ def test_a_resume_that_cannot_be_exact_is_refused_until_allowed():
     stopped = fit(stateful.Annealing, stop_at=5)
     assert statuses(stopped)["resumable"] == "limited"
     assert "model.scales" in reason(stopped, "resumable") in stopped.summary["warnings"][0]
+    assert "model.scales" in reason(stopped, "any_layout")
     for unchecked in ({}, {"trainer.checks": False}):
         with pytest.raises(truestep.UsageError, match=r"(?s)model\.scales.*\[inexact_resume\]"):
             fit(stateful.Annealing, unchecked, folder=stopped.path)

@@ -75,9 +75,9 @@ class Snapshot(ExitStack):
         """Name the tensors that have changed and can't be put back."""
         return [name for name, one in self.tensors.items() if one.is_lost()]
 
-    def drawn_from(self) -> list[str]:
-        """Name the iterators that were used and can't be copied, such as Python's generators."""
-        return [one.name for one in self._stand_ins if one.drawn]
+    def drawn_from(self) -> dict[str, int]:
+        """Count the items taken from each iterator that can't be copied, as a generator can't."""
+        return {one.name: len(one.drawn) for one in self._stand_ins if one.drawn}
 
     def copy_of(self, state: Any) -> Any:
         """Deep-copy a state dict, but share the large tensors that nothing has touched."""

@@ -89,6 +89,7 @@ def _note_state(scene: Scene, seen: Play) -> None:
     for name, entry in scene.attributes.changes().items():
         if name not in generators:
             seen.attributes[name] = entry.digest
+    seen.attributes |= scene.snapshot.drawn_from()
     moving = {name: model.get_parameter(name) for name in scene.stage.probe.plan.moving_weights}
     for name, tensor in (dict(model.named_buffers()) | moving).items():
         seen.buffers[f"model.{name}"] = checksum(tensor)

@@ -76,7 +76,7 @@ def _finish(scene: Scene, seen: Play) -> None:
     attributes, stage = scene.attributes, scene.stage
     seen.changing = list(attributes.changes())
     seen.unsaved = attributes.state_dict()[0]["unsaved"] if seen.changing else []
-    seen.iterators = scene.snapshot.drawn_from()
+    seen.iterators = list(scene.snapshot.drawn_from())
     generators = scene.snapshot.found.generators
     unseeded = [name for name, generator in generators.items() if is_unseeded(generator)]
     changed = {change.name for change in scene.snapshot.changes()} if unseeded else ()
