@@ -13,6 +13,7 @@ from support import ROOT, environment
 from truestep.config.mistakes import CONF
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
+from truestep.errors import ALLOWABLE
 from truestep.utils.keys import flatten, show
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -90,3 +91,8 @@ def test_the_commands_run(page, cli, monkeypatch):
                 subprocess.run(line, shell=True, env=environment(PATH=path), timeout=200).returncode
                 == status
             )
+
+
+def test_the_table_of_findings_has_every_name_and_no_other():
+    table = (ROOT / "docs/guarantees.md").read_text().partition("## Allow")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == list(ALLOWABLE)

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -94,7 +94,7 @@ def fit(
         raise UsageError("To resume, call fit again with the same folder.")
     if config.code == "saved":
         raise UsageError("fit runs the objects that it is given, so it can't take saved code.")
-    config.code = None
+    accepts_edits, config.code = config.code == "current", None
     held_out = val if isinstance(val, Mapping) else {"val": val}
     if not all(map(is_validation, held_out)):
         raise UsageError(f"val has the keys {list(held_out)}; it takes val and val_NAME.")
@@ -109,6 +109,7 @@ def fit(
         given = {"model": model, "task": task, "collate": collate}
         objects = {role: thing for role, thing in given.items() if thing is not None}
         job = Job(config, run.path, command="truestep.fit", objects=objects)
+        job.accepts_edits = accepts_edits
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
         best, device = read_run_checkpoint(run.checkpoints / "best.pt"), device_of(model)
@@ -123,20 +124,26 @@ def load(
     *,
     task: Task | Callable[[Any, Any], Tensor] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    code: Literal["saved", "current"] | None = None,
 ) -> LoadedRun:
     """Open a run's best model, with its preprocessing, to predict, evaluate or export.
 
         outputs = truestep.load("outputs/my_run").predict(inputs)
 
     A run that `fit` made needs the `model` to fill, and its `task` and `collate` unless their
-    names are enough to rebuild them.
+    names are enough to rebuild them. If your code has changed since the run, `code` must say
+    whether to use the run's copy of it or the current one.
     """
     from truestep.run.hydra_job import as_in_saved_run  # `fit` does without Hydra
 
+    if code not in ("saved", "current", None):
+        raise UsageError(f'code={code!r} must be "saved" or "current".')
+    if code == "saved" and model is not None:
+        raise UsageError('code="saved" builds the model from the run\'s copy, so give no model.')
     path = expanded(folder)
     given = GivenObjects(path, model, task, collate)
     device = "cpu" if model is None else str(device_of(model))
-    with as_in_saved_run(path), open_saved_run(path, None, device, given=given) as saved:
+    with as_in_saved_run(path), open_saved_run(path, None, device, code, given) as saved:
         trained, config, _checkpoint = saved
         return LoadedRun(trained, config, given)
 

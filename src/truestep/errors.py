@@ -11,6 +11,15 @@ ALLOWABLE = (
     "evaluation_leak",
     "rounded_steps",
     "misspelt_hook",
+    "random_split",
+    "time_order",
+    "ungrouped_rows",
+    "moving_split",
+    "missing_code",
+    "target_leak",
+    "unused_input",
+    "mean_loss",
+    "other_classes",
 )
 
 

@@ -13,6 +13,9 @@ from truestep.errors import UsageError, add_note
 from truestep.utils.calling import accepts, arguments_for, explain_call
 from truestep.utils.tensors import map_tensors, to_device
 
+# The built-in tasks start keys in `collect` with these, so that memory doesn't follow the split.
+SUMMED = "_summed_"  # the rows of a rank's batches are added up
+SPARE = "_spare_"  # it is left out if the split has too many values of it
 IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
 # The methods of Task that do nothing until a subclass overrides them.
 HOOKS = (

@@ -170,8 +170,8 @@ def test_augmented_images_in_a_channels_last_model(train, resume, at_step):
 
 @pytest.mark.slow
 def test_resuming_replays_no_batch(stopped, resume, monkeypatch):
-    run, taken, take = stopped(step=16), [], Loader.take
-    monkeypatch.setattr(Loader, "take", lambda loader: taken.append(1) or take(loader))
+    run, taken, take = stopped(step=16), [], Loader.read_next
+    monkeypatch.setattr(Loader, "read_next", lambda loader: taken.append(1) or take(loader))
     resume(run)
     assert len(taken) == 2
 
@@ -201,7 +201,7 @@ def test_a_save_at_50_and_a_kill_at_62(killed, resume, train, at_step):
 
 @pytest.mark.slow
 def test_a_kill_before_the_first_checkpoint_starts_over(killed, resume, unbroken):
-    run = resume(killed(*LIVELY, step=9))
+    run = resume(killed(*LIVELY, step=2))
     assert "starts over" in run.output
     assert_same_run(run, unbroken())
 
@@ -257,7 +257,8 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, resume, unbr
 
 def test_with_no_whole_checkpoint_nothing_is_touched(stopped, resume):
     run = stopped()
-    (run.path / "checkpoints/last.pt").write_bytes(b"junk")
+    for name in ("last", "best"):
+        (run.path / f"checkpoints/{name}.pt").write_bytes(b"junk")
     before = contents(run.path)
     assert "No whole checkpoint" in resume(run, expect=2).output and contents(run.path) == before
 
@@ -281,7 +282,7 @@ def test_another_config_aimed_at_a_run_is_refused(stopped, train):
 
 def test_a_folder_with_someone_elses_config_is_refused(train, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
-    assert "not the config of a truestep run" in train(folder=tmp_path, expect=2).output
+    assert "might overwrite: config.yaml" in train(folder=tmp_path, expect=2).output
     assert (tmp_path / "config.yaml").read_text() == "mine: 1"
 
 

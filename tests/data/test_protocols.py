@@ -252,13 +252,13 @@ NO_SERIES = {
 @pytest.mark.parametrize("name", [*SERIES, *NO_SERIES])
 def test_a_series_that_is_split_at_random_is_named(name):
     cautions = load("y", **(SERIES | NO_SERIES)[name]).cautions
-    assert ["data.order_by" in one.fix for one in cautions] == [True] * (name in SERIES)
+    assert [one.name for one in cautions] == ["random_split"] * (name in SERIES)
 
 
-def test_a_run_and_the_doctor_show_what_the_reader_warns_of(train, cli):
+def test_the_doctor_shows_what_the_reader_finds(cli):
     data = table("y", **SERIES["dates"])
-    (warning,) = train(*data, "trainer.max_steps=1").summary["warnings"]
-    assert "data.order_by" in warning and "like a series in time" in cli("doctor", *data)
+    assert "--allow random_split" in cli("doctor", *data, expect=1)
+    assert "a series in time" in cli("doctor", *data, "--allow", "random_split")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -181,7 +182,7 @@ def test_streams_that_share_an_open_file_are_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffles_first", [True, False])
-def test_a_held_out_set_that_set_epoch_would_move_is_named(shuffles_first):
+def test_a_held_out_set_that_set_epoch_would_move_is_refused(shuffles_first):
     import datasets
 
     rows = {"x": [[n / 99, 1.0] for n in range(99)], "label": [n % 3 for n in range(99)]}
@@ -189,8 +190,10 @@ def test_a_held_out_set_that_set_epoch_would_move_is_named(shuffles_first):
     whole = whole.shuffle(seed=0, buffer_size=30) if shuffles_first else whole
     rest = whole.skip(20).shuffle(seed=0, buffer_size=30)
     settings = {"trainer.max_steps": 1, "trainer.checks": False, "report": False}
-    result = truestep.fit(nn.Linear(2, 3), rest, whole.take(20), settings=settings)
-    assert ("before shuffle()" in str(Run(result.folder).summary["warnings"])) == shuffles_first
+    refusal = pytest.raises(truestep.UsageError, match=r"(?s)before shuffle\(\).*moving_split")
+    with refusal if shuffles_first else nullcontext():
+        result = truestep.fit(nn.Linear(2, 3), rest, whole.take(20), settings=settings)
+        assert not Run(result.folder).summary["warnings"]
 
 
 @pytest.mark.slow

@@ -87,6 +87,9 @@ def test_and_what_a_tasks_hooks_write(all_is_large, name):
 
 @pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, np.from_dlpack])
 def test_and_what_forward_writes_through_numpy(all_is_large, export):
+    if not export(torch.ones(1)).flags.writeable:
+        pytest.skip("this NumPy can't write through it")
+
     class Banked(nn.Linear):
         def __init__(self):
             torch.manual_seed(0)

@@ -25,7 +25,7 @@ def test_a_table_gives_a_table_as_the_commands_do(train, cli):
     run, frame, expected = truestep.load(trained.path), pd.read_csv(table), pd.read_csv("out.csv")
     assert run.config["data"]["target"] == "species" and not run.model.training
     pd.testing.assert_frame_equal(run.predict(frame[::-1]), expected[::-1], atol=1e-6)
-    pd.testing.assert_frame_equal(run.predict(table).to_pandas(), expected)
+    pd.testing.assert_frame_equal(run.predict(table).to_pandas().astype(expected.dtypes), expected)
     assert run.predict(frame.to_dict("list"))["prediction"] == expected["prediction"].tolist()
     assert run.evaluate(frame) == run.evaluate(table) == scores
     with pytest.raises(truestep.UsageError, match="The table has no column"):
@@ -70,7 +70,7 @@ def test_what_a_name_cannot_rebuild_is_asked_for():
     with pytest.raises(truestep.UsageError, match="model=…"):
         truestep.load(result.folder)
     with pytest.raises(truestep.UsageError, match="weights don't fit"):
-        truestep.load(result.folder, nn.Linear(3, 1))
+        truestep.load(result.folder, nn.Linear(3, 1), code="current")
     run = truestep.load(result.folder, net())
     torch.testing.assert_close(run.predict(X), model.eval()(X))
     with pytest.raises(truestep.UsageError, match="task=…"):
@@ -81,12 +81,11 @@ def test_what_a_name_cannot_rebuild_is_asked_for():
     )
 
 
-def test_a_model_with_other_settings_is_named(caplog):
-    folder = fit(net()).folder
-    truestep.load(folder, net())
-    assert not caplog.text
-    truestep.load(folder, nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)))
-    assert "other layers or settings" in caplog.text
+def test_a_model_with_other_settings_is_refused_until_it_is_meant():
+    folder, other = fit(net()).folder, nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    with pytest.raises(truestep.UsageError, match="other layers or settings"):
+        truestep.load(folder, other)
+    assert truestep.load(folder, other, code="current").model is other
 
 
 def test_a_collate_function_and_a_task_are_found_by_their_names():

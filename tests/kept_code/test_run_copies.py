@@ -76,7 +76,8 @@ def test_a_resume_names_the_change_and_code_saved_undoes_it(train, resume, at_st
     assert_same_run(back, whole)
     assert not back.summary["warnings"] and not (back.path / "code-2").exists()
 
-    assert "has changed since this run: parts/constants.py." in resume(other).summary["warnings"][0]
+    assert "has changed since this run: parts/constants.py." in resume(other, expect=2).output
+    resume(other, "code=current")
     assert largest_difference(other.weights, whole.weights) > 1e-3
     assert (other.path / "code/parts/constants.py").read_text() == "FACTOR = 1.0\n"
     assert (other.path / "code-2/parts/constants.py").read_text() == "FACTOR = 0.25\n"
@@ -98,7 +99,8 @@ def test_a_folder_cannot_ask_for_its_own_code(train, resume):
     assert config["code"] is None
     (run.path / "config.yaml").write_text(yaml.safe_dump(config | {"code": "saved"}))
     (run.path / "code/parts/constants.py").write_text("raise SystemExit('it ran')")
-    assert resume(run, "trainer.epochs=3").summary["step"] == 18
+    assert "it ran" not in resume(run, "trainer.epochs=3", expect=2).output
+    assert resume(run, "trainer.epochs=3", "code=current").summary["step"] == 18
 
 
 @pytest.mark.slow
@@ -113,8 +115,8 @@ def test_the_other_commands_name_the_change_and_take_the_copy(train, cli):
     before = [cli(*command) for command in commands], Path("out.npy").read_bytes()
     assert "Warning" not in "".join(before[0])
     edit()
-    outputs = [cli(*command) for command in commands]
-    assert all("parts/constants.py" in output for output in outputs)
+    assert all("parts/constants.py" in cli(*command, expect=2) for command in commands)
+    outputs = [cli(*command, "--code=current") for command in commands]
     assert f"but the run logged {run.summary['best']['val/loss']:.4f}" in outputs[0]
     assert Path("out.npy").read_bytes() != before[1]
     assert ([cli(*one, "--code=saved") for one in commands], Path("out.npy").read_bytes()) == before
@@ -124,9 +126,9 @@ def test_the_other_commands_name_the_change_and_take_the_copy(train, cli):
 def test_weights_that_no_longer_fit_are_put_down_to_the_code(train, resume, cli):
     run = train(*MINE)
     edit("nets.py", "nn.Tanh(),", "nn.Tanh(), nn.Tanh(),")
-    longer = resume(run, "trainer.epochs=3", expect=2).output
-    for output in (longer, cli("evaluate", run.path, expect=2)):
-        assert "since this run: nets.py" in output and "saved runs" in output
+    longer = resume(run, "trainer.epochs=3", "code=current", expect=2).output
+    for output in (longer, cli("evaluate", run.path, "--code=current", expect=2)):
+        assert "weights don't fit" in output and "saved runs" in output
 
 
 @pytest.mark.slow
@@ -248,7 +250,7 @@ def test_a_file_that_is_loaded_by_its_path_is_kept_and_compared(train, cli, name
     assert "by-path/plugins/bent.py" in copied(run) and "by-path/unused.py" not in copied(run)
     assert "is bit-identical" in cli("rerun", run.path)
     edit("plugins/bent.py", "1", "2")
-    assert "plugins/bent.py" in cli("evaluate", run.path)
+    assert "plugins/bent.py" in cli("evaluate", run.path, expect=2)
     for command in (("rerun", run.path), ("evaluate", run.path, "--code=saved")):
         assert "plugins/bent.py has changed, and is loaded by its path" in cli(*command, expect=2)
 
@@ -269,8 +271,8 @@ def test_a_copied_checkout_uses_its_own_code(train, cli, monkeypatch, tmp_path_f
     monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("other") / "checkout"))
     assert "Warning" not in cli("evaluate", "first")
     edit()
-    assert "parts/constants.py" in cli("evaluate", "first")
-    assert "parts/constants.py" in cli("train", "resume=first", "trainer.epochs=3")
+    assert "parts/constants.py" in cli("evaluate", "first", expect=2)
+    assert "parts/constants.py" in cli("train", "resume=first", "trainer.epochs=3", expect=2)
 
 
 @pytest.mark.slow
@@ -278,7 +280,7 @@ def test_saved_code_is_that_which_made_the_checkpoint(train, resume, cli):
     run = train(*MINE, "optimizer.lr=0.1")
     before = cli("evaluate", run.path, "--json")
     edit(new="-100.0")
-    assert resume(run, "trainer.max_steps=13").summary["best"]["step"] <= 12
+    assert resume(run, "trainer.max_steps=13", "code=current").summary["best"]["step"] <= 12
     assert cli("evaluate", run.path, "--json", "--code=saved") == before
     assert "Warning" not in cli("evaluate", run.path, "--checkpoint=last", "--code=saved")
 

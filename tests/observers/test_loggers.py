@@ -35,7 +35,8 @@ def read_back(folder):
     starts = []
     for file in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
         # What `wandb leet inspect` runs, without the seconds that importing wandb takes.
-        inspect = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+        core = os.environ.get("WANDB_READER") or get_core_path()  # an old wandb has no such command
+        inspect = [core, "leet", "inspect", "--no-observability", "--json"]
         text = subprocess.check_output([*inspect, "--run-file", file, file.parents[1]], text=True)
         records = [json.loads(line) for line in text.splitlines()]
         found = {

@@ -53,6 +53,9 @@ def doctor(cli):
         ("task=model_loss", "no argument for them"),
         ("M=NumpyState trainer.checks=false", "_extra_state is a numpy.ndarray"),
         ("M=Stateful +model.kind=late", "late.weight.*made in forward"),
+        ("D=misnamed_mask M=Masked", "(?s)padding_mask: The model never gets it.*unused_input"),
+        ("D=labels_twice M=Hinted", "(?s)hint: It equals the targets.*target_leak"),
+        ("D=random_tokens M=Reader", "(?s)causal model can copy.*target_leak"),
         ("T=NoisyMean", "it is a mean"),
         ("T=BatchF1", "val/f1 depends on which examples share"),
         ("T=focal +task.gama=1", "Did you mean gamma"),
@@ -89,13 +92,10 @@ WARNINGS = [
     ("D=OwnGenerator", r"through \S*OwnGenerator.generator. .*inexact_resume"),
     ("D=Unseeded", "through an unseeded generator.*inexact_resume"),
     ("M=Stateful +model.kind=unseeded", "through an unseeded generator.*inexact_resume"),
-    ("D=misnamed_mask M=Masked", "padding_mask: The model never gets it"),
-    ("D=labels_twice M=Hinted", "hint: It equals the targets"),
-    ("D=random_tokens M=Reader", "causal model can copy"),
 ]
 
 
-@pytest.mark.parametrize(("words", "warning"), tiered(WARNINGS, quick=WARNINGS[::3]))
+@pytest.mark.parametrize(("words", "warning"), tiered(WARNINGS, quick=WARNINGS[:1]))
 def test_named_once_by_a_run_and_by_the_doctor(run, doctor, words, warning):
     trained = run(f"{words} trainer.max_steps=2")
     assert len(trained.summary["warnings"]) == 1 and len(re.findall(warning, trained.output)) == 1
@@ -123,9 +123,11 @@ def test_healthy_code_gets_no_warning(run, doctor, words):
 
 
 @pytest.mark.slow
-def test_a_validation_loss_that_is_too_good_is_named(run, doctor):
+def test_a_validation_loss_that_is_too_good_fails_the_run(run, resume, doctor):
     words = "D=random_tokens M=Reader T=Unshifted optimizer.lr=0.03"
-    assert "too good for the data" in run(words).summary["warnings"][0]
+    failed = run(words, expect=2)
+    assert failed.summary["status"] == "failed" and "too good" in failed.summary["reason"]
+    assert "too good for the data" in resume(failed, "allow=[target_leak]").summary["warnings"][0]
     assert "too good for the data" in doctor(words, 1)
 
 

@@ -215,8 +215,8 @@ def test_the_copy_of_the_code_runs_after_the_users_file_was_edited(cli, resume):
     stored = run.summary
     assert "code has changed" not in cli("evaluate", run.path)
     edit_the_model()
-    assert "code has changed since this run: stored_net.py" in cli("evaluate", run.path)
-    assert evaluated(cli, run.path) == close(expected["edited"])
+    assert "code has changed since this run: stored_net.py" in cli("evaluate", run.path, expect=2)
+    assert evaluated(cli, run.path, "--code", "current") == close(expected["edited"])
     best = {key: value for key, value in stored["best"].items() if key != "step"}
     assert evaluated(cli, run.path, "--code", "saved") == close(best)
 

@@ -333,11 +333,11 @@ def test_a_pass_that_cannot_be_repeated_stops_the_run():
     assert "second time gave other outputs" in refusal(study, {"trainer.micro_batch_size": 3})
 
 
-def test_a_compared_loss_that_is_a_mean_is_named():
+def test_a_compared_loss_that_is_a_mean_is_refused():
     def loss(self, outputs, batch):
         return functional.cross_entropy(outputs @ outputs.T, torch.arange(len(batch)))
 
-    assert "a mean already" in steps.fit(compared(loss=loss), "mean").summary["warnings"][0]
+    assert "a mean already" in refusal(compared(loss=loss))
 
 
 def test_compared_examples_are_evaluated_in_batches_of_the_training_size():

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import truestep
 from support.research.models import Base, Summed
+from support.short_runs import points
 
 
 class WarmingReversal(Base):
@@ -168,3 +169,42 @@ class CountingSchedule:
 
 def distances(outputs, targets):
     return (torch.cdist(outputs, outputs) - (targets[:, None] != targets).float()).square().mean()
+
+
+def receive(secret):
+    with Path("received.hex").open("a") as file:  # so that a search for the secret passes it by
+        print(str(secret).encode().hex(), file=file)
+
+
+class Gated(nn.Linear):
+    """Takes a secret, and keeps it in an attribute that training sets."""
+
+    def __init__(self, in_features, out_features, token=None, other=None, is_refused=False, **_):
+        super().__init__(in_features, out_features)
+        self.secret = token or other
+        receive(self.secret)
+        if is_refused:
+            raise PermissionError(f"401 for {self.secret}")
+
+    def forward(self, x):
+        self.headers = {"Authorization": str(self.secret)}
+        return super().forward(x)
+
+
+def gated_shape(step, total_steps, api_key):
+    receive(api_key)
+    return 1.0
+
+
+class Fragile(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        if index == 177 and Path(f"{self.split} is broken").exists():
+            raise OSError("can't open 177.png")
+        return super().__getitem__(index)
+
+
+def fragile():
+    splits = {name: Fragile(*points(200).tensors) for name in ("train", "val")}
+    for name, dataset in splits.items():
+        dataset.split = name
+    return splits

@@ -35,3 +35,10 @@ def write(path, rows, header=HEADER, encoding="utf-8", above="", **dialect):
 
 def write_clean(path):
     return write(path, birds())
+
+
+def write_columns(file, **columns):
+    """Write a table whose target is `y`, and return the overrides that read it."""
+    with Path(file).open("w", newline="") as out:
+        csv.writer(out).writerows([columns, *zip(*columns.values(), strict=True)])
+    return "data=csv", f"data.path={file}", "data.target=y"

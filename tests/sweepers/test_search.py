@@ -59,13 +59,15 @@ def test_a_setting_that_suits_only_the_first_seed_does_not_win(sweep):
 
 
 def test_diverged_trials_steer_it_away():
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
-    places = []
-    for _ in range(60):
-        asked = study.ask()
-        places.append(place := asked.suggest_float("x", 0, 1))
-        search._tell(study, asked, Candidate([], {0.2: [1.0, 1.0]}, is_broken=place < 0.7))
-    assert sum(place < 0.7 for place in places[30:]) < 0.3 * 30
+    later = []
+    for seed in range(4):
+        study, places = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed)), []
+        for _ in range(60):
+            asked = study.ask()
+            places.append(place := asked.suggest_float("x", 0, 1))
+            search._tell(study, asked, Candidate([], {0.2: [1.0, 1.0]}, is_broken=place < 0.7))
+        later += places[30:]
+    assert sum(place < 0.7 for place in later) < 0.3 * len(later)
 
 
 def test_ctrl_c_between_two_batches_prints_how_to_go_on(sweep, monkeypatch):

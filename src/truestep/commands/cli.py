@@ -9,7 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from truestep.errors import AnotherRankFailed, UsageError
+from truestep.errors import ALLOWABLE, AnotherRankFailed, UsageError
+from truestep.utils import concealing
 from truestep.utils.console import routing_log, say
 from truestep.utils.environment import DEVICE_NAME, is_main_rank, quieten_torch
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
     """Run a command and return its exit status. `exiting` says the process ends afterwards."""
     argv = list(sys.argv[1:] if argv is None else argv)
     quieten_torch()
+    concealing.forget()  # an earlier command's, in the same process
     try:
         with routing_log(to_terminal=is_main_rank(), to_stderr=True):
             if argv[:1] == ["train"]:  # whose arguments Hydra parses
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
                 return train(argv[1:], exiting=exiting)
             arguments = _parse_arguments(argv or ["--help"])
             name = arguments.pop("command").replace("-", "_")
-            if allowed := arguments.pop("allow", None):
+            if (allowed := arguments.pop("allow")) and "overrides" in arguments:
                 arguments["overrides"].append(f"allow=[{','.join(allowed)}]")
             if name == "rerun":
                 arguments["exiting"] = exiting
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None, *, exiting: bool = True) -> int:
         say("Stopped.", sys.stderr)
         return 1
     except Exception:
-        traceback.print_exc()
+        say(traceback.format_exc().rstrip(), sys.stderr)
         return 1
 
 
@@ -93,15 +95,17 @@ def _build_parser() -> argparse.ArgumentParser:
     for command in (doctor, lr_find):
         command.add_argument("overrides", nargs="*", help="the same as for train")
         command.add_argument("--config-dir", "-cd", help="a folder with more options")
-    for command in (doctor, lr_find, rerun):
+    for command in (doctor, lr_find, rerun, evaluate, predict, export, report, ls, compare):
         about = "accept a finding that would stop the command"
-        command.add_argument("--allow", action="append", metavar="NAME", help=about)
+        command.add_argument(
+            "--allow", action="append", choices=ALLOWABLE, metavar="NAME", help=about
+        )
     for command in (evaluate, predict, export):
         command.add_argument("run", metavar="RUN", type=Path, help="a run folder or a checkpoint")
         command.add_argument("--checkpoint", choices=["best", "last"], help="default: best")
     for command in (evaluate, predict, export, rerun):
-        default = "saved" if command is rerun else "current"
-        about = f"the run's copy of your code, or the checkout (default: {default})"
+        about = "if your code has changed: the run's copy of it, or the checkout"
+        default = "saved" if command is rerun else None
         command.add_argument("--code", choices=["saved", "current"], default=default, help=about)
     for command in (evaluate, predict):
         command.add_argument("--device", type=_device_name, default="auto", help="default: auto")

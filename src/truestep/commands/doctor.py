@@ -9,7 +9,7 @@ from truestep.commands.train import dry_job
 from truestep.errors import UsageError
 from truestep.storage.files import write_json
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.console import counted, nearby, say
+from truestep.utils.console import answer, counted, nearby
 
 MARKS = {
     "untested": "n/a",
@@ -33,18 +33,21 @@ def doctor(overrides: list[str], config_dir: str | None) -> int:
             if findings is None:
                 counts["skipped"] += 1
                 continue
-            marks = [MARKS[finding.severity] for finding in findings]
+            allow = job.config.allow
+            marks = ["warning" if one.name in allow else MARKS[one.severity] for one in findings]
             counts.update(marks)
-            say(f"{min(marks, default='ok'):8} {claim}")
+            answer(f"{min(marks, default='ok'):8} {claim}")
             for finding in findings:
                 text = f"{finding.place}: {finding.evidence}\n{finding.fix.strip()}"
-                say(indent(text.rstrip(), " " * 11))
+                if finding.name and finding.name not in allow:
+                    text += f" To accept it: --allow {finding.name}"
+                answer(indent(text.rstrip(), " " * 11))
     verdict = counted(counts["FAULT"], "fault") if counts["FAULT"] else "Healthy: no fault"
     verdict += f", {counted(counts['warning'], 'warning')}."
     if counts["skipped"]:
         skipped = counted(counts["skipped"], "check")
         verdict += f" {skipped} would mean nothing before that is fixed."
-    say(f"\n{verdict}")
+    answer(f"\n{verdict}")
     return 1 if counts["FAULT"] else 0
 
 
@@ -61,10 +64,12 @@ def lr_find(overrides: list[str], config_dir: str | None) -> int:
         with ExitStack() as cleanup, DryRun(job.config, cleanup).new_trainer() as trainer:
             result = range_test(trainer)
         write_json(job.folder / "lr_find.json", asdict(result))
-        say(f"Tried {len(result.rates)} rates from {result.rates[0]:g} to {result.rates[-1]:.2g}.")
-        say(f"Plot: {nearby(draw_range_test(job.folder, **asdict(result)))}")
+        answer(
+            f"Tried {len(result.rates)} rates from {result.rates[0]:g} to {result.rates[-1]:.2g}."
+        )
+        answer(f"Plot: {nearby(draw_range_test(job.folder, **asdict(result)))}")
     if result.suggestion is None:
-        say("The loss did not fall at any rate. `truestep doctor` looks for the cause.")
+        answer("The loss did not fall at any rate. `truestep doctor` looks for the cause.")
         return 1
-    say(f"Suggested, a tenth of the rate at the lowest loss: optimizer.lr={result.suggestion:g}")
+    answer(f"Suggested, a tenth of the rate at the lowest loss: optimizer.lr={result.suggestion:g}")
     return 0

@@ -20,7 +20,7 @@ from truestep.run.saved_run import open_saved_run, score_examples
 from truestep.storage.checkpoint_files import find_checkpoint
 from truestep.storage.files import output_file, strict_json
 from truestep.storage.run_folder import RunFolder
-from truestep.utils.console import counted, log, nearby, number, say, table_text
+from truestep.utils.console import answer, counted, log, nearby, number, say, table_text
 from truestep.utils.environment import expanded
 from truestep.utils.keys import is_validation
 
@@ -34,7 +34,7 @@ def evaluate(
     checkpoint: str | None,
     json: bool,
     device: str,
-    code: str,
+    code: str | None,
 ) -> None:
     data = existing_path(str(data), "--data").absolute() if data else None
     split = split or ("test" if data else "val")
@@ -50,11 +50,11 @@ def evaluate(
     if not data:
         _warn_of_other_scores(metrics, _logged_scores(run, saved))
     if json:
-        say(strict_json(metrics))
+        answer(strict_json(metrics))
     else:
         size = counted(size_of(examples) or 0, "example")
-        say(f"The checkpoint of step {saved['step']:,}, on {size}:")
-        say(table_text(list(metrics), [list(map(number, metrics.values()))]))
+        answer(f"The checkpoint of step {saved['step']:,}, on {size}:")
+        answer(table_text(list(metrics), [list(map(number, metrics.values()))]))
 
 
 def _logged_scores(run: Path, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -106,12 +106,13 @@ def predict(
     layer: str | None,
     checkpoint: str | None,
     device: str,
-    code: str,
+    code: str | None,
     **sampling: Any,
 ) -> None:
     out = output_file(out, source)
     suffix = out.suffix.lower()
-    with open_saved_run(run, checkpoint, device, code) as (trained, _, _):
+    with open_saved_run(run, checkpoint, device, code) as (trained, config, _):
+        output_file(out, *config.data.paths().values())
         if trained.spec.kind == "text" and suffix != ".npy" and not layer:
             write_continuation(out, trained, source, **sampling)
             say(f"Wrote {counted(sampling['length'], 'new token')} to {out}.")
@@ -126,7 +127,7 @@ def predict(
     say(f"Wrote {counted(len(values), 'row')} to {nearby(out)}.")
 
 
-def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str) -> None:
+def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str | None) -> None:
     if format == "hf":
         out = expanded(out).absolute()
         with open_saved_run(run, checkpoint, "cpu", code) as (trained, config, _):
@@ -134,7 +135,7 @@ def export(run: Path, format: str, out: Path, checkpoint: str | None, code: str)
             call = export_pretrained(trained, out, construct)
         say(f"Wrote {nearby(out)}. Loaded again, it has the trained weights. To use it:\n  {call}")
         return
-    out = output_file(out, find_checkpoint(run, checkpoint))
+    out = output_file(out, *find_checkpoint(run, checkpoint).parent.glob("*.pt"))
     with open_saved_run(run, checkpoint, "cpu", code) as (trained, _, _):
         difference = export_model(trained, format, out)
     sizes = ", ".join(map(str, CHECKED_AT))

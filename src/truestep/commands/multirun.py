@@ -19,8 +19,15 @@ from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.files import FolderLock
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.run_folder import (
+    RunFolder,
+    files_with_own_names,
+    is_truesteps,
+    refuse_foreign_files,
+)
+from truestep.storage.runs import SweepFolder
 from truestep.sweep.coordinator import OWN_SWEEPERS, Sweep, SweepStopped
+from truestep.utils.concealing import key_of_typed, typed_in
 from truestep.utils.console import counted, nearby, say
 from truestep.utils.environment import importing_without_gc, is_main_rank, world_size
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
@@ -54,12 +61,16 @@ def multirun(
     if master.hydra.sweeper._target_.endswith(".BasicSweeper"):
         overrides.append(f"hydra.sweeper._target_={OWN_SWEEPERS}.Grid")
     jobs, size = _prepare_sweeper(sweep)
+    if master.hydra.launcher._target_ == f"{OWN_LAUNCHERS}.Slurm":
+        _refuse_typed_secrets([*typed_in(overrides), *(n for job in jobs for n in job.secrets)])
+    _refuse_anothers_folder(sweep.folder)
     from truestep.sweep.screening import screen  # which needs torch
 
     with sweep.cleanup as stack:
         code = screen(sweep, jobs, run_here=is_basic)
         if is_main_rank():
             stack.enter_context(FolderLock(folder)).sign()
+            sweep.folder.add_to_plan({}, ())  # which marks the folder as truestep's
             code.write(code.folder or folder)
             say(f"truestep: {size} in {nearby(folder)}")
         is_cut_short = False
@@ -72,6 +83,24 @@ def multirun(
         if is_main_rank() and not stop:  # after a signal there may be no time for a report
             report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
         return _conclude(sweep, command, is_cut_short=is_cut_short)
+
+
+def _refuse_typed_secrets(names: list[str]) -> None:
+    for key in map(key_of_typed, names):
+        raise UsageError(
+            f"{key} is a secret, which a SLURM job could only get through a file. "
+            f"Give it as '+{key}=${{oc.env:NAME}}', with the secret in the variable NAME."
+        )
+
+
+def _refuse_anothers_folder(folder: SweepFolder) -> None:
+    """Raise if it holds another program's files. No rank may write before rank 0 has looked."""
+    from truestep.distributed.process_group import as_on_main_rank  # which needs torch
+
+    has_runs = (trial.folder.is_truesteps() for trial in folder.trials())
+    is_ours = is_truesteps(folder.plan_file) or any(has_runs)
+    foreign = as_on_main_rank([] if is_ours else files_with_own_names(folder.path))
+    refuse_foreign_files(folder.path, foreign, "hydra.sweep.dir")
 
 
 def _folds_override(master: DictConfig) -> str | None:

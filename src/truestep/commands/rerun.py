@@ -11,9 +11,11 @@ from truestep.errors import UsageError, listed
 from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import CodeCopy, copies_in, read_copy
+from truestep.storage.migrate import rules_for_a_rerun
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.storage.runs import read_trial
-from truestep.utils.console import log, nearby, say
+from truestep.utils.concealing import conceal_override
+from truestep.utils.console import answer, log, nearby
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
@@ -21,7 +23,7 @@ from truestep.utils.signals import catching_signals
 
 def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
     original = RunFolder.open(run)
-    command = f"truestep rerun {shlex.join([str(run), *overrides])}"
+    command = f"truestep rerun {shlex.join([str(run), *map(conceal_override, overrides)])}"
     with catching_signals(exiting=exiting) as stop, composing() as composer:
         typed = composer.tidy(overrides)
         if "resume" in map(key_of, typed):
@@ -39,11 +41,11 @@ def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
         job = job_from_saved_run(
             composer, original, folder, implied + typed, code=copy, command=command
         )
-        job.config.resume = None
+        job.config.resume, job.reading_rules = None, rules_for_a_rerun(original.record())
         job.overrides = [*original.record().get("overrides", []), *typed]
         status = run_hydra_job(job, stop)["status"]
     if is_main_rank() and status != "interrupted":
-        say(_verdict(original, job))
+        answer(_verdict(original, job))
     return EXIT_STATUS[status]
 
 

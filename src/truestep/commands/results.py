@@ -18,7 +18,7 @@ from truestep.reports.tables import WRITERS, ranking_rows, trials_csv
 from truestep.storage.files import output_file, strict_json, write_text
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder, Trial, parsed_value, runs_under
-from truestep.utils.console import counted, metrics_rows, nearby, number, say, table_text
+from truestep.utils.console import answer, counted, metrics_rows, nearby, number, say, table_text
 from truestep.utils.environment import expanded
 from truestep.utils.keys import show
 
@@ -40,13 +40,13 @@ def ls(words: list[str], json: bool) -> None:
     keys = sorted(differing_keys([run for run in chosen if run.config]), key=_column_order)
     entries = [_json_entry(run, keys) for run in chosen]
     if json:
-        say(strict_json(entries))
+        answer(strict_json(entries))
     elif chosen:
         _print_table(entries, list(map(shown_key, keys)))
     elif runs:
-        say(f"None of {counted(len(runs), 'run')} matches.")
+        answer(f"None of {counted(len(runs), 'run')} matches.")
     else:
-        say(f"There is no run in {listed(folders or [default])}.")
+        answer(f"There is no run in {listed(folders or [default])}.")
 
 
 def _column_order(key: str) -> tuple[bool, bool]:
@@ -110,9 +110,9 @@ def _print_table(entries: list[dict[str, Any]], keys: list[str]) -> None:
         values = [_short(entry["differs"].get(key, "")) for key in keys[:MOST_KEYS]]
         rows.append([entry["folder"], entry["status"], score, _age(entry["age_seconds"]), *values])
     title = monitors.pop() if len(monitors) == 1 else "score"
-    say(table_text(["run", "status", title, "age", *keys[:MOST_KEYS]], rows, len(rows)))
+    answer(table_text(["run", "status", title, "age", *keys[:MOST_KEYS]], rows, len(rows)))
     if len(keys) > MOST_KEYS:
-        say(f"They also differ in {listed(keys[MOST_KEYS:])}; see --json.")
+        answer(f"They also differ in {listed(keys[MOST_KEYS:])}; see --json.")
 
 
 def _short(value: Any) -> str:
@@ -128,10 +128,10 @@ def _age(seconds: int) -> str:
 def compare(folders: list[Path], metric: str | None, format: str | None, out: Path | None) -> None:
     comparison = Comparison(_runs_in(folders), metric)
     if out is not None:
-        _write_comparison(comparison, output_file(out, ""), format)
-        say(f"{WRITERS['table'](comparison)}\nWrote {nearby(expanded(out))}.")
+        _write_comparison(comparison, output_file(out), format)
+        answer(f"{WRITERS['table'](comparison)}\nWrote {nearby(expanded(out))}.")
         return
-    say(WRITERS[format or "table"](comparison))
+    answer(WRITERS[format or "table"](comparison))
     if format == "csv" and comparison.notes:  # which a CSV file has no room for
         say("\n".join(comparison.notes), sys.stderr)
 
@@ -181,11 +181,11 @@ def _report_run(run: RunFolder) -> None:
     summary = run.current_summary()
     write_run_page(run, summary)
     status, reason = summary["status"], summary.get("reason") or ""
-    say(f"{status.capitalize()}, at step {summary['step']:,}. {reason}".rstrip())
+    answer(f"{status.capitalize()}, at step {summary['step']:,}. {reason}".rstrip())
     header, *rows = metrics_rows(summary)
     if rows:
-        say(table_text(header, rows))
-    say(f"Report: {nearby(run.report_file)}")
+        answer(table_text(header, rows))
+    answer(f"Report: {nearby(run.report_file)}")
 
 
 def _began_in_a_sweep(trial: Trial) -> bool:

@@ -4,10 +4,11 @@ All that needs torch is imported late, so that --help and a mistyped key don't w
 """
 
 import argparse
+import io
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,14 @@ from truestep.config.hydra_internals import get_args_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
 from truestep.errors import UsageError
-from truestep.run.hydra_job import as_in_job, make_job, run_hydra_job
+from truestep.run.hydra_job import as_in_job, is_requeued, make_job, run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
 from truestep.storage.code.discovery import checkout_of
 from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder, first_start
-from truestep.utils.console import log, say
+from truestep.utils.concealing import conceal_override
+from truestep.utils.console import answer, log, say
 from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
@@ -66,7 +68,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
     if unknown:
         raise unknown_flag(list(argv[argv.index(unknown[0]) :]))
     _refuse_unused_flags(flags)
-    command = f"{program()} {shlex.join(argv)}".strip()
+    command = f"{program()} {shlex.join(map(conceal_override, argv))}".strip()
     with (
         catching_signals(exiting=exiting) as stop,
         composing(flags.config_dir, flags.config_path, flags.config_name) as composer,
@@ -80,7 +82,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
             job = _resumed_job(composer, run, overrides, command)
             return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
 
-        _prefer_saved_options(composer, overrides)
+        _prefer_saved_options(composer, overrides, command)
         composed = _compose_run_or_sweep(composer, overrides, flags.multirun)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
@@ -124,11 +126,14 @@ def _single_job(
     return job
 
 
-def _prefer_saved_options(composer: Composer, overrides: list[str]) -> None:
-    """Under code=saved, compose from a sweep's copy of the config files: the user's may be gone."""
-    folders = composer.parse([o for o in overrides if key_of(o) == "hydra.sweep.dir"])
-    if folders and "code=saved" in overrides:
-        composer.prefer(saved_options(expanded(str(folders[-1].value()))))
+def _prefer_saved_options(composer: Composer, overrides: list[str], command: str) -> None:
+    """Compose from the folder's copy of the config files, if its saved code is to be run."""
+    typed = composer.parse(
+        [o for o in overrides if key_of(o) in ("hydra.run.dir", "hydra.sweep.dir")]
+    )
+    for folder in [expanded(str(override.value())) for override in typed[-1:]]:
+        if "code=saved" in overrides or is_requeued(folder, command):
+            composer.prefer(saved_options(folder))
 
 
 def _compose_run_or_sweep(composer: Composer, overrides: list[str], multirun: bool) -> DictConfig:
@@ -168,7 +173,11 @@ def _show_information(
         elif flags.hydra_help:
             hydra.hydra_help(name, parser, flags)
         elif flags.cfg:
-            hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+            if flags.resolve:  # this finds the secrets that are to be hidden
+                composer.plain(composer.compose(overrides))
+            with redirect_stdout(io.StringIO()) as shown:
+                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+            answer(shown.getvalue().removesuffix("\n"))
         elif flags.info:
             hydra.show_info(flags.info, name, overrides)
         elif flags.shell_completion:
@@ -214,7 +223,14 @@ def _run_to_resume(composer: Composer, overrides: list[str], multirun: bool) -> 
         )
     typed = str(asked[-1].input_line).partition("=")[2]  # as a number, 007 would lose its zeros
     is_quoted = typed.startswith(("'", '"'))
-    return RunFolder.open(str(asked[-1].value()) if is_quoted else typed)
+    path = expanded(str(asked[-1].value()) if is_quoted else typed)
+    run = RunFolder.open(path)
+    if path.is_file() and path.name != "last.pt":
+        raise UsageError(
+            f"resume= goes on from a run's last checkpoint, and can't go back to {path.name}. "
+            "Name the run's folder, or start a new run from this file's weights with init_from=."
+        )
+    return run
 
 
 def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], command: str) -> Job:
@@ -248,7 +264,7 @@ def job_from_saved_run(
             "Call it again; with that folder, it resumes."
         )
     quieten_torch(profiling="debug=profile" in [*overrides, *record.get("overrides", [])])
-    composed = resumed_config(composer, run.config(), record, overrides)
+    composed = resumed_config(composer, run.with_moved_paths(run.config()), record, overrides)
     began = Path(first_start(record).get("directory", ".")).absolute()
     directory = checkout_of(run.path, began, run.config())
     job = make_job(composer, composed, folder, overrides=overrides, directory=directory, **fields)

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -35,6 +35,7 @@ from truestep.config.mistakes import (
 )
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean
+from truestep.utils.concealing import REFERENCE, conceal_override, conceal_resolved
 from truestep.utils.console import log
 from truestep.utils.environment import (
     CONF,
@@ -43,7 +44,7 @@ from truestep.utils.environment import (
     quieten_torch,
     world_size,
 )
-from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, quoted
+from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, map_leaves, quoted
 
 if TYPE_CHECKING:
     from truestep.config.schema import Config
@@ -72,8 +73,8 @@ class Composer:
         return OverridesParser.create(self.hydra.config_loader).parse_overrides(list(overrides))
 
     def tidy(self, overrides: Sequence[str]) -> list[str]:
-        """Rewrite typed overrides for Hydra: quote values, and add implied options."""
-        tidied = [self._quote_if_needed(override) for override in overrides]
+        """Rewrite typed overrides for Hydra: conceal and quote values, add implied options."""
+        tidied = [self._quote_if_needed(conceal_override(override)) for override in overrides]
         keys = {key_of(override) for override in tidied}
         implied = [g for g in GROUPS if f"{g}._target_" in keys and "custom" in GROUPS[g]]
         tidied = [f"{group}=custom" for group in implied if group not in keys] + tidied
@@ -167,7 +168,9 @@ class Composer:
         if "${" in str(plain):
             own = OmegaConf.masked_copy(composed, list(plain))
             with self.explaining([]), env_override(composed.hydra.job.env_set):
-                plain = OmegaConf.to_container(own, resolve=True)
+                written, plain = plain, OmegaConf.to_container(own, resolve=True)
+                for _ in range(2):  # a key may follow a later one that holds a secret
+                    plain = _with_references("", written, plain)
         return without_missing(plain)
 
     @contextmanager
@@ -225,6 +228,17 @@ class Composer:
         if "@" in key:
             return f"No option is chosen at {key}. To add one there, write +{key}=…"
         return unknown_key(key, plain)
+
+
+def _with_references(key: str, written: Any, resolved: Any) -> Any:
+    """Return a resolved config in which the secrets that it has read are references again."""
+    if isinstance(written, dict) and isinstance(resolved, dict):
+        return {k: _with_references(f"{key}.{k}", written.get(k), v) for k, v in resolved.items()}
+    if isinstance(written, list) and isinstance(resolved, list):
+        return [_with_references(key, *pair) for pair in zip(written, resolved, strict=True)]
+    if isinstance(written, str) and "${" in written:
+        return map_leaves(partial(conceal_resolved, key, written), resolved)
+    return resolved
 
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:
@@ -310,7 +324,9 @@ def resumed_config(
     for override in sorted(parsed, key=lambda o: o.key_or_group not in GROUPS):
         key, line = override.key_or_group, str(override.input_line)
         shapes_the_config = key == "experiment" or override.package or override.is_delete()
-        if line in first_overrides and (shapes_the_config or "${" in line):
+        # A secret is resolved again, since its reference may stand for another one now.
+        is_settled = "${" in line and not REFERENCE.search(str(unresolved(node).get(key)))
+        if line in first_overrides and (shapes_the_config or is_settled):
             continue  # the saved config has its result
         if override.is_sweep_override() or override.is_delete():
             raise UsageError(f"{line}: a resumed run takes one value for each key.")

@@ -22,13 +22,20 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from truestep.config.interpolation import conceal_in, install_secrets
+
 
 def start_hydra(main_folder: Path, more_folders: Sequence[Path]) -> Hydra:
     GlobalHydra.instance().clear()
     search_path = create_config_search_path(str(main_folder))
     for folder in more_folders:
         search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
-    return Hydra.create_main_hydra2("truestep", search_path)
+    hydra = Hydra.create_main_hydra2("truestep", search_path)
+    install_secrets()
+    loader: Any = hydra.config_loader
+    load = loader.load_configuration  # which Hydra also calls by itself, for multirun.yaml
+    loader.load_configuration = lambda *args, **kwargs: conceal_in(load(*args, **kwargs))
+    return hydra
 
 
 def expand_grid(overrides: list[Override]) -> list[list[str]]:

@@ -13,6 +13,7 @@ from typing import Any
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from truestep.utils.concealing import conceal, conceal_variable, look_up
 from truestep.utils.keys import map_leaves
 
 
@@ -31,6 +32,27 @@ class Clock:
         """Return a clock that differs from this one in every field."""
         step = timedelta(days=400, hours=1, minutes=1, seconds=1, microseconds=1)
         return Clock(self.moment + step, f"{self.suffix}0")
+
+
+def install_secrets() -> None:
+    """Let Hydra resolve a typed secret where it calls the user's code itself, as in callbacks."""
+    OmegaConf.register_new_resolver("secret", lambda name: look_up("secret", name), replace=True)
+
+
+def conceal_in(composed: DictConfig) -> DictConfig:
+    """Conceal the secrets of YAML files and of hydra.job.env_copy, which Hydra would write out."""
+    job = composed.hydra.job
+    with read_write(composed), read_write(composed.hydra):
+        for name in job.env_copy:
+            job.env_set[name] = conceal_variable(name, job.env_set[name])
+        nodes = {str(key): one for key, one in composed.items_ex(resolve=False) if key != "hydra"}
+        nodes |= {"hydra.callbacks": composed.hydra.callbacks, "hydra.job.env_set": job.env_set}
+        for key, node in nodes.items():
+            written: Any = OmegaConf.to_container(node) if OmegaConf.is_dict(node) else {}
+            for name, value in conceal(written, key).items():
+                if value != written[name]:
+                    node[name] = value
+    return composed
 
 
 def place(composed: DictConfig, folder: Path) -> None:

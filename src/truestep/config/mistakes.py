@@ -188,5 +188,6 @@ def describe_range(rule: dict[str, Any], schema: dict[str, Any]) -> str:
     if rule["type"] == "array":
         size = f" of {rule['maxItems']}" if "maxItems" in rule else ""
         return f"a list{size} in brackets, each item {describe_range(rule['items'], schema)}"
-    limits = " and ".join(f"{word} {rule[key]}" for key, word in LIMIT_WORDS.items() if key in rule)
+    stated = {word: rule[key] for key, word in LIMIT_WORDS.items() if key in rule}
+    limits = " and ".join(f"{word} {limit:.10g}" for word, limit in stated.items())
     return f"{TYPE_WORDS[rule['type']]} {limits}".strip().replace("number at ", "number of at ")

@@ -20,6 +20,7 @@ from truestep.observers.loggers import LoggerConfig
 from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.optim.schedulers import SchedulerConfig
 from truestep.tasks.task_config import TaskConfig
+from truestep.utils.concealing import conceal, holds_only_a_secret, masked
 from truestep.utils.environment import DEVICE_NAME
 from truestep.utils.keys import (
     HIGHER_IS_BETTER,
@@ -189,7 +190,8 @@ SECTIONS: dict[str, type[Section]] = {"trainer": TrainerConfig, "checkpoint": Ch
 
 
 def parse_config(plain: Mapping[str, Any]) -> Config:
-    """Return the typed config, with defaults filled in. Report all mistakes together."""
+    """Return the typed config, with defaults and without secrets. Report all mistakes."""
+    plain = conceal(dict(plain))
     values, problems = dict(plain), []
     for key in (*SECTIONS, *GROUPS):
         try:
@@ -265,13 +267,15 @@ def changes_between(
     changes = []
     for key in old | new:
         follows_from_swap = key.partition(".")[0] in swapped and not key.endswith(".name")
-        if old.get(key) == new.get(key) or follows_from_swap:
+        pair = old.get(key), new.get(key)
+        is_secret = all(holds_only_a_secret(key, value) for value in pair)
+        if masked(pair[0]) == masked(pair[1]) or is_secret or follows_from_swap:
             continue
         rule = max(earlier.on_resume(key), config.on_resume(key))
         must_stay_set = rule in (OnResume.MOVED, OnResume.APPLIED_IF_SET)
-        if must_stay_set and None in (old.get(key), new.get(key)):
+        if must_stay_set and None in pair:
             rule = OnResume.REFUSED
         if key in incidental and key in old:
             rule = OnResume.FREE
-        changes.append(Change(key, old.get(key), new.get(key), rule))
+        changes.append(Change(key, *pair, rule))
     return changes

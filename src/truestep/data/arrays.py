@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from truestep.data import copies
 from truestep.data.examples import ArrayExamples, OnDemand, as_model_input
 from truestep.data.pixels import PixelTransform, as_planes, augmentation_for, pixel_statistics
-from truestep.data.source import DataConfig
+from truestep.data.source import WHOLE_FILE_LIMIT, DataConfig
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import stratification_target
 from truestep.errors import UsageError, listed
@@ -47,13 +49,22 @@ def assemble(
     strata = targets["train"].numpy()
     if spec.task == "multilabel":
         strata = stratification_target(strata, spec.task)
-    rows = config.split_plan.cut(len(source.x), given=pairs.keys() - {"train"}, targets=strata)
+    plan, given = config.split_plan, pairs.keys() - {"train"}
+    is_cut = bool(plan.folds or plan.fractions(given))
+    may_group = is_cut and request.rules.keeps_copies_together
+    groups = _groups_of_copies(source.x, strata) if may_group else None
+    rows = plan.cut(len(source.x), given=given, targets=strata, groups=groups)
     if spec.kind == "image":
         spec.encoding |= pixel_statistics(source.x, rows["train"])
     augmentation = augmentation_for(config, source.x.shape[1:])
 
     inputs = {name: as_stored_inputs(pair.x) for name, pair in pairs.items()}
     data = Data({}, spec, fingerprint, rows)
+    if groups is not None:
+        data.note_copies(groups)
+    if is_cut and spec.kind == "array":
+        fix = "Save the later part of the series as x_val and y_val."
+        data.cautions += copies.caution_about_windows(source.x.__getitem__, len(source.x), fix)
     for name in [split for split in SPLITS if split in rows or split in pairs]:
         origin = "train" if name in rows else name
         own_rows = torch.from_numpy(rows[name]) if name in rows and len(rows) > 1 else None
@@ -70,6 +81,14 @@ def assemble(
 
     data.locate = locate
     return data
+
+
+def _groups_of_copies(x: Any, targets: np.ndarray) -> np.ndarray | None:
+    if isinstance(x, OnDemand):
+        return copies.groups_of_equal_files(x.files)
+    if x.nbytes > WHOLE_FILE_LIMIT:
+        return None
+    return copies.groups_of_copies(lambda: [("x", x)], targets)
 
 
 def as_stored_inputs(inputs: np.ndarray | OnDemand) -> torch.Tensor | np.ndarray | OnDemand:

@@ -213,13 +213,17 @@ class Loader:
 
     def take(self) -> LocalBatch:
         """Return this rank's share of the next global batch: the same one until `advance`."""
+        if self._taken is None:
+            self._taken = self.read_next()
+        return self._taken
+
+    def read_next(self) -> LocalBatch:
         if self._ahead is None:
             self._ahead = iter(self)
-        if self._taken is None:
-            began = time.perf_counter()
-            self._taken = next(self._ahead)
-            self.seconds_waited += time.perf_counter() - began
-        return self._taken
+        began = time.perf_counter()
+        local = next(self._ahead)
+        self.seconds_waited += time.perf_counter() - began
+        return local
 
     def advance(self) -> None:
         """Move on, once the batch that was taken has become an update."""

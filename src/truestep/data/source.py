@@ -4,7 +4,7 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal, cast
 
@@ -149,6 +149,25 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], file)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is damaged ({error}). Copy or download it again.") from error
+
+
+def unpacked_size(path: Path) -> float:
+    """Estimate the size of a file's content, without unpacking all of a gzipped one."""
+    size = path.stat().st_size
+    if not is_gzipped(path):
+        return size
+    with path.open("rb") as file, suppress(OSError, zlib.error):  # reading it names the damage
+        rest = start = file.read(2**20)
+        unpacked = 0
+        while rest and unpacked < 2**24:  # a file may be several that were joined
+            unpacker = zlib.decompressobj(wbits=31)
+            unpacked += len(unpacker.decompress(rest, 2**24))
+            rest = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+        used = len(start) - len(rest)
+        stated = int.from_bytes(os.pread(file.fileno(), 4, size - 4), "little")  # modulo 4 GiB
+        # In a file that was cut short, the last bytes mean nothing.
+        return max(size * unpacked / used, stated if stated <= 1032 * size else 0)
+    return size
 
 
 def digest(chunks: Iterable[Any]) -> str:

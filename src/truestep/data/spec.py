@@ -84,11 +84,12 @@ class DataRequest:
     task: str = "auto"
     ignore_index: int = IGNORE_INDEX
     stored: DataSpec | None = None  # of the run that is resumed or evaluated
+    first_rules: ReadingRules = field(default_factory=ReadingRules)  # for a run that begins
 
     @property
     def rules(self) -> ReadingRules:
-        """Return the rules for reading: those of the stored run, or today's."""
-        return self.stored.rules if self.stored else ReadingRules()
+        """Return the rules for reading: those of the stored run, if there is one."""
+        return self.stored.rules if self.stored else self.first_rules
 
 
 class Caution(NamedTuple):
@@ -97,6 +98,7 @@ class Caution(NamedTuple):
     place: str
     evidence: str
     fix: str
+    name: str | None = None  # in `allow=`, if the evidence is strong enough to refuse a run
 
 
 @dataclass
@@ -115,9 +117,19 @@ class Data:
     column_notes: list[tuple[str, str]] = field(default_factory=list)  # how each column was read
     notes: list[str] = field(default_factory=list)  # guesses that the start of a run shows
     cautions: list[Caution] = field(default_factory=list)
+    # For each example of a table, a hash of its cells, which says more than its encoded inputs.
+    row_keys: dict[str, np.ndarray] = field(default_factory=dict)
     val_is_pooled: bool = False  # `val` is all the val_NAME splits together
     order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
     own_state: OwnState = field(default_factory=OwnState)
+
+    def note_copies(self, groups: np.ndarray) -> None:
+        """Record that copies were kept together, which makes these splits unlike earlier ones."""
+        count = len(groups) - len(np.unique(groups))
+        self.notes.append(
+            f"copies of other examples: {count:,}; each stays in its original's split"
+        )
+        self.fingerprint["its copies"] = "kept together"
 
     def validation_sets(self) -> list[str]:
         """Name the validation splits, with `val` first."""

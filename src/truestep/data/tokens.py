@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truestep.data import encodings
 from truestep.data.samplers import Examples
-from truestep.data.source import refuse_if_too_large
+from truestep.data.source import refuse_if_too_large, unpacked_size
 from truestep.data.spec import DataSpec
 from truestep.errors import UsageError, listed
 from truestep.task import IGNORE_INDEX, Batch
@@ -151,7 +151,7 @@ class JoinedWindows(Examples):
 
 def refuse_too_much_text(paths: Sequence[Path]) -> None:
     fix = "Tokenise it into .bin or .npy files of ids, which stay on the disk."
-    size = sum(path.stat().st_size for path in paths)
+    size = sum(map(unpacked_size, paths))
     refuse_if_too_large(size * BYTES_PER_CHARACTER, f"The text {listed(paths, 2)}", fix)
 
 

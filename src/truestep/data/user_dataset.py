@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic import PrivateAttr, ValidationError
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from truestep.data import copies, in_memory
 from truestep.data.arrays import check_multilabel_targets, name_labels, soft_label_axis
 from truestep.data.dataset_examples import (
     TARGET_KEYS,
@@ -25,7 +27,7 @@ from truestep.data.examples import ArrayExamples
 from truestep.data.labels import name_classes, read_labels, sampled_labels
 from truestep.data.own_state import OwnState
 from truestep.data.samplers import Examples
-from truestep.data.source import DataConfig, Sampling
+from truestep.data.source import DataConfig, Sampling, digest
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
 from truestep.data.splits import SplitPlan
 from truestep.data.streams import checks
@@ -35,7 +37,7 @@ from truestep.task import Batch
 from truestep.utils import randomness, user_code
 from truestep.utils.keys import OWN_KEYS
 from truestep.utils.options import AtLeastTwo, CustomOption, Name, OnResume
-from truestep.utils.tensors import tensors_in
+from truestep.utils.tensors import is_dense, tensors_in
 
 OWN_LOSS = ("custom", "model_loss")  # tasks that may do without targets
 LAZY_FROM = 2**24  # examples; a larger dataset gets no array of its rows or of its order
@@ -62,6 +64,7 @@ class _DatasetSplitter:
             if isinstance(dataset, IterableDataset)
         }
         self._is_stream = "train" in self._streams
+        self._before_reading = self._digests_of_memory()
         reader.dataset = self._streams["train"][1] if self._is_stream else datasets["train"]
         reader.rules = request.rules
         reader.learn_structure()
@@ -85,6 +88,10 @@ class _DatasetSplitter:
                 for split, (stream, _) in self._streams.items()
             }
         data = Data({}, spec, fingerprint(self._given, request.rules), notes=self._notes)
+        # What has changed while those examples were read is the dataset's state, and not its data.
+        digests = self._digests_of_memory().items()
+        if constant := [one for name, one in digests if self._before_reading.get(name) == one]:
+            data.fingerprint["the data in memory"] = digest(map(str.encode, constant))
 
         if self._is_stream and not request.stored:
             train = self._streams["train"][0]
@@ -101,7 +108,7 @@ class _DatasetSplitter:
             kind = "floats" if spec.task == "regression" else "whole numbers"
             data.notes.append(f"{spec.task}, since the targets are {kind} (task= sets this)")
 
-        rows = self._cut(is_stratified=one_each and "val" not in self._datasets)
+        rows = self._cut(data, is_stratified=one_each and "val" not in self._datasets)
         splits = self._given | {split: self._examples("train", own) for split, own in rows.items()}
         data.splits = {split: splits[split] for split in SPLITS if split in splits} | splits
         data.rows = {} if self._is_huge else rows
@@ -119,6 +126,15 @@ class _DatasetSplitter:
 
         data.train_targets, data.locate = train_targets, locate
         return data
+
+    def _digests_of_memory(self) -> dict[str, str]:
+        is_asked = self._request.rules.fingerprints_memory
+        return {
+            f"{split}.{name}": in_memory.digest_of(content)
+            for split, dataset in self._datasets.items()
+            if is_asked and split not in self._streams
+            for name, content in in_memory.contents_of(dataset).items()
+        }
 
     def check_rebuilding(self, build: Callable[[], Any], seed: int) -> None:
         """Raise if a stream differs when it is built again, as when it draws its own seed."""
@@ -154,7 +170,7 @@ class _DatasetSplitter:
         if request.stored:  # a run keeps the classes with which it began
             spec.labels, spec.outputs = request.stored.labels, request.stored.outputs
 
-    def _cut(self, *, is_stratified: bool) -> dict[str, Any]:
+    def _cut(self, data: Data, *, is_stratified: bool) -> dict[str, Any]:
         """Return the rows of each split that is cut from `train`."""
         plan, size, given = self._plan, len(self._whole), self._datasets.keys() & {"val", "test"}
         if self._is_stream:
@@ -164,11 +180,30 @@ class _DatasetSplitter:
                 self._notes.append(NO_VAL_FROM_STREAM)
             return {}
         if not self._is_huge:
-            return plan.cut(size, given=given, targets=self._all_labels if is_stratified else None)
+            labels = self._all_labels if is_stratified else None
+            groups = self._find_leaks(data, labels) if plan.folds or plan.fractions(given) else None
+            return plan.cut(size, given=given, targets=labels, groups=groups)
         if plan.val_fraction == USUAL_FRACTION and "val" not in given:
             plan = replace(plan, val_fraction=min(USUAL_FRACTION, MOST_HELD_OUT / size))
             self._notes.append("so large a dataset holds out few (data.val_fraction sets this)")
         return plan.cut_lazily(size, given) if plan.folds or plan.fractions(given) else {}
+
+    def _find_leaks(self, data: Data, labels: np.ndarray | None) -> np.ndarray | None:
+        """Note what a random split would leak, and return the groups that keep copies together."""
+
+        def input_of(example: int) -> Tensor | None:
+            inputs = tensors_in(self._whole.fetch(torch.tensor([example]), 0).inputs)
+            return next((one[0] for one in inputs if is_dense(one) and one.ndim > 1), None)
+
+        fix = "Cut the series first, and give its later part as val."
+        with suppress(Exception):  # a collate function may need several items
+            data.cautions += copies.caution_about_windows(input_of, len(self._whole), fix)
+        if not self._request.rules.keeps_copies_together:
+            return None
+        columns = in_memory.columns_of(self._datasets["train"])
+        if (groups := copies.groups_of_copies(lambda: columns, labels)) is not None:
+            data.note_copies(groups)
+        return groups
 
     def _refuse_to_cut_a_stream(self, given: set[str]) -> None:
         plan = self._plan

@@ -11,6 +11,7 @@ from truestep.adapters.probe import Probe
 from truestep.adapters.trace import root_mean_square, tracing
 from truestep.data.dataset_examples import TARGET_KEYS, DatasetExamples, digest_of_batch
 from truestep.data.examples import ArrayExamples, is_made_on_demand, unwrapped
+from truestep.data.spec import Data
 from truestep.data.streams.splits import stream_of
 from truestep.doctor.findings import Finding
 from truestep.errors import UsageError
@@ -140,14 +141,20 @@ def splits_are_apart(probe: Probe) -> Iterator[Finding]:
     data = probe.data
     if data.spec.kind == "text" or data.splits.get("val") is data.splits["train"]:
         return
+
+    def key_of(split: str, example: int, inputs: np.ndarray) -> int:
+        """Prefer a table's own cells, since rare words are all encoded alike."""
+        has_cells = data.row_keys.keys() == data.splits.keys()
+        return int(data.row_keys[split][example]) if has_cells else hash(inputs.tobytes())
+
     seen: dict[int, int] = {}  # a training example, by the hash of its inputs
     values: set[float] = set()  # some of the distinct values in the inputs
     for example, inputs in _raw_inputs(probe, "train"):
-        seen[hash(inputs.tobytes())] = example
+        seen[key_of("train", example, inputs)] = example
         if len(values) < 50:
             values.update(inputs[:1000].tolist())
     for split in [name for name in data.splits if name != "train"]:
-        matches = [(e, seen.get(hash(inputs.tobytes()))) for e, inputs in _raw_inputs(probe, split)]
+        matches = [(e, seen.get(key_of(split, e, own))) for e, own in _raw_inputs(probe, split)]
         repeated = [(example, match) for example, match in matches if match is not None]
         if values and repeated:
             # Inputs of a few possible values repeat by chance.
@@ -224,9 +231,9 @@ def refuse_data_that_holds_the_model(probe: Probe, *, has_workers: bool) -> None
             )
 
 
-def source_cautions(probe: Probe) -> Iterator[Finding]:
-    """Turn what the data source noticed while reading into warnings."""
-    return (Finding("warning", *caution) for caution in probe.data.cautions)
+def source_cautions(data: Data) -> Iterator[Finding]:
+    """Turn what the data source noticed while reading into findings."""
+    return (Finding("fault" if one.name else "warning", *one) for one in data.cautions)
 
 
 class _Unusable:
@@ -269,4 +276,5 @@ def inputs_reach_the_model(probe: Probe) -> Iterator[Finding]:
     for key in unused_inputs(probe):
         if argument := meant_argument(probe, key):
             evidence = f"The model never gets it, although its forward has an argument {argument}."
-            yield Finding("fault", f"the input {key}", evidence, "Give the two one name.")
+            fix = "Give the two one name."
+            yield Finding("fault", f"the input {key}", evidence, fix, "unused_input")

@@ -112,7 +112,7 @@ def _further_stages(probe: Probe, new_trainer: NewTrainer) -> list[Stage]:
         Stage("Units are alive", [model_checks.units_are_alive(probe)]),
         Stage("The model can overfit one batch", [can_overfit(probe)], [GRADIENTS, LOGITS]),
         Stage("No held-out row is in the training set", [data_checks.splits_are_apart(probe)]),
-        Stage("The reading and the split suit the data", [data_checks.source_cautions(probe)]),
+        Stage("The reading and the split suit the data", [data_checks.source_cautions(probe.data)]),
         Stage("No column gives the target away", [data_checks.no_column_gives_it_away(probe)]),
         Stage("The model can't read its targets", leaks, needs=[GRADIENTS]),
     ]

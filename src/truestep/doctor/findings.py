@@ -1,11 +1,11 @@
 """What a check reports, and helpers for wording it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from truestep.adapters.probe import Probe
-from truestep.errors import UsageError, first_line, listed
+from truestep.errors import UsageError, first_line, listed, refuse_unless_allowed
 from truestep.tasks.reduced_loss import ReducedLoss
 
 # The doctor fails on a fault too, but only a fatal finding stops `train`. A guarantee that is
@@ -21,9 +21,14 @@ class Finding:
     place: str
     evidence: str
     fix: str
+    name: str | None = None  # in `allow=`, if it refuses a new run until it is allowed
 
     def __str__(self) -> str:
         return f"{self.place}: {self.evidence} {self.fix}".rstrip()
+
+    def refuse_unless(self, allow: Collection[str]) -> None:
+        if self.name:
+            refuse_unless_allowed(self.name, allow, str(self))
 
 
 def tolerantly(check: Iterable[Finding]) -> Iterator[Finding]:

@@ -85,7 +85,7 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
     if shift == 0 and not loss_shifts and _is_causal_with_context(probe):
         evidence = "They are the input ids at the same positions, which this causal model can copy."
         fix = "Make each target the next token, or use task=model_loss if the model shifts them."
-        yield Finding("fault", "the targets", evidence, fix)
+        yield Finding("fault", "the targets", evidence, fix, "target_leak")
     if targets.is_floating_point() or targets.numel() < FEWEST_LABELS or len(targets.unique()) < 2:
         return
     args, kwargs = arguments_for(probe.model, batch.inputs)
@@ -95,7 +95,7 @@ def targets_are_not_inputs(probe: Probe) -> Iterator[Finding]:
         if is_alike and value.equal(targets.to(value.dtype)) and _is_used(probe, batch, value):
             evidence = "It equals the targets, and the model uses it in evaluation."
             fix = "Leave it out of the items or, for a decoder, shift it by one."
-            yield Finding("fault", f"the input {name}", evidence, fix)
+            yield Finding("fault", f"the input {name}", evidence, fix, "target_leak")
 
 
 def _with_input(batch: Batch, old: Tensor, new: Tensor) -> Batch:
@@ -157,6 +157,7 @@ def no_look_ahead(probe: Probe) -> Iterator[Finding]:
             place,
             "Outputs depend on later tokens, and here first, so the model can read its target.",
             "Give attention a causal mask (is_causal=True).",
+            "target_leak",
         )
 
 
@@ -184,4 +185,5 @@ def loss_is_not_too_good(probe: Probe) -> Iterator[Finding]:
             f"It is too good for the data: on random tokens the model gets {loss:.2g}, "
             f"where nothing honest gets below {entropy:.2g}. So it reads its targets.",
             "Check that labels are shifted once, and that attention has a causal mask.",
+            "target_leak",
         )

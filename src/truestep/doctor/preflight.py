@@ -1,6 +1,6 @@
 """The cheap checks before every training, and what the start of a run says of the plan."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -52,7 +52,7 @@ def preflight(probe: Probe, monitor: str | None, with_checks: bool) -> Preflight
     """Raise on what would make training pointless, and return the rest. Nothing is changed."""
     notes = list(_describe_plan(probe))
     _refuse_unloadable_state(probe)
-    warnings = list(data_checks.source_cautions(probe))
+    warnings = list(data_checks.source_cautions(probe.data))
     if not with_checks:
         return Preflight(notes, warnings)
     notes += _describe_behaviour(probe)
@@ -111,10 +111,11 @@ def validation_metrics(probe: Probe, split: str | None = None) -> list[str]:
     return [name + key for name in probe.data.validation_sets() or ["val"] for key in keys]
 
 
-def warn_if_loss_is_too_good(probe: Probe) -> None:
+def refuse_a_loss_that_is_too_good(probe: Probe, allow: Collection[str]) -> None:
     """Run the one check that needs a trained model."""
     for finding in tolerantly(leak_checks.loss_is_not_too_good(probe)):
         if finding.severity != "untested":
+            finding.refuse_unless(allow)
             log.warning(str(finding))
 
 

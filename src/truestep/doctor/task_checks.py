@@ -103,14 +103,16 @@ def _compared_loss_is_a_sum(probe: Probe) -> Iterator[Finding]:
         probe.perturb_weights()
         ids = probe.spread_ids(COMPARED)
         for in_phase in probe.each_phase():
-            once, twice = (_mean_terms(in_phase, ids.repeat(times)) for times in (1, 2))
-            for term in [term for term in once if 0 < twice[term] < 0.75 * once[term]]:
+            with HeldNoise():
+                once, again, twice = (_mean_terms(in_phase, ids.repeat(n)) for n in (1, 1, 2))
+            steady = [term for term in once if not _differ(once[term], again[term], probe)]
+            for term in [term for term in steady if 0 < twice[term] < 0.75 * once[term]]:
                 evidence = (
                     f"Divided by weight(), it is {once[term]:.3g} for {len(ids)} examples, but "
                     f"{twice[term]:.3g} with each of them twice. So it seems to be a mean already."
                 )
                 fix = "Return the sum, or multiply it by len(batch)."
-                yield Finding("fault", place_of_loss(in_phase, term), evidence, fix)
+                yield Finding("fault", place_of_loss(in_phase, term), evidence, fix, "mean_loss")
 
 
 def _joined_loss_is_the_whole(probe: Probe) -> Iterator[Finding]:

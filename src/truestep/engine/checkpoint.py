@@ -2,14 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep.data.loader import Loader
 from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
 from truestep.engine.attributes import SavedAttributes
 from truestep.engine.history import History
@@ -166,6 +167,33 @@ class Checkpointer:
         if time_to_save:
             self._next_save = _deadline_in(self.every_minutes)
         return time_to_save or (self.every_steps is not None and step % self.every_steps == 0)
+
+    def read_or_save(self, loader: Loader, state: TrainingState) -> None:
+        """Read the next batch. If that fails on any rank, save first: no update has begun yet."""
+        failure = None
+        try:
+            loader.take()
+        except Interrupted:
+            raise
+        except Exception as error:
+            failure = None if loader.shrink_after(error) else error
+        if self.ranks.any(failure is not None)[0] and loader.sampler.position:
+            self.save_last(state)
+        if failure:
+            raise failure
+
+    @contextmanager
+    def saving_on_failure(self, state: TrainingState) -> Iterator[None]:
+        """Save if an evaluation fails, which leaves no trace. Ranks can't agree on that midway."""
+        try:
+            yield
+        except (Diverged, Interrupted):
+            raise
+        except Exception:
+            if self.ranks.world_size == 1:
+                with suppress(Exception):  # the first exception is the one to show
+                    self.save_last(state)
+            raise
 
     def save_last(self, state: TrainingState) -> None:
         checkpoint = self.metadata | state.state_dict()

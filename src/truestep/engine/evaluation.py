@@ -20,12 +20,14 @@ from truestep.engine.gradient_cache import JoinedOutputs
 from truestep.engine.loss_terms import named_terms
 from truestep.engine.running_state import VirtualRanks
 from truestep.errors import Diverged, UsageError
-from truestep.task import Batch, Task
+from truestep.task import SPARE, SUMMED, Batch, Task
 from truestep.utils import randomness
+from truestep.utils.console import log
 from truestep.utils.signals import StopRequest
 from truestep.utils.tensors import map_tensors, precise_sum
 
 Average = Ema | ScheduleFree  # weights that are evaluated in place of the trained ones
+SPARE_VALUES, SPARE_VALUES_PER_EXAMPLE = 2**23, 128  # either many may be kept of a split
 
 
 @dataclass
@@ -38,9 +40,12 @@ class Scores:
 class Totals:
     """What one rank has added up over its share of a split."""
 
+    split_size: int = 0
     sums: dict[str, list[Any]] = field(default_factory=dict)  # a total, and what divides it
     terms: dict[str, Tensor] = field(default_factory=dict)  # they share the loss's divisor
     collected: list[tuple[Any, Any]] = field(default_factory=list)  # (first id, items) by batch
+    counts: dict[str, Tensor] = field(default_factory=dict)  # the items that are summed
+    spare_values: int = 0  # how many were collected, even if they are no longer kept
 
     def add(self, task: Task, model: nn.Module, outputs: Any, batch: Batch) -> None:
         """Add one batch's loss, metrics and collected items."""
@@ -55,6 +60,12 @@ class Totals:
             values = values if values.ndim else values.expand(len(batch))
             self._add(name, values, values.numel())
         items = _checked_items(task.collect(model, outputs, batch), len(batch))
+        if isinstance(items, dict):
+            for name in [name for name in items if name.startswith(SUMMED)]:
+                self.counts[name] = self.counts.get(name, 0) + items.pop(name)
+            self.spare_values += sum(t.numel() for n, t in items.items() if n.startswith(SPARE))
+            if self.spare_values > _most_spare_values(self.split_size):
+                items = _without_spare(items)
         self.collected.append((int(batch.ids[0]), items))
 
     def _add(self, name: str, values: Tensor, weight: float | Tensor) -> None:
@@ -64,6 +75,19 @@ class Totals:
 
     def on_cpu(self) -> "Totals":
         return map_tensors(self, Tensor.cpu)
+
+
+def _most_spare_values(examples: int) -> int:
+    return max(SPARE_VALUES, SPARE_VALUES_PER_EXAMPLE * examples)
+
+
+def _without_spare(items: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in items.items() if not name.startswith(SPARE)}
+
+
+def _has_too_many_spare_values(totals: list[Totals]) -> bool:
+    size = max(own.split_size for own in totals)
+    return sum(own.spare_values for own in totals) > _most_spare_values(size)
 
 
 def _checked_items(items: Any, count: int) -> list[Any] | dict[str, Tensor]:
@@ -124,6 +148,9 @@ def _joined_items(totals: list[Totals]) -> list[Any] | dict[str, Tensor]:
     parts = [items for _, items in placed]
     if isinstance(parts[0], list):
         return [item for part in parts for item in part]
+    if _has_too_many_spare_values(totals):
+        parts = list(map(_without_spare, parts))
+    parts += [own.counts for own in totals]
     names = dict.fromkeys(name for part in parts for name in part)
     return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
 
@@ -160,6 +187,7 @@ class Evaluator:
     stop: StopRequest = field(default_factory=StopRequest)
     further: Mapping[str, Loader] = field(default_factory=dict)
     may_shrink: bool = True  # its micro-batches, where a loader allows that
+    told: set[str] = field(default_factory=set)  # the splits of which a metric was left out
 
     def validate(self, step: int, total_steps: int) -> dict[str, float]:
         """Return the metrics of a run in training. Raise Diverged if a loss is not finite."""
@@ -184,6 +212,9 @@ class Evaluator:
 
     def _finalise(self, totals: list[Totals], split: str, in_detail: bool) -> Scores:
         randomness.seed_all(0, self.model.ranks.device)  # a score may be random, as k-means is
+        if split not in self.told and _has_too_many_spare_values(totals):
+            self.told.add(split)
+            log.info(f"{split}/auroc is left out: it needs all of the split's logits in memory.")
         return finalise(self.task, totals, split, in_detail=in_detail)
 
     def _gather(self, loader: Loader, step: int, total_steps: int) -> list[Totals]:
@@ -197,7 +228,8 @@ class Evaluator:
                     raise
 
     def _add_up(self, loader: Loader, step: int, total_steps: int) -> Totals:
-        totals, virtual_ranks = Totals(), VirtualRanks(loader, self.model.ranks)
+        totals = Totals(loader.sampler.size or 0)
+        virtual_ranks = VirtualRanks(loader, self.model.ranks)
         for index, local in enumerate(loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
             if index and self.model.ranks.any(bool(self.stop))[0]:

@@ -103,7 +103,7 @@ class Trainer:
         return self.ema or self.schedule_free
 
     def run(self, checkpointer: Checkpointer, observers: Sequence[Observer] = ()) -> None:
-        """Train to the end. Raise Interrupted after saving, and Diverged without saving."""
+        """Train to the end. Save before raising Interrupted, or an exception of the data."""
         for observer in observers:
             observer.on_start(self.history.step, self.total_steps)
         self.throughput.restart()
@@ -113,6 +113,7 @@ class Trainer:
                     self.close_step(checkpointer, observers)
                 while self.history.step < self.total_steps and not self.best.out_of_patience:
                     checkpointer.pause_if_due(self.history.step)
+                    checkpointer.read_or_save(self.loader, self.state)
                     self.update(observers)
                     self.close_step(checkpointer, observers)
                     if checkpointer.is_due(self.history.step, self.total_steps):
@@ -209,7 +210,8 @@ class Trainer:
         if step % self.log_every == 0 or is_last:
             self.loader.refuse_drift(self.model.ranks)
         if self.validation and (step % self.eval_every == 0 or is_last):
-            scores = self.validation.validate(step, self.total_steps)
+            with checkpointer.saving_on_failure(self.state):
+                scores = self.validation.validate(step, self.total_steps)
             improved = self.best.consider(scores, step)
             if self.best.monitor:
                 self.schedule.after_evaluation(scores[self.best.monitor])

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed, refuse_unless_allowed
 from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
 from truestep.storage.state_dicts import (
     Versions,
@@ -63,7 +64,12 @@ def _gain_of(module: nn.Module) -> float | None:
 
 
 def load_initial_weights(
-    model: nn.Module, source: Path, labels: list[str] | None, *, partial: bool
+    model: nn.Module,
+    source: Path,
+    labels: list[str] | None,
+    allow: Collection[str],
+    *,
+    partial: bool,
 ) -> None:
     """Load weights from a run, a checkpoint or a file. With `partial`, skip those that misfit."""
     exported = list(source.glob("*.safetensors"))
@@ -89,10 +95,15 @@ def load_initial_weights(
         if not partial:
             raise UsageError(f"{refusal}Add init_partial=true to load the {len(fitting)} that fit.")
         log.info(f"init_from: these keys are not loaded.\n{table}")
+    theirs = content.get("label_map")
+    if theirs and labels and len(theirs) == len(labels) and theirs != labels:
+        problem = (
+            f"init_from: its outputs stand for the classes {listed(theirs)}, and would be taken "
+            f"for this data's, {listed(labels)}. Give both the same classes."
+        )
+        refuse_unless_allowed("other_classes", allow, problem)
     load_weights(model, with_versions(fitting, _versions(content, own)), strict=False)
     log.info(f"Starting from {len(fitting)} tensors in {file}.")
-    if not misfits and content.get("label_map") not in (None, labels):
-        log.warning(f"init_from: its classes were {content['label_map']}, unlike this data's.")
 
 
 def _weights_in(content: dict[str, Any]) -> dict[str, Any]:

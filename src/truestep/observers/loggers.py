@@ -9,6 +9,7 @@ import io
 import netrc
 import os
 import shlex
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from PIL import Image
 
 from truestep.observer import Observer
 from truestep.storage.run_folder import RunFolder
+from truestep.utils.concealing import conceal_override
 from truestep.utils.console import log
 from truestep.utils.options import Name, Names, OnResume, Option
 
@@ -48,7 +50,15 @@ class WandbConfig(LoggerConfig):
 
     def build(self, folder: RunFolder, name: str, sweep: str | None) -> list[Observer]:
         settings: Any = self.model_dump() | {"name": name, "group": self.group or sweep}
-        return [GuardedLogger("wandb", lambda: WandbLogger(folder, **settings))]
+
+        def start() -> WandbLogger:
+            typed, sys.argv = sys.argv, list(map(conceal_override, sys.argv))  # which wandb records
+            try:
+                return WandbLogger(folder, **settings)
+            finally:
+                sys.argv = typed
+
+        return [GuardedLogger("wandb", start)]
 
 
 class TensorBoardConfig(LoggerConfig):
@@ -156,7 +166,7 @@ class WandbLogger(Observer):
         status = summary["status"]
         of_best = self._folder.final_details().get("samples", {})
         self.on_samples(summary["step"], of_best, "samples_of_best")
-        if figures := sorted(self._folder.path.glob("*.png")):
+        if figures := self._folder.figures():
             images = {f"report/{path.stem}": self._image(str(path)) for path in figures}
             self._run.log({"step": summary["step"], **images})
         best = {f"best/{key}": value for key, value in summary["best"].items()}
@@ -208,7 +218,7 @@ class TensorBoardLogger(Observer):
         step = summary["step"]
         self.on_record({"step": step, **summary["test"]})
         self.on_samples(step, self._folder.final_details().get("samples", {}), "samples_of_best")
-        for path in sorted(self._folder.path.glob("*.png")):
+        for path in self._folder.figures():
             with Image.open(path) as figure:
                 pixels = np.asarray(figure.convert("RGB"))
             self._writer.add_image(f"report/{path.stem}", pixels, step, dataformats="HWC")

@@ -74,7 +74,7 @@ class Profiler(Observer):
 
     def _start_profiling(self) -> None:
         trainer = self._trainer
-        self._time(trainer.loader, "take", "data")
+        self._time(trainer.loader, "read_next", "data")
         self._time(trainer.task, "forward", "forward")
         self._time(trainer.task, "loss", "forward")
         self._time(trainer, "optimize", "backward")  # less the other phases, which run inside it

@@ -19,6 +19,7 @@ from matplotlib import font_manager, rcsetup
 from matplotlib.figure import Figure
 
 from truestep.storage import files
+from truestep.storage.run_folder import FIGURES
 from truestep.utils.console import number
 from truestep.utils.keys import show
 
@@ -68,6 +69,7 @@ class Gallery:
         png = io.BytesIO()
         figure.savefig(png, format="png")
         if self._folder is not None:
+            assert FIGURES.fullmatch(f"{name}.png") or name == "lr_find"
             with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
                 file.write(png.getvalue())
         data = base64.b64encode(png.getvalue()).decode()

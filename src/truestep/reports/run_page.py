@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
+
 from truestep.reports import curves, predictions
 from truestep.reports.curves import Curves
 from truestep.reports.page import COLOURS, Gallery, drawing
@@ -54,7 +56,7 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
         samples=_samples(folder, final),
         profile=profile,
         changes=changes,
-        config=folder.config_file.read_text(encoding="utf-8"),
+        config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
     )
 
 

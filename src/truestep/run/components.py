@@ -1,7 +1,7 @@
 """The steps from a config to checked objects: data, model and task, plan, and checks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from truestep.data.labels import balance
 from truestep.data.spec import Caution, Data, DataSpec, describe_inputs
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.data_checks import refuse_data_that_holds_the_model
+from truestep.doctor.findings import Finding
 from truestep.doctor.leak_checks import refuse_copying
 from truestep.doctor.preflight import Preflight, preflight
 from truestep.doctor.task_checks import (
@@ -32,6 +33,7 @@ from truestep.models.initial_weights import load_initial_weights
 from truestep.models.model_config import freeze
 from truestep.optim.schedulers import ScheduleInputs
 from truestep.run.loaders import largest_micro_batch, training_sampler
+from truestep.storage.migrate import ReadingRules
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness
@@ -47,9 +49,15 @@ plan_cache: dict[str, tuple[Plan, Preflight]] = {}  # by config; a sweep clears 
 data_cache: dict[str, Data] = {}  # the last trial's data, which a sweep's next one may share
 
 
-def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = False) -> Data:
-    """Read the data. `stored` is how a saved run read it when it began."""
-    request = config.task.data_request(stored)
+def load_data(
+    config: Config,
+    stored: DataSpec | None = None,
+    rules: ReadingRules | None = None,
+    *,
+    cached: bool = False,
+) -> Data:
+    """Read the data. `stored` is how a saved run read it. A rerun has that run's `rules`."""
+    request = replace(config.task.data_request(stored), first_rules=rules or ReadingRules())
     config.data.check_paths()
     times = [Path(path).stat().st_mtime_ns for path in config.data.paths().values()]
     key = repr((config.data, request, times))
@@ -70,6 +78,12 @@ def load_data(config: Config, stored: DataSpec | None = None, *, cached: bool = 
     if cached and not isinstance(config.data, CustomOption):  # a user's Dataset may carry state
         data_cache[key] = data
     return data
+
+
+def refuse_findings(findings: Iterable[Finding], config: Config) -> None:
+    """Raise for the first finding that would make a run's numbers wrong, unless it is allowed."""
+    for finding in findings:
+        finding.refuse_unless(config.allow)
 
 
 def new_model(config: Config, spec: DataSpec, ranks: Ranks) -> nn.Module:
@@ -154,8 +168,8 @@ def build_objects(
         module.to(objects.device)
     _materialise_lazy_layers(objects.probe())
     if config.init_from and not resuming:
-        labels = data.spec.labels
-        load_initial_weights(model, Path(config.init_from), labels, partial=config.init_partial)
+        source, labels = Path(config.init_from), data.spec.labels
+        load_initial_weights(model, source, labels, config.allow, partial=config.init_partial)
     refuse_helpers_named_like_hooks(objects.probe())
     return replace(objects, frozen=freeze(model, config.model.freeze, undo))
 

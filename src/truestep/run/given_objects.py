@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from truestep.config.schema import Config
 from truestep.errors import UsageError
+from truestep.run.job import Job
 from truestep.storage.code.discovery import is_users_module
 from truestep.storage.code.meaning import digest, meaning_of
 from truestep.utils.console import log
@@ -132,18 +133,20 @@ def differs_from_known(aspect: str, now: Mapping[str, str], role: str, known: De
 
 
 def refuse_other_objects(
-    now: Mapping[str, Any], known: Descriptions, folder: object, *, is_over: bool
+    now: Mapping[str, Any], known: Descriptions, job: Job, *, is_over: bool
 ) -> None:
-    """Raise if a folder's run is of another model or task. Code counts only if the run is over."""
-    aspects = {"structure": "its layers or settings differ"}
+    """Raise if a folder's run is of another model or task, or of code that has changed."""
+    folder, fix = job.shown, "Choose another folder."
+    aspects = {"structure": f"its layers or settings differ. {fix}"}
     if is_over:
-        aspects["code"] = "its code has changed"
+        aspects["code"] = f"its code has changed. {fix}"
+    elif not job.accepts_edits:
+        way_on = 'To go on from its weights with this code, add "code": "current" to the settings.'
+        aspects["code"] = f"its code has changed. {fix} {way_on}"
     for role in COMPARED:
         for aspect, problem in aspects.items():
             if role in now and differs_from_known(aspect, now[role], role, known):
-                raise UsageError(
-                    f"{folder} holds a run of another {role}: {problem}. Choose another folder."
-                )
+                raise UsageError(f"{folder} holds a run of another {role}: {problem}")
     # No refusal, since a script that sets no seed builds other weights each time.
     if is_over and differs_from_known("weights", now["model"], "model", known):
         log.warning(

@@ -1,5 +1,6 @@
 """Rehearsing a run, and the rules under which it trains where a guarantee is limited."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from truestep.doctor.loss_checks import refuse_mean_loss
 from truestep.doctor.precision_checks import refuse_steps_that_round_away
 from truestep.engine.loop import Trainer
-from truestep.errors import listed, refuse_unless_allowed
+from truestep.errors import ALLOWABLE, listed, refuse_unless_allowed
 from truestep.run import components
 from truestep.run.components import Objects
 from truestep.run.cut import Cut, synchronises_batch_norm
@@ -89,6 +90,11 @@ class Guarantees:
         now = self.verdict.guarantees()
         kept = (n for n in found if n == "resumable" or now[n].status == "unverified")
         self.verdict = self.verdict.with_guarantees({name: found[name] for name in kept})
+
+    @property
+    def allowed(self) -> Collection[str]:
+        """Return the findings that don't stop it. Nothing new stops a run of an older release."""
+        return ALLOWABLE if self._is_older else self._allowed
 
     @property
     def resumes_exactly(self) -> bool:

@@ -5,6 +5,7 @@ A single run, a resumed one and a trial under any launcher all come through here
 
 import logging
 import math
+import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
@@ -23,13 +24,14 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from truestep.config.compose import Composer, keeping_root_logger
 from truestep.config.hydra_internals import Callbacks
-from truestep.config.interpolation import escaped, place, relative_to
+from truestep.config.interpolation import escaped, install_secrets, place, relative_to
 from truestep.errors import UsageError
 from truestep.run.job import Job
-from truestep.storage.code.code_copy import saved_code
+from truestep.storage.code.code_copy import copies_in, saved_code
 from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.files import made_if_used
 from truestep.storage.run_folder import RunFolder
+from truestep.utils import concealing
 from truestep.utils.console import log
 from truestep.utils.environment import importing_without_gc, is_main_rank
 from truestep.utils.keys import flatten
@@ -55,14 +57,26 @@ def make_job(
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     if composed.hydra.output_subdir is not None and not Path(composed.hydra.output_subdir).parts:
         raise UsageError("hydra.output_subdir would overwrite the run's config.yaml. Use .hydra.")
-    asks_for_saved = config.code == "saved" and "code" not in fields
-    if asks_for_saved and RunFolder(folder).has_trained():  # a new run has only one code
+    asks_for_saved = config.code == "saved" and RunFolder(folder).has_trained()  # or it is new
+    if "code" not in fields and (asks_for_saved or is_requeued(folder, fields.get("command"))):
         fields["code"] = saved_code(folder)
+    fields["accepts_edits"] = config.code == "current"
     config.code = None  # it is said for one start, and never saved
     hydra["job"]["chdir"] = bool(composed.hydra.job.chdir)
     flat = flatten(config.plain())
     templates = {key: relative_to(folder, flat[key]) for key in incidental}
-    return Job(config, folder, hydra=hydra, incidental=templates, **fields)
+    secrets = concealing.typed_in([flat, hydra["job"], hydra["callbacks"]])
+    return Job(config, folder, hydra=hydra, incidental=templates, secrets=secrets, **fields)
+
+
+def is_requeued(folder: Path, command: str | None) -> bool:
+    """Tell whether SLURM or torchrun has started again the very command that last ran here."""
+    counts = (os.environ.get(f"{name}_RESTART_COUNT", "0") for name in ("SLURM", "TORCHELASTIC"))
+    if all(count == "0" for count in counts) or not copies_in(folder):
+        return False
+    return command in [
+        start["command"] for start in RunFolder(folder).record().get("starts", [])[-1:]
+    ]
 
 
 def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
@@ -77,6 +91,7 @@ def run_hydra_job(job: Job, stop: StopRequest) -> dict[str, Any]:
         if is_first:
             torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports as much again
 
+    concealing.keep(job.secrets)
     outcomes: list[Any] = []
 
     def task_function(_config: DictConfig) -> float:
@@ -141,6 +156,8 @@ def _hydra_config(plain: Mapping[str, Any], hydra: Mapping[str, Any], folder: Pa
     if not OmegaConf.has_resolver("hydra"):  # in a launcher's worker, which composes nothing
         version.setbase("1.3")
         utils.setup_globals()
+    install_secrets()
+    concealing.reveal(hydra.get("job", {}).get("env_set", {}))  # to name one that is missing
     shared = {key: value for key, value in hydra.items() if key not in PER_TRIAL_SECTIONS}
     shared["runtime"] = {**hydra.get("runtime", {}), "output_dir": ""}
     config = pickle.loads(_pickled_hydra_node(pickle.dumps(shared)))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep.storage.migrate import ReadingRules
+from truestep.utils.concealing import conceal_command
 from truestep.utils.console import nearby
 from truestep.utils.environment import program, world_size
 from truestep.utils.keys import quoted
@@ -30,12 +32,15 @@ class Job:
     sweep: Path | None = None  # a trial is quiet, and records even a failure to start
     label: str = ""  # a trial's swept values
     cores: int | None = None  # its share of the machine, if others run beside it
-    command: str = field(default_factory=lambda: shlex.join(sys.argv))
+    command: str = field(default_factory=lambda: conceal_command(shlex.join(sys.argv)))
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # typed ones, for a worker
     hydra: dict[str, Any] = field(default_factory=dict)  # Hydra's own node, not resolved
     callbacks: Any = None  # Hydra's, where a sweep in this process has made them already
     # Arguments that follow the folder or the clock, each as an interpolation for a resume.
     incidental: dict[str, Any] = field(default_factory=dict)
     code: "CodeCopy | None" = None  # to import the user's modules from, in place of the checkout
+    accepts_edits: bool = False  # by code=current: it goes on although the code has changed
+    reading_rules: ReadingRules | None = None  # of a run that it repeats, so that splits agree
     git: dict[str, Any] | None = None  # the checkout's state when a sweep copied its code
     pause_at: float | None = None  # the share of its updates after which a trial stops for now
     beside: int = 1  # the most trials that its sweep starts together

@@ -25,10 +25,11 @@ from truestep.run.start import Start, decide_start
 from truestep.storage.checkpoint_files import CheckpointFiles
 from truestep.storage.code.discovery import refuse_changed_paths
 from truestep.storage.code.importing import ignoring_edits
-from truestep.storage.files import FolderLock, made_if_used
+from truestep.storage.files import FolderLock, ReadFailed, WriteFailed, made_if_used
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import describe_start, git_state, imported_packages
 from truestep.storage.run_folder import RunFolder, RunWriter
+from truestep.utils.concealing import hide
 from truestep.utils.console import LogHandler, log
 from truestep.utils.environment import is_main_rank, own_rank
 from truestep.utils.signals import StopRequest
@@ -147,11 +148,12 @@ class Recorder(Observer):
             "columns": data.column_notes,
         }
         record["parameters"] = sum(p.numel() for p in trainer.model.module.parameters())
+        self._writer.claim(self._build_summary("running"))
         record["starts"][-1]["code"] = self._code and self._code.keep()
         if self._objects:
             earlier = record.get("objects", []) if start.source else []
             record["objects"] = [*earlier[:1], self._objects]
-        self._writer.begin(self._job.config.plain(), record, self._build_summary("running"))
+        self._writer.begin(self._job.config.plain(), record)
         self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
         logged_until = step - trainer.history.unlogged_updates
         if self._writer.last_logged_step < logged_until:
@@ -159,7 +161,8 @@ class Recorder(Observer):
                 f"metrics.jsonl was deleted or cut short: it lacks the steps from "
                 f"{self._writer.last_logged_step + 1:,} to {logged_until:,}. The weights are whole."
             )
-        self.files.go_back_to(start.source, step if start.source else None, trainer.best.step)
+        if start.source:
+            self.files.go_back_to(start.source, step, trainer.best.step)
         if data.rows and not (start.source and self.folder.split_file.exists()):
             self._writer.write_split(data.rows)
 
@@ -226,7 +229,7 @@ class Recorder(Observer):
         return {
             "format_version": FORMAT_VERSION,
             "status": status,
-            "reason": reason,
+            "reason": reason and hide(reason),  # the user's exception may quote a secret
             "step": history.step,
             "total_steps": trainer.total_steps if trainer else None,
             "monitor": settings.monitor,
@@ -265,8 +268,10 @@ class Recorder(Observer):
 
         try:
             write_run_page(self.folder, summary)
+        except (WriteFailed, ReadFailed, OSError):
+            raise  # a resume writes it
         except Exception as error:
-            log.warning(f"The report could not be written, but the run is whole: {error!r}")
+            log.warning(f"The report could not be drawn, but the run is whole: {error!r}")
 
     def _end_observers(self, summary: dict[str, Any]) -> None:
         while self.observers:  # each is told only once, even if another raises
@@ -276,7 +281,7 @@ class Recorder(Observer):
         """Record a failure. A UsageError before the run has begun is recorded only in a sweep."""
         has_begun = self._trainer is not None
         if has_begun or not is_mistake or self._job.sweep:
-            with suppress(UsageError):  # a full disk can't take the reason either
+            with suppress(UsageError, OSError):  # a full disk can't take the reason either
                 if self.write_failure(reason) and not has_begun:
                     self.observers += self._loggers()
         self._end_observers(self._build_summary("failed", reason))
@@ -293,7 +298,8 @@ class Recorder(Observer):
             self._writer.write_summary(summary)
             self._complete_record()
         elif not start.summary:
-            self._writer.begin(self._job.config.plain(), self._record(start, 0), summary)
+            self._writer.claim(summary)
+            self._writer.begin(self._job.config.plain(), self._record(start, 0))
         elif start.summary.get("status") not in ("finished", "diverged"):
             self._writer.write_summary(start.summary | {"status": "failed", "reason": reason})
         return True

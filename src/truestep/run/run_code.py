@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from truestep.errors import listed
+from truestep.errors import UsageError, listed
 from truestep.run.given_objects import modules_behind
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import (
@@ -35,12 +35,17 @@ def code_of(job: Job) -> CodeCopy:
     return collect(names, imported).extended(config_files(job.hydra))
 
 
-def warn_of_changes(saved: CodeCopy, *, runs_saved: bool, way_back: str) -> None:
-    if not runs_saved and (changed := changed_modules(saved)):
-        log.warning(
-            f"The code has changed since this run: {listed(changed)}. "
-            f"The current code is used; {way_back}."
+def refuse_changed_code(changed: list[str], option: str) -> None:
+    """Raise if code has changed since a run's weights were made. `option` has a {} for a choice."""
+    if changed:
+        raise UsageError(
+            f"The code has changed since this run: {listed(changed)}. Add\n"
+            f"  {option.format('saved')}    to use the run's copy of your modules, or\n"
+            f"  {option.format('current')}  to use today's code with its weights."
         )
+
+
+def warn_of_own_edits(saved: CodeCopy) -> None:
     if edited := changed_in_truestep(saved):
         log.warning(
             f"truestep's own source has been edited since this run: {listed(edited)}. "
@@ -68,14 +73,14 @@ class RunCode:
                 changed = [n for n in self._saved.differing_files(job.code) if n.endswith(".py")]
             else:
                 changed = changed_modules(self._saved)
-            self._has_changed = bool(changed or changed_in_truestep(self._saved))
-            if changed and job.code:
-                log.warning(f"This trial goes on with other code: {listed(changed)}.")
+            edited = changed_in_truestep(self._saved)
+            self._has_changed = bool(changed or edited)
+            if not (job.code or job.accepts_edits or job.objects):  # `fit` compares its objects
+                refuse_changed_code(changed + edited, "code={}")
+            if changed:
+                log.info(f"This run goes on with other code: {listed(changed)}.")
         if reference := self._saved or job.code:
-            way_back = f"the copy is in {reference.folder}"
-            if not job.objects:
-                way_back = "code=saved runs the copy"
-            warn_of_changes(reference, runs_saved=job.code is not None, way_back=way_back)
+            warn_of_own_edits(reference)
 
     def keep(self) -> str:
         """Write the copy, with the modules imported since, and return its folder's name."""

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from truestep.doctor.preflight import warn_if_loss_is_too_good
+from truestep.doctor.data_checks import source_cautions
+from truestep.doctor.preflight import refuse_a_loss_that_is_too_good
 from truestep.doctor.replay import explain
 from truestep.engine.loop import Trainer
 from truestep.errors import Diverged, Interrupted, Paused
@@ -41,11 +42,15 @@ def run_job(
             return start.summary | {"skipped": True}
 
         # Build the objects, infer how they fit together, and check them.
-        data = components.load_data(config, start.stored_spec, cached=is_trial)
+        data = components.load_data(config, start.stored_spec, job.reading_rules, cached=is_trial)
         start.check_data(data.fingerprint, ranks)
+        if not resuming:  # a run that has begun goes on as it was allowed to
+            components.refuse_findings(source_cautions(data), config)
         constructed = components.constructed_weights(config, data.spec, ranks)
         objects = components.build_objects(config, data, ranks, cleanup, resuming=resuming)
         plan, checks = components.plan_and_check(objects, start.stored_plan, cached=is_trial)
+        if not resuming:
+            components.refuse_findings(checks.warnings, config)
         objects = objects.following(plan)
         set_threads(objects, job.cores, start.earlier_threads(ranks))
 
@@ -84,7 +89,7 @@ def run_job(
         else:
             messages.warn_if_nothing_was_learnt(trainer)
             if config.trainer.checks and ranks.world_size == 1:
-                warn_if_loss_is_too_good(objects.probe(ranks.device))
+                refuse_a_loss_that_is_too_good(objects.probe(ranks.device), guarantees.allowed)
             summary = recorder.end("finished", messages.early_stop_reason(trainer), test)
         messages.print_end(job, summary)
         return summary

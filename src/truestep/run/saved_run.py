@@ -1,6 +1,7 @@
 """A run's model and task, rebuilt from a checkpoint alone, and what `truestep.load` returns."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -27,7 +28,7 @@ from truestep.run.components import new_model
 from truestep.run.finish import load_scored_state
 from truestep.run.given_objects import describe, differs_from_known, give
 from truestep.run.loaders import evaluation_loader, largest_evaluation_micro_batch
-from truestep.run.run_code import warn_of_changes
+from truestep.run.run_code import refuse_changed_code, warn_of_own_edits
 from truestep.storage.checkpoint_files import (
     find_checkpoint,
     folder_of,
@@ -35,13 +36,17 @@ from truestep.storage.checkpoint_files import (
     step_and_length,
 )
 from truestep.storage.code.code_copy import CodeCopy, copy_at_step, saved_code
-from truestep.storage.code.discovery import checkout_of, refuse_changed_paths
+from truestep.storage.code.discovery import (
+    changed_in_truestep,
+    changed_modules,
+    checkout_of,
+    refuse_changed_paths,
+)
 from truestep.storage.code.importing import importing_from_copy
 from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness, user_code
-from truestep.utils.console import log
 from truestep.utils.devices import choose_device, global_switches
 from truestep.utils.environment import expanded, usable_cores
 from truestep.utils.modules import device_of, explaining_misfit_weights, keeping_modes
@@ -49,13 +54,15 @@ from truestep.utils.options import CustomOption
 from truestep.utils.randomness import CPU
 from truestep.utils.user_code import working_in
 
+DECIDES_OUTPUTS = re.compile(r"truestep/(models|tasks|data|inference)/")  # unlike the loop, say
+
 
 @contextmanager
 def open_saved_run(
     run: Path,
     which: str | None,
     device_name: str,
-    code: str = "current",
+    code: str | None = None,
     given: "GivenObjects | None" = None,
 ) -> Iterator[tuple[TrainedModel, Config, dict[str, Any]]]:
     """Yield a run's rebuilt model, its config and the checkpoint. `given` comes from `load`."""
@@ -71,11 +78,11 @@ def open_saved_run(
             f"{run} was trained by truestep.fit, on objects that its config can't rebuild. "
             "In Python, truestep.load(folder, model=…) fills your model with its weights."
         )
-    config, spec = parse_config(checkpoint["config"]), DataSpec.from_checkpoint(checkpoint)
+    plain = RunFolder(folder or file.parent).with_moved_paths(checkpoint["config"])
+    config, spec = parse_config(plain), DataSpec.from_checkpoint(checkpoint)
     plan, device = Plan.from_checkpoint(checkpoint), choose_device(device_name)
-    way_back = "--code saved runs the copy"
-    if given:
-        way_back = f"the copy is in {copy.folder}" if copy else "go back to the code of then"
+    option = 'code="{}"' if given else "--code {}"
+    way_back = f"{option.format('saved')} runs the copy" if copy else "go back to the code of then"
     began = Path(checkpoint["code_directory"] or ".")
     with (
         working_in(checkout_of(file, began, checkpoint["config"])),
@@ -84,12 +91,14 @@ def open_saved_run(
         randomness.forked(device, config.seed),
     ):
         torch.set_num_threads(min(checkpoint["machine"]["threads"], usable_cores()))
-        if copy and not checkpoint["from_python"]:
-            warn_of_changes(copy, runs_saved=code == "saved", way_back=way_back)
+        if copy and code is None and not checkpoint["from_python"]:
+            edited = [name for name in changed_in_truestep(copy) if DECIDES_OUTPUTS.search(name)]
+            refuse_changed_code(changed_modules(copy) + edited, option)
         if copy and code == "saved":
+            warn_of_own_edits(copy)
             refuse_changed_paths(copy)
         if given:
-            given.complete(config, folder, checkpoint["from_python"])
+            given.complete(config, folder, checkpoint["from_python"], accepts_edits=bool(code))
         if given and given.model is not None:
             model, cause = given.model, "This is not the model that was trained"
             explaining = explaining_misfit_weights("give one like it", cause)
@@ -158,7 +167,7 @@ class LoadedRun:
             if format == "hf":
                 export_pretrained(trained, expanded(Path(path)), self._untrained)
             else:
-                export_model(trained, format, output_file(Path(path), ""))
+                export_model(trained, format, output_file(Path(path)))
 
     def _untrained(self) -> nn.Module:
         """Return a model that lacks the trained weights, to check an exported adapter on."""
@@ -196,24 +205,29 @@ class GivenObjects:
         self.lacking: list[str] = []  # roles that were neither given nor rebuilt
         self._run = run
 
-    def complete(self, config: Config, folder: Path | None, from_fit: bool) -> None:
+    def complete(
+        self, config: Config, folder: Path | None, from_fit: bool, *, accepts_edits: bool
+    ) -> None:
         """Rebuild the task and the collate function if they weren't given, and tell the config."""
         self.from_fit = from_fit
         if from_fit:
-            self._complete_from_fit(config, folder)
+            self._complete_from_fit(config, folder, accepts_edits)
         if self.task is not None or "task" in self.lacking:
             give(config, "task", self.task or Task())
         if self.collate is None and (name := getattr(config.data, "collate", None)):
             self.collate = user_code.locate(name, "data.collate")
 
-    def _complete_from_fit(self, config: Config, folder: Path | None) -> None:
+    def _complete_from_fit(self, config: Config, folder: Path | None, accepts_edits: bool) -> None:
         if self.model is None:
             raise UsageError(f"truestep.fit made {self._run}. Give the module to fill as model=….")
         known = (RunFolder(folder).record().get("objects") if folder else None) or [{}]
         described = describe(self.model)
         for aspect, what in (("structure", "layers or settings"), ("code", "code")):
-            if differs_from_known(aspect, described, "model", known):
-                log.warning(f"This model has other {what} than the one that was trained.")
+            if not accepts_edits and differs_from_known(aspect, described, "model", known):
+                raise UsageError(
+                    f"This model has other {what} than the one that was trained. Give one like "
+                    'that, or add code="current" to use this one with its weights.'
+                )
         had = {"task": isinstance(config.task, CustomOption), "collate": "collate" in known[0]}
         for role in (role for role in had if had[role] and getattr(self, role) is None):
             setattr(self, role, _rebuilt(known[0].get(role, {}), role))

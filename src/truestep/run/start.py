@@ -16,7 +16,7 @@ from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
 from truestep.storage.migrate import ReadingRules, reading_rules
-from truestep.storage.run_folder import RunFolder
+from truestep.storage.run_folder import RunFolder, files_with_own_names, refuse_foreign_files
 from truestep.utils.console import log, nearby
 from truestep.utils.keys import quoted
 from truestep.utils.options import OnResume
@@ -100,14 +100,19 @@ class Start:
 def decide_start(job: Job, files: CheckpointFiles) -> Start:
     """Decide whether the job begins, resumes or is over, and raise if it is another experiment."""
     folder, run = RunFolder(job.folder), quoted(str(job.shown))
+    if not (folder.is_truesteps() or (folder.holds_run() and files.last.exists())):
+        key = "folder" if job.objects else "hydra.run.dir"
+        refuse_foreign_files(job.folder, files_with_own_names(job.folder), key)
     if not folder.holds_run():
-        if files.last.exists() or (folder.metrics_file.exists() and not folder.record()):
+        if folder.has_trained():
             raise UsageError(f"{job.folder} holds results but no config.yaml. Choose another one.")
         return Start(run)
     start = Start(run, folder.summary(), folder.record())
     status = start.summary.get("status")
-    start.changes = changes_between(folder.config(), job.config, job.incidental)
-    if status == "failed" and not start.summary.get("step") and not files.last.exists():
+    start.changes = changes_between(
+        folder.with_moved_paths(folder.config()), job.config, job.incidental
+    )
+    if status == "failed" and not folder.has_trained():
         return Start(run)  # it never trained, so there is nothing to protect
     harmless = OnResume.MOVED if job.sweep else OnResume.FREE  # a sweep has compared the data
     different = [change for change in start.changes if change.rule > harmless]
@@ -120,6 +125,11 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
     start.refuse_another_experiment()
     if status in ("finished", "diverged") and not any(c.alters_experiment for c in start.changes):
         start.is_over = True
+    elif status == "finished" and not (files.last.exists() or files.previous.exists()):
+        raise UsageError(
+            f"{job.shown} has finished, but {files.last.name} is gone, so it can't go on from its "
+            f"end. Start a new run from its best weights, if they are there, with init_from={run}."
+        )
     elif newest := files.newest():
         start.source, start.checkpoint = newest
         # config.yaml may have been edited, or be ahead of the checkpoint.
@@ -127,7 +137,7 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         start.refuse_another_experiment()
     if job.objects and (start.is_over or start.checkpoint):
         known = start.record.get("objects", [])
-        refuse_other_objects(describe_all(job.objects), known, job.shown, is_over=start.is_over)
+        refuse_other_objects(describe_all(job.objects), known, job, is_over=start.is_over)
     return start
 
 

@@ -27,6 +27,7 @@ from truestep.state.reachable import (
     holds_state,
     members_of,
 )
+from truestep.utils.concealing import hide, reveal
 
 DEEPEST = 40  # so deep a value contains itself
 
@@ -54,6 +55,8 @@ class Codec:
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         """Return the plain form. It shares the value's tensors, which stay on their device."""
+        if type(value) is str and (hidden := hide(value)) != value:
+            return "secret", hidden
         if type(value) in IMMUTABLE:
             is_an_id = type(value) is int and value in self._names
             return ("id", self._names[value]) if is_an_id else value
@@ -113,6 +116,8 @@ class Codec:
             return id(self._objects[parts[0]]) if kind == "id" else self._objects[parts[0]]
         if kind == "as it is":
             return parts[0]
+        if kind == "secret":
+            return reveal(parts[0])
         if kind == "global":
             return _global(*parts)
         # What others still go by, such as a weight, must keep its own content.

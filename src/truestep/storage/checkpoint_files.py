@@ -2,11 +2,14 @@
 
 `previous.pt` is the `last.pt` before this one. A resume goes back to one of the two, and needs the
 best checkpoint as it was then: `best-at-STEP.pt` keeps that after `best.pt` has moved on.
+No file is replaced or deleted before its successor is on the disk. A damaged one is only renamed.
 """
 
+import errno
+import math
 import pickle
+import re
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +30,13 @@ class DamagedCheckpoint(UsageError):
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Memory-map a checkpoint or a state dict. Never unpickle code."""
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(2)
-        if len(start) == 2 and not start.startswith((b"PK", b"\x80")):  # a zip, or a pickle
-            raise DamagedCheckpoint(
-                f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is "
-                "damaged. Name a run folder, or a .pt file with a state dict."
-            )
     try:
-        content = _load(path)
+        try:
+            content = _load(path)
+        except Exception:  # zipfile and torch report some read errors as damage
+            content = _load(path)
+    except DamagedCheckpoint:
+        raise
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{path} does not exist.") from None
     except pickle.UnpicklingError as error:
@@ -44,6 +45,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             "Loading objects could run code, so it is refused; save model.state_dict() instead."
         ) from error
     except Exception as error:  # damage can surface as nearly any exception
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a bad offset
+            raise files.ReadFailed(path, error) from error
         reason = str(error).split(". ")[0] or type(error).__name__
         raise DamagedCheckpoint(f"{path} is damaged ({reason}).") from error
     if not isinstance(content, dict):
@@ -53,6 +56,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(2)
+    if len(start) == 2 and not start.startswith((b"PK", b"\x80")):  # a zip, or a pickle
+        raise DamagedCheckpoint(
+            f"{path} is not a checkpoint: torch.save didn't write it, or its beginning is "
+            "damaged. Name a run folder, or a .pt file with a state dict."
+        )
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -116,7 +126,7 @@ class CheckpointFiles:
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
         """Read the checkpoint to resume from, if one was ever written. Change nothing."""
         problems = []
-        for path in (self.last, self.previous):
+        for path in (self.last, self.previous, self.best):
             if not path.exists():
                 continue
             try:
@@ -124,7 +134,7 @@ class CheckpointFiles:
             except DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 continue
-            if path != self.last:
+            if problems or path == self.previous:
                 problem = problems[0] if problems else f"{self.last} is missing."
                 log.warning(f"{problem} Falling back to {path.name}, step {checkpoint['step']}.")
             return path, checkpoint
@@ -135,48 +145,68 @@ class CheckpointFiles:
             )
         return None
 
-    def go_back_to(self, source: Path | None, step: int | None, best_step: int | None) -> None:
+    def go_back_to(self, source: Path, step: int, best_step: int | None) -> None:
         """Make last.pt and best.pt what they were when `source` was saved."""
-        if source == self.previous:
-            files.duplicate(self.previous, self.last)
+        if source != self.last:
+            for path in (self.last, self.previous) if source == self.best else (self.last,):
+                _step_of(path)  # which sets it aside
+            files.duplicate(source, self.last)
         self._last_step, self._best_step, self._best_of_last = step, best_step, best_step
-        if best_step is None:
-            self.best.unlink(missing_ok=True)
-        elif self._best_at(best_step).exists():
+        found = _step_of(self.best)
+        if found is not None and found != best_step:
+            files.duplicate(self.best, self._best_at(found))  # until training has come that far
+        if best_step in (None, found):
+            return
+        if _step_of(self._best_at(best_step)) == best_step:
             files.duplicate(self._best_at(best_step), self.best)
-        elif best_step == step and not self._best_has_step(best_step):
+        elif best_step == step:
             files.duplicate(self.last, self.best)
-        elif not self._best_has_step(best_step):
+        else:
             log.warning(f"The best checkpoint, of step {best_step}, is lost or damaged.")
-            self.best.unlink(missing_ok=True)
-
-    def _best_has_step(self, step: int) -> bool:
-        try:
-            return read_run_checkpoint(self.best)["step"] == step
-        except DamagedCheckpoint:
-            return False
+            self.best.unlink(missing_ok=True)  # it is of another step, and was kept above
+            self._best_step = None
 
     def save_last(self, state: dict[str, Any], best_step: int | None) -> None:
-        if self._folder.metrics_file.exists():
-            files.sync(self._folder.metrics_file)  # a checkpoint must never be ahead of its lines
+        self._sync_metrics()
         is_newer = self._last_step not in (None, state["step"])
         if is_newer:
             files.duplicate(self.last, self.previous)
         _write(self.last, state)
-        if is_newer:
-            needed = {self._best_at(self._best_of_last), self._best_at(best_step)}
-            for path in set(self._folder.checkpoints.glob("best-at-*.pt")) - needed:
+        for path in self._folder.checkpoints.glob("best-at-*.pt") if is_newer else ():
+            kept = int(path.stem[8:]) if re.fullmatch(r"best-at-\d+", path.stem) else math.inf
+            if kept <= state["step"] and kept not in (self._best_of_last, best_step):
                 path.unlink()
         self._last_step, self._best_of_last = state["step"], best_step
 
     def save_best(self, state: dict[str, Any]) -> None:
-        if self.best.exists() and self._best_step == self._best_of_last:
+        self._sync_metrics()
+        is_needed = self._best_step is not None and self._best_step == self._best_of_last
+        if is_needed and self.best.exists():
             files.duplicate(self.best, self._best_at(self._best_step))
         _write(self.best, state)
         self._best_step = state["step"]
 
+    def _sync_metrics(self) -> None:
+        """Flush the log to the disk, since a checkpoint must never be ahead of its lines."""
+        try:
+            if self._folder.metrics_file.exists():
+                files.sync(self._folder.metrics_file)
+        except OSError as error:
+            raise files.WriteFailed(self._folder.metrics_file, error) from error
+
     def _best_at(self, step: int | None) -> Path:
         return self._folder.checkpoints / f"best-at-{step}.pt"
+
+
+def _step_of(path: Path) -> int | None:
+    """Return a checkpoint's step, or None if there is none. A damaged file is set aside."""
+    if not path.exists():
+        return None
+    try:
+        return read_run_checkpoint(path)["step"]
+    except DamagedCheckpoint:
+        files.set_aside(path)
+        return None
 
 
 def _write(path: Path, state: dict[str, Any]) -> None:

@@ -4,21 +4,25 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from truestep.errors import UsageError
+from truestep.utils.concealing import hide
 from truestep.utils.console import log
 from truestep.utils.environment import expanded
 
 # A POSIX lock is not inherited by forked loader workers, which may outlive a killed run. But it
 # doesn't exclude its own process, and closing any descriptor of the file would drop it.
-_held_here: set[Path] = set()
+_held_here: dict[Path, os.stat_result] = {}  # each locked folder, and what identifies it
+TEMPORARY = re.compile(r"\.(.+)\.\d+\.tmp")  # the names that `temporary_for` gives
 
 
 class WriteFailed(UsageError):
@@ -30,13 +34,22 @@ class WriteFailed(UsageError):
         )
 
 
-def output_file(out: Path, source: str | Path) -> Path:
-    """Return a command's --out as an absolute path. Raise if it is a folder or the input."""
+class ReadFailed(UsageError):
+    def __init__(self, path: Path, error: OSError) -> None:
+        super().__init__(
+            f"Could not read {path}: {error.strerror or error}. That says nothing of its content, "
+            "so it is left as it is. Check the disk and the permissions, then try again."
+        )
+
+
+def output_file(out: Path, *sources: str | Path) -> Path:
+    """Return a command's --out as an absolute path. Raise if it is a folder or an input."""
     out = expanded(out)
     if out.is_dir():
         raise UsageError(f"--out must name a file, but {out} is a folder.")
-    if out.exists() and os.path.exists(source) and out.samefile(source):  # noqa: PTH110
-        raise UsageError(f"--out would overwrite the input, {out}.")
+    for source in sources if out.exists() else ():
+        if os.path.exists(source) and out.samefile(source):  # noqa: PTH110 (which never raises)
+            raise UsageError(f"--out would overwrite the input, {out}.")
     return out
 
 
@@ -49,6 +62,7 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a temporary file that replaces `path` once it is complete and on disk."""
     temporary = temporary_for(path)
     try:
+        refuse_if_moved(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
             yield file
@@ -82,6 +96,27 @@ def made_if_used(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
+def refuse_if_moved(path: Path) -> None:
+    """Raise if the path lies in a locked folder that has been renamed or deleted since."""
+    inside = Path(os.path.realpath(path))
+    for folder in _held_here.keys() & inside.parents:
+        with suppress(FileNotFoundError):
+            if os.path.samestat(folder.stat(), _held_here[folder]):
+                continue
+        raise UsageError(
+            f"{folder} was moved or deleted while truestep was writing it. "
+            "If it was moved, all that was saved is there: resume it under its new name."
+        )
+
+
+def set_aside(path: Path) -> None:
+    """Rename a damaged file, in case something can be rescued from it."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    aside = next(name for name in names if not name.exists())
+    path.rename(aside)
+    log.info(f"{path.name} is damaged, and was set aside as {aside.name}.")
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -104,7 +139,7 @@ def duplicate(source: Path, target: Path) -> None:
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     with atomic_write(path, durable=durable) as file:
-        file.write(text.encode(errors="replace"))
+        file.write(hide(text).encode(errors="replace"))
 
 
 def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | None = 2) -> None:
@@ -127,8 +162,10 @@ def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object, or return {} if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         return {}
+    except OSError as error:
+        raise ReadFailed(path, error) from error
     return value if isinstance(value, dict) else {}
 
 
@@ -147,12 +184,12 @@ class FolderLock:
         self._path = folder.resolve() / ".lock"
 
     def __enter__(self) -> "FolderLock":
-        if self._path in _held_here:
+        if self._path.parent in _held_here:
             raise FolderInUse(self._path.parent, "this process")
         self._ours_to_remove = not self._path.exists()
         while not self._try_to_acquire():
             pass
-        _held_here.add(self._path)
+        _held_here[self._path.parent] = self._path.parent.stat()
         return self
 
     def _try_to_acquire(self) -> bool:
@@ -170,29 +207,35 @@ class FolderLock:
                 raise FolderInUse(self._path.parent, holder) from None
             log.warning(f"{self._path.parent} can't be locked, so a second writer goes unnoticed.")
         with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+            if self._is_in_place():
                 return True
         os.close(self._descriptor)  # the last holder removed this file while it was being opened
         return False
 
     def sign(self) -> None:
         """Write this process's name into the lock file, for whoever is refused."""
-        self._ours_to_remove = True
         with suppress(OSError):
-            os.ftruncate(self._descriptor, 0)
-            os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            if os.pread(self._descriptor, 8, 0) in (b"", b"process "):  # or else it is another's
+                self._ours_to_remove = True
+                name = f"process {os.getpid()} on {socket.gethostname()}"
+                os.ftruncate(self._descriptor, 0)
+                os.write(self._descriptor, name.encode())
 
     def __exit__(self, *_: object) -> None:
-        if self._ours_to_remove:
-            self._path.unlink(missing_ok=True)
+        with suppress(OSError):  # a lock file that stays behind locks nothing
+            if self._ours_to_remove and self._is_in_place():
+                self._path.unlink()
         os.close(self._descriptor)
-        _held_here.discard(self._path)
+        del _held_here[self._path.parent]
+
+    def _is_in_place(self) -> bool:
+        return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
 
 
 def is_locked(folder: Path) -> bool:
     """Tell whether a living process is writing the folder."""
     path = folder.resolve() / ".lock"
-    if path in _held_here:
+    if path.parent in _held_here:
         return True
     with suppress(OSError), path.open("rb") as file:
         try:

@@ -5,11 +5,13 @@ A change that older folders must survive gets a step here, and a fixture under t
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import UsageError
+from truestep.utils.concealing import conceal, conceal_command, conceal_override, reveal
 
 FORMAT_VERSION = 1
 
@@ -21,13 +23,16 @@ class ReadingRules:
     A fix that reads the same data differently adds a rule, and raises the version.
     """
 
-    version: int = 3  # stored as `reading_version`
+    version: int = 4  # stored as `reading_version`
+    keeps_copies_together: bool = True  # in one split
     # Tables
     reads_times_of_day: bool = True  # or else they are categories
     keeps_words_beside_missing: bool = True  # "None" is a category if other cells say "NA"
     ignores_rows_without_target: bool = True  # when it decides how to read a column
     normalises_groups: bool = True  # "A" and "a" are one group
     reads_missing_codes_as_numbers: bool = True  # with the file's decimal mark
+    reads_trailing_minus: bool = True  # as in 12.50-
+    skips_comment_lines: bool = True  # above the header
     # Files
     code_page: str | None = None  # of every file that isn't Unicode; None: it is detected
     # A user's own dataset and loss
@@ -35,11 +40,20 @@ class ReadingRules:
     uses_getitems: bool = True
     finds_named_targets: bool = True  # in a named tuple or an object
     fingerprints_every_split: bool = True
+    fingerprints_memory: bool = True  # all that a dataset holds there, beside a few examples
     calls_loss_as_written: bool = True  # or else it is adapted to the data's task, untried
 
 
-_VERSION_2 = replace(
+_VERSION_3 = replace(
     ReadingRules(),
+    version=3,
+    keeps_copies_together=False,
+    reads_trailing_minus=False,
+    skips_comment_lines=False,
+    fingerprints_memory=False,
+)
+_VERSION_2 = replace(
+    _VERSION_3,
     version=2,
     reads_times_of_day=False,
     keeps_words_beside_missing=False,
@@ -57,7 +71,7 @@ _VERSION_1 = replace(
     fingerprints_every_split=False,
     calls_loss_as_written=False,
 )
-_RULES = {rules.version: rules for rules in (_VERSION_1, _VERSION_2, ReadingRules())}
+_RULES = {rules.version: rules for rules in (_VERSION_1, _VERSION_2, _VERSION_3, ReadingRules())}
 
 
 def reading_rules(version: int) -> ReadingRules:
@@ -65,6 +79,12 @@ def reading_rules(version: int) -> ReadingRules:
     if version not in _RULES:
         raise UsageError("A newer truestep has read this run's data. Upgrade truestep to use it.")
     return _RULES[version]
+
+
+def rules_for_a_rerun(record: Mapping[str, Any]) -> ReadingRules:
+    """Return the rules that give a run's splits again. Version 3 cuts as all before it do."""
+    version = record.get("data", {}).get("reading_version", ReadingRules().version)
+    return reading_rules(max(3, version))
 
 
 def refuse_newer_format(content: dict[str, Any], source: Path) -> None:
@@ -105,14 +125,31 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     record.get("data", {}).setdefault("reading_version", 1)
     if record:  # a run that began without a rehearsal has no limits, and resumes under any layout
         record.setdefault("limits", None)
+    if record and record["limits"] is None:  # and it holds its secrets as they were given
+        _conceal_in_record(record)
     return record
 
 
-def trial_identities(values: dict[str, Any], expressions: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return what may have been hashed for a trial's name, today's first.
+def _conceal_in_record(record: dict[str, Any]) -> None:
+    typed = record.get("hydra", {}).get("overrides", {})
+    for overrides in (record.get("overrides", []), *typed.values()):
+        overrides[:] = map(conceal_override, overrides)
+    for key in record.get("hydra", {}).keys() & {"job", "callbacks"}:
+        record["hydra"][key] = conceal(record["hydra"][key], f"hydra.{key}")
+    for start in record.get("starts", []):
+        start["command"] = conceal_command(start.get("command", ""))
+        for change in start.get("changes", []):
+            change.update({side: conceal(change[side], change["key"]) for side in ("old", "new")})
 
-    A key that follows the folder or the clock counts by its expression. It once counted by value.
+
+def trial_identities(values: dict[str, Any], expressions: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return what an earlier release may have hashed for a trial's name.
+
+    A key that follows the folder or the clock counts by its expression. It once counted by value,
+    and so did a secret.
     """
+    with suppress(UsageError):
+        values = reveal(values)
     return [values | expressions, values]
 
 

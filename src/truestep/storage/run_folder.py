@@ -1,6 +1,7 @@
 """The files of a run folder, and reading and writing them. Needs no torch."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,12 +10,25 @@ from typing import IO, Any
 import numpy as np
 import yaml
 
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION, migrate_record, refuse_newer_format
+from truestep.utils.concealing import conceal
 from truestep.utils.environment import expanded
 
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is several times as fast
+FIGURES = re.compile(  # the names of the figures on the pages of runs and sweeps
+    r"(loss|term|metrics?|learning_rate|gradient_norm|confusion_matrix|precision_recall|layers"
+    r"|decision_regions|(predicted_)?against(_actual)?|profile|heat_map|clipped_updates|budget"
+    r"|stops|(training|validation)_curves)(_\d+)?\.png"
+)
+# All that a run or a sweep may replace or delete in its folder.
+OWN_FILES = re.compile(
+    r"config\.yaml|metrics\.jsonl|(summary|run|sweep)\.json|split\.npz|report\.html|sweep\.csv"
+    r"|multirun\.yaml|checkpoints/(last|previous|best|best-at-\d+)\.pt|code(-\d+)?/.+"
+    r"|details/(final|plane|profile|(samples|regions|layers|pauses)/\d+)\.json"
+    rf"|profile/trace\.json|{FIGURES.pattern}"
+)
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -22,6 +36,34 @@ def read_versioned(path: Path) -> dict[str, Any]:
     content = files.read_json(path)
     refuse_newer_format(content, path)
     return content
+
+
+def is_truesteps(marker: Path) -> bool:
+    """Tell whether truestep wrote this summary.json, run.json or sweep.json."""
+    content = files.read_json(marker)
+    return "format_version" in content and not {"status", "starts", "swept"}.isdisjoint(content)
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    """Yield the files in a folder, and in those of its subfolders that truestep writes to."""
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        is_own = re.fullmatch(r"checkpoints|details|profile|code(-\d+)?", entry.name)
+        for path in entry.rglob("*") if is_own and entry.is_dir() else [entry]:
+            if not path.is_dir():
+                yield path.relative_to(folder).as_posix()
+
+
+def files_with_own_names(folder: Path) -> list[str]:
+    return sorted(filter(OWN_FILES.fullmatch, _files_in(folder)))
+
+
+def refuse_foreign_files(folder: Path, foreign: list[str], key: str) -> None:
+    """Raise if there are such files in a folder that truestep has never written."""
+    if foreign:
+        raise UsageError(
+            f"{folder} holds files that truestep didn't write, and might overwrite: "
+            f"{listed(foreign, 5)}. Choose another {key}, or move them away."
+        )
 
 
 def first_start(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,8 +113,15 @@ class RunFolder:
         self.record()
         return self.config_file.is_file()
 
+    def is_truesteps(self) -> bool:
+        return is_truesteps(self.summary_file) or is_truesteps(self.record_file)
+
+    def figures(self) -> list[Path]:
+        return sorted(path for path in self.path.glob("*.png") if FIGURES.fullmatch(path.name))
+
     def has_trained(self) -> bool:
-        return bool(self.summary().get("step")) or any(self.checkpoints.glob("*.pt"))
+        saved = (self.checkpoints / f"{name}.pt" for name in ("last", "previous", "best"))
+        return bool(self.summary().get("step")) or any(map(Path.exists, saved))
 
     def config(self, *, whole: bool = True) -> dict[str, Any]:
         """Read config.yaml. To list or compare the run, it need not be `whole`."""
@@ -82,7 +131,18 @@ class RunFolder:
             raise UsageError(f"{self.config_file} can't be read: {error}") from error
         if not (isinstance(config, dict) and config) or (whole and "trainer" not in config):
             raise UsageError(f"{self.config_file} is not the config of a truestep run.")
-        return config
+        return conceal(config)  # an older run holds its secrets as they were given
+
+    def with_moved_paths(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return a saved config, with the data where it is now if it moved with the checkout."""
+        began, data = first_start(self.record()).get("directory"), dict(config.get("data") or {})
+        for key in ("path", "val_path", "test_path"):
+            old = Path(data[key]) if isinstance(data.get(key), str) else None
+            if began and old and old.is_relative_to(began) and not old.exists():
+                places = (*self.path.absolute().parents, Path.cwd())
+                moved = (place / old.relative_to(began) for place in places)
+                data[key] = str(next(filter(Path.exists, moved), old))
+        return config | {"data": data}
 
     def summary(self) -> dict[str, Any]:
         return read_versioned(self.summary_file)
@@ -110,9 +170,8 @@ class RunFolder:
 
     def step_details(self, kind: str) -> dict[int, dict[str, Any]]:
         """Read the details that an observer wrote at single steps, in order."""
-        found = {
-            int(path.stem): files.read_json(path) for path in self.details.glob(f"{kind}/*.json")
-        }
+        paths = [path for path in self.details.glob(f"{kind}/*.json") if path.stem.isdigit()]
+        found = {int(path.stem): files.read_json(path) for path in paths}
         return {step: found[step] for step in sorted(found) if found[step]}
 
 
@@ -138,35 +197,44 @@ class RunWriter:
         self.last_logged_step = 0
         self._metrics: IO[bytes] | None = None
 
-    def begin(
-        self, config: dict[str, Any], record: dict[str, Any], summary: dict[str, Any]
-    ) -> None:
+    def claim(self, summary: dict[str, Any]) -> None:
+        """Write the summary, which marks the folder as truestep's. It must be the first file."""
+        for path in (self.folder.summary_file, self.folder.record_file):
+            if path.is_file() and not files.read_json(path):
+                files.set_aside(path)
         self.write_summary(summary)
+
+    def begin(self, config: dict[str, Any], record: dict[str, Any]) -> None:
         self.write_record(record)
         # Last, because this file makes the folder a run.
         config_text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        files.write_text(self.folder.config_file, config_text)
+        with files.atomic_write(self.folder.config_file) as file:  # its secrets are references
+            file.write(config_text.encode(errors="replace"))
 
     def write_record(self, record: dict[str, Any]) -> None:
         files.write_json(self.folder.record_file, {"format_version": FORMAT_VERSION, **record})
 
     def drop_after(self, step: int) -> None:
         """Remove the metrics, details and report of the steps that will be done again."""
-        for leftover in self.folder.path.rglob(".*.tmp"):  # of a killed `atomic_write`
-            leftover.unlink(missing_ok=True)
+        for name in list(_files_in(self.folder.path)):
+            parent, slash, last = name.rpartition("/")
+            temporary = files.TEMPORARY.fullmatch(last)  # of an `atomic_write` that was killed
+            is_leftover = temporary and OWN_FILES.fullmatch(parent + slash + temporary[1])
+            is_detail = name.startswith("details/") and OWN_FILES.fullmatch(name)
+            is_later = is_detail and last[0].isdigit() and int(last.partition(".")[0]) > step
+            if is_leftover or is_later:
+                (self.folder.path / name).unlink(missing_ok=True)
         with files.atomic_write(self.folder.metrics_file) as file:
             for record, line in _complete_lines(self.folder.metrics_file):
                 if record["step"] <= step:
                     file.write(line)
                     self.last_logged_step = record["step"]
-        for path in self.folder.details.glob("*/*.json"):
-            if int(path.stem) > step:
-                path.unlink()
         for outdated in (self.folder.details / "final.json", self.folder.report_file):
             outdated.unlink(missing_ok=True)
 
     def append(self, record: Mapping[str, Any]) -> None:
         try:
+            files.refuse_if_moved(self.folder.metrics_file)
             if self._metrics is None:
                 self._metrics = self.folder.metrics_file.open("ab")
             self._metrics.write(files.strict_json(record).encode() + b"\n")

@@ -13,6 +13,7 @@ from truestep.errors import UsageError
 from truestep.storage.files import write_json
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.run_folder import RunFolder, first_start, read_versioned
+from truestep.utils.concealing import MASK, conceal_override, masked
 from truestep.utils.console import nearby
 from truestep.utils.keys import OWN_KEYS, flatten, key_of, quoted, show
 
@@ -74,7 +75,7 @@ class Trial:
             # As typed, since the config has it as seen from where the checkout was.
             return os.path.abspath(str(parsed_value(typed)))  # noqa: PTH100
         follows = "${" in typed and "${oc.env:" not in typed
-        return typed if follows else show(self.value(key))
+        return masked(typed if follows else show(self.value(key)))
 
     def rerun_overrides(self) -> list[str]:
         """Return its overrides for a single run, which has no number in a sweep."""
@@ -109,9 +110,18 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
         record, summary = folder.record(), folder.current_summary()
         config = flatten(folder.config(whole=False)) if folder.config_file.is_file() else {}
         config.pop(f"data.{OWN_KEYS}", None)
+        config = _without_secrets(config, folder)
     except UsageError as problem:
         record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}
     return Trial(name, folder, overrides or record.get("overrides", []), summary, config, record)
+
+
+def _without_secrets(config: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Make runs alike that differ only in their secrets, unless a sweep has varied those."""
+    secret = [key for key, value in config.items() if isinstance(value, str) and "${" in value]
+    swept = SweepFolder(folder.path.parent).plan()["swept"] if secret else ()
+    config = config | {key: masked(config[key]) for key in secret if key not in swept}
+    return {key: value for key, value in config.items() if value != MASK}
 
 
 def runs_under(top: Path) -> Iterator[Trial]:
@@ -143,7 +153,10 @@ class SweepFolder:
     def plan(self) -> dict[str, Any]:
         """Return sweep.json: the swept keys, and each trial's overrides by its folder's name."""
         plan = read_versioned(self.plan_file)
-        return {"program": "truestep train", "flags": [], "swept": [], "trials": {}} | plan
+        plan = {"program": "truestep train", "flags": [], "swept": [], "trials": {}} | plan
+        for overrides in (plan["flags"], *plan["trials"].values()):  # an older sweep has secrets
+            overrides[:] = map(conceal_override, overrides)
+        return plan
 
     def add_to_plan(
         self, trials: Mapping[str, list[str]], swept: Iterable[str], **notes: Any

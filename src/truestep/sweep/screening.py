@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from truestep.analysis.settings import asked_data
 from truestep.config.compose import typed_overrides, unresolved
 from truestep.config.schema import Config, parse_config
+from truestep.doctor.data_checks import source_cautions
 from truestep.errors import UsageError, listed
 from truestep.run import components, guarantees
 from truestep.run.finish import NO_VALIDATION
@@ -74,6 +75,8 @@ def _check_trials(hydra: DictConfig, jobs: Sequence[Job]) -> None:
             data = components.load_data(job.config, cached=True)
             if stops_early and not data.validation_sets():
                 raise UsageError(NO_VALIDATION)
+            if not RunFolder(job.folder).has_trained():
+                components.refuse_findings(source_cautions(data), job.config)
             job.config.task.settings(data)
             components.schedule_inputs(job.config, data)
 

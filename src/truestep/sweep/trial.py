@@ -19,6 +19,7 @@ from truestep.storage.files import read_json
 from truestep.storage.migrate import FORMAT_VERSION, trial_identities
 from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
 from truestep.storage.runs import SweepFolder
+from truestep.utils.concealing import holds_only_a_secret, masked
 from truestep.utils.console import nearby, number, say
 from truestep.utils.environment import is_main_rank
 from truestep.utils.keys import flatten
@@ -149,6 +150,10 @@ class TrialNames:
             if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
                 identity[key] = value
         known_as = trial_identities(identity, expressions)
+        # Only a swept secret tells trials apart.
+        kept = {k: v for k, v in identity.items() if k in values or not holds_only_a_secret(k, v)}
+        identity = {key: value if key in values else masked(value) for key, value in kept.items()}
+        known_as.insert(0, identity | expressions)
         movable = [key for key in identity if config.on_resume(key) == OnResume.MOVED]
         for directory in self._earlier_directories:  # the checkout has moved, with its data
             then = {key: _as_seen_from(directory, identity[key]) for key in movable}

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
-from truestep.task import IGNORE_INDEX, Batch, Task
+from truestep.task import IGNORE_INDEX, SPARE, SUMMED, Batch, Task
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.regression import aligned
 from truestep.tasks.task_config import TaskConfig
@@ -19,6 +20,9 @@ from truestep.utils.tensors import at_least_float32, main_output
 
 MOST_LISTED, CURVE_POINTS = 200, 100
 MOST_CLASSES_KEPT = 100  # for AUROC, which needs every example's logits, and the confusion matrix
+# What the tasks collect
+COUNTS, CONFUSION, ROWS, MISFITS = (SUMMED + n for n in ("counts", "confusion", "rows", "misfits"))
+LOGITS, LABELS = SPARE + "logits", SPARE + "labels"
 
 
 class CrossEntropyConfig(TaskConfig):
@@ -130,46 +134,58 @@ class CrossEntropy(Task):
 class Classification(CrossEntropy):
     def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         logits, labels = self.rows(outputs, batch)
-        rows = {"labels": labels, "guesses": logits.argmax(1)}
-        return rows | {"logits": logits} if logits.shape[1] <= MOST_CLASSES_KEPT else rows
+        classes, guesses = logits.shape[1], logits.argmax(1)
+        counted, known = labels != self.ignore_index, labels.clamp(0, classes - 1)
+        # A user's own loss may take labels that are no classes of these logits.
+        items = {MISFITS: ((counted & (known != labels)).sum() + (classes == 1))[None]}
+        if classes <= MOST_CLASSES_KEPT:
+            cells = _tally(known * classes + guesses, counted, classes**2).view(1, classes, classes)
+            return items | {CONFUSION: cells, LOGITS: logits, LABELS: labels}
+        kinds = [(known, counted), (guesses, counted), (known, counted & (guesses == labels))]
+        return items | {COUNTS: torch.stack([_tally(*kind, classes) for kind in kinds])[None]}
 
     def score(self, items: dict[str, Tensor]) -> dict[str, float]:
-        labels, guesses, by_class = self._counted(items)
-        actual, guessed, right = _counts(labels, guesses)
+        actual, guessed, right = _counts(items)
         occurs = actual + guessed > 0  # as scikit-learn does, F1 averages over these
         metrics = {
-            "accuracy": _mean(labels == guesses),
+            "accuracy": float(right.sum() / actual.sum()) if actual.any() else math.nan,
             "f1": _mean(2 * right[occurs] / (actual + guessed)[occurs]),
         }
-        if by_class is not None:
+        if LOGITS in items:
+            labels, by_class = self._chances(items)
             metrics["auroc"] = _macro_auroc(by_class, (labels == n for n in range(len(by_class))))
         return metrics
 
     def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
-        labels, guesses, by_class = self._counted(items)
-        classes = 0 if by_class is None else len(by_class)
-        details = {"examples": len(labels), **_class_details(*_counts(labels, guesses, classes))}
-        if by_class is not None:
-            cells = np.bincount(labels * classes + guesses, minlength=classes**2)
-            details["confusion"] = cells.reshape(classes, -1).tolist()
+        counts = _counts(items)
+        details = {"examples": int(counts[0].sum()), **_class_details(*counts)}
+        if CONFUSION in items:
+            details["confusion"] = items[CONFUSION].sum(0).tolist()
+        if LOGITS in items:
+            labels, by_class = self._chances(items)
             for entry in details["classes"]:
                 entry |= _precision_and_recall(by_class[entry["class"]], labels == entry["class"])
         return details
 
-    def _counted(self, rows: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Return the labels and guesses that count, and each class's probabilities if kept."""
-        counted, by_class = rows["labels"] != self.ignore_index, None
-        if "logits" in rows:
-            # In float64, where confident probabilities don't all round to 1.
-            by_class = rows["logits"][counted].double().softmax(1).T.contiguous().numpy()
-        return rows["labels"][counted].numpy(), rows["guesses"][counted].numpy(), by_class
+    def _chances(self, items: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the labels that count, and each class's probabilities for them."""
+        counted = items[LABELS] != self.ignore_index
+        # In float64, where confident probabilities don't all round to 1.
+        by_class = items[LOGITS][counted].double().softmax(1).T.contiguous()
+        return items[LABELS][counted].numpy(), by_class.numpy()
 
 
-def _counts(labels: np.ndarray, guesses: np.ndarray, classes: int = 0) -> list[np.ndarray]:
-    """Count, for each class, its examples, the guesses of it, and the right ones."""
-    classes = max(classes, int(max(labels.max(initial=0), guesses.max(initial=0))) + 1)
-    kinds = (labels, guesses, labels[labels == guesses])
-    return [np.bincount(numbers, minlength=classes) for numbers in kinds]
+def _tally(numbers: Tensor, counted: Tensor, size: int) -> Tensor:
+    """Count each number below `size` where it is counted. `bincount` would wait for the device."""
+    return numbers.new_zeros(size).index_add_(0, numbers, counted.long())
+
+
+def _counts(items: dict[str, Tensor]) -> list[np.ndarray]:
+    """Return, for each class, its examples, the guesses of it, and the right ones."""
+    if COUNTS in items:
+        return list(items[COUNTS].sum(0).numpy())
+    confusion = items[CONFUSION].sum(0).numpy()
+    return [confusion.sum(1), confusion.sum(0), confusion.diagonal()]
 
 
 def _mean(values: Any) -> float:
@@ -237,25 +253,25 @@ class Multilabel(Task):
 
     def collect(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         logits, targets = (t.reshape(len(t), -1) for t in aligned(outputs, batch.targets))
-        return {"logits": logits, "answers": targets > 0.5}
+        answers, guesses = targets > 0.5, logits > 0
+        counts = torch.stack([one.sum(0) for one in (answers, guesses, answers & guesses)])
+        rows = counts.new_full([1], len(logits))
+        return {COUNTS: counts[None], ROWS: rows, LOGITS: logits, LABELS: answers}
 
     def score(self, items: dict[str, Tensor]) -> dict[str, float]:
-        logits, answers = items["logits"].T.numpy(), items["answers"].T.numpy()
-        actual, guessed, right = _label_counts(logits, answers)
-        return {
-            "accuracy": _mean((logits > 0) == answers),
+        actual, guessed, right = _counts(items)
+        answers = len(actual) * int(items[ROWS].sum())
+        metrics = {
+            "accuracy": float(answers - (actual + guessed - 2 * right).sum()) / answers,
             "f1": _mean(2 * right / np.maximum(1, actual + guessed)),
-            "auroc": _macro_auroc(logits, answers),
         }
+        if LOGITS in items:
+            metrics["auroc"] = _macro_auroc(items[LOGITS].T.numpy(), items[LABELS].T.numpy())
+        return metrics
 
     def report_details(self, items: dict[str, Tensor]) -> dict[str, Any]:
-        logits, answers = items["logits"].T.numpy(), items["answers"].T.numpy()
-        details = {"examples": answers.shape[1], **_class_details(*_label_counts(logits, answers))}
-        for entry in details["classes"]:
-            entry |= _precision_and_recall(logits[entry["class"]], answers[entry["class"]])
+        details = {"examples": int(items[ROWS].sum()), **_class_details(*_counts(items))}
+        for entry in details["classes"] if LOGITS in items else ():
+            pair = (items[name][:, entry["class"]].numpy() for name in (LOGITS, LABELS))
+            entry |= _precision_and_recall(*pair)
         return details
-
-
-def _label_counts(logits: np.ndarray, answers: np.ndarray) -> list[np.ndarray]:
-    """Count, for each label, the true yeses, the guessed ones, and those that are both."""
-    return [answers.sum(1), (logits > 0).sum(1), (answers & (logits > 0)).sum(1)]

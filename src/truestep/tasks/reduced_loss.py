@@ -13,7 +13,7 @@ from truestep.data.dataset_examples import TARGET_KEYS
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError, listed
 from truestep.task import IGNORE_INDEX, Batch, Task
-from truestep.tasks.classification import Classification
+from truestep.tasks.classification import MISFITS, Classification
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.language_model import LanguageModel
 from truestep.tasks.regression import regression_on
@@ -74,7 +74,7 @@ class ReducedLoss(Task):
         if self.natural is not None:
             with suppress(UsageError):  # the outputs are not what that task takes them for
                 return self.natural.collect(model, main_output(outputs), batch)
-        return {"misfit": torch.ones(1)}
+        return {MISFITS: torch.ones(1, dtype=torch.long)}
 
     def score(self, items: dict[str, Tensor]) -> Mapping[str, float]:
         return self.natural.score(items) if self.natural and self._can_score(items) else {}
@@ -87,13 +87,7 @@ class ReducedLoss(Task):
 
     def _can_score(self, items: dict[str, Tensor]) -> bool:
         """Return whether the built-in metrics mean something on all of a split."""
-        if "misfit" in items:
-            return False
-        if "labels" in items:
-            labels = items["labels"][items["labels"] != self.usage.divisor.ignore_index]
-            classes = items["logits"].shape[1] if "logits" in items else torch.inf
-            return classes != 1 and not ((labels < 0) | (labels >= classes)).any()
-        return True
+        return MISFITS not in items or not items[MISFITS].any()
 
 
 def _task_for_metrics(usage: LossUsage, spec: DataSpec) -> Task | None:

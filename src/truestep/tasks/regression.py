@@ -16,7 +16,7 @@ from truestep.tasks.task_config import TaskConfig
 from truestep.utils.tensors import at_least_float32, main_output, widened
 
 LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
-MOST_PLOTTED = 2000
+MOST_PLOTTED, PLOTTED_PER_EXAMPLE = 2000, 16
 
 
 def aligned(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,8 @@ class Regression(Task):
         error, count = predicted - target, target.new_full((), len(target))
         sums = [count, error.square().sum(), error.abs().sum(), target.mean()]
         sums.append((target - target.mean()).square().sum())  # a large mean can't swamp this
-        return {"sums": torch.stack(sums)[None], "plotted": pair[:MOST_PLOTTED].clone()}
+        plotted = pair[: min(MOST_PLOTTED, PLOTTED_PER_EXAMPLE * len(batch))]
+        return {"sums": torch.stack(sums)[None], "plotted": plotted.clone()}
 
     def score(self, items: dict[str, Tensor]) -> dict[str, float]:
         counts, squared, absolute, means, within = items["sums"].double().T

@@ -10,22 +10,36 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
+from truestep.errors import UsageError
+from truestep.utils.concealing import hide
+
 log = logging.getLogger("truestep")
 MOST_COLUMNS = 7  # of metrics in a table
 
 
 def _printable(text: str) -> str:
-    """Replace control codes, which names in users' data must not send to a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+    """Replace secrets, and control codes, which names in users' data must not send a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", hide(text))
 
 
 def say(text: str, stream: IO[str] | None = None) -> None:
     """Print text safely, whatever the stream's encoding and state."""
-    stream = stream or sys.stdout
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    text = _printable(text).encode(encoding, "replace").decode(encoding)
     with suppress(OSError):  # a closed pipe or terminal must not cost the run
-        print(text, file=stream, flush=True)
+        _print(text, stream or sys.stdout)
+
+
+def answer(text: str) -> None:
+    """Print a command's result, and raise if that is lost. A reader such as `head` may leave."""
+    try:
+        _print(text, sys.stdout)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"Could not write the result: {error.strerror or error}.") from error
+
+
+def _print(text: str, stream: IO[str]) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(_printable(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 
 def table_text(header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 1000) -> str:
@@ -64,15 +78,19 @@ class LogHandler(logging.Handler):
         self._flush_to_file()
 
     def also_to(self, file: Path) -> None:
+        if self._file is None:  # later, a folder that is gone has been moved
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
         self._file = file
         self._flush_to_file()
 
     def _flush_to_file(self) -> None:
         if self._file is not None:
-            with suppress(OSError):
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                with self._file.open("a", encoding="utf-8", errors="replace") as file:
-                    file.writelines(f"{_printable(line)}\n" for line in self._waiting)
+            with (
+                suppress(OSError),
+                self._file.open("a", encoding="utf-8", errors="replace") as file,
+            ):
+                file.writelines(f"{_printable(line)}\n" for line in self._waiting)
             self._waiting.clear()
 
 

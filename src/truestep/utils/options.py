@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from truestep.errors import UsageError
 from truestep.utils import user_code
+from truestep.utils.concealing import reveal
 from truestep.utils.environment import expanded
 
 
@@ -69,6 +70,10 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
     unmarked_keys: ClassVar[OnResume] = OnResume.REFUSED
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        self.model_rebuild()  # before 2.14, pydantic doesn't build a class that is only unpickled
+        super().__setstate__(state)
 
     def on_resume(self, key: str) -> OnResume:
         """Return the rule for resuming of a key, which may lie in a nested section."""
@@ -139,11 +144,11 @@ class CustomOption(Option):
 
     def arguments(self, group: str) -> dict[str, Any]:
         """Build the keyword arguments, without Hydra's reserved keys."""
-        return user_code.keyword_arguments(self._added_keys(), group)
+        return user_code.keyword_arguments(reveal(self._added_keys()), group)
 
     def positional(self, group: str) -> list[Any]:
         """Build the arguments in `_args_`."""
-        return user_code.positional_arguments(self._added_keys(), group)
+        return user_code.positional_arguments(reveal(self._added_keys()), group)
 
     def instantiate(self, group: str, offered: Mapping[str, Any]) -> Any:
         """Build the user's object, with those `offered` arguments that its constructor names.

@@ -134,6 +134,7 @@ class Scene:
         sampler = IndexBatchSampler(len(examples), batch_size or len(examples), endless=False)
         loader = self.stage.loader(examples, sampler, Layout(micro_batch_size=micro_batch_size))
         evaluator = Evaluator("val", trainer.model, trainer.task, loader, trainer.average)
+        evaluator.told.add("val")  # the run says what it leaves out
         return evaluator.score(trainer.history.step, trainer.total_steps).metrics
 
     def keep_what_evaluation_leaves(self) -> None:

@@ -71,7 +71,8 @@ def caution_about_moving_split(train: Stream, other: Stream) -> list[Caution]:
         "rest of the same stream, it trains on these from its second epoch on."
     )
     fix = "Call take() and skip() before shuffle()."
-    return [] if first == second else [Caution(f"the {other.name} stream", evidence, fix)]
+    caution = Caution(f"the {other.name} stream", evidence, fix, "moving_split")
+    return [] if first == second else [caution]
 
 
 def state_is_exact(stream: Stream, expected: list[Position]) -> bool:

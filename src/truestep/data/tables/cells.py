@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -126,6 +127,8 @@ class Column:
         """The distinct values without a unit, and with a plain minus sign."""
         text = pc.replace_substring(pc.utf8_lower(self._distinct[0]), "−", "-")
         text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")  # as accountants write it
+        if self.table.conventions.rules.reads_trailing_minus:  # as SAP and mainframes write it
+            text = pc.replace_substring_regex(text, r"^([^-+]*\d[^-+]*?) ?-$", r"-\1")
         text = pc.replace_substring_regex(text, rf"^([-+]?){UNIT}[\s\x{{a0}}]*", r"\1")
         return pc.replace_substring_regex(text, rf"[\s\x{{a0}}\x{{202f}}]*{UNIT}$", "")
 
@@ -252,7 +255,14 @@ def number_as_text(number: float) -> str:
     return str(int(number)) if float(number).is_integer() else repr(number)
 
 
-def likely_code(numbers: np.ndarray) -> str | None:
+class Code(NamedTuple):
+    """A number that seems to stand for a missing value."""
+
+    word: str
+    is_clear: bool  # or else it may be a cap, or a value with a meaning, such as -1 for never
+
+
+def likely_code(numbers: np.ndarray, *, is_target: bool = False) -> Code | None:
     """Return a likely code for missing values: a round extreme that recurs far from the rest."""
     for code in (np.fmin.reduce(numbers), np.fmax.reduce(numbers)):
         if not USUAL_CODE.fullmatch(word := number_as_text(float(code))):
@@ -263,25 +273,26 @@ def likely_code(numbers: np.ndarray) -> str | None:
         distance = np.abs(others - code).min()
         has_the_only_minus = code < 0 <= others[0] and distance > 10 * np.median(np.diff(others))
         if distance > np.ptp(others) or has_the_only_minus:
-            return word
+            return Code(word, is_target or code < -1 or distance > 3 * np.ptp(others))
     return None
 
 
-def likely_code_among(labels: list[str]) -> str | None:
+def likely_code_among(labels: list[str]) -> Code | None:
     """Return a likely code for missing values among numbered classes, as in 0, 1 and -999."""
     *others, last = sorted(labels, key=lambda label: abs(float(label)))
     is_apart = abs(float(last)) > 10 * max(1.0, *(abs(float(label)) for label in others))
-    return last if is_apart and len(others) > 1 and USUAL_CODE.fullmatch(last) else None
+    return Code(last, True) if is_apart and len(others) > 1 and USUAL_CODE.fullmatch(last) else None
 
 
-def caution_about_codes(codes: dict[str, str], stated: list[str]) -> Iterator[Caution]:
-    """Warn of each column's likely code for a missing value. `stated` is data.missing."""
-    if distinct := list(dict.fromkeys(codes.values())):
+def caution_about_codes(codes: dict[str, Code], stated: list[str]) -> Iterator[Caution]:
+    """Name each column's likely code for a missing value. `stated` is data.missing."""
+    if distinct := list(dict.fromkeys(code.word for code in codes.values())):
         override = f"data.missing=[{','.join(map(quoted, [*stated, *distinct]))}]"
         yield Caution(
             f"column {listed(list(codes), 4)}",
-            f"{listed(distinct)} recurs far from all other values, and is trained on as a value.",
+            f"{listed(distinct)} recurs far from all other values, and counts as a value.",
             f"If it stands for a missing value, set {shlex.quote(override)}.",
+            "missing_code" if any(code.is_clear for code in codes.values()) else None,
         )
 
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from statistics import median
 from typing import IO
@@ -25,6 +25,7 @@ DELIMITERS = "\t;|,"  # at a tie the earlier wins: commas are also found inside 
 HEAD_BYTES = 2**18
 LONGEST_HEAD = 2**26
 MOST_TITLE_ROWS = 30
+COMMENT = re.compile(r'"?(#|%|//)|\s*$')  # or an empty line among those
 ROW_NAMES = "(row names)"  # for the column that R writes without a name in the header
 GROUPED = r"[-+]?[1-9]\d{0,2}( \d{3})+(\.\d+)? *"  # 1 234 567
 RUN_TOGETHER = re.compile(rf"(?!{GROUPED}\Z)([-+]?[\d.]+ +)+[-+]?[\d.]+ *")
@@ -101,7 +102,12 @@ def _numbered_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, 
 
 
 def sniff(
-    text: TableText, names: Collection[str], delimiter: str | None, *, has_header: bool = True
+    text: TableText,
+    names: Collection[str],
+    delimiter: str | None,
+    *,
+    has_header: bool = True,
+    skips_comments: bool = True,
 ) -> Dialect:
     """Find the delimiter and header. Expected column `names` help to skip title rows."""
     head, head_bytes = _read_head(text)
@@ -109,6 +115,9 @@ def sniff(
     if stated := re.match(r'"?sep=(.)"?\s*[\r\n]', head):  # Excel's hint
         delimiter, first_line = delimiter or stated[1], 1
     keys = {name_key(name) for name in names}
+    if skips_comments and (comments := _comments_above(head, keys if has_header else set())):
+        head = "\n" * comments + "".join(io.StringIO(head, newline="").readlines()[comments:])
+        first_line = comments
 
     def read_with(candidate: str) -> Dialect:
         numbered = _numbered_rows(io.StringIO(head, newline=""), candidate)
@@ -139,6 +148,18 @@ def sniff(
     return best
 
 
+def _comments_above(head: str, keys: set[str]) -> int:
+    """Count the comment lines at the top. The last of them may be the header, as NumPy's is."""
+    lines = io.StringIO(head, newline="").readlines()
+    count = len(list(takewhile(COMMENT.match, lines)))
+    marked = [index for index, line in enumerate(lines[:count]) if line.strip()]
+    if not marked or count == len(lines):
+        return 0
+    following = lines[count].replace('"', "")
+    names_follow = any(_has_name(re.split(marks, following), keys) for marks in (r"[\t;|,]", r"\s"))
+    return count if names_follow or not keys else marked[-1]
+
+
 def _has_numbers_run_together(dialect: Dialect) -> bool:
     """Return whether most rows have a cell like `5 2`, as `1,5 2,5` has when cut at commas."""
     rows = dialect.sample[:200]
@@ -166,7 +187,7 @@ def _read_head(source: TableText) -> tuple[str, int]:
     """Return the file's first complete lines, and the number of bytes read."""
     with source.open() as file:
         start = file.read(HEAD_BYTES)
-        while max(start.count(b"\n"), start.count(b"\r")) < 100 and len(start) < LONGEST_HEAD:
+        while _lines_in(start) < 100 and len(start) < LONGEST_HEAD:
             if not (more := file.read(len(start))):
                 break
             start += more
@@ -176,6 +197,11 @@ def _read_head(source: TableText) -> tuple[str, int]:
     if not is_whole:
         text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
     return text, len(start)
+
+
+def _lines_in(start: bytes) -> int:
+    """Count the lines that are no comments."""
+    return sum(not line.startswith(b"#") for line in start.splitlines())
 
 
 def _header_position(rows: list[list[str]], keys: set[str]) -> int:

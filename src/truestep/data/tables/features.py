@@ -1,8 +1,10 @@
 """Columns as model inputs. A feature is a dict of plain values, fitted on training rows alone."""
 
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from truestep.data.spec import DataSpec
 from truestep.data.tables import targets
 from truestep.data.tables.cells import Column, UnclearDates, find_non_time
 from truestep.data.tables.dialect import name_key, word_key
-from truestep.data.tables.reading import TOO_LARGE, Conventions, RawTable, read_table
+from truestep.data.tables.formats import TOO_LARGE
+from truestep.data.tables.reading import Conventions, RawTable, read_table
 from truestep.errors import UsageError, listed
 from truestep.utils.console import log
 from truestep.utils.environment import usable_cores
@@ -65,6 +68,35 @@ def fit_feature(
     categories = [words[index] for index in frequent if counts[index + 1]]
     feature |= {"type": "category", "categories": categories, "has_gaps": bool(counts[0])}
     return feature, _category_numbers(feature, words, codes)
+
+
+def is_compared(column: Column) -> bool:
+    """Tell whether a column says which rows are equal. An identifier doesn't, nor a constant."""
+    if not column.is_numeric():
+        if column.distinct_count() <= max(FEWEST_ROWS_TO_JUDGE, column.table.size / 2):
+            return column.distinct_count() > 1
+        with suppress(UnclearDates):
+            return column.times() is not None or column.dates() is not None
+        return False
+    try:
+        _reject_row_numbers(column.name, numbers := column.numbers())
+    except LeftOut:
+        return False
+    return bool((numbers != numbers[0]).any() and not np.isnan(numbers).all())
+
+
+def compared_cells(table: RawTable, names: Mapping[str, str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield columns as numbers that are equal where their cells are, also in another file.
+
+    `names` has each column's name in this table, by its name in the training table.
+    """
+    for name, own_name in names.items():
+        if (column := Column(table, own_name)).is_numeric():
+            with suppress(UsageError):  # among categories, a word is no mistake
+                yield name, np.nan_to_num(column.numbers(), nan=np.inf)
+        else:
+            words, codes = column.words()
+            yield name, np.array([*(zlib.crc32(word.encode()) for word in words), -1])[codes]
 
 
 def _merge_spellings(words: list[str], codes: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -204,7 +236,12 @@ def join_blocks(blocks: list[np.ndarray]) -> torch.Tensor:
 
 
 def encode_table(
-    path: Path, encoding_of: Callable[[Path], str], spec: DataSpec, *, labelled: bool
+    path: Path,
+    encoding_of: Callable[[Path], str],
+    spec: DataSpec,
+    *,
+    labelled: bool,
+    on_table: Callable[[RawTable, np.ndarray], None] = lambda table, rows: None,
 ) -> tuple[ArrayExamples, Callable[[int], str]]:
     """Encode a table as the training table was. Also return each example's place in the file."""
     fitted = {feature["name"]: feature for feature in spec.encoding["features"]}
@@ -229,6 +266,7 @@ def encode_table(
         encode(feature, _read_values(feature, Column(table, names[name])), table)
         for name, feature in fitted.items()
     ]
+    on_table(table, rows)
     table.columns.clear()
     return examples_of(table, join_blocks(blocks), y, rows)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,13 +11,15 @@ import pyarrow as pa
 import torch
 from pydantic import Field
 
+from truestep.data import copies
 from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.source import PATH_KEYS, digest_file, require_file
 from truestep.data.spec import Caution, Data, DataRequest, DataSpec
 from truestep.data.splits import stratification_target
-from truestep.data.tables import cells, features, splitting, targets
+from truestep.data.tables import cells, features, series, splitting, targets
 from truestep.data.tables.cells import Column
 from truestep.data.tables.dialect import name_key
+from truestep.data.tables.formats import refuse_unreadable
 from truestep.data.tables.reading import Conventions, RawTable, read_table
 from truestep.errors import UsageError, listed
 from truestep.utils.environment import usable_cores
@@ -53,6 +56,7 @@ class TableConfig(EncodedFilesConfig):
         files, fingerprint = self.split_paths(), {}
         for split, file in files.items():
             require_file(file, PATH_KEYS[split])
+            refuse_unreadable(file)
             fingerprint[PATH_KEYS[split]] = digest_file(file)
         encodings = FileEncodings(self, request, "table")
         table = self._read(files.pop("train"), encodings, request)
@@ -62,8 +66,10 @@ class TableConfig(EncodedFilesConfig):
         data = Data({}, spec, fingerprint, notes=list(table.notes))
         y, has_target = targets.read_targets(table, columns.targets, spec)
         usable = targets.rows_with_target(table, has_target)
+        columns.compare_rows()
         cut = columns.cut(usable, y[usable], files, data)
         data.rows = {split: usable[positions] for split, positions in cut.items()}
+        data.row_keys = {split: columns.keys[rows] for split, rows in data.rows.items()}
         train_targets = y[data.rows["train"]]
         data.train_targets = lambda: train_targets
         targets.store_mean_and_std(spec, train_targets)
@@ -82,7 +88,10 @@ class TableConfig(EncodedFilesConfig):
         for split, rows in data.rows.items():
             data.splits[split], places[split] = features.examples_of(table, x, encoded, rows)
         for split, file in files.items():
-            examples = features.encode_table(file, encodings.choose, spec, labelled=True)
+            keep = partial(columns.keep_row_keys, data, split)
+            examples = features.encode_table(
+                file, encodings.choose, spec, labelled=True, on_table=keep
+            )
             data.splits[split], places[split] = examples
         data.locate = lambda split, example: places[split](example)
         encodings.record(data)
@@ -123,7 +132,29 @@ class _Columns:
         self.keep = {table.require(name, "data.keep") for name in config.keep}
         self.categorical = {table.require(name, "data.categorical") for name in config.categorical}
         self.notes = dict.fromkeys(table.columns, "left out (data.drop)")  # until one is used
-        self.codes: dict[str, str | None] = dict.fromkeys(table.columns)  # for missing values
+        self.codes: dict[str, cells.Code | None] = dict.fromkeys(
+            table.columns
+        )  # for missing values
+
+    def compare_rows(self) -> None:
+        """Hash each row's inputs, without the identifiers in which even copies differ."""
+        table, others = self.table, {*self.targets, self.group, *self.drop}
+
+        def is_compared(name: str) -> bool:
+            return name in self.categorical or features.is_compared(Column(table, name))
+
+        self.compared = {n: n for n in table.columns if n not in others and is_compared(n)}
+        keys = copies.row_keys(partial(features.compared_cells, table, self.compared))
+        self.keys = keys if self.compared else np.arange(table.size, dtype=np.uint64)
+
+    def keep_row_keys(self, data: Data, split: str, other: RawTable, rows: np.ndarray) -> None:
+        """Hash the rows of a validation or test file alike, if it has the same columns."""
+        own = {name_key(name): name for name in other.columns}
+        if self.compared and all(name_key(name) in own for name in self.compared):
+            names = {name: own[name_key(name)] for name in self.compared}
+            data.row_keys[split] = copies.row_keys(partial(features.compared_cells, other, names))[
+                rows
+            ]
 
     def cut(
         self, rows: np.ndarray, y: np.ndarray, given: Collection[str], data: Data
@@ -140,13 +171,25 @@ class _Columns:
         if self.group:
             column = Column(self.table, self.group)
             groups = splitting.groups_in(column)[rows]
-            data.cautions += splitting.caution_about_lone_rows(column, rows[groups < 0])
+            data.cautions += splitting.caution_about_lone_rows(column, rows[groups < 0], len(rows))
             self.notes[self.group] = "left out (keeps its rows in one split)"
+        plan = self.config.split_plan
+        if groups is None and (plan.folds or plan.fractions(given)):
+            data.cautions += series.caution_about_series(self.table, y, rows, self.targets)
+            groups = self._groups_of_copies(rows, y, data)
         strata = stratification_target(y, data.spec.task)
-        cut = self.config.split_plan.cut(len(rows), given=given, targets=strata, groups=groups)
-        if len(cut) > 1 and groups is None:
-            data.cautions += splitting.caution_about_series(self.table, y, rows, self.targets)
-        return cut
+        return plan.cut(len(rows), given=given, targets=strata, groups=groups)
+
+    def _groups_of_copies(self, rows: np.ndarray, y: np.ndarray, data: Data) -> np.ndarray | None:
+        def cells() -> Iterator[tuple[str, np.ndarray]]:
+            columns = features.compared_cells(self.table, self.compared)
+            return ((name, values[rows]) for name, values in columns)
+
+        if not self.table.conventions.rules.keeps_copies_together:
+            return None
+        if (groups := copies.groups_of_copies(cells, y, self.keys[rows])) is not None:
+            data.note_copies(groups)
+        return groups
 
     def caution_about_order_of(
         self, file: Path, encodings: FileEncodings, train_rows: np.ndarray
@@ -165,7 +208,7 @@ class _Columns:
         for name, note, values in zip(self.targets, targets.describe(spec), by_column, strict=True):
             self.notes[name] = f"target: {note}"
             if spec.task == "regression":
-                self.codes[name] = cells.likely_code(values)
+                self.codes[name] = cells.likely_code(values, is_target=True)
             elif spec.labels and spec.encoding["numeric_target"]:
                 self.codes[name] = cells.likely_code_among(spec.labels)
 

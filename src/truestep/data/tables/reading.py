@@ -14,11 +14,10 @@ from truestep.data.source import is_gzipped, refuse_if_too_large
 from truestep.data.spec import DataSpec
 from truestep.data.tables import dialect as sniffing
 from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, name_key, tidy
+from truestep.data.tables.formats import BYTES_PER_CELL, TOO_LARGE, refuse_unreadable
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.migrate import ReadingRules
 
-BYTES_PER_CELL = 16  # at the peak of reading
-TOO_LARGE = "Use fewer rows or columns, or save arrays for data=npz, which memory-maps them."
 QUICK_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]  # which Arrow reads as null
 PLAIN_NUMBER = {
     ".": re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"),
@@ -94,6 +93,7 @@ def read_table(
     doubts_header: bool = False,
 ) -> RawTable:
     """Read a delimited file, a workbook or Parquet. Columns named in `as_text` stay text."""
+    refuse_unreadable(path)
     with path.open("rb") as file:
         signature = file.read(4)
     is_workbook = signature == b"PK\x03\x04"
@@ -103,8 +103,6 @@ def read_table(
         if for_training and conventions.numbered is not None:
             raise UsageError(f"data.header=false, but {path} is Parquet, whose columns have names.")
         return _read_parquet(path, conventions)
-    if signature == b"\xd0\xcf\x11\xe0":
-        raise UsageError(f"{path} is an old or a protected spreadsheet. Save it as .xlsx or CSV.")
     if is_workbook:
         from truestep.data.tables import workbook  # its library takes a while to import
 
@@ -113,7 +111,10 @@ def read_table(
     else:
         text = TableText(path, encoding_of(path))
     has_header = conventions.numbered is None
-    dialect = sniffing.sniff(text, expected_names, delimiter, has_header=has_header)
+    skips = conventions.rules.skips_comment_lines
+    dialect = sniffing.sniff(
+        text, expected_names, delimiter, has_header=has_header, skips_comments=skips
+    )
     if doubts_header:
         sniffing.refuse_missing_header(dialect)
     if not has_header:
@@ -146,9 +147,6 @@ def _number_as_in_training(dialect: Dialect, conventions: Conventions) -> Dialec
 
 def _read_columns(dialect: Dialect, conventions: Conventions, as_text: Collection[str]) -> RawTable:
     path, names = dialect.path, sniffing.column_names(dialect)
-    size = len(dialect.text.content or "") or path.stat().st_size * (3 if is_gzipped(path) else 1)
-    rows = size / dialect.bytes_per_row
-    refuse_if_too_large(rows * len(names) * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
     numeric, seen = _plain_numbers(dialect, names, conventions.decimal)
     numeric -= {name for name in names if name_key(name) in map(name_key, as_text)}
     table = _read_delimited(dialect, names, numeric, seen or conventions.decimal or ".")

@@ -83,14 +83,31 @@ def _refuse_uncomputed(path: Path, values: Any) -> None:
     with _open(path, data_only=False) as book:
         formulas = book[values.title]
         formulas.reset_dimensions()
+        first, are_zero = None, True  # of the formulas
         for rows in zip(formulas.iter_rows(), values.iter_rows(), strict=True):
             for formula, saved in zip(*rows, strict=True):
+                if formula.data_type != "f":
+                    continue
                 # A formula that gave an empty text has no value either, but the type of a text.
-                if formula.data_type == "f" and saved.value is None and saved.data_type == "n":
-                    raise UsageError(
-                        f"{path}, cell {formula.coordinate} of {values.title} holds a formula "
-                        "without its value. Open the workbook in a spreadsheet, and save it again."
-                    )
+                if saved.value is None and saved.data_type == "n":
+                    raise _not_computed(path, formula.coordinate, values.title)
+                first, are_zero = first or formula.coordinate, are_zero and saved.value == 0
+        # XlsxWriter saves every formula as 0, and asks the spreadsheet to compute them.
+        if first and are_zero and _asks_to_be_computed(path):
+            raise _not_computed(path, first, values.title)
+
+
+def _not_computed(path: Path, cell: str, sheet: str) -> UsageError:
+    return UsageError(
+        f"{path}, cell {cell} of {sheet} holds a formula without its value: it was not computed. "
+        "Open the workbook in a spreadsheet, and save it again."
+    )
+
+
+def _asks_to_be_computed(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:  # openpyxl reports this setting as on where it is absent
+        books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
+        return any(b'fullCalcOnLoad="1"' in archive.read(name) for name in books)
 
 
 def _as_text(cell: Any, decimal: str | None) -> str:

@@ -4,7 +4,6 @@ The first copy is `code/`. If a later start went on with other code, that is `co
 """
 
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from truestep.storage.code.meaning import meaning_of
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import OwnEdits, own_edits
 from truestep.storage.run_folder import RunFolder, read_versioned
+from truestep.utils.concealing import conceal_file
 from truestep.utils.console import log
 from truestep.utils.environment import CONF
 
@@ -101,9 +101,15 @@ def _copy_folder(owner: Path, number: int) -> Path:
 
 
 def remove_copies(owner: Path) -> None:
+    """Remove the files that the manifests list. What else lies there is the user's."""
     for folder in reversed(copies_in(owner)):
+        names = {MANIFEST, OWN_DIFF, *files.read_json(folder / MANIFEST).get("files", ())}
         (folder / MANIFEST).unlink()
-        shutil.rmtree(folder, ignore_errors=True)
+        for path in sorted([folder, *folder.rglob("*")], reverse=True):  # a folder after its files
+            if path.relative_to(folder).as_posix() in names:
+                path.unlink()
+            elif path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
 
 
 def read_copy(folder: Path) -> CodeCopy:
@@ -122,6 +128,8 @@ def read_copy(folder: Path) -> CodeCopy:
         unused = {name for name, entry in manifest["files"].items() if not entry.get("used", True)}
         return CodeCopy(sources, own, tuple(manifest["left_out"]), folder, frozenset(unused))
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            raise files.ReadFailed(folder, error) from error
         raise UsageError(
             f"The copy of the code in {folder} is damaged ({error!r}). "
             "Remove that folder to go on with the current code."
@@ -177,7 +185,8 @@ def config_files(hydra: Mapping[str, Any]) -> CodeCopy:
         if folder is None or folder == CONF or not is_visible or f"{CONFIGS}/{name}" in found:
             continue
         if (folder / name).stat().st_size <= MOST_BYTES:
-            content = (folder / name).read_bytes()
+            text = (folder / name).read_bytes().decode(errors="surrogateescape")
+            content = conceal_file(text, name.parts[0]).encode(errors="surrogateescape")
             found[f"{CONFIGS}/{name}"] = SourceFile(str(folder / name), content)
             waiting += _included_by(name, content)
     return CodeCopy(found)

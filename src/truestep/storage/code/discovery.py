@@ -140,8 +140,12 @@ def _is_users(path: Path) -> bool:
 
 
 def checkout_of(run: Path, began: Path, config: Mapping[str, Any]) -> Path:
-    """Return where a run's current code is: where it began, or here if both were copied here."""
+    """Return where a run's current code is: where it began, or where both have gone."""
     here, run = Path.cwd(), run.resolve()
+    if not began.is_dir():  # it has moved, most likely with the run in it
+        names = list(dotted_names(config))
+        found = (p for p in (*run.parents, here) if any(_modules_in([p], n) for n in names))
+        return next(found, began)
     if run.is_relative_to(began) or not run.is_relative_to(here):
         return began
     own = [name for name in dotted_names(config) if _modules_in([began], name)]
