@@ -77,7 +77,7 @@ def _bytes_in(value: Any, *, with_folders: bool = False) -> Iterator[Any]:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     elif isinstance(value, Tensor) and is_dense(value) and value.dtype != torch.bfloat16:
-        yield from _bytes_in(value.numpy(force=True))  # which copies nothing on the CPU
+        yield from _bytes_in(value.detach().resolve_conj().cpu().numpy())
     elif isinstance(value, str):
         yield (value if with_folders else re.sub(r"^\S*/", "", value)).encode(errors="replace")
     elif isinstance(value, int | float | np.generic | bytes):
@@ -109,7 +109,7 @@ def columns_of(dataset: Any) -> list[tuple[str, np.ndarray]]:
 def _as_rows(content: Any) -> np.ndarray:
     """Return an array's numbers as they are, and else a checksum of each item's parts."""
     if isinstance(content, Tensor) and content.dtype != torch.bfloat16:
-        return content.numpy(force=True)
+        return content.detach().resolve_conj().cpu().numpy()
     if isinstance(content, np.ndarray) and content.dtype.kind in "biuf":
         return content
     rows = np.empty((len(content), CHECKSUMS), np.uint32)
