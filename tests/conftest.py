@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / ".cache"))
 
 
 @pytest.fixture

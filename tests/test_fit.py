@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import truestep
 from support import Run, assert_same_run, largest_difference, parts
@@ -62,7 +62,7 @@ def test_the_same_call_resumes(cli):
         ({"settings": {"model.width": 3}}, "model.width has no meaning here"),
         ({"settings": {"trainer.epochs": 3}}, "given both"),
         ({"lr": -1}, "at least 0"),
-        ({"val": DataLoader([1])}, "map-style Dataset"),
+        ({"val": iter([1])}, "map-style Dataset"),
     ],
 )
 def test_mistakes(arguments, words):

@@ -1,8 +1,11 @@
-# A text file, by characters; or token ids in a .bin or .npy file. Splits are cut from the end.
+# Text in a plain file, JSON Lines or Parquet; or token ids in a .bin or .npy file.
+# Splits are cut from the end.
 defaults: [/data_keys@_here_, /sampling_keys@_here_, _self_]
 name: text
 path: null # a file or a glob of shards; a list of such is a mixture
 weights: null # of a mixture's sources, as [3,1]; null: by their sizes
+field: null # that holds the text in JSON Lines or Parquet; null: text, or the only one with text
+tokenizer: null # of Hugging Face, by its name on the hub or its folder; null: characters
 context: 64 # tokens per example
 encoding: null # of a text file, such as cp1250; null: found from the file
 token_dtype: uint16 # of a .bin file

@@ -1,7 +1,7 @@
-# Any dense optimizer class, also one with a closure, or with train() and eval().
+# Any dense optimizer class, or your own function of the model that builds one.
 # Keys added with + are its arguments.
-lr: 1.0e-3 # the peak rate, under every scheduler
-weight_decay: 0.0
-_target_: null # such as torch.optim.RMSprop
-decay_bias_and_norm: false # whether biases and norm weights decay too
-groups: [] # such as [{pattern: head, lr_scale: 10, weight_decay: 0}]; the first match applies
+lr: null # the peak rate; null: the class's or the function's own
+weight_decay: null # null: its own, and for a class on all parameters, as in PyTorch
+_target_: null # such as torch.optim.RMSprop, or my.make for make(model, lr)
+decay_bias_and_norm: false # for a class: whether weight_decay applies to those too
+groups: [] # for a class: such as [{pattern: head, lr_scale: 10, weight_decay: 0}]

@@ -1,24 +1,30 @@
 """`fit` trains plain PyTorch objects from Python, and `load` opens a run there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from secrets import token_hex
+from types import SimpleNamespace
 from typing import Any, Literal, cast
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from truestep.config.registry import GROUPS
 from truestep.config.schema import parse_config
+from truestep.data.given_splits import by_split, collates_by_split
 from truestep.data.user_dataset import CustomDataConfig
+from truestep.data.user_loader import samplers_in, stated_batch_size
 from truestep.distributed.process_group import agree_on
 from truestep.distributed.ranks import Ranks
 from truestep.engine.attributes import SavedAttributes
-from truestep.errors import UsageError
+from truestep.errors import AnotherRankFailed, UsageError
 from truestep.observer import Observer
+from truestep.optim.user_optimizer import CustomOptimizerConfig
 from truestep.run.finish import load_scored_state
 from truestep.run.given_objects import give, name_of
 from truestep.run.job import Job
@@ -31,6 +37,9 @@ from truestep.utils.environment import expanded, is_launched, world_size
 from truestep.utils.keys import is_validation
 from truestep.utils.modules import device_of
 from truestep.utils.signals import catching_signals
+
+Split = Dataset[Any] | DataLoader[Any]
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 _calls = count()
 
@@ -49,12 +58,15 @@ class Result:
 
 def fit(
     model: nn.Module,
-    train: Dataset[Any],
-    val: Dataset[Any] | Mapping[str, Dataset[Any]] | None = None,
-    test: Dataset[Any] | None = None,
+    train: Split,
+    val: Split | Mapping[str, Split] | None = None,
+    test: Split | None = None,
     *,
     task: Task | Callable[[Any, Any], Tensor] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    eval_collate: Callable[[list[Any]], Any] | None = None,
+    optimizer: Callable[..., Optimizers] | Optimizers | None = None,
+    scheduler: Any = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -68,11 +80,18 @@ def fit(
 
     Args:
         model: Any module.
-        train: The training set. Unless `val` is given, a validation split is cut from it.
+        train: A dataset, from which a validation split is cut unless `val` is given, or a
+            DataLoader, whose batch is the global batch.
         val: A validation set, or a mapping from `val` and further names `val_NAME` to such sets.
         test: A set on which the best checkpoint is scored once.
         task: A `Task`, or a loss function of outputs and targets. By default the targets decide.
         collate: Turns a list of items into a batch, as in a DataLoader.
+        eval_collate: The same for validation and test, if they need another.
+        optimizer: A function of the model that builds one, or a ready one. Either may give a list,
+            or a mapping from each phase's name to one. It gets no schedule, clipping or decay
+            unless you ask for that.
+        scheduler: A function of the optimizer that builds one, or a ready one. The setting
+            `scheduler.interval` says when it steps: "step", "epoch" or "evaluation".
         epochs: Short for the setting `trainer.epochs`.
         batch_size: Short for `trainer.batch_size`, the global batch.
         lr: Short for `optimizer.lr`.
@@ -84,11 +103,16 @@ def fit(
         "trainer.epochs": epochs,
         "trainer.batch_size": batch_size,
         "optimizer.lr": lr,
-        "data._target_": name_of(train),
-        "model._target_": name_of(model),
-        "task._target_": None if task is None else name_of(task),
+        "data._target_": name_of(train.dataset if isinstance(train, DataLoader) else train),
     }
-    config = parse_config(_nested(named, settings or {}))
+    optional = {"task": task, "optimizer": optimizer, "scheduler": scheduler}
+    parts = {"model": model} | {role: one for role, one in optional.items() if one is not None}
+    named |= {f"{role}._target_": name_of(one) for role, one in parts.items()}
+    settings = settings or {}
+    for role in parts.keys() & settings.keys() & {"optimizer", "scheduler"}:
+        raise UsageError(f"{role} is given both as an argument and in settings.")
+    typed = [*settings, *(key for key, value in named.items() if value is not None)]
+    config = parse_config(_nested(named, _as_written(train, optimizer, typed) | dict(settings)))
     config.check_launch(world_size())
     if config.resume:
         raise UsageError("To resume, call fit again with the same folder.")
@@ -98,17 +122,17 @@ def fit(
     held_out = val if isinstance(val, Mapping) else {"val": val}
     if not all(map(is_validation, held_out)):
         raise UsageError(f"val has the keys {list(held_out)}; it takes val and val_NAME.")
-    give(config, "data", {"train": train, **held_out, "test": test})
-    give(config, "model", model)
-    if task is not None:
-        give(config, "task", task)
-    cast(CustomDataConfig, config.data).give_collate(collate)
+    splits = by_split({"train": train, **held_out, "test": test})
+    for role, one in {"data": splits, **parts}.items():
+        give(config, role, one)
+    cast(CustomDataConfig, config.data).give_collate(collate, eval_collate)
+    if isinstance(config.optimizer, CustomOptimizerConfig):
+        config.optimizer.refuse_what_needs_a_function(config.distributed.name)
 
     run = RunFolder(expanded(folder or _new_folder()))
-    with catching_signals() as stop:
-        given = {"model": model, "task": task, "collate": collate}
-        objects = {role: thing for role, thing in given.items() if thing is not None}
-        job = Job(config, run.path, command="truestep.fit", objects=objects)
+    with catching_signals() as stop, _refusing_on_every_rank():
+        objects = parts | _parts_of_data(splits, collate, eval_collate)
+        job = Job(config, run.path, command="truestep.fit", objects=objects, typed_keys=typed)
         job.accepts_edits = accepts_edits
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
@@ -146,6 +170,39 @@ def load(
     with as_in_saved_run(path), open_saved_run(path, None, device, code, given) as saved:
         trained, config, _checkpoint = saved
         return LoadedRun(trained, config, given)
+
+
+@contextmanager
+def _refusing_on_every_rank() -> Iterator[None]:
+    """Raise a rank's own refusal, even if another rank's came first."""
+    try:
+        yield
+    except AnotherRankFailed as failure:
+        if isinstance(failure.__context__, UsageError):
+            raise failure.__context__ from None
+        raise
+
+
+def _as_written(train: Split, optimizer: Any, typed: list[str]) -> dict[str, Any]:
+    """Return the settings that follow from the user's own objects, unless they are typed."""
+    implied: dict[str, Any] = {}
+    if isinstance(train, DataLoader) and stated_batch_size(train):
+        implied["trainer.batch_size"] = stated_batch_size(train)
+    if optimizer is not None:
+        implied["trainer.clip_norm"] = None
+        if "scheduler._target_" not in typed:
+            implied["scheduler"] = "constant"
+    return {key: value for key, value in implied.items() if key not in typed}
+
+
+def _parts_of_data(splits: dict[str, Any], collate: Any, eval_collate: Any) -> dict[str, Any]:
+    """Return, by role, what a run records of how its batches are made."""
+    of_train, of_held_out, *_ = collates_by_split(splits, collate, eval_collate).values()
+    parts = {"collate": of_held_out, "train_collate": None if of_train is of_held_out else of_train}
+    if isinstance(train := splits["train"], DataLoader):
+        samplers = list(map(name_of, samplers_in(train)))
+        parts["loader"] = SimpleNamespace(samplers=samplers, drop_last=train.drop_last)  # type: ignore[assignment]
+    return {role: one for role, one in parts.items() if one is not None}
 
 
 def _new_folder() -> str:

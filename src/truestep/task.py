@@ -3,15 +3,15 @@
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from truestep.errors import UsageError, add_note
-from truestep.utils.calling import accepts, arguments_for, explain_call
-from truestep.utils.tensors import map_tensors, to_device
+from truestep.utils.calling import PerExample, accepts, arguments_for, explain_call
+from truestep.utils.tensors import map_tensors, tensors_in, to_device
 
 # The built-in tasks start keys in `collect` with these, so that memory doesn't follow the split.
 SUMMED = "_summed_"  # the rows of a rank's batches are added up
@@ -20,6 +20,7 @@ IGNORE_INDEX = -100  # the label that counts for nothing, as in PyTorch's losses
 # The methods of Task that do nothing until a subclass overrides them.
 HOOKS = (
     "phases",
+    "before_step",
     "after_update",
     "collect",
     "score",
@@ -28,6 +29,14 @@ HOOKS = (
     "samples",
 )
 Loss = Tensor | Mapping[str, Tensor]
+
+
+class Progress(NamedTuple):
+    """How far a run has come."""
+
+    step: int = 0
+    total_steps: int = 1
+    epoch: int = 0
 
 
 @dataclass(slots=True)
@@ -41,9 +50,22 @@ class Batch:
     step: int = 0  # the number of updates done
     progress: float = 0.0  # the step, divided by the run's length
     phase: str | None = None  # None in evaluation, and for a task without phases
+    epoch: int = 0  # counted from 0; in evaluation, that of the last update
 
     def __len__(self) -> int:
         return self.ids.shape[0]
+
+    def at(self, progress: Progress, phase: str | None = None) -> "Batch":
+        """Set the step, the progress, the epoch and the phase, and return self."""
+        self.step, total_steps, self.epoch = progress
+        self.progress, self.phase = self.step / total_steps, phase
+        return self
+
+    def has_rows(self) -> bool:
+        """Return whether every tensor has a row for each example."""
+        tensors = list(tensors_in((self.inputs, self.targets)))
+        is_stacked = bool(tensors) and not isinstance(self.inputs, PerExample)
+        return is_stacked and all(tensor.shape[:1] == (len(self),) for tensor in tensors)
 
     def to(self, device: torch.device) -> "Batch":
         inputs, targets = to_device((self.inputs, self.targets), device)
@@ -53,14 +75,18 @@ class Batch:
         inputs, targets = map_tensors((self.inputs, self.targets), Tensor.pin_memory)
         return replace(self, inputs=inputs, targets=targets)
 
-    def rows(self, rows: slice) -> "Batch":
+    def rows(self, rows: slice | list[int]) -> "Batch":
         """Return some of the examples, as they were collated. Each tensor needs a row for each."""
 
         def has_rows(value: Any) -> bool:
             is_plain_list = type(value) is list and all(type(v) in (int, float, str) for v in value)
             return isinstance(value, Tensor) or (is_plain_list and len(value) == len(self))
 
-        inputs, targets = map_tensors((self.inputs, self.targets), itemgetter(rows), has_rows)
+        def take(value: Any) -> Any:
+            is_direct = isinstance(rows, slice) or isinstance(value, Tensor)
+            return value[rows] if is_direct else [value[row] for row in rows]  # type: ignore[union-attr]
+
+        inputs, targets = map_tensors((self.inputs, self.targets), take, has_rows)
         return replace(self, inputs=inputs, targets=targets, ids=self.ids[rows])
 
     def clone(self) -> "Batch":
@@ -116,6 +142,12 @@ class Task:
         Unless this is overridden, an update is one step on all parameters.
         """
         return {}
+
+    def before_step(self, model: nn.Module, optimizer: Optimizer, step: int) -> None:
+        """Change the gradients or the groups' settings, after backward and before clipping.
+
+        It runs on every rank, on the global batch's gradient. `step` updates are done.
+        """
 
     def after_update(self, model: nn.Module, step: int) -> None:
         """Change the weights after an update, without gradients. `step` updates are done."""

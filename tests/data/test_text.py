@@ -12,7 +12,8 @@ from support import assert_same_run, largest_difference
 from truestep.config.schema import parse_config
 from truestep.data import encodings
 from truestep.data.spec import DataRequest, DataSpec
-from truestep.data.tokens import Windows, decode_tokens, read_new_text
+from truestep.data.tokens import decode_continuation, read_new_text
+from truestep.data.windows import Windows
 from truestep.errors import UsageError
 from truestep.models.gpt import GPT, GPTConfig
 from truestep.storage.migrate import reading_rules
@@ -83,7 +84,7 @@ def load(content, stored=None, **settings):
 
 
 def text_of(data):
-    return decode_tokens(data.splits["train"].tokens.tolist(), data.spec.encoding)
+    return decode_continuation([], data.splits["train"].tokens.tolist(), data.spec.encoding)[1]
 
 
 @pytest.mark.parametrize(

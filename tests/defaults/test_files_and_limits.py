@@ -62,7 +62,7 @@ def zipped():
 
 OTHERS = {
     "ARFF": "% A note\n@RELATION rows\n@ATTRIBUTE a REAL\n@DATA\n" + "\n".join(ROWS),
-    "JSON": '{"a": 1, "y": 0}\n' * 30,
+    "JSON": "[" + '{"a": 1, "y": 0},\n' * 30 + "{}]",
     "LIBSVM": "+1 1:0.5 3:0.25\n" * 30,
     "zip archive": zipped(),
     "SQLite": b"SQLite format 3\0",

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support import assert_same_run, own, parts
+from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.loader import Layout
 from truestep.data.samplers import IndexBatchSampler
-from truestep.data.user_dataset import DatasetExamples
 
 
 def first(stream, count):

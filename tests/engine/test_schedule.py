@@ -131,8 +131,8 @@ def test_every_combination_learns(optimizer, precision):
                 "trainer.max_steps": 12,
             }
         )
-        before = trainer.validation.score(0, 1).metrics["val/loss"]
+        before = trainer.validation.score(trainer.progress).metrics["val/loss"]
         for _ in range(12):
             trainer.update()
-        assert trainer.validation.score(0, 1).metrics["val/loss"] < before, scheduler
+        assert trainer.validation.score(trainer.progress).metrics["val/loss"] < before, scheduler
         assert flat(trainer.model.module.parameters()).dtype == torch.float32

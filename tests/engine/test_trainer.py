@@ -12,7 +12,7 @@ from truestep.data.samplers import IndexBatchSampler
 from truestep.distributed.replica import Replica
 from truestep.engine.checkpoint import Checkpointer
 from truestep.engine.loop import Trainer
-from truestep.engine.optimizers import Schedule
+from truestep.engine.schedule import StepSchedule
 from truestep.tasks.regression import Regression
 
 
@@ -22,7 +22,7 @@ def test_a_trainer_is_complete_when_it_is_constructed():
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     loader = Loader(ArrayExamples(x, y), IndexBatchSampler(size=8, batch_size=4))
-    schedule = Schedule(StepLR(optimizer, 3))
+    schedule = StepSchedule(optimizer, [StepLR(optimizer, 3)])
     trainer = Trainer(Replica(model), Regression(), optimizer, schedule, loader, total_steps=6)
     trainer.run(Checkpointer())
 

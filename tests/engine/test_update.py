@@ -125,7 +125,7 @@ def test_an_fp16_overflow_is_no_step():
     assert halvings > 1
     assert trainer.precision.state_dict()["scale"] == 2.0 ** (16 - halvings)
     assert all(torch.equal(seen[0], again) for again in seen), "the same batch and dropout mask"
-    assert trainer.history.step == trainer.schedule.scheduler.last_epoch == 1
+    assert trainer.history.step == trainer.schedule.steps == 1
     assert trainer.loader.sampler.position == model[1].num_batches_tracked == 1
     assert largest_difference(trainer.ema.state_dict(), model.state_dict()) == 0
 

@@ -92,7 +92,7 @@ def test_a_closure_works_in_fp16_and_on_the_built_in_cnn(train):
     np.savez("images.npz", x=images, y=(images.mean((1, 2, 3)) > 0).astype("i8"))
     data = ("data=npz", "data.path=images.npz", "model=cnn", "model.width=4", "trainer.epochs=3")
     run = train(*data, "optimizer._target_=torch.optim.LBFGS", "+optimizer.max_iter=2")
-    assert "with a closure" in run.output and "mislead LBFGS" in run.summary["warnings"][0]
+    assert "with a closure" in run.output and not any(run.logged("clipped"))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_an_own_schedule_gives_each_rate_and_follows_a_longer_run(train, resume)
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["scheduler._target_=torch.optim.lr_scheduler.StepLR"], "must be a function shape("),
+        (["scheduler._target_=torch.optim.lr_scheduler.StepLR"], "scheduler.interval must say"),
         (["scheduler._target_=math.cos"], "must be a function shape("),
         (["scheduler._target_=operator.sub"], "operator.sub(17, 18) gave -1"),
         (["scheduler._target_=operator.add", "+scheduler.c=1"], "takes no such argument"),

@@ -156,4 +156,6 @@ def test_a_plain_loss_keeps_the_built_in_metrics_where_they_fit(outputs, names):
         {},
         task=lambda p, t: loss(p, t.flatten()),
     )
-    assert set(trainer.validation.score(0, 1).metrics) == {f"val/{name}" for name in names}
+    assert set(trainer.validation.score(trainer.progress).metrics) == {
+        f"val/{name}" for name in names
+    }

@@ -12,7 +12,6 @@ from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import unwrapped
 from truestep.task import Batch
 from truestep.utils import randomness
-from truestep.utils.calling import PerExample
 from truestep.utils.tensors import are_equal, is_dense, tensors_in
 
 ODD_SIZE = 7  # of a batch, so that no other dimension is likely to be taken for it
@@ -42,7 +41,7 @@ def fetch_sample(probe: Probe, *, same_padding: bool = False) -> Sample:
     """Fetch a batch, and its examples singly. With `same_padding` they are rows of the batch."""
     sample = _varied_examples(probe, EVALUATION_ROOM * probe.setup.largest_micro_batch)
     as_rows = same_padding or probe.plan.collates_whole
-    if has_rows(sample.whole) and (as_rows or _differs_when_refetched(probe, sample.singles[0])):
+    if sample.whole.has_rows() and (as_rows or _differs_when_refetched(probe, sample.singles[0])):
         sample.singles = _rows_of(sample.whole)
     return sample
 
@@ -63,25 +62,18 @@ def needs_whole_batches(probe: Probe) -> bool:
     with guessing(), probe.sandbox(training=False):
         probe.perturb_weights()
         sample = _varied_examples(probe, ODD_SIZE)
-        if not has_rows(sample.whole):
+        if not sample.whole.has_rows():
             return False
-        if probe.compares_examples:  # its micro-batches' outputs need the same padding
+        # The outputs of a compared loss's micro-batches need the same padding.
+        if probe.compares_examples or any(one.collate_draws_numbers() for one in _collated(probe)):
             return True
         losses = []
         for batch in [*sample.singles, *_rows_of(sample.whole)]:
             randomness.seed_all(0, probe.device)
             losses.append(probe.summed_loss(batch).item())
         alone, together = torch.tensor(losses).chunk(2)
-        agree = alone.allclose(together, rtol=1e-5, atol=1e-6, equal_nan=True)
-        return not agree or collate_draws_numbers(probe)
+        return not alone.allclose(together, rtol=1e-5, atol=1e-6, equal_nan=True)
     return False
-
-
-def has_rows(batch: Batch) -> bool:
-    """Return whether every tensor in the batch has a row for each example."""
-    tensors = list(tensors_in((batch.inputs, batch.targets)))
-    is_stacked = bool(tensors) and not isinstance(batch.inputs, PerExample)
-    return is_stacked and all(tensor.shape[:1] == (len(batch),) for tensor in tensors)
 
 
 def _rows_of(batch: Batch) -> list[Batch]:
@@ -107,9 +99,10 @@ def _varied_examples(probe: Probe, count: int) -> Sample:
 
 
 def has_own_collate(probe: Probe) -> bool:
-    return getattr(unwrapped(probe.data.splits["train"]), "collate", None) is not None
+    return bool(_collated(probe))
 
 
-def collate_draws_numbers(probe: Probe) -> bool:
-    examples = unwrapped(probe.data.splits["train"])
-    return isinstance(examples, DatasetExamples) and examples.collate_draws_numbers()
+def _collated(probe: Probe) -> list[DatasetExamples]:
+    """Return the splits that have a collate function of the user's."""
+    splits = map(unwrapped, probe.data.splits.values())
+    return [one for one in splits if isinstance(one, DatasetExamples) and one.collate]

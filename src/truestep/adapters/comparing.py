@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.adapters.additivity import has_own_collate, has_rows
+from truestep.adapters.additivity import has_own_collate
 from truestep.adapters.noise import HeldNoise
 from truestep.adapters.probe import PROBE_SIZE, Probe, guessing
 from truestep.data.loader import LocalBatch, MicroBatchSlice
@@ -31,7 +31,7 @@ def needs_all_outputs(probe: Probe) -> bool:
     ids, size = probe.spread_ids(count), count // 3 + 1
     with guessing():
         as_whole = probe.with_plan(collates_whole=has_own_collate(probe))
-        if as_whole.plan.collates_whole and not has_rows(probe.fetch(ids)):
+        if as_whole.plan.collates_whole and not probe.fetch(ids).has_rows():
             return False
         trials = map(as_whole.at, probe.moments)
         if any(_compares_at(at_moment, ids, size) for at_moment in trials):
@@ -87,5 +87,5 @@ def joined_outputs(probe: Probe, ids: Tensor, size: int) -> tuple[Batch, Any]:
     if len(set(rests)) > 1:
         raise UsageError(f"The outputs hold more than tensors: {rests[0]:.200}. {NEEDS_ROWS}")
     local = LocalBatch(batches, list(map(MicroBatchSlice, rows)), whole)
-    local.at(probe.moment.step, probe.setup.total_steps, probe.moment.phase.name)
+    local.at(probe.setup.progress_at(probe.moment.step), probe.moment.phase.name)
     return whole, JoinedOutputs(local, outputs, Ranks(probe.device)).outputs

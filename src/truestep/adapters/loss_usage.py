@@ -179,7 +179,7 @@ def _find_metrics(
     predictions, spec = main_output(outputs), probe.data.spec
     # If the function gave PyTorch the outputs as they are, their classes are second.
     is_passed_on = any(args[0].shape == predictions.shape for args, _ in entropies.calls)
-    if spec.task == "classification":
+    if spec.task == "classification" and "soft_axis" not in spec.encoding:
         has_all_classes = spec.outputs is not None and spec.outputs <= max(predictions.shape[1:])
         if not has_all_classes or predictions.shape == batch.targets.shape:
             return None

@@ -39,34 +39,50 @@ def make_plan(
     `frozen` has the parameters that model.freeze names, and whether each was trainable before.
     `users` names the config groups that are the user's own code.
     """
-    is_built_in = {"model", "task", "optimizer"}.isdisjoint(users)
+    is_built_in = {"model", "task", "optimizer", "scheduler"}.isdisjoint(users)
     kept_in_eval = find_kept_in_eval(probe.model, frozen)
     probe = replace(probe, plan=stored or Plan())
     probe = probe.with_plan(kept_in_eval=kept_in_eval, is_built_in=is_built_in)
     while True:
         try:
-            return _infer(probe, optimizer, is_new=stored is None, is_users_model="model" in users)
+            return _infer(probe, optimizer, users, is_new=stored is None)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or probe.setup.most_at_once == 1:
                 raise
         probe = probe.with_at_most(probe.setup.most_at_once // 2)
 
 
-def _infer(probe: Probe, optimizer: OptimizerConfig, *, is_new: bool, is_users_model: bool) -> Plan:
+def _infer(
+    probe: Probe, optimizer: OptimizerConfig, users: Collection[str], *, is_new: bool
+) -> Plan:
     if is_new:
-        probe = _fit_batches_and_loss(probe, is_users_model)
+        probe = probe.with_plan(pads_text=_needs_padded_text(probe))
+        probe = _fit_batches_and_loss(probe, "model" in users)
     probe = probe.with_plan(**measure_forward(probe))
     if is_new and needs_all_outputs(probe):
         probe = probe.with_plan(compares_examples=True, collates_whole=has_own_collate(probe))
-    mode = probe.setup.mode
+    if "optimizer" in users:
+        unshardable = tuple(find_unshardable_state(probe, optimizer))
+        closure_use = find_closure_use(probe, optimizer)
+        probe = probe.with_plan(closure_use=closure_use, unshardable_state=unshardable)
     return replace(
         probe.plan,
         moving_weights=find_moving_weights(probe),
         has_running_attributes=not probe.plan.is_built_in and has_running_attributes(probe),
-        fsdp_layers=find_fsdp_layers(probe) if mode == "fsdp" else (),
-        closure_use=find_closure_use(optimizer, probe.device),
-        unshardable_state=tuple(find_unshardable_state(optimizer, probe.device, mode)),
+        fsdp_layers=find_fsdp_layers(probe) if probe.setup.mode == "fsdp" else (),
     )
+
+
+def _needs_padded_text(probe: Probe) -> bool:
+    """Return whether a text's last window is padded. A user's loss may not know the padding."""
+    if probe.data.spec.kind != "text" or probe.has_standard_loss:
+        return True
+
+    def forward_short(probe: Probe) -> None:
+        batch = probe.batch(1)
+        probe.outputs(replace(batch, inputs=batch.inputs[:, :1], targets=batch.targets[:, :1]))
+
+    return not probe.succeeds(forward_short, training=False)
 
 
 def _fit_batches_and_loss(probe: Probe, is_users_model: bool) -> Probe:

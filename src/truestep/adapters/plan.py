@@ -10,6 +10,7 @@ from truestep.data.examples import AdaptedExamples, cast_floats, unwrapped
 from truestep.data.own_state import OwnState
 from truestep.data.samplers import Examples
 from truestep.data.spec import Data, DataSpec, describe_inputs
+from truestep.data.windows import JoinedWindows, Windows
 from truestep.distributed.replica import Replica
 from truestep.engine.optimizers import ClosureUse
 from truestep.engine.running_state import undoing_evaluation
@@ -17,6 +18,11 @@ from truestep.task import Batch, Task
 from truestep.tasks.divisor import Divisor
 from truestep.tasks.reduced_loss import LossUsage, ReducedLoss
 from truestep.utils.calling import as_arguments
+
+STORED_AS_THEY_ARE = (
+    *("casts", "collates_whole", "widest_output", "compares_examples", "undoes_each_batch"),
+    *("pads_text", "clips_searches"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,11 @@ class Plan:
     widest_output: int = 0  # the most values that a module gives for one example
     compares_examples: bool = False  # the loss does, although its task doesn't say so
     undoes_each_batch: bool = False  # of evaluation, since it would affect the next
+    pads_text: bool = True  # or else a text's last, shorter window is a batch by itself
+    clips_searches: bool = False  # the gradients of LBFGS too, which that misleads
 
     # These are inferred again at every start.
-    is_built_in: bool = False  # the model, the task and the optimizer all are truestep's
+    is_built_in: bool = False  # model, task, optimizer and scheduler all are truestep's
     kept_in_eval: tuple[str, ...] = ()  # frozen modules
     moving_weights: tuple[str, ...] = ()  # a forward pass changes them, as if they were buffers
     has_running_attributes: bool = False  # it changes more than those and buffers, and is redone
@@ -47,6 +55,10 @@ class Plan:
         """Return whether the loss gets the whole global batch at once."""
         return task.compares_examples or self.compares_examples
 
+    @property
+    def is_clipped(self) -> bool:
+        return self.clips_searches or self.closure_use is not ClosureUse.SEARCHING
+
     def adapt_batch(self, batch: Batch) -> Batch:
         for role, name in self.casts.items():
             cast = cast_floats(getattr(batch, role), getattr(torch, name))
@@ -54,9 +66,15 @@ class Plan:
         return replace(batch, inputs=as_arguments(batch.inputs, self.inputs_as))
 
     def adapt_examples(self, examples: Examples) -> Examples:
-        if not (self.casts or self.inputs_as):
-            return unwrapped(examples)
-        return AdaptedExamples(unwrapped(examples), self.adapt_batch)
+        examples = unwrapped(examples)
+        if isinstance(examples, Windows | JoinedWindows):
+            ignored = self.loss_usage.divisor.ignore_index if self.loss_usage else None
+            examples = examples.padded_with(ignored) if self.pads_text else examples.unpadded()
+        return (
+            AdaptedExamples(examples, self.adapt_batch)
+            if self.casts or self.inputs_as
+            else examples
+        )
 
     def adapt_data(self, data: Data) -> Data:
         """Return the data with batches as the model takes them. This replaces an earlier plan."""
@@ -84,12 +102,8 @@ class Plan:
         """Return a checkpoint's entries for the data spec and for the stored part of this plan."""
         stored = spec.to_checkpoint()
         preprocessing = stored["preprocessing"]
-        preprocessing["casts"] = dict(self.casts)
-        preprocessing["collates_whole"] = self.collates_whole
+        preprocessing |= {name: getattr(self, name) for name in STORED_AS_THEY_ARE}
         preprocessing["loss_usage"] = asdict(self.loss_usage) if self.loss_usage else {}
-        preprocessing["widest_output"] = self.widest_output
-        preprocessing["compares_examples"] = self.compares_examples
-        preprocessing["undoes_each_batch"] = self.undoes_each_batch
         if spec.kind == "custom":
             preprocessing["encoding"]["inputs_as"] = self.inputs_as
         return stored
@@ -100,12 +114,5 @@ class Plan:
         usage = None
         if plain := stored["loss_usage"]:
             usage = LossUsage(**plain | {"divisor": Divisor(**plain["divisor"])})
-        return cls(
-            casts=stored["casts"],
-            inputs_as=stored["encoding"].get("inputs_as"),
-            collates_whole=stored["collates_whole"],
-            loss_usage=usage,
-            widest_output=stored["widest_output"],
-            compares_examples=stored["compares_examples"],
-            undoes_each_batch=stored["undoes_each_batch"],
-        )
+        own = {name: stored[name] for name in STORED_AS_THEY_ARE}
+        return cls(**own, inputs_as=stored["encoding"].get("inputs_as"), loss_usage=usage)

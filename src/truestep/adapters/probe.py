@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from truestep.adapters.plan import Plan
 from truestep.data.spec import Data
+from truestep.data.windows import short_windows
 from truestep.engine.evaluation import Totals
 from truestep.engine.loss_terms import summed
 from truestep.engine.phases import SOLE_PHASE, Phase, Phases
@@ -19,7 +20,7 @@ from truestep.models.batch_norm import allow_lone_examples
 from truestep.state.kept_tensors import too_large_to_copy
 from truestep.state.reachable import Reachable
 from truestep.state.snapshot import Snapshot
-from truestep.task import Batch, Task, is_built_in, overrides
+from truestep.task import Batch, Progress, Task, is_built_in, overrides
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.utils import randomness
@@ -51,6 +52,7 @@ class Setup:
     """How long the run is, and how it splits a global batch."""
 
     total_steps: int
+    epoch_at: Callable[[int], int]  # of the update that follows so many
     mode: str  # single, ddp, zero or fsdp
     batch_size: int
     largest_micro_batch: int  # the most examples that a trial's forward pass may hold
@@ -63,6 +65,9 @@ class Setup:
     @property
     def uses_ddp(self) -> bool:
         return self.mode in ("ddp", "zero")
+
+    def progress_at(self, step: int) -> Progress:
+        return Progress(step, self.total_steps, self.epoch_at(step))
 
 
 @dataclass(frozen=True)
@@ -157,8 +162,10 @@ class Probe:
 
     def spread_ids(self, count: int, split: str = "train") -> Tensor:
         """Return evenly spaced ids, since a split may be sorted by class."""
-        size = len(self.data.splits[split])
-        return torch.linspace(0, size - 1, min(count, size), dtype=torch.float64).long()
+        size = len(examples := self.data.splits[split])
+        ids = torch.linspace(0, size - 1, min(count, size), dtype=torch.float64).long()
+        is_short = torch.isin(ids, torch.tensor(short_windows(examples), dtype=torch.long))
+        return ids[:1] if is_short.all() else ids[~is_short]  # those can't share a batch
 
     def fetch(self, ids: Tensor, split: str = "train") -> Batch:
         return self.data.splits[split].fetch(ids, 0).to(self.device)
@@ -184,9 +191,7 @@ class Probe:
             self.task.loss(self.task.forward(self.model, copy), copy)
 
     def _in_phase(self, batch: Batch, phase: Phase) -> Batch:
-        batch.step, batch.phase = self.moment.step, phase.name
-        batch.progress = batch.step / self.setup.total_steps
-        return batch
+        return batch.at(self.setup.progress_at(self.moment.step), phase.name)
 
     def loss_terms(self, batch: Batch) -> dict[str | None, Tensor]:
         """Return the summed terms of the training loss. A loss without terms stands under None."""

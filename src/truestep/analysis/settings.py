@@ -297,9 +297,9 @@ def _cut_of(run: Trial) -> str:
 
 
 def mark_objects(runs: Sequence[Trial]) -> list[str]:
-    """Add keys for the models and tasks of `fit` that differ to the configs, and return them."""
+    """Add keys for the objects of `fit` that differ to the configs, and return them."""
     keys = []
-    for role in ("model", "task"):
+    for role in ("model", "task", "optimizer", "scheduler", "loader"):
         described = [(run.record.get("objects") or [{}])[0].get(role) for run in runs]
         parts = [{one["name"]: one["structure"]} if one else {} for one in described]
         if _mark(runs, f"{role} variant", parts):

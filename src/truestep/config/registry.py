@@ -38,7 +38,7 @@ GROUPS = {
         "sgd": "optim.optimizers:SGDConfig",
         "muon": "optim.optimizers:MuonConfig",
         "adamw8bit": "optim.optimizers:AdamW8bitConfig",
-        "custom": "optim.optimizer_config:CustomOptimizerConfig",
+        "custom": "optim.user_optimizer:CustomOptimizerConfig",
     },
     "scheduler": {
         "cosine": "optim.schedulers:CosineConfig",
@@ -47,7 +47,7 @@ GROUPS = {
         "cyclic": "optim.schedulers:CyclicConfig",
         "wsd": "optim.schedulers:WarmupStableDecayConfig",
         "constant": "optim.schedulers:ConstantConfig",
-        "custom": "optim.schedulers:CustomSchedulerConfig",
+        "custom": "optim.user_scheduler:CustomSchedulerConfig",
     },
     "precision": dict.fromkeys(["fp32", "amp", "bf16", "fp16"], "engine.precision:PrecisionConfig"),
     "distributed": dict.fromkeys(

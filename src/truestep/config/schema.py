@@ -125,6 +125,14 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
 
+    def with_batch_size(self, size: int | None) -> "Config":
+        """Return the config with the batch size of a user's DataLoader, if there is one."""
+        if size is None:
+            return self
+        return self.model_copy(
+            update={"trainer": self.trainer.model_copy(update={"batch_size": size})}
+        )
+
     def options(self) -> dict[str, Option]:
         return {group: getattr(self, group) for group in GROUPS}
 

@@ -14,9 +14,12 @@ from truestep.data.encodings import EncodedFilesConfig, FileEncodings
 from truestep.data.samplers import MixtureSampler
 from truestep.data.source import PATH_KEYS, WHOLE_FILE_LIMIT, digest, digest_file, require_file
 from truestep.data.spec import SPLITS, Data, DataRequest, DataSpec
-from truestep.data.tokens import JoinedWindows, TokenFiles, Windows
+from truestep.data.text_files import TextFiles, refuse_too_much_text
+from truestep.data.tokenizer import Tokenizer, load_tokenizer
+from truestep.data.tokens import TokenFiles
+from truestep.data.windows import JoinedWindows, Windows
 from truestep.errors import UsageError, listed
-from truestep.utils.options import Count, Fraction, Location, Moved, NonNegative
+from truestep.utils.options import Count, Fraction, Location, Moved, Name, NonNegative
 
 Locations = Location | Annotated[list[Location], Field(min_length=1)] | None
 # Beyond this many windows, their order is computed instead of being held in an array.
@@ -54,6 +57,8 @@ class TextConfig(EncodedFilesConfig):
     context: Count = 64
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     vocab_size: Count | None = None
+    field: Name | None = None
+    tokenizer: Name | None = None
 
     def check(self, group: str) -> None:
         if self.folds:
@@ -107,10 +112,17 @@ class TextConfig(EncodedFilesConfig):
         spec = DataSpec("text", "language_model", [self.context], None, encoding=settings)
         data = Data({}, spec, {source.key: source.digest() for source in sources})
         encodings = FileEncodings(self, request, "text")
-        if _hold_token_ids(train_files):  # held-out files then do too, whatever their names
+        files = TextFiles(self.field, encodings.choose, request.rules)
+        if self.field:
+            spec.encoding["field"] = self.field
+            _refuse_field_without_records(train_files, files)
+        if self.tokenizer:
+            stored = tokens.tokenizer_of(request.stored.encoding) if request.stored else None
+            self._tokenize(sources, stored or load_tokenizer(self.tokenizer), files, data)
+        elif _hold_token_ids(train_files):  # held-out files then do too, whatever their names
             spec.outputs = self._open_tokens(sources, request)
         else:
-            spec.encoding["characters"] = _read_characters(sources, encodings)
+            spec.encoding["characters"] = _read_characters(sources, files)
             spec.outputs = max(self.vocab_size or 0, len(spec.encoding["characters"]))
         encodings.record(data)
         self._split(sources, data, request)
@@ -122,6 +134,26 @@ class TextConfig(EncodedFilesConfig):
                 count = len(source.files)
                 data.notes.append(f"{source.key}: {count:,} shards, in the order of their names")
         return data
+
+    def is_quick_to_read(self) -> bool:
+        return not self.tokenizer and super().is_quick_to_read()
+
+    def _tokenize(
+        self, sources: list[Source], tokenizer: Tokenizer, files: TextFiles, data: Data
+    ) -> None:
+        """Give each source its tokens, from the cache if they are there."""
+        if self.vocab_size and self.vocab_size < tokenizer.size:
+            raise UsageError(
+                f"data.vocab_size={self.vocab_size}, but the tokenizer has {tokenizer.size} tokens."
+            )
+        data.spec.outputs = size = self.vocab_size or tokenizer.size
+        data.spec.encoding["tokenizer"] = tokenizer.stored
+        data.fingerprint["data.tokenizer"] = tokenizer.digest
+        for source in sources:
+            ids = tokens.tokenized(source.files, tokenizer, files)
+            source.tokens = TokenFiles.open(ids, self.token_dtype, size)
+        count = sum(len(source.tokens) for source in sources)
+        data.notes.append(f"{count:,} tokens by {self.tokenizer}, which knows {tokenizer.size:,}")
 
     def _open_tokens(self, sources: list[Source], request: DataRequest) -> int:
         """Give each source its tokens, and return the size of the vocabulary."""
@@ -208,15 +240,20 @@ def _hold_token_ids(files: list[Path]) -> bool:
     if len(kinds) > 1:
         raise UsageError(
             f"data.path has both token ids ({kinds[True]}) and text ({kinds[False]}), "
-            "which share no vocabulary. Narrow the glob, or tokenise all of it."
+            "which share no vocabulary. Narrow the glob, or set data.tokenizer."
         )
     return True in kinds
 
 
-def _read_characters(sources: list[Source], encodings: FileEncodings) -> str:
+def _refuse_field_without_records(paths: list[Path], files: TextFiles) -> None:
+    if not any(path.suffix not in tokens.SUFFIXES and files.has_records(path) for path in paths):
+        raise UsageError(f"data.field is for JSON Lines and Parquet, which {paths[0]} is not.")
+
+
+def _read_characters(sources: list[Source], files: TextFiles) -> str:
     """Give each source its tokens, and return the vocabulary."""
-    tokens.refuse_too_much_text([file for source in sources for file in source.files])
-    texts = ["".join(tokens.read_text(f, encodings.choose(f)) for f in s.files) for s in sources]
+    refuse_too_much_text([file for source in sources for file in source.files])
+    texts = ["".join(map(files.whole, source.files)) for source in sources]
     characters = "".join(sorted(set().union(*texts)))
     for source, text in zip(sources, texts, strict=True):
         source.tokens = tokens.encode_text(text, characters, source.pattern)

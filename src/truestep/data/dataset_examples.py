@@ -1,33 +1,51 @@
 """Batches from a user's own map-style Dataset, and a fingerprint that notices when it changes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
+from truestep.data.epochs import Epochs
+from truestep.data.items import SAMPLE_SIZE, ItemReader, evenly_spaced
 from truestep.data.samplers import Examples
 from truestep.data.source import digest
 from truestep.data.splits import LazyRows
-from truestep.errors import UsageError, add_note, listed
+from truestep.errors import Interrupted, UsageError, listed
 from truestep.storage.migrate import ReadingRules
 from truestep.task import Batch
 from truestep.utils import randomness
 from truestep.utils.calling import PerExample
+from truestep.utils.global_generators import GLOBAL_GENERATORS
+from truestep.utils.randomness import Fork
 from truestep.utils.stalls import waiting_for
-from truestep.utils.tensors import bytes_of, map_tensors, tensors_in
+from truestep.utils.tensors import bytes_of, is_dense, map_tensors, tensors_in
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-SAMPLE_SIZE = 16
+USUAL_MULTIPLES = (2, 3, 4, 8)  # of items, which a collate function may insist on
 Collate = Callable[[list[Any]], Any]
+
+
+class Batching(NamedTuple):
+    """How a user's DataLoader batches a split."""
+
+    size: int  # the most examples in a batch
+    workers: int = 0
+    drop_last: bool = False  # of a stream
+    ends: list[int] | None = None  # of the batches of a held-out dataset
 
 
 @dataclass
 class DatasetExamples(Examples):
-    """A user's Dataset. Random draws in `__getitem__` follow from the seed, epoch and example."""
+    """A user's Dataset. Random draws in `__getitem__` follow from the seed, epoch and example.
+
+    With `has_repeats`, an id beyond the length is an example that comes again within its epoch,
+    and gets other draws.
+    """
 
     dataset: Any
     rows: np.ndarray | LazyRows | None = None
@@ -37,45 +55,94 @@ class DatasetExamples(Examples):
     per_example_depth: int | None = None
     rules: ReadingRules = field(default_factory=ReadingRules)
     in_memory: bool = False
+    reader: ItemReader = field(default_factory=ItemReader)
+    epochs: Sequence[Epochs] = ()  # of the datasets in it that follow training's epoch
+    batch_size: int = 1  # of training, which the collate function is sure to take
+    batching: Batching | None = None
+    has_repeats: bool = False
+    is_filled_up: bool = False  # the collate function was seen to insist on a number of items
 
     def __len__(self) -> int:
         return len(self.dataset if self.rows is None else self.rows)
 
+    def set_epoch(self, seed: int, epoch: int) -> bool:
+        for of_dataset in self.epochs:
+            of_dataset.go_to(seed, epoch)
+        return bool(self.epochs)
+
+    def batch_ends(self, size: int) -> list[int] | None:
+        return self.batching.ends if self.batching else None
+
     def fetch(self, ids: Tensor, seed: int) -> Batch:
-        with randomness.forked():
-            collated = self._collate_items(self.fetch_items(ids, seed))
+        ids, rows, numbers = self._locate(ids)
+        count = len(rows)
+        collated = None if self.collate else self.reader.read_stacked(self.dataset, rows)
+        if collated is None:
+            with Fork() as fork:
+                collated, count = self._collate_or_fill_up(self._read(rows, seed, numbers, fork))
         if not self.rules.keeps_float64:
             collated = narrow_doubles(collated)
         inputs, targets = self._inputs_and_targets(collated)
         if self.per_example_depth is not None and type(inputs) is tuple:
             inputs = PerExample(inputs)
-        return Batch(inputs, targets, ids)
+        if count == len(rows):
+            return Batch(inputs, targets, ids)
+        if not (filled := Batch(inputs, targets, ids[torch.arange(count) % len(ids)])).has_rows():
+            raise UsageError(
+                f"The collate function fails on {len(rows)} items and takes {count}, but what it "
+                "returns has no row for each, by which the others could be left out again."
+            )
+        return replace(filled.rows(_without_repeats(filled, len(rows))), ids=ids)
 
     def fetch_items(self, ids: Tensor, seed: int) -> list[Any]:
-        items = []
-        for row in (ids.numpy() if self.rows is None else self.rows[ids.numpy()]).tolist():
-            randomness.seed_all(randomness.derive_seed("example", seed, row))
-            place = f"item {row} of the dataset"
-            try:
-                items.append(_never_ending(place, self._item, row))
-            except Exception as error:  # its traceback would not say which item
-                add_note(error, place)
-                raise
+        """Return the items before they are collated."""
+        _, rows, numbers = self._locate(ids)
+        with Fork() as fork:
+            return self._read(rows, seed, numbers, fork)
+
+    def _locate(self, ids: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        """Return the ids without the marks of repeats, their rows, and what tells those apart."""
+        positions, repeats = ids.numpy(), None
+        if self.has_repeats and positions.max() >= len(self):
+            repeats, positions = np.divmod(positions, len(self))
+            ids = torch.from_numpy(positions)
+        rows = positions if self.rows is None else self.rows[positions]
+        if repeats is None:
+            return ids, (own := rows.tolist()), own
+        return ids, rows.tolist(), (rows + repeats * len(self.dataset)).tolist()
+
+    def _read(self, rows: list[int], seed: int, numbers: list[int], fork: Fork) -> list[Any]:
+        items = self.reader.read(self.dataset, rows, seed, numbers, fork)
+        if self.collate:
+            self.reader.seed_the_others(seed, numbers[-1])
         return items
 
-    def _item(self, row: int) -> Any:
-        """Fetch one example. Like a DataLoader, this prefers `__getitems__`."""
-        if self.rules.uses_getitems and getattr(self.dataset, "__getitems__", None):
-            items = self.dataset.__getitems__([row])
-            if isinstance(items, list) and len(items) == 1:
-                return items[0]
-        return self.dataset[row]
+    def _collate_or_fill_up(self, items: list[Any]) -> tuple[Any, int]:
+        """Collate the items, with repeats if only that works. Also return how many those are.
 
-    def _collate_items(self, items: list[Any]) -> Any:
-        if self.collate:
-            return _never_ending("data.collate", self.collate, items)
+        Mixup needs pairs, for example, while checks and cut splits come in any size.
+        """
         try:
-            return default_collate(items)
+            return self._collate(items), len(items)
+        except (Interrupted, TimeoutError, UsageError):
+            raise
+        except Exception:
+            multiples = (*USUAL_MULTIPLES, self.batch_size)
+            counts = {-(-len(items) // one) * one for one in multiples} - {len(items)}
+            for count in sorted(counts):
+                with suppress(Exception):
+                    return self._collate((items * count)[:count]), count
+            raise
+
+    def _collate(self, items: list[Any]) -> Any:
+        if self.collate:
+            try:
+                with waiting_for("data.collate"):
+                    return self.collate(list(items))
+            except StopIteration as error:  # which a loader would take for the end of the data
+                raise RuntimeError("StopIteration was raised in data.collate") from error
+        try:
+            return _stacked(items)
         except (RuntimeError, TypeError) as error:
             raise UsageError(
                 f"The dataset's items can't be stacked into a batch ({error}). "
@@ -105,7 +172,8 @@ class DatasetExamples(Examples):
         """Collate two and then three items, to find the target's key and any per-example tuple."""
         with randomness.forked():
             items = self.fetch_items(torch.arange(3) % len(self), 0)
-            two, three = self._collate_items(items[:2]), self._collate_items(items)
+            (two, fewer), (three, more) = map(self._collate_or_fill_up, (items[:2], items))
+        self.is_filled_up = more > 3
         if isinstance(two, Mapping):
             if self.target_key and self.target_key not in two:
                 keys = listed(list(two))
@@ -119,7 +187,7 @@ class DatasetExamples(Examples):
         for depth in (0, 1):
             if not isinstance(two, list | tuple):
                 return
-            if (len(two), len(three)) == (2, 3):
+            if len(two) == fewer != more == len(three):
                 self.per_example_depth = depth
             if len(two) != len(three) or len(two) > 2:
                 return
@@ -127,20 +195,29 @@ class DatasetExamples(Examples):
 
     def collate_draws_numbers(self) -> bool:
         """Return whether collating uses the global random generators."""
-        with randomness.forked():
-            items = self.fetch_items(torch.arange(min(8, len(self))), 0)
-            before = map_tensors(randomness.capture(), Tensor.tolist)
-            self._collate_items(items)
-            return map_tensors(randomness.capture(), Tensor.tolist) != before
+        items = self.fetch_items(torch.arange(min(8, len(self))), 0)
+        with randomness.forked(), Fork() as fork:
+            self._collate_or_fill_up(items)
+            return any(map(fork.has_used, GLOBAL_GENERATORS))
 
 
-def _never_ending(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function. A loader would take its StopIteration for the end of the data."""
-    try:
-        with waiting_for(place):
-            return read(*arguments)
-    except StopIteration as error:
-        raise RuntimeError(f"StopIteration was raised in {place}") from error
+def _without_repeats(filled: Batch, count: int) -> list[int]:
+    """Return `count` rows. Copies go first, since a collate function may have sorted them in."""
+    digests = [digest_of_batch(filled.rows([row])) for row in range(len(filled))]
+    by_novelty = sorted(range(len(filled)), key=lambda row: digests.index(digests[row]) < row)
+    is_in_order = digests[count:] == digests[: len(filled) - count]
+    return list(range(count)) if is_in_order else sorted(by_novelty[:count])
+
+
+def _stacked(items: list[Any]) -> Any:
+    """Return what `default_collate` does, sooner for the usual tuples of tensors."""
+    if set(map(type, items)) != {tuple} or len(set(map(len, items))) > 1 or get_worker_info():
+        return default_collate(items)
+    columns: list[Any] = []
+    for column in zip(*items, strict=True):
+        is_usual = type(column[0]) is Tensor and is_dense(column[0])
+        columns.append(torch.stack(column) if is_usual else default_collate(list(column)))
+    return columns
 
 
 def narrow_doubles(value: Any) -> Any:
@@ -155,11 +232,6 @@ def narrow_doubles(value: Any) -> Any:
 def sample_of(examples: Examples, seed: int = 0) -> Batch:
     """Fetch a few examples from all over a split."""
     return examples.fetch(evenly_spaced(len(examples), SAMPLE_SIZE), seed)
-
-
-def evenly_spaced(size: int, count: int) -> Tensor:
-    """Return evenly spaced ids. Fingerprints rely on float32 here, which may round past the end."""
-    return torch.linspace(0, size - 1, count).long().clamp(max=size - 1).unique()
 
 
 def fingerprint(splits: dict[str, Examples], rules: ReadingRules) -> dict[str, str]:

@@ -1,8 +1,12 @@
 """Turning a file's bytes into text. chardet detects the encoding, and a saved run keeps it."""
 
 import codecs
+import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import chardet
 
@@ -48,7 +52,9 @@ class FileEncodings:
         self._used: dict[Path, str] = {}
 
     def choose(self, path: Path) -> str:
-        self._used[path] = self._known[path] or _detect(path, self._kind, self._rules)
+        self._used[path] = (
+            self._used.get(path) or self._known[path] or _detect(path, self._kind, self._rules)
+        )
         return self._used[path]
 
     def record(self, data: Data) -> None:
@@ -100,9 +106,23 @@ def decode_file(path: Path, encoding: str) -> str:
         ) from error
 
 
-def refuse_nul(text: str, path: Path) -> None:
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    """Open a file that is too large to decode at once, with its line ends as \\n."""
+    with open_bytes(path) as file:
+        try:
+            yield io.TextIOWrapper(file, encoding)
+        except UnicodeDecodeError as error:
+            raise UsageError(
+                f"{path}: the byte 0x{error.object[error.start]:02x}, after "
+                f"{error.object[: error.start][-30:].decode(encoding, 'replace')!r}, is not "
+                f"{encoding}. Fix that line, save the file as UTF-8, or set data.encoding."
+            ) from error
+
+
+def refuse_nul(text: str, path: Path, earlier_lines: int = 0) -> None:
     if "\0" in text:
-        line = _count_lines(text.partition("\0")[0])
+        line = earlier_lines + _count_lines(text.partition("\0")[0])
         fix = "Check data.encoding. Token ids belong in a .bin or .npy file."
         raise UsageError(f"{path} is not text: line {line} holds a NUL byte. {fix}")
 

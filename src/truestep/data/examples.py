@@ -35,7 +35,7 @@ class OnDemand:
 
 
 @dataclass
-class ArrayExamples:
+class ArrayExamples(Examples):
     """Examples in two arrays, batched by indexing."""
 
     inputs: Tensor | np.ndarray | OnDemand  # a NumPy array here is memory-mapped
@@ -116,6 +116,12 @@ class AdaptedExamples(Examples):
 
     def near(self, device: torch.device) -> "AdaptedExamples":
         return replace(self, source=self.source.near(device))
+
+    def set_epoch(self, seed: int, epoch: int) -> bool:
+        return self.source.set_epoch(seed, epoch)
+
+    def batch_ends(self, size: int) -> list[int] | None:
+        return self.source.batch_ends(size)
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:

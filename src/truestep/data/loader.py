@@ -16,7 +16,7 @@ from truestep.data.samplers import Examples, GlobalBatch, IndexBatchSampler, Rep
 from truestep.data.streams.splits import StreamBatchSampler
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
-from truestep.task import Batch
+from truestep.task import Batch, Progress
 from truestep.utils import stalls
 from truestep.utils.console import log
 from truestep.utils.devices import has_streams, is_out_of_memory
@@ -83,10 +83,10 @@ class LocalBatch:
     size: int = 0  # of the global batch
     stream_state: dict[str, Any] | None = None
 
-    def at(self, step: int, total_steps: int, phase: str | None = None) -> "LocalBatch":
-        """Set the step, the progress and the phase of each batch, and return self."""
+    def at(self, progress: Progress, phase: str | None = None) -> "LocalBatch":
+        """Tell each batch the run's progress and the phase, and return self."""
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
-            batch.step, batch.progress, batch.phase = step, step / total_steps, phase
+            batch.at(progress, phase)
         return self
 
     def pin_memory(self) -> "LocalBatch":
@@ -105,8 +105,11 @@ class _Slices(Dataset[LocalBatch]):
     layout: Layout
     collates_whole: bool  # collate the global batch and slice it, not each micro-batch by itself
     keeps_whole: bool  # also keep the global batch, for a loss that compares examples
+    seed: int
 
     def __getitem__(self, drawn: GlobalBatch) -> LocalBatch:
+        if drawn.epoch is not None:
+            self.examples.set_epoch(self.seed, drawn.epoch)
         slices = self.layout.slices(drawn.ids.shape[0])
         keeps_whole = self.keeps_whole and len(slices) * self.layout.world_size > 1
         whole = self._fetch(drawn, slice(None)) if self.collates_whole or keeps_whole else None
@@ -120,7 +123,8 @@ class _Slices(Dataset[LocalBatch]):
 
     def _fetch(self, drawn: GlobalBatch, rows: slice) -> Batch:
         examples = self.examples if drawn.examples is None else drawn.examples
-        return examples.fetch(drawn.ids[rows], drawn.seed)
+        is_whole = rows == slice(0, len(drawn.ids))  # the usual case, on every update's path
+        return examples.fetch(drawn.ids if is_whole else drawn.ids[rows], drawn.seed)
 
 
 @dataclass
@@ -154,12 +158,16 @@ class Loader:
     keeps_whole: bool = False
     keeps_its_cut: bool = False  # once there is an update, since the result depends on the cut
     on_replay: Callable[[Replaying], None] = lambda _: None
+    seed: int = 0  # the run's, from which a dataset's epochs follow
+    last_position: int | None = None  # beyond which workers don't read ahead
 
     def __post_init__(self) -> None:
         self.examples = self.examples.near(self.device)
         if self.sampler.is_sequential:
             self.workers = min(self.workers, 1)
-        self._slices = _Slices(self.examples, self.layout, self.collates_whole, self.keeps_whole)
+        self._slices = _Slices(
+            self.examples, self.layout, self.collates_whole, self.keeps_whole, self.seed
+        )
         self._data_loader: DataLoader[Any] | None = None
         self._ahead: Generator[LocalBatch, None, None] | None = None
         self._taken: LocalBatch | None = None
@@ -176,10 +184,35 @@ class Loader:
                 yield local if on_cpu else local.map(lambda batch: batch.to(self.device))
 
     def _fetch_batches(self) -> Iterator[Any]:
-        if self.examples.in_memory:
+        is_direct = not (self.workers or self.sampler.is_sequential or has_streams(self.device))
+        if self.examples.in_memory or is_direct:
             yield from map(self._slices.__getitem__, cast(Iterable[GlobalBatch], self.sampler))
             return
-        batches = self._start_loading()
+        sampler = self.sampler
+        drawn, position = iter(sampler) if sampler.endless else sampler, sampler.position
+        while True:
+            ends = [self.last_position, self._begin_epoch_at(position)]
+            end = min((one for one in ends if one is not None), default=None)
+            yield from self._load(drawn if end is None else itertools.islice(drawn, end - position))
+            if end is None or end == self.last_position:
+                return
+            self._end_workers()
+            position = end
+
+    def _begin_epoch_at(self, position: int) -> int | None:
+        """Call a dataset's `set_epoch`, and return the position at which new workers are due.
+
+        They mustn't read ahead into another epoch, since they may share memory with this process.
+        """
+        sampler = self.sampler
+        if not (isinstance(sampler, IndexBatchSampler) and sampler.endless):
+            return None
+        epoch = sampler.epoch_at(position)
+        follows_epochs = self.examples.set_epoch(self.seed, epoch)
+        return sampler.start_of(epoch + 1) if follows_epochs and sampler.batches_per_epoch else None
+
+    def _load(self, drawn: Iterable[Any]) -> Iterator[Any]:
+        batches = self._start_loading(drawn)
         while self.workers:
             # A worker that is stuck knows in which item, so it gets time to say so first.
             with stalls.waiting_for("a wait for the loader's workers", allowance=3 * stalls.GRACE):
@@ -194,12 +227,12 @@ class Loader:
             yield local
         yield from batches
 
-    def _start_loading(self) -> Iterator[LocalBatch]:
+    def _start_loading(self, drawn: Iterable[Any]) -> Iterator[LocalBatch]:
         if self._data_loader is None:
             in_sequence = self.sampler.is_sequential
             self._data_loader = DataLoader(
                 _InSequence(self.sampler, self._slices) if in_sequence else self._slices,
-                sampler=None if in_sequence else self.sampler,
+                sampler=None if in_sequence else drawn,
                 batch_size=None,
                 num_workers=self.workers,
                 persistent_workers=self.workers > 0,
@@ -210,6 +243,11 @@ class Loader:
         # A signal to the whole process group must not kill the workers before the run has saved.
         with children_shielded():
             return iter(self._data_loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Take held-out examples that share training's dataset to one of its epochs."""
+        if self.examples.set_epoch(self.seed, epoch):
+            self.close()  # the workers have copies
 
     def take(self) -> LocalBatch:
         """Return this rank's share of the next global batch: the same one until `advance`."""
@@ -225,12 +263,13 @@ class Loader:
         self.seconds_waited += time.perf_counter() - began
         return local
 
-    def advance(self) -> None:
-        """Move on, once the batch that was taken has become an update."""
-        taken = self._taken or self.take()
+    def advance(self) -> bool:
+        """Move on, once the batch has become an update. Return whether that ends an epoch."""
+        taken, epoch = self._taken or self.take(), self.sampler.epoch
         self.examples_done += taken.size
         self.sampler.advance(taken.stream_state)
         self._taken = None
+        return self.sampler.epoch != epoch
 
     def refuse_drift(self, ranks: Ranks) -> None:
         """Raise if the ranks are at different places in a stream, which each reads for itself."""
@@ -264,6 +303,10 @@ class Loader:
         """Drop what was read ahead and end the workers. Reading goes on from the position."""
         if self._ahead is not None:
             self._ahead.close()
+        self._end_workers()
+        self._ahead = self._taken = None
+
+    def _end_workers(self) -> None:
         if (workers := getattr(self._data_loader, "_iterator", None)) is not None:
             # Now, not when collected: a traceback may hold them, and they ignore SIGTERM.
             with suppress(RuntimeError):  # a spawned one may abort as it leaves, which is harmless
@@ -271,7 +314,7 @@ class Loader:
             for worker in workers._workers:  # one that is stuck is still there
                 worker.kill()
                 worker.join()
-        self._ahead = self._taken = self._data_loader = None
+        self._data_loader = None
 
     def state_dict(self) -> dict[str, Any]:
         shrunk_to = self.layout.micro_batch_size if self.may_shrink else None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -14,6 +15,7 @@ from torch import Tensor
 from truestep.task import Batch
 from truestep.utils.randomness import derive_seed, new_generator
 
+BATCHES_AT_ONCE = 32  # whose ids are worked out together
 ROUNDS = 6  # of the Feistel network
 
 
@@ -32,6 +34,14 @@ class Examples(Protocol):
     def near(self, device: torch.device) -> "Examples":
         """Return these examples, moved to `device` if they are tensors that fit there."""
         return self
+
+    def set_epoch(self, seed: int, epoch: int) -> bool:
+        """Take the examples to an epoch of a run, and return whether they depend on that."""
+        return False
+
+    def batch_ends(self, size: int) -> list[int] | None:
+        """Return where evaluation's batches end, unless they can all have this size."""
+        return None
 
 
 class Permutation:
@@ -159,6 +169,7 @@ class GlobalBatch(NamedTuple):
     ids: Tensor
     examples: Examples | None = None  # from a stream, whose examples can't be fetched by number
     stream_state: dict[str, Any] | None = None  # where that stream stands afterwards
+    epoch: int | None = None  # that the examples are to be taken to
 
 
 class Replaying(NamedTuple):
@@ -193,20 +204,34 @@ class IndexBatchSampler:
 
     @property
     def epoch(self) -> int:
-        return self.position // self.batches_per_epoch
+        return self.epoch_at(self.position)
+
+    def epoch_at(self, position: int) -> int:
+        return position // self.batches_per_epoch
+
+    def start_of(self, epoch: int) -> int:
+        """Return the position of an epoch's first batch."""
+        return epoch * self.batches_per_epoch
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """Yield the batches from the next update on. Reading ahead doesn't move the position."""
-        order = self.order or (RandomSampler(self.size, self.seed) if self.shuffle else Sampler())
-        first_epoch, first_batch = divmod(self.position, self.batches_per_epoch)
+        first_epoch = self.epoch
+        first_batch = self.position - self.start_of(first_epoch)
         for epoch in itertools.count(first_epoch) if self.endless else [first_epoch]:
-            seed = derive_seed("epoch", self.seed, epoch)
-            for batch in range(first_batch, self.batches_per_epoch):
-                start = batch * self.batch_size
-                variant = batch * order.variants // self.batches_per_epoch
-                ids = order.ids(epoch, start, min(self.size, start + self.batch_size))
-                yield GlobalBatch(derive_seed(seed, variant) if variant else seed, ids)
+            for seed, ids in self._batches(epoch, first_batch):
+                yield GlobalBatch(seed, ids, epoch=epoch if self.endless else None)
             first_batch = 0
+
+    def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield the seed and the ids of an epoch's batches, from the `first` on."""
+        order = self.order or (RandomSampler(self.size, self.seed) if self.shuffle else Sampler())
+        seed, count = derive_seed("epoch", self.seed, epoch), self.batches_per_epoch
+        for block in range(first, count, BATCHES_AT_ONCE):
+            stop = min(self.size, min(count, block + BATCHES_AT_ONCE) * self.batch_size)
+            ids = order.ids(epoch, block * self.batch_size, stop).split(self.batch_size)
+            for batch, own in enumerate(ids, start=block):
+                variant = batch * order.variants // count
+                yield derive_seed(seed, variant) if variant else seed, own
 
     def advance(self, stream_state: dict[str, Any] | None = None) -> None:
         self.position += 1
@@ -216,3 +241,88 @@ class IndexBatchSampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
+
+
+class ListedBatches(NamedTuple):
+    """All batches of one epoch. It can stand for a `BatchSource` whose epochs are alike."""
+
+    ids: Tensor
+    ends: list[int]  # of each batch among the ids
+
+    @property
+    def is_endless(self) -> bool:
+        return False
+
+    def batches(self, seed: int, epoch: int) -> "ListedBatches":
+        return self
+
+    def count(self, seed: int, epoch: int) -> int:  # type: ignore[override]
+        return len(self.ends)
+
+
+class BatchSource(Protocol):
+    @property
+    def is_endless(self) -> bool:
+        """Return whether its epochs are only equal blocks of one that never ends."""
+
+    def batches(self, seed: int, epoch: int) -> ListedBatches: ...
+
+    def count(self, seed: int, epoch: int) -> int: ...
+
+
+@dataclass(kw_only=True)
+class ListedBatchSampler(IndexBatchSampler):
+    """Batches that a source lists epoch by epoch. Their sizes and their number may vary."""
+
+    source: BatchSource
+    marks_repeats: bool = False  # an example that comes again gets `size` added to its id
+    _starts: list[int] = field(default_factory=lambda: [0], init=False, repr=False)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return self.start_of(1)
+
+    def epoch_at(self, position: int) -> int:
+        while self._starts[-1] < position:
+            self.start_of(len(self._starts))
+        return bisect_right(self._starts, position) - 1
+
+    def start_of(self, epoch: int) -> int:
+        for earlier in range(len(self._starts) - 1, epoch):
+            self._starts.append(self._starts[-1] + self.source.count(self.seed, earlier))
+        return self._starts[epoch]
+
+    def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, Tensor]]:
+        ids, ends = self.source.batches(self.seed, epoch)
+        if self.marks_repeats:
+            ids = ids + self.size * _earlier_occurrences(ids)
+        seed = derive_seed("epoch", self.seed, epoch)
+        for start, stop in itertools.islice(itertools.pairwise([0, *ends]), first, None):
+            yield seed, ids[start:stop]
+
+
+class EndlessBatchSampler(ListedBatchSampler):
+    """One epoch that never ends, which its source lists block by block."""
+
+    @property
+    def batches_per_epoch(self) -> Any:
+        return None
+
+    def epoch_at(self, position: int) -> int:
+        return 0
+
+    def start_of(self, epoch: int) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[GlobalBatch]:
+        first_block, first = divmod(self.position, self.source.count(self.seed, 0))
+        for block in itertools.count(first_block):
+            yield from (GlobalBatch(*batch, epoch=0) for batch in self._batches(block, first))
+            first = 0
+
+
+def _earlier_occurrences(ids: Tensor) -> Tensor:
+    """Count, for each id, how often it has come before."""
+    ordered, places = ids.sort(stable=True)
+    counts = torch.arange(len(ids)) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(ids).scatter_(0, places, counts)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from truestep.data.own_state import OwnState
-from truestep.data.samplers import Examples, Sampler
+from truestep.data.samplers import BatchSource, Examples, Sampler
 from truestep.storage.migrate import ReadingRules, reading_rules
 from truestep.task import IGNORE_INDEX
 from truestep.utils.keys import is_validation
@@ -37,6 +37,7 @@ class DataSpec:
     inputs: list[dict[str, Any]] = field(default_factory=list)  # the tensors that the model takes
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
     has_lazy_order: bool = False  # so many examples that no array holds their order
+    batch_size: int | None = None  # of a user's DataLoader, in place of trainer.batch_size
     rules: ReadingRules = field(default_factory=ReadingRules)  # those with which the run began
 
     def sizes(self) -> dict[str, Any]:
@@ -85,6 +86,7 @@ class DataRequest:
     ignore_index: int = IGNORE_INDEX
     stored: DataSpec | None = None  # of the run that is resumed or evaluated
     first_rules: ReadingRules = field(default_factory=ReadingRules)  # for a run that begins
+    batch_size: int = 1  # only a user's own collate function is told
 
     @property
     def rules(self) -> ReadingRules:
@@ -121,6 +123,7 @@ class Data:
     row_keys: dict[str, np.ndarray] = field(default_factory=dict)
     val_is_pooled: bool = False  # `val` is all the val_NAME splits together
     order: Callable[[int], Sampler] | None = None  # from the run's seed; None: each once an epoch
+    train_batches: BatchSource | None = None  # of a user's DataLoader, in place of an order
     own_state: OwnState = field(default_factory=OwnState)
 
     def note_copies(self, groups: np.ndarray) -> None:

@@ -1,26 +1,20 @@
-"""Text for language models, as characters or as token ids, and its windows."""
+"""Text for language models, as characters or as token ids."""
 
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from truestep.data import encodings
-from truestep.data.samplers import Examples
-from truestep.data.source import refuse_if_too_large, unpacked_size
 from truestep.data.spec import DataSpec
+from truestep.data.text_files import TextFiles, refuse_too_much_text
+from truestep.data.tokenizer import Tokenizer, stored_tokenizer
 from truestep.errors import UsageError, listed
-from truestep.task import IGNORE_INDEX, Batch
 
 SUFFIXES = (".bin", ".npy")
 SCAN_BLOCK = 2**20
 LARGEST_VOCABULARY = 2**20
-BYTES_PER_CHARACTER = 12  # while a text is being turned into ids
 
 
 class Shard(NamedTuple):
@@ -83,93 +77,10 @@ class TokenFiles:
             )
 
 
-@dataclass
-class Windows(Examples):
-    """Consecutive windows of tokens, each with the same window one token on as its target.
-
-    For evaluation the last one is padded, so that every token but the first is scored once.
-    For training (`moving`) all are full, and they move by a random offset each epoch.
-    """
-
-    tokens: np.ndarray | TokenFiles
-    context: int
-    ignore_index: int = IGNORE_INDEX
-    moving: bool = False
-
-    @property
-    def in_memory(self) -> bool:
-        return isinstance(self.tokens, np.ndarray)
-
-    def __len__(self) -> int:
-        whole, rest = divmod(len(self.tokens) - 1, self.context)
-        return whole + 1 if rest and not self.moving else max(1, whole)
-
-    def fetch(self, ids: Tensor, seed: int) -> Batch:
-        starts, last = ids.numpy() * self.context, len(self.tokens) - 1
-        if self.moving:
-            starts = np.minimum(starts + seed % self.context, max(0, last - self.context))
-        positions = starts[:, None] + np.arange(self.context + 1)
-        window = self._tokens_at(np.minimum(positions, last))
-        targets = np.where(positions[:, 1:] <= last, window[:, 1:], self.ignore_index)
-        return Batch(torch.from_numpy(window[:, :-1].copy()), torch.from_numpy(targets), ids)
-
-    def _tokens_at(self, positions: np.ndarray) -> np.ndarray:
-        if isinstance(self.tokens, np.ndarray):
-            return self.tokens[positions].astype(np.int64)
-        rows = [self.tokens[row[0] : row[-1] + 1].read()[row - row[0]] for row in positions]
-        return np.stack(rows)
-
-
-@dataclass
-class JoinedWindows(Examples):
-    """The windows of several sources, one source after the other."""
-
-    parts: Sequence[Windows]
-
-    @property
-    def in_memory(self) -> bool:
-        return all(part.in_memory for part in self.parts)
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    def place(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each example's source, and its number there."""
-        starts = torch.tensor([0, *map(len, self.parts)]).cumsum(0)
-        sources = torch.searchsorted(starts, ids.contiguous(), right=True) - 1
-        return sources, ids - starts[sources]
-
-    def fetch(self, ids: Tensor, seed: int) -> Batch:
-        sources, own_ids = self.place(ids)
-        inputs, targets = (ids.new_empty(len(ids), self.parts[0].context) for _ in range(2))
-        for source in sources.unique().tolist():
-            rows = sources == source
-            batch = self.parts[source].fetch(own_ids[rows], seed)
-            inputs[rows], targets[rows] = batch.inputs, batch.targets
-        return Batch(inputs, targets, ids)
-
-
-def refuse_too_much_text(paths: Sequence[Path]) -> None:
-    fix = "Tokenise it into .bin or .npy files of ids, which stay on the disk."
-    size = sum(map(unpacked_size, paths))
-    refuse_if_too_large(size * BYTES_PER_CHARACTER, f"The text {listed(paths, 2)}", fix)
-
-
-def read_text(path: Path, encoding: str) -> str:
-    text = encodings.decode_file(path, encoding)
-    encodings.refuse_nul(text, path)
-    return plain_text(text)
-
-
 def read_new_text(path: Path, spec: DataSpec) -> str:
     """Read a text file that a trained model is to score or continue."""
     refuse_too_much_text([path])
-    return read_text(path, encodings.new_file_encoding(spec, path))
-
-
-def plain_text(text: str) -> str:
-    """Normalise line ends and accented letters, whichever system wrote them."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return TextFiles.like_training(spec).whole(path)
 
 
 def encode_text(text: str, characters: str, source: str) -> np.ndarray:
@@ -188,17 +99,48 @@ def encode_text(text: str, characters: str, source: str) -> np.ndarray:
     return ids
 
 
-def decode_tokens(tokens: list[int], encoding: dict[str, Any]) -> str:
-    """Decode tokens as text, or as numbers if the model learnt from a file of ids."""
-    if (characters := encoding.get("characters")) is None:
-        return "".join(f"{token} " for token in tokens)
-    return "".join(characters[token] if token < len(characters) else "\ufffd" for token in tokens)
+def tokenizer_of(encoding: Mapping[str, Any]) -> Tokenizer | None:
+    stored = encoding.get("tokenizer")
+    return stored_tokenizer(stored["definition"], stored["end_token"]) if stored else None
+
+
+def decode_continuation(
+    prompt: list[int], tokens: list[int], encoding: Mapping[str, Any]
+) -> tuple[str, str]:
+    """Return the text of a prompt and of what follows it. Without a vocabulary, give the ids."""
+    if tokenizer := tokenizer_of(encoding):  # whose spaces may lie between the two
+        start, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + tokens)
+        shared = len(start.rstrip("\ufffd"))  # a prompt may end inside a character
+        return whole[:shared], whole[shared:]
+    characters = encoding.get("characters")
+
+    def decode(token: int) -> str:
+        if characters is None:
+            return f"{token} "
+        return characters[token] if token < len(characters) else "\ufffd"
+
+    return "".join(map(decode, prompt)), "".join(map(decode, tokens))
+
+
+def tokenized(paths: Sequence[Path], tokenizer: Tokenizer, files: TextFiles) -> list[Path]:
+    """Return files of token ids in place of those of text. Any without a token are left out."""
+    ids = [path if path.suffix in SUFFIXES else tokenizer.cached(path, files) for path in paths]
+    filled = [
+        one
+        for one, path in zip(ids, paths, strict=True)
+        if one == path or np.load(one, mmap_mode="r").size
+    ]
+    if not filled:
+        raise UsageError(f"{listed(paths, 2)} holds no text.")
+    return filled
 
 
 def read_like_training(path: Path, spec: DataSpec) -> np.ndarray | TokenFiles:
     """Read a new file as tokens, in the way in which the training files were read."""
     if "characters" in spec.encoding:
         return encode_text(read_new_text(path, spec), spec.encoding["characters"], str(path))
+    if tokenizer := tokenizer_of(spec.encoding):
+        (path,) = tokenized([path], tokenizer, TextFiles.like_training(spec))
     if path.suffix not in SUFFIXES:
         raise UsageError(f"This model reads token ids, so {path} must be a .bin or .npy file.")
     return TokenFiles.open([path], spec.encoding["token_dtype"], spec.outputs)

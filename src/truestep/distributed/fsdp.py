@@ -2,8 +2,8 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,13 +15,14 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from truestep.distributed.ranks import Ranks, broadcast_tensors
 from truestep.distributed.replica import Replica, Scope
 from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import versions_for, with_versions
 from truestep.utils.modules import explaining_misfit_weights, make_contiguous, repeated_blocks
-from truestep.utils.tensors import graph_nodes, map_tensors, tensors_in
+from truestep.utils.tensors import graph_nodes, is_plain, map_tensors, tensors_in
 
 FIX = "Use distributed=zero or ddp, under which this run can resume too."
 USED_OUTSIDE_BLOCK = (
@@ -29,6 +30,7 @@ USED_OUTSIDE_BLOCK = (
     f"but the model or the task uses some from outside. {FIX}"
 )
 ON_MAIN_ALONE = StateDictOptions(full_state_dict=True, cpu_offload=True)
+NEED_NO_VALUES = ("__get__", "__set__", "__hash__", "dim", "size", "numel", "requires_grad_")
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
@@ -174,6 +176,44 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(INTEGERS.get(tensor.itemsize, torch.int64))
 
 
+class WholeWeights(TorchFunctionMode):
+    """Gives each operation whole weights. A shard's `norm().item()` would be of that part."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._viewed: list[Tensor] = []  # gathered copies, to which a later write would go
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor not in types or func.__name__ in NEED_NO_VALUES:
+            return func(*args, **(kwargs or {}))
+        copies: list[Tensor] = []
+
+        def gathered(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, DTensor):
+                return tensor
+            copies.append(tensor.full_tensor().clone())
+            return copies[-1]
+
+        args, kwargs = map_tensors((args, kwargs or {}), gathered)
+        result = func(*args, **kwargs)
+        self._refuse_writes(copies)
+        storages = {one.untyped_storage() for one in tensors_in(result) if is_plain(one)}
+        self._viewed += [one for one in copies if one.untyped_storage() in storages]
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._refuse_writes(self._viewed)
+
+    @staticmethod
+    def _refuse_writes(copies: list[Tensor]) -> None:
+        if any(one._version for one in copies):  # no public way
+            raise UsageError(
+                "Under distributed=fsdp the task's before_step reads copies of the weights, so it "
+                f"can't change them. Do that in after_update. {FIX}"
+            )
+
+
 class FullySharded(Replica):
     """Shards a model that is on the CPU. The device gathers one unit's weights at a time."""
 
@@ -220,6 +260,17 @@ class FullySharded(Replica):
     def _gradient_norms(self) -> Sequence[Tensor]:
         own = torch.stack([*super()._gradient_norms(), torch.zeros((), device=self.ranks.device)])
         return [self.ranks.sum(own.square().sum()).sqrt()]
+
+    @contextmanager
+    def whole_gradients(self) -> Iterator[None]:
+        # A sharded tensor lacks many operations, and noise would repeat in each rank's part.
+        weights: list[Any] = self._parameters
+        for weight in (weight for weight in weights if weight.grad is not None):
+            weight.grad = weight.grad.full_tensor()
+        with WholeWeights():
+            yield
+        for weight in (weight for weight in weights if weight.grad is not None):
+            weight.grad = self.like(weight, weight.grad)
 
     def _end_evaluation(self) -> None:
         super()._end_evaluation()

@@ -1,7 +1,7 @@
 """The model as one process holds it: alone, under DDP, or with ZeRO. `fsdp.py` shards it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
@@ -73,12 +73,12 @@ class Replica:
         if unfrozen := [name for name, weight in self._frozen.items() if weight.requires_grad]:
             raise UsageError(
                 f"{listed(unfrozen, 4)}: frozen when the run began, and unfrozen since. "
-                "The optimizer doesn't hold that, so it would never train. Leave it trainable "
+                "Only what is trainable at the start is trained. Leave it trainable "
                 "in the constructor, and freeze it in forward for as long as you need."
             )
 
     def new_optimizer(
-        self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
+        self, kind: Any, groups: list[dict[str, Any]], **settings: Any
     ) -> torch.optim.Optimizer:
         return kind(groups, **settings)
 
@@ -99,7 +99,8 @@ class Replica:
         if not task.divides_by_weight:
             return _scalar(1 if whole else ranks.world_size, dtype, ranks.device)
         batches = [whole] if whole else batches
-        weight = sum([task.weight(batch) for batch in batches if not batch.is_dummy])
+        weights = [task.weight(batch) for batch in batches if not batch.is_dummy]
+        weight = weights[0] if len(weights) == 1 else sum(weights)
         if isinstance(weight, Tensor):
             total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
         elif ranks.world_size > 1:
@@ -117,7 +118,10 @@ class Replica:
     ) -> tuple[float, float, dict[str, float]]:
         """Return the global batch's loss, the gradient's norm, and the terms of the loss."""
         values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
-        loss, *others = torch.stack(values).tolist()
+        # On a device, one transfer is quicker than several. On the CPU, stacking is the slow part.
+        loss, *others = (
+            map(Tensor.item, values) if values[0].is_cpu else torch.stack(values).tolist()
+        )
         terms = {}
         if own_terms:  # averaged by name, since a rank's examples may not give every term
             by_rank = self.ranks.gather(dict(zip(own_terms, others, strict=False)))
@@ -135,6 +139,10 @@ class Replica:
             return False
         torch._foreach_mul_(self.gradients(), limit / (norm + CLIP_EPSILON))
         return True
+
+    def whole_gradients(self) -> AbstractContextManager[Any]:
+        """Return a context in which each rank holds all of each gradient."""
+        return nullcontext()
 
     def share_buffers(self) -> None:
         """Give all ranks rank 0's buffers, and the weights that a forward pass changes."""
@@ -228,11 +236,25 @@ class ShardedOptimizer(DataParallel):
     shards_optimizer = True
 
     def new_optimizer(
-        self, kind: type[torch.optim.Optimizer], groups: list[dict[str, Any]], **settings: Any
+        self, kind: Any, groups: list[dict[str, Any]], **settings: Any
     ) -> torch.optim.Optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
-        return ZeroRedundancyOptimizer(groups, kind, **settings)
+        optimizer = ZeroRedundancyOptimizer(groups, kind, **settings)
+        optimizer.state = _SharedOutState()  # type: ignore[assignment]
+        return optimizer
+
+
+class _SharedOutState(MutableMapping[Any, Any]):
+    """Stands in for the state of ZeRO's wrapper, which would look empty to a user's hook."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UsageError(
+            "Under distributed=zero, each rank holds only a share of optimizer.state, so your "
+            "code can't use that. Use distributed=ddp."
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
 
 
 REPLICAS = {"single": Replica, "ddp": DataParallel, "zero": ShardedOptimizer}

@@ -1,11 +1,12 @@
 """Checks of the examples, and of whether the model gets all their inputs. Each yields findings."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from truestep.adapters.probe import Probe
 from truestep.adapters.trace import root_mean_square, tracing
@@ -15,7 +16,7 @@ from truestep.data.spec import Data
 from truestep.data.streams.splits import stream_of
 from truestep.doctor.findings import Finding
 from truestep.errors import UsageError
-from truestep.state.reachable import Reachable
+from truestep.state.reachable import Reachable, held_by
 from truestep.task import Batch
 from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
@@ -214,6 +215,7 @@ def collate_keeps_its_items(probe: Probe) -> Iterator[Finding]:
 def refuse_data_that_holds_the_model(probe: Probe, *, has_workers: bool) -> None:
     """Raise if a stream, or a dataset in a worker, would be read with a copy of the model."""
     trainable = {weight for weight in probe.model.parameters() if weight.requires_grad}
+    _refuse_sampler_that_follows_training(probe, trainable)
     for split, examples in probe.data.splits.items():
         source, stream = unwrapped(examples), stream_of(examples)
         if stream:
@@ -229,6 +231,23 @@ def refuse_data_that_holds_the_model(probe: Probe, *, has_workers: bool) -> None
                 "wouldn't see the current weights. Call the model in a Task's forward instead, or "
                 "give the data a frozen copy."
             )
+
+
+def _refuse_sampler_that_follows_training(probe: Probe, trainable: Collection[Tensor]) -> None:
+    if not (samplers := probe.data.own_state.samplers):
+        return
+    datasets = held_by({"sampler": samplers[0]}, Dataset)
+    sees_model = any(
+        t in trainable for t in Reachable({"it": samplers}, skipped=datasets).tensors.values()
+    )
+    # What the model or the task can reach of a sampler is saved with them, and put back by checks.
+    in_task = Reachable({"model": probe.model, "task": probe.task}).owners.values()
+    if sees_model or any(owner is sampler for owner in in_task for sampler in samplers):
+        raise UsageError(
+            "The DataLoader's sampler is tied to the model or the task, but an epoch's order must "
+            "follow from the seed and the epoch alone, or no resume could find it again. "
+            "Let it change through set_epoch, or weigh the examples in the task's loss."
+        )
 
 
 def source_cautions(data: Data) -> Iterator[Finding]:

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from truestep.adapters.optimizer_usage import toy_optimizer
 from truestep.adapters.probe import Probe, guessing
-from truestep.distributed.ranks import Ranks
-from truestep.distributed.replica import Replica
 from truestep.errors import refuse_unless_allowed
 from truestep.optim.optimizer_config import OptimizerConfig
 
@@ -29,13 +27,13 @@ def refuse_steps_that_round_away(
     lost = 0.0
     with guessing():
         corners = _corners(probe, narrow[:: len(narrow) // MOST_MATRICES + 1])
-        kind = optimizer.optimizer_class(Replica(nn.ParameterList(narrow), Ranks(probe.device)))
-        moved = [_distance(kind, optimizer, corners, dtype) for dtype in (None, torch.float32)]
+        moved = [_distance(probe, optimizer, corners, dtype) for dtype in (None, torch.float32)]
         lost = 1 - moved[0] / moved[1]
     if lost > 0.5:
         name = str(narrow[0].dtype).removeprefix("torch.")
+        rate = "its rate" if optimizer.rate() is None else f"a rate of {optimizer.rate():g}"
         problem = (
-            f"The model's weights are {name}, and at a rate of {optimizer.lr:g}, {lost:.0%} of the "
+            f"The model's weights are {name}, and at {rate}, {lost:.0%} of the "
             "optimizer's steps would round away. Keep the weights in float32, with model.float() "
             "or from_pretrained(…, dtype=torch.float32), and compute in 16 bits with precision=amp."
         )
@@ -64,14 +62,14 @@ def _corner_of(tensor: Tensor) -> Tensor:
 
 
 def _distance(
-    kind: type,
+    probe: Probe,
     config: OptimizerConfig,
     corners: list[tuple[Tensor, Tensor]],
     dtype: torch.dtype | None,
 ) -> float:
     """Return how far the weights go under a constant gradient, in their own type or `dtype`."""
     weights = [nn.Parameter(weight.to(dtype or weight.dtype, copy=True)) for weight, _ in corners]
-    with toy_optimizer(kind, config, weights, config.lr) as optimizer:
+    with toy_optimizer(probe, config, weights) as optimizer:
         for _ in range(STEPS):
             for weight, (_, gradient) in zip(weights, corners, strict=True):
                 weight.grad = gradient.to(weight.dtype, copy=True)

@@ -1,6 +1,6 @@
 """The cheap checks before every training, and what the start of a run says of the plan."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from truestep.engine.evaluation import finalise
 from truestep.engine.history import refuse_unmeasured
 from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import refuse_unloadable
-from truestep.task import Stateful, user_hooks
+from truestep.task import Batch, Stateful, user_hooks
 from truestep.tasks.classification import Classification
 from truestep.tasks.reduced_loss import ModelLoss, ReducedLoss
 from truestep.utils.console import log
@@ -105,7 +105,9 @@ def _validation_needs_gradients(probe: Probe) -> bool:
 
 def validation_metrics(probe: Probe, split: str | None = None) -> list[str]:
     """Evaluate all of a split, or else one batch. Return the names that validation will log."""
-    batches = probe.batches(len(probe.data.splits[split]), split) if split else [probe.batch()]
+    batches: Iterable[Batch] = [probe.batch(split="val" if "val" in probe.data.splits else "train")]
+    if split:
+        batches = probe.batches(len(probe.data.splits[split]), split)
     with probe.sandbox(training=False):
         keys = finalise(probe.task, [probe.evaluate(batches).on_cpu()], "").metrics
     return [name + key for name in probe.data.validation_sets() or ["val"] for key in keys]
@@ -140,6 +142,8 @@ def _describe_plan(probe: Probe) -> Iterator[str]:
         yield "the loss compares examples: it gets whole batches of batch_size, in evaluation too"
     if probe.setup.splits_batches and plan.collates_whole:
         yield "each rank collates whole batches and then cuts them: padding or chance matters"
+    if not plan.is_clipped:
+        yield "the optimizer compares losses and gradients at several points, so none is clipped"
     if plan.inputs_as:
         arguments = "one argument" if plan.inputs_as == "one" else "several arguments"
         yield f"the model gets its inputs as {arguments}, since it fails otherwise"

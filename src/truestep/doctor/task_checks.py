@@ -48,6 +48,17 @@ def refuse_helpers_named_like_hooks(probe: Probe) -> None:
             raise misused_hook(task, hook, f"returns {type(result).__name__}, not a dict")
 
 
+def refuse_model_of_another_trainer(model: nn.Module) -> None:
+    """Raise if a model says itself how it is trained. Call this where no task takes that up."""
+    if callable(getattr(model, "training_step", None)):
+        raise UsageError(
+            f"{type(model).__name__} has a training_step, as for Lightning, which truestep would "
+            "never call. Put its loss in a truestep.Task, and give fit what configure_optimizers "
+            "builds as optimizer= and scheduler= (in a config: task._target_, optimizer._target_). "
+            "If a built-in loss is right, name it, as in task=classification."
+        )
+
+
 def refuse_misspelt_hooks(task: Task, allow: Collection[str]) -> None:
     """Raise if a method that nothing calls has nearly a hook's name, and that hook's arguments."""
     hooks = [name for name in vars(Task) if inspect.isfunction(getattr(Task, name))]

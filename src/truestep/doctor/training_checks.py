@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.adapters.probe import Probe
 from truestep.doctor.findings import Finding, Severity, modules_of
 from truestep.doctor.leak_checks import label_shift, loss_is_not_too_good
 from truestep.engine.loop import Trainer
 from truestep.engine.loss_terms import summed
-from truestep.engine.optimizers import Schedule
+from truestep.engine.schedule import ScaledSchedule
 from truestep.errors import Diverged, UsageError
 from truestep.observers.debug import unclipping_factor
 from truestep.task import Batch, overrides
@@ -226,7 +225,7 @@ class RangeTest:
 def range_test(trainer: Trainer) -> RangeTest:
     """Raise the rate with each update, and watch the loss. The trainer's own rate must be 1."""
     rates = np.geomspace(LOWEST, HIGHEST, RANGE_TEST_UPDATES + 1).tolist()
-    trainer = replace(trainer, schedule=Schedule(LambdaLR(trainer.optimizer, rates.__getitem__)))
+    trainer = replace(trainer, schedule=ScaledSchedule(trainer.optimizer, rates.__getitem__))
     losses: list[float] = []
     with suppress(Diverged):
         while len(losses) < RANGE_TEST_UPDATES:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from truestep.distributed.ranks import Ranks
-from truestep.engine.optimizers import NamedOptimizerState
+from truestep.engine.optimizer_state import NamedOptimizerState, StateOfSet
 from truestep.state.attributes import Attributes
 
 
@@ -17,11 +17,12 @@ class SavedAttributes:
         model: nn.Module,
         task: object,
         ranks: Ranks,
-        optimizer: NamedOptimizerState | None = None,
+        optimizer: NamedOptimizerState | StateOfSet | None = None,
     ) -> None:
         roots = {"model": model, "task": task}
-        if optimizer and not type(optimizer.local).__module__.startswith(("torch.", "truestep.")):
-            roots["optimizer"] = optimizer.local
+        for number, one in enumerate(optimizer.local_optimizers() if optimizer else ()):
+            if not type(one).__module__.startswith(("torch.", "truestep.")):
+                roots[f"optimizer {number + 1}" if number else "optimizer"] = one
         self._ranks = ranks
         self.own = Attributes(roots, ranks.device, optimizer.saved_objects() if optimizer else ())
         self.unrestored: list[str] = []  # what the last load has left other than it was saved

@@ -20,7 +20,7 @@ from truestep.engine.gradient_cache import JoinedOutputs
 from truestep.engine.loss_terms import named_terms
 from truestep.engine.running_state import VirtualRanks
 from truestep.errors import Diverged, UsageError
-from truestep.task import SPARE, SUMMED, Batch, Task
+from truestep.task import SPARE, SUMMED, Batch, Progress, Task
 from truestep.utils import randomness
 from truestep.utils.console import log
 from truestep.utils.signals import StopRequest
@@ -189,22 +189,21 @@ class Evaluator:
     may_shrink: bool = True  # its micro-batches, where a loader allows that
     told: set[str] = field(default_factory=set)  # the splits of which a metric was left out
 
-    def validate(self, step: int, total_steps: int) -> dict[str, float]:
+    def validate(self, progress: Progress) -> dict[str, float]:
         """Return the metrics of a run in training. Raise Diverged if a loss is not finite."""
-        scores = self.score(step, total_steps).metrics
+        scores = self.score(progress).metrics
         for split in (self.split, *self.further):
             if not math.isfinite(loss := scores[f"{split}/loss"]):
-                raise Diverged(f"At step {step} {split}/loss is not finite ({loss}).")
+                raise Diverged(f"At step {progress.step} {split}/loss is not finite ({loss}).")
         return scores
 
-    def score(self, step: int, total_steps: int, *, in_detail: bool = False) -> Scores:
+    def score(self, progress: Progress, *, in_detail: bool = False) -> Scores:
         """Score all splits. Every rank must call this, and all get rank 0's result."""
         with scoring(self.model, self.average):
             further = {
-                name: self._gather(loader, step, total_steps)
-                for name, loader in self.further.items()
+                name: self._gather(loader, progress) for name, loader in self.further.items()
             }
-            own = self._gather(self.loader, step, total_steps) if self.loader else _pooled(further)
+            own = self._gather(self.loader, progress) if self.loader else _pooled(further)
             scores = self._finalise(own, self.split, in_detail)
             for name, totals in further.items():
                 scores.metrics |= self._finalise(totals, name, in_detail=False).metrics
@@ -217,24 +216,25 @@ class Evaluator:
             log.info(f"{split}/auroc is left out: it needs all of the split's logits in memory.")
         return finalise(self.task, totals, split, in_detail=in_detail)
 
-    def _gather(self, loader: Loader, step: int, total_steps: int) -> list[Totals]:
+    def _gather(self, loader: Loader, progress: Progress) -> list[Totals]:
         """Return each rank's totals over one split."""
+        loader.set_epoch(progress.epoch)
         while True:
             randomness.seed_all(0, self.model.ranks.device)  # the same, whatever came before
             try:
-                return self.model.ranks.gather(self._add_up(loader, step, total_steps).on_cpu())
+                return self.model.ranks.gather(self._add_up(loader, progress).on_cpu())
             except (RuntimeError, MemoryError) as error:
                 if not (self.may_shrink and loader.shrink_after(error)):
                     raise
 
-    def _add_up(self, loader: Loader, step: int, total_steps: int) -> Totals:
+    def _add_up(self, loader: Loader, progress: Progress) -> Totals:
         totals = Totals(loader.sampler.size or 0)
         virtual_ranks = VirtualRanks(loader, self.model.ranks)
         for index, local in enumerate(loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
             if index and self.model.ranks.any(bool(self.stop))[0]:
                 raise self.stop.interruption()
-            batches = virtual_ranks.micro_batches(local.at(step, total_steps), -1 - index)
+            batches = virtual_ranks.micro_batches(local.at(progress), -1 - index)
             if local.whole:
                 self._add_whole(local, batches, totals)
             else:

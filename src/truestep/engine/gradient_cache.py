@@ -132,7 +132,7 @@ class GradientCache:
         else:
             self._in_two_rounds(local, forward, differentiate)
 
-    def _shared_randomness(self, whole: Batch) -> AbstractContextManager[None]:
+    def _shared_randomness(self, whole: Batch) -> AbstractContextManager[Any]:
         """Give the loss the same random numbers on all ranks."""
         if self.model.ranks.world_size == 1 and not self.virtual_ranks.count:
             return nullcontext()

@@ -47,6 +47,7 @@ class History(_StatefulFields):
     """Counts the updates, and makes the lines of metrics.jsonl."""
 
     step: int = 0
+    epoch: int = 0  # of the last update
     step_is_open: bool = False  # updated, but not yet evaluated and logged
     unlogged_updates: int = 0
     loss_sum: float = 0.0
@@ -78,8 +79,8 @@ class History(_StatefulFields):
             return self.earlier_seconds
         return self.earlier_seconds + time.perf_counter() - self._clock_started
 
-    def add_update(self, outcome: Outcome, lr: float) -> None:
-        self.step += 1
+    def add_update(self, outcome: Outcome, lr: float, epoch: int) -> None:
+        self.step, self.epoch = self.step + 1, epoch
         self.step_is_open = True
         self.unlogged_updates += 1
         self.loss_sum += outcome.loss

@@ -2,11 +2,11 @@
 
 Three kinds of work happen elsewhere, and are called from here: the forward and backward passes of a
 loss that compares examples (gradient_cache.py), the step of an optimizer that needs a closure
-(optimizers.py), and a task's `after_update` (phases.py).
+(optimizers.py), and a task's `before_step` and `after_update` (phases.py).
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,13 +23,15 @@ from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
 from truestep.engine.history import Best, ExplosionGuard, History, Outcome, Throughput
 from truestep.engine.loss_terms import LossSum
-from truestep.engine.optimizers import ClosureUse, NamedOptimizerState, Schedule, step_with_closure
-from truestep.engine.phases import AfterUpdate, NotFinite, Phase, Phases
+from truestep.engine.optimizer_state import saver_for
+from truestep.engine.optimizers import ClosureUse, optimizer_of_phase, step_with_closure
+from truestep.engine.phases import AfterUpdate, BeforeStep, NotFinite, Phase, Phases
 from truestep.engine.precision import Precision
 from truestep.engine.running_state import Rewind, RunningState, VirtualRanks
+from truestep.engine.schedule import Schedule
 from truestep.errors import Interrupted
 from truestep.observer import Observer
-from truestep.task import Batch, Task, overrides
+from truestep.task import Batch, Progress, Task, overrides
 
 
 class Retry(Exception):
@@ -53,10 +55,10 @@ class Trainer:
     closure_use: ClosureUse | None = None
     validation: Evaluator | None = None
     log_every: int = 1
-    eval_every: int = 1
+    eval_every: int | None = 1  # None: at the end of each epoch
     best: Best = field(default_factory=Best)
     guard: ExplosionGuard = field(default_factory=ExplosionGuard)
-    optimizer_settings: Collection[str] = ()  # group keys that the config sets, even on resume
+    optimizer_is_configured: bool = True  # so a resume may change its settings
     tokens_per_example: int | None = None
     saves_attributes: bool = True  # truestep's own objects keep nothing outside state_dict()
 
@@ -65,19 +67,23 @@ class Trainer:
         self.history.logs_limit = self.clip_norm == "auto"
         self.clipping = Clipping(self.clip_norm)
         self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
-        seed, has_hook = self.loader.sampler.seed, overrides(self.task, "after_update")
-        self.after_update = AfterUpdate(self.task, self.model, seed) if has_hook else None
-        self.phases = Phases(self.task, self.model.module)
+        task, model, seed = self.task, self.model, self.loader.sampler.seed
+        self.before_step = BeforeStep(task, model, seed) if overrides(task, "before_step") else None
+        self.after_update = (
+            AfterUpdate(task, model, seed) if overrides(task, "after_update") else None
+        )
+        self.phases = Phases(task, model.module, self.optimizer)
         self.running = RunningState(self.model, self.task)
         self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
         self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
         may_retry = self.precision.may_overflow or self.loader.may_shrink
         self.rewind = Rewind(self.model.ranks.device, self.running if may_retry else None)
-        optimizer = NamedOptimizerState(self.optimizer, self.model, self.optimizer_settings)
+        self.optimizer_state = optimizer = saver_for(
+            self.optimizer, model, self.optimizer_is_configured
+        )
         self.attributes = None
         if self.saves_attributes:
-            model = self.model
-            self.attributes = SavedAttributes(model.module, self.task, model.ranks, optimizer)
+            self.attributes = SavedAttributes(model.module, task, model.ranks, optimizer)
         # In the order of loading: the schedule sets the rates once the optimizer is restored.
         self.state = TrainingState(
             model=self.schedule_free or self.model,
@@ -102,10 +108,21 @@ class Trainer:
         """Return the EMA or the schedule-free weights, which are evaluated if there are any."""
         return self.ema or self.schedule_free
 
+    @property
+    def epoch(self) -> int:
+        """Return the epoch of the next update."""
+        return self.loader.sampler.epoch
+
+    @property
+    def progress(self) -> Progress:
+        """Return how far the weights have come, which evaluation is told."""
+        return Progress(self.history.step, self.total_steps, self.history.epoch)
+
     def run(self, checkpointer: Checkpointer, observers: Sequence[Observer] = ()) -> None:
         """Train to the end. Save before raising Interrupted, or an exception of the data."""
         for observer in observers:
             observer.on_start(self.history.step, self.total_steps)
+        self.loader.last_position = self.total_steps
         self.throughput.restart()
         with self.history.timing():
             try:
@@ -127,9 +144,8 @@ class Trainer:
         """Do one update: an optimizer step for each phase. Most tasks have just one phase."""
         phases = self.phases.at(self.history.step)
         outcome = self.phases.conclude(phases, [self.run_phase(phase) for phase in phases])
-        self.history.add_update(outcome, self.schedule.lr)
-        self.schedule.step()
-        self.loader.advance()
+        self.history.add_update(outcome, self.schedule.lr, self.epoch)
+        self.schedule.step(ends_epoch=self.loader.advance())
         step = self.history.step
         if self.after_update:
             self.after_update(step)
@@ -142,6 +158,8 @@ class Trainer:
     def optimize(self, phase: Phase, *, step: bool = True) -> Outcome:
         """Do forward, backward, clip and step on the next batch. A closure does no `step`."""
         model, task, precision = self.model, self.task, self.precision
+        optimizer = optimizer_of_phase(self.optimizer, phase.name)
+        progress = Progress(self.history.step, self.total_steps, self.epoch)
 
         def forward(batch: Batch, losses: LossSum) -> Tensor:
             with precision.autocast():
@@ -151,12 +169,12 @@ class Trainer:
 
         model.zero_grad()
         try:
-            local = self.loader.take().at(self.history.step, self.total_steps, phase.name)
+            local = self.loader.take().at(progress, phase.name)
             losses = LossSum(model.inverse_weight(task, local.micro_batches, local.whole))
             if local.whole:  # the loss compares examples, and no micro-batch holds them all
                 self.gradient_cache.backward(local, precision, losses)
             else:
-                for batch in self.virtual_ranks.micro_batches(local, self.history.step):
+                for batch in self.virtual_ranks.micro_batches(local, progress.step):
                     with model.sync_gradients(batch is local.micro_batches[-1]):
                         loss = model.run_training(forward, batch, losses)  # inside DDP or FSDP
                         precision.scale(loss).backward(losses.factor)  # (loss / weight).backward()
@@ -166,17 +184,26 @@ class Trainer:
             raise
         phase.drop_other_gradients()
 
-        precision.unscale(self.optimizer)
-        outcome = Outcome(*model.measure(*losses.means()))  # the one wait for the device
-        if not outcome.is_finite():
-            raise NotFinite(self.history.step + 1, phase, outcome)
+        precision.unscale(optimizer)
+        if self.before_step:
+            if precision.may_overflow:  # such an attempt is redone, and the hook must not see it
+                self.measure(phase, losses)
+            self.before_step(optimizer, progress.step, phase.name)
+        outcome = self.measure(phase, losses)  # the one wait for the device
         precision.accept_scale()
         model.refuse_unfrozen()
 
         outcome.limit = self.clipping.limit(phase.name, outcome.norm)
         outcome.clipped = model.clip(outcome.norm, outcome.limit)
         if step:
-            self.optimizer.step()
+            optimizer.step()
+        return outcome
+
+    def measure(self, phase: Phase, losses: LossSum) -> Outcome:
+        """Return the loss and the gradient's norm, or raise if one of them is not finite."""
+        outcome = Outcome(*self.model.measure(*losses.means()))
+        if not outcome.is_finite():
+            raise NotFinite(self.history.step + 1, phase, outcome)
         return outcome
 
     def run_phase(self, phase: Phase) -> Outcome:
@@ -203,20 +230,28 @@ class Trainer:
                     raise
             self.rewind.restore()
 
+    def evaluation_is_due(self) -> bool:
+        if self.history.step == self.total_steps:
+            return True
+        if self.eval_every is None:
+            return self.epoch != self.history.epoch
+        return self.history.step % self.eval_every == 0
+
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
         """Evaluate and log, if that is due. This precedes every save, so checkpoints know both."""
         step, is_last = self.history.step, self.history.step == self.total_steps
         scores, improved = {}, False
+        if step == 1:  # the first save would too, but it may be hours away
+            self.optimizer_state.refuse_state_of_other_ranks()
         if step % self.log_every == 0 or is_last:
             self.loader.refuse_drift(self.model.ranks)
-        if self.validation and (step % self.eval_every == 0 or is_last):
+        if self.validation and self.evaluation_is_due():
             with checkpointer.saving_on_failure(self.state):
-                scores = self.validation.validate(step, self.total_steps)
+                scores = self.validation.validate(self.progress)
             improved = self.best.consider(scores, step)
-            if self.best.monitor:
-                self.schedule.after_evaluation(scores[self.best.monitor])
+            self.schedule.after_evaluation(scores.get(self.best.monitor or "", math.nan))
         with_training = step % self.log_every == 0 or is_last or self.best.out_of_patience
-        if record := self.history.close_step(self.loader.sampler.epoch, scores, with_training):
+        if record := self.history.close_step(self.epoch, scores, with_training):
             record |= self.throughput.take() if with_training else {}
             for observer in observers:
                 observer.on_record(record)

@@ -1,4 +1,4 @@
-"""The hooks of a task that shape an update: its `phases` and its `after_update`."""
+"""The hooks of a task that shape an update: `phases`, `before_step` and `after_update`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from truestep.distributed.replica import Replica
 from truestep.engine.history import Outcome
+from truestep.engine.optimizers import optimizer_of_phase, optimizers_in, parameters_of
 from truestep.errors import Diverged, UsageError, listed
 from truestep.task import Task, overrides
 from truestep.utils import randomness
@@ -27,7 +29,7 @@ class Phase:
     others: Sequence[Tensor] = ()
 
     def drop_other_gradients(self) -> None:
-        """Keep the optimizer and the clipping away from the weights of other phases."""
+        """Keep the optimizer and the clipping away from the weights that this step leaves alone."""
         for weight in self.others:
             weight.grad = None
 
@@ -38,18 +40,21 @@ SOLE_PHASE = Phase()
 class Phases:
     """Turns a task's parameter patterns into phases, and combines their outcomes."""
 
-    def __init__(self, task: Task, model: nn.Module) -> None:
+    def __init__(self, task: Task, model: nn.Module, optimizer: Optimizer | None = None) -> None:
+        self._optimizer = optimizer
         self._hook = task.phases if overrides(task, "phases") else None
         self._named = dict(model.named_parameters(remove_duplicate=False))
         self._trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._known: dict[tuple[str, ...], Phase] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
         self.outcomes: dict[Tensor, Outcome] = {}  # per weight, of the last phase that stepped it
+        if self._hook is None:
+            self._sole = Phase(others=self._phase_of(None, set(self._trainable)).others)
 
     def at(self, step: int) -> list[Phase]:
         """Return the phases of the update that follows `step` updates."""
         if self._hook is None:
-            return [SOLE_PHASE]
+            return [self._sole if self._sole.others else SOLE_PHASE]
         given = self._hook(step)
         if not isinstance(given, Mapping) or not given:
             raise UsageError(
@@ -76,6 +81,15 @@ class Phases:
         chosen = {self._named[name] for name in names}
         if chosen.isdisjoint(self._trainable):
             raise UsageError(f"The phase {name} has no parameter to train: {patterns} is frozen.")
+        return self._phase_of(name, chosen)
+
+    def _phase_of(self, name: str | None, chosen: set[nn.Parameter]) -> Phase:
+        """Return the phase that trains those of these weights that its optimizer holds."""
+        if self._optimizer is not None:
+            chosen = chosen & set(parameters_of(optimizer_of_phase(self._optimizer, name)))
+            if chosen.isdisjoint(self._trainable):
+                whose = f"the phase {name}" if name else "the model"
+                raise UsageError(f"The optimizer holds no trainable parameter of {whose}.")
         weights = [weight for weight in self._trainable if weight in chosen]
         return Phase(name, weights, [weight for weight in self._trainable if weight not in chosen])
 
@@ -107,6 +121,29 @@ class Phases:
             limit=largest.limit,
             clipped=any(outcome.clipped for outcome in outcomes),
         )
+
+
+class BeforeStep:
+    """Calls a task's `before_step`, with the same random numbers on all ranks."""
+
+    def __init__(self, task: Task, model: Replica, seed: int) -> None:
+        self._task, self._model, self._seed = task, model, seed
+
+    @torch.no_grad()
+    def __call__(self, optimizer: Optimizer, step: int, phase: str | None) -> None:
+        seed = randomness.derive_seed("before step", self._seed, step, str(phase))
+        groups = _count_groups(optimizer)
+        with randomness.forked(self._model.ranks.device, seed), self._model.whole_gradients():
+            self._task.before_step(self._model.module, optimizer, step)
+        if _count_groups(optimizer) != groups:
+            raise UsageError(
+                "The task's before_step has added or removed a parameter group. Build all groups "
+                "at the start. Until a weight's turn comes, set its grad to None in before_step."
+            )
+
+
+def _count_groups(optimizer: Optimizer) -> int:
+    return sum(len(one.param_groups) for one in optimizers_in(optimizer))
 
 
 class AfterUpdate:

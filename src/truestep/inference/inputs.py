@@ -12,13 +12,14 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from truestep.data import arrays
 from truestep.data.array_files import Archive, read_idx, read_idx_pair
-from truestep.data.dataset_examples import Collate, DatasetExamples
+from truestep.data.dataset_examples import Collate
 from truestep.data.encodings import new_file_encoding
 from truestep.data.examples import ArrayExamples, cast_floats
+from truestep.data.given_splits import GivenSplits
 from truestep.data.image_folders import (
     EXTENSIONS,
     as_names,
@@ -30,12 +31,12 @@ from truestep.data.image_folders import (
 from truestep.data.pixels import PixelTransform
 from truestep.data.samplers import Examples
 from truestep.data.source import existing_path
-from truestep.data.spec import DataSpec
-from truestep.data.streams.splits import open_stream, stream_examples
+from truestep.data.spec import DataRequest, DataSpec
 from truestep.data.tables.cells import Column
 from truestep.data.tables.features import encode_table
 from truestep.data.tables.reading import Conventions, read_table
-from truestep.data.tokens import Windows, read_like_training
+from truestep.data.tokens import read_like_training
+from truestep.data.windows import Windows
 from truestep.errors import UsageError
 from truestep.inference.trained_model import (
     TrainedModel,
@@ -189,17 +190,15 @@ def examples_to_score(
     if spec.kind == "table" and _is_table(dataset, spec):
         return _table_examples(dataset, spec, ignore_index)
     is_indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    reader = DatasetExamples(dataset, None, collate, spec.encoding.get("target_key"))
-    if isinstance(dataset, IterableDataset):
-        reader = stream_examples(*open_stream(dataset, "test", None), reader)
-    elif not is_indexable or isinstance(dataset, Tensor | Mapping) or not len(dataset):
+    has_items = is_indexable and not isinstance(dataset, Tensor | Mapping) and len(dataset)
+    if not (has_items or isinstance(dataset, IterableDataset | DataLoader)):
         raise UsageError(
-            f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with "
-            "examples in it, an IterableDataset, a table, or the path of a labelled file."
+            f"evaluate got a {type(dataset).__name__}. It takes a map-style Dataset with examples "
+            "in it, an IterableDataset, a DataLoader, a table, or the path of a labelled file."
         )
-    reader.rules = spec.rules
-    reader.learn_structure()
-    return reader
+    collate = None if isinstance(dataset, DataLoader) else collate
+    request, target_key = DataRequest(first_rules=spec.rules), spec.encoding.get("target_key")
+    return GivenSplits({"test": dataset}, request, collate, target_key=target_key).examples("test")
 
 
 def predict_for(trained: TrainedModel, inputs: Any) -> Any:

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from truestep.adapters.plan import Plan
 from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
-from truestep.data.tokens import decode_tokens, encode_text, plain_text, read_new_text
+from truestep.data.text_files import plain_text
+from truestep.data.tokens import decode_continuation, encode_text, read_new_text, tokenizer_of
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.files import atomic_write, write_text
-from truestep.task import Batch, Task
+from truestep.task import Batch, Progress, Task
 from truestep.tasks.language_model import continue_tokens
 from truestep.tasks.reduced_loss import ModelLoss
 from truestep.utils.console import as_cell, nearby
@@ -36,8 +37,7 @@ class TrainedModel:
     plan: Plan
     device: torch.device
     batch_size: int
-    step: int  # of its checkpoint
-    total_steps: int
+    progress: Progress  # of its checkpoint
 
     def run(self, batch: Batch) -> Any:
         if isinstance(self.task, ModelLoss):  # which would pass the dummy targets to the model
@@ -47,7 +47,7 @@ class TrainedModel:
 
     def at_saved_step(self, batch: Batch) -> Batch:
         """Give the batch the step and the progress at which the checkpoint was validated."""
-        return replace(batch, step=self.step, progress=self.step / self.total_steps)
+        return replace(batch).at(self.progress)
 
     def batches(self, examples: Examples) -> Iterator[Batch]:
         for ids in torch.arange(len(examples)).split(self.batch_size):
@@ -153,6 +153,10 @@ def prompt_tokens(source: str, spec: DataSpec) -> list[int]:
     prompt = read_new_text(path, spec) if is_file else source
     if not prompt:
         raise UsageError("The prompt is empty.")
+    if tokenizer := tokenizer_of(spec.encoding):
+        if not (tokens := tokenizer.encode(plain_text(prompt))):
+            raise UsageError("The tokenizer finds no token in the prompt.")
+        return tokens
     if "characters" in spec.encoding:
         characters = spec.encoding["characters"]
         return encode_text(plain_text(prompt), characters, "The prompt").tolist()
@@ -180,7 +184,7 @@ def write_continuation(
         temperature,
         new_generator("sample", seed),
     )
-    start, rest = decode_tokens(prompt, encoding), decode_tokens(tokens, encoding)
+    start, rest = decode_continuation(prompt, tokens, encoding)
     if path.suffix.lower() == ".csv":
         _write_table(path, {"prompt": [start], "prediction": [rest]})
     else:

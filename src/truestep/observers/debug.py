@@ -50,6 +50,7 @@ class OverfitConfig(DebugConfig):
             data,
             splits={"train": batch, "val": batch},
             order=None,
+            train_batches=None,
             val_is_pooled=False,
             locate=lambda _split, example: data.locate("train", int(ids[example])),
         )

@@ -14,9 +14,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from truestep.data.dataset_examples import evenly_spaced
+from truestep.data.items import evenly_spaced
 from truestep.data.spec import Data
-from truestep.data.tokens import decode_tokens
+from truestep.data.tokens import decode_continuation
 from truestep.engine.evaluation import scoring
 from truestep.engine.loop import Trainer
 from truestep.errors import UsageError, reason_for
@@ -175,10 +175,8 @@ class TextSample(Snapshots):
             tokens = continue_tokens(
                 self._logits, prompt, self._length, encoding["context"], TEMPERATURE, generator
             )
-            return {
-                "prompt": decode_tokens(prompt, encoding),
-                "sample": decode_tokens(tokens, encoding),
-            }
+            start, rest = decode_continuation(prompt, tokens, encoding)
+            return {"prompt": start, "sample": rest}
         return {}
 
 

@@ -1,6 +1,7 @@
-"""The keys that all optimizers share, their parameter groups, and the option that names a class."""
+"""The keys that all optimizers share, and their parameter groups."""
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -10,19 +11,8 @@ from torch.optim import Optimizer
 
 from truestep.distributed.replica import Replica
 from truestep.errors import UsageError, add_note
-from truestep.utils import user_code
 from truestep.utils.modules import make_contiguous, select
-from truestep.utils.options import (
-    Applied,
-    CustomOption,
-    Fraction,
-    Name,
-    NonNegative,
-    OnResume,
-    Option,
-    Positive,
-    Section,
-)
+from truestep.utils.options import Applied, Fraction, Name, NonNegative, Option, Positive, Section
 
 Betas = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
 NORM_LAYERS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -47,20 +37,33 @@ class OptimizerConfig(Option):
     def optimizer_class(self, model: Replica) -> type[Optimizer]:
         raise NotImplementedError
 
-    def own_keys(self) -> dict[str, Any]:
+    def constructor_arguments(self) -> dict[str, Any]:
         """Return the keys that this option adds to the shared ones."""
         return self.model_dump(exclude={"code", *OptimizerConfig.model_fields})
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return self.own_keys()
+    def is_recipe(self) -> bool:
+        """Return whether the user's own code builds the optimizer and its groups."""
+        return False
+
+    def is_ready(self) -> bool:
+        """Return whether the user has built it already."""
+        return False
+
+    def rate(self) -> float | None:
+        """Return the rate of an unscaled group, or None if only the user's code knows it."""
+        return self.lr
+
+    def for_trials(self, lr: float) -> "OptimizerConfig":
+        """Return this config at another rate, if the config sets the rate."""
+        return self if self.rate() is None else self.model_copy(update={"lr": lr})
+
+    def kept(self) -> AbstractContextManager[Any]:
+        """Return a context that undoes what a trial does to an optimizer that the user holds."""
+        return nullcontext()
 
     def group_marks(self, model: nn.Module) -> dict[nn.Parameter, dict[str, Any]]:
         """Return further group settings by parameter. Those that differ get separate groups."""
         return {}
-
-    def users_class(self) -> type[Optimizer] | None:
-        """Return the optimizer's class if the user has named one."""
-        return None
 
     def is_from_bitsandbytes(self) -> bool:
         return self.needs_extra == "bitsandbytes"
@@ -81,13 +84,13 @@ class OptimizerConfig(Option):
             arguments["betas"] = tuple(arguments["betas"])
         if not arguments.keys() & {"fused", "foreach"} and self.can_fuse(kind, model):
             arguments["fused"] = True
-        groups = self._parameter_groups(model)
-        decays = any(group["weight_decay"] for group in groups)
+        groups = self._parameter_groups(model, rate := self.rate() or 0.0)
+        decays = any(group.get("weight_decay") for group in groups)
         if issubclass(kind, torch.optim.LBFGS) and not self.groups:  # it takes a single group
             groups = [groups[0] | {"params": list(model.trainable.values())}]
             make_contiguous(model.trainable.values())  # it can't flatten channels-last weights
         try:
-            optimizer = model.new_optimizer(kind, groups, lr=self.lr, **arguments)
+            optimizer = model.new_optimizer(kind, groups, lr=rate, **arguments)
         except ValueError as error:
             raise UsageError(f"{kind.__name__} refuses these settings: {error}") from error
         except TypeError as error:
@@ -112,7 +115,7 @@ class OptimizerConfig(Option):
             and types <= {torch.float32, torch.float64}
         )
 
-    def _parameter_groups(self, model: Replica) -> list[dict[str, Any]]:
+    def _parameter_groups(self, model: Replica, rate: float) -> list[dict[str, Any]]:
         """Group the parameters by rate and decay. The first rule that matches a name applies."""
         rules = [*self.groups, GroupRule(pattern="*")]
         matched = [set(select(rule.pattern, model.trainable, "optimizer.groups")) for rule in rules]
@@ -125,11 +128,13 @@ class OptimizerConfig(Option):
             exempt = parameter.ndim < 2 or name.endswith("bias") or parameter in norm_weights
             decays = self.decay_bias_and_norm or not exempt
             decay = rules[index].weight_decay
-            if decay is None:
+            if decay is None and self.weight_decay is not None:
                 decay = self.weight_decay if decays else 0.0
             marks = all_marks.get(parameter, {})
             scale = rules[index].lr_scale * marks.get("lr_scale", 1.0)
-            settings = marks | {"lr": self.lr * scale, "lr_scale": scale, "weight_decay": decay}
+            settings = marks | {"lr": rate * scale, "lr_scale": scale}
+            if decay is not None:  # else a user's class keeps its own, for all parameters
+                settings["weight_decay"] = decay
             # Membership doesn't depend on the decay's value, so a resumed run may change that.
             group = groups.setdefault((index, decays, *marks.values()), settings | {"params": []})
             group["params"].append(parameter)
@@ -149,30 +154,3 @@ def _zero_momentum(optimizer: Optimizer) -> None:
         if group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
                 local.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-class CustomOptimizerConfig(OptimizerConfig, CustomOption):
-    arguments_on_resume = dict.fromkeys(["momentum", "betas", "eps"], OnResume.APPLIED)
-
-    lr: Applied[NonNegative] = 1e-3
-
-    def users_class(self) -> type[Optimizer]:
-        kind = self.locate("optimizer")
-        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-            raise UsageError(f"optimizer._target_={self.code} is not a torch.optim.Optimizer.")
-        if issubclass(kind, torch.optim.SparseAdam):
-            raise UsageError(f"{kind.__name__} needs sparse gradients, and the loop's are dense.")
-        return kind
-
-    def optimizer_class(self, model: Replica) -> type[Optimizer]:
-        return self.users_class()
-
-    def is_from_bitsandbytes(self) -> bool:
-        bases = getattr(self.locate("optimizer"), "__mro__", ())
-        return any(base.__module__.startswith("bitsandbytes.") for base in bases)
-
-    def constructor_arguments(self) -> dict[str, Any]:
-        kind, arguments = self.locate("optimizer"), self.arguments("optimizer")
-        parameters = next(iter(inspect.signature(kind).parameters))
-        user_code.fitted_arguments(kind, arguments, "optimizer", {parameters: [], "lr": self.lr})
-        return arguments

@@ -1,11 +1,13 @@
 """The built-in options of `optimizer`: SGD, Adam and its relatives, and Muon."""
 
 import math
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from truestep.distributed.replica import Replica
 from truestep.engine.precision import has_bf16
@@ -63,31 +65,45 @@ class FastAdam(torch.optim.Adam):
     """
 
     def step(self, closure: Any = None) -> Any:
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+            Optimizer.profile_hook_step(FastAdam._step)(self)
+        else:
+            self._step()
+
+    step.hooked = True  # type: ignore[attr-defined] # PyTorch's wrapper takes as long as the kernel
+
+    def _step(self) -> None:
+        calls, steps = [], []
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self._step_group(group, weights)
-
-    def _step_group(self, group: dict[str, Any], weights: list[Any]) -> None:
-        states = [self.state[weight] or self._first_state(weight) for weight in weights]
-        steps = [state["step"] for state in states]
-        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                states = [self.state[weight] or self._first_state(weight) for weight in weights]
+                calls.append((group, weights, states))
+                steps += [state["step"] for state in states]
         with torch.no_grad():
-            torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))  # faster than a 1
-            kernel(
-                weights,
-                [weight.grad for weight in weights],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                steps,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=False,
-            )
+            if steps:
+                torch._foreach_add_(steps, [_one(steps[0].device)] * len(steps))  # faster than a 1
+            for call in calls:
+                self._call_kernel(*call)
+
+    @staticmethod
+    def _call_kernel(group: dict[str, Any], weights: list[Any], states: list[Any]) -> None:
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
 
     def _first_state(self, weight: nn.Parameter) -> dict[str, Tensor]:
         self.state[weight] = {
@@ -96,6 +112,11 @@ class FastAdam(torch.optim.Adam):
             "exp_avg_sq": torch.zeros_like(weight),
         }
         return self.state[weight]
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
 
 
 class FastAdamW(FastAdam, torch.optim.AdamW):
@@ -114,8 +135,7 @@ def _kernels_work(device: torch.device) -> bool:
     weight.grad = torch.zeros_like(weight)
     try:
         for kind in (FastAdam, FastAdamW):
-            optimizer = kind([weight])
-            optimizer._step_group(optimizer.param_groups[0], [weight])  # unseen by step hooks
+            kind([weight])._step()  # unseen by step hooks
     except (AttributeError, TypeError, RuntimeError):
         return False
     return True

@@ -1,27 +1,22 @@
-"""The options of `scheduler`, and the warm-up that most of them share."""
+"""The built-in options of `scheduler`, and the warm-up that most of them share."""
 
-import inspect
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
-from truestep.engine.optimizers import Schedule
+from truestep.engine.optimizers import optimizers_in
+from truestep.engine.schedule import ScaledSchedule, Schedule, StepSchedule
 from truestep.errors import UsageError
-from truestep.utils import randomness, user_code
-from truestep.utils.calling import accepts
 from truestep.utils.options import (
     Auto,
     Count,
-    CustomOption,
     NonNegative,
     OnResume,
     Option,
@@ -31,7 +26,6 @@ from truestep.utils.options import (
 )
 
 LONGEST_DERIVED_WARMUP = 100
-CONTRACT = "a function shape(step, total_steps) that gives a multiple of optimizer.lr"
 AtLeastOne = Annotated[float, Field(ge=1)]
 
 
@@ -39,10 +33,11 @@ AtLeastOne = Annotated[float, Field(ge=1)]
 class ScheduleInputs:
     """The run that a schedule must fit."""
 
-    peak_lr: float
     total_steps: int
-    steps_per_epoch: int
-    monitor_mode: Literal["min", "max"]
+    steps_per_epoch: int  # of the first epoch, where they differ
+    epoch_at: Callable[[int], int]  # of the update that follows so many
+    monitor_mode: Literal["min", "max"] = "min"
+    peak_lr: float = 0.0  # known once the optimizer is built
 
     def share_of_peak(self, lr: float) -> float:
         return lr / self.peak_lr if self.peak_lr else 0.0
@@ -55,11 +50,19 @@ class SchedulerConfig(Option):
     def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
         raise NotImplementedError
 
-    def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
-        """Raise if the keys don't fit the run. Its length is None until its data is read."""
+    def check_fits(self, peak_lr: float | None, total_steps: int | None) -> None:
+        """Raise if the keys don't fit the run. What isn't known yet is None."""
 
     def check_is_stateless(self, total_steps: int) -> None:
         """Raise if a rate depends on more than the step, since no checkpoint would hold that."""
+
+    def has_own_scheduler(self) -> bool:
+        """Return whether the schedule is a user's object, whose state must be saved."""
+        return False
+
+    def kept(self) -> AbstractContextManager[Any]:
+        """Return a context that undoes what a trial does to a scheduler that the user holds."""
+        return nullcontext()
 
 
 class ConstantConfig(SchedulerConfig):
@@ -72,9 +75,10 @@ class ConstantConfig(SchedulerConfig):
         return 1.0
 
     def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
-        return WarmupSchedule(optimizer, self, run)
+        is_flat = type(self) is ConstantConfig and not self.warmup_steps
+        return Schedule(optimizer) if is_flat else WarmupSchedule(optimizer, self, run)
 
-    def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
+    def check_fits(self, peak_lr: float | None, total_steps: int | None) -> None:
         if total_steps and self.warmup_steps != "auto" and self.warmup_steps > total_steps:
             raise UsageError(
                 f"scheduler.warmup_steps={self.warmup_steps} is longer than the run, "
@@ -82,14 +86,14 @@ class ConstantConfig(SchedulerConfig):
             )
 
 
-class WarmupSchedule(Schedule):
+class WarmupSchedule(ScaledSchedule):
     def __init__(self, optimizer: Optimizer, config: ConstantConfig, run: ScheduleInputs) -> None:
         self._config, self._run = config, run
         derived = min(LONGEST_DERIVED_WARMUP, run.total_steps // 10)
         self.warmup = derived if config.warmup_steps == "auto" else config.warmup_steps
-        super().__init__(LambdaLR(optimizer, self._factor))
+        super().__init__(optimizer, self._multiple)
 
-    def _factor(self, step: int) -> float:
+    def _multiple(self, step: int) -> float:
         rise = min(1.0, (step + 1) / max(1, self.warmup))
         return rise * self._config.shape(step, self.warmup, self._run)
 
@@ -98,7 +102,7 @@ class WarmupSchedule(Schedule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._config.warmup_steps == "auto":  # a run made longer must not warm up again
-            self.warmup = state["warmup_steps"]
+            self.warmup = state.get("warmup_steps", 0)
         super().load_state_dict(state)
 
 
@@ -106,9 +110,9 @@ class DecayConfig(ConstantConfig):
     warmup_steps: Whole | Auto = "auto"
     min_lr: NonNegative = 0.0
 
-    def check_fits(self, peak_lr: float, total_steps: int | None) -> None:
+    def check_fits(self, peak_lr: float | None, total_steps: int | None) -> None:
         super().check_fits(peak_lr, total_steps)
-        if self.min_lr > peak_lr:
+        if peak_lr is not None and self.min_lr > peak_lr:
             raise UsageError(
                 f"scheduler.min_lr={self.min_lr:g} is above the peak rate. "
                 f"Choose 0 to {peak_lr:g} (optimizer.lr)."
@@ -120,8 +124,7 @@ class CosineConfig(DecayConfig):
 
     def shape(self, step: int, warmup: int, run: ScheduleInputs) -> float:
         if self.interval == "epoch":
-            epochs = math.ceil(run.total_steps / run.steps_per_epoch)
-            done = (step // run.steps_per_epoch) / epochs
+            done = run.epoch_at(step) / (run.epoch_at(run.total_steps - 1) + 1)
         else:
             done = max(0, step - warmup) / max(1, run.total_steps - warmup)
         floor = run.share_of_peak(self.min_lr)
@@ -151,6 +154,9 @@ class PlateauConfig(DecayConfig):
 class PlateauSchedule(WarmupSchedule):
     """Lets ReduceLROnPlateau lower a dummy's rate from 1, and scales all groups by that."""
 
+    interval = "evaluation"
+    needs_score = True
+
     def __init__(self, optimizer: Optimizer, config: PlateauConfig, run: ScheduleInputs) -> None:
         dummy = torch.optim.SGD([torch.zeros(1)], lr=1.0)
         self._group = dummy.param_groups[0]
@@ -163,12 +169,12 @@ class PlateauSchedule(WarmupSchedule):
         )
         super().__init__(optimizer, config, run)
 
-    def _factor(self, step: int) -> float:
-        return super()._factor(step) * self._group["lr"]
+    def _multiple(self, step: int) -> float:
+        return super()._multiple(step) * self._group["lr"]
 
     def after_evaluation(self, score: float) -> None:
         self._rule.step(score)
-        self.seek(self.scheduler.last_epoch)
+        self.seek(self.steps)
 
     def state_dict(self) -> dict[str, Any]:
         seen = ("best", "num_bad_epochs", "cooldown_counter")
@@ -189,12 +195,17 @@ class OneCycleConfig(SchedulerConfig):
     anneal_strategy: Literal["cos", "linear"] = "cos"
 
     def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
-        peaks = _peak_rates(optimizer, self.cycle_momentum)
         settings = self.model_dump(exclude={"name"})
         # With a rise of exactly one update PyTorch divides by zero; a hair less starts at the peak.
         if math.isclose(self.pct_start * run.total_steps, 1.0, rel_tol=1e-12):
             settings["pct_start"] *= 1 - 1e-9
-        return Schedule(OneCycleLR(optimizer, peaks, run.total_steps, **settings))
+
+        def make(one: Optimizer) -> LRScheduler:
+            return OneCycleLR(
+                one, _peak_rates(one, self.cycle_momentum), run.total_steps, **settings
+            )
+
+        return StepSchedule(optimizer, list(map(make, optimizers_in(optimizer))))
 
 
 class CyclicConfig(SchedulerConfig):
@@ -204,8 +215,11 @@ class CyclicConfig(SchedulerConfig):
     mode: Literal["triangular", "triangular2"] = "triangular"
 
     def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
+        return StepSchedule(optimizer, [self._make(run, one) for one in optimizers_in(optimizer)])
+
+    def _make(self, run: ScheduleInputs, optimizer: Optimizer) -> LRScheduler:
         peaks = _peak_rates(optimizer, self.cycle_momentum)
-        scheduler = CyclicLR(
+        return CyclicLR(
             optimizer,
             base_lr=[peak / self.div_factor for peak in peaks],
             max_lr=peaks,
@@ -213,63 +227,9 @@ class CyclicConfig(SchedulerConfig):
             mode=self.mode,
             cycle_momentum=self.cycle_momentum,
         )
-        return Schedule(scheduler)
 
 
 def _peak_rates(optimizer: Optimizer, cycle_momentum: bool) -> list[float]:
     if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
         raise UsageError("scheduler.cycle_momentum=true needs an optimizer that has momentum.")
     return [group["lr"] for group in optimizer.param_groups]
-
-
-class CustomSchedulerConfig(SchedulerConfig, CustomOption):
-    def build(self, optimizer: Optimizer, run: ScheduleInputs) -> Schedule:
-        shape, total = self._user_shape(), run.total_steps
-
-        def factor(step: int) -> float:
-            step = min(step, total - 1)  # PyTorch also asks for the rate after the last update
-            value = shape(step, total)
-            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-            if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-                raise UsageError(
-                    f"{self.code}({step}, {total}) gave {value!r}. "
-                    "A multiple of the rate is a finite number, and not negative."
-                )
-            return float(value)
-
-        factor(total)  # a mistake at the end of the run should show now
-        return Schedule(LambdaLR(optimizer, factor))
-
-    def check_is_stateless(self, total_steps: int) -> None:
-        shape, steps = self._user_shape(), sorted({0, total_steps // 2, total_steps - 1})
-
-        def factors(order: list[int]) -> dict[int, str]:
-            with randomness.forked():
-                return {step: repr(shape(step, total_steps)) for step in order}
-
-        if factors(steps) != factors(steps[::-1]):
-            raise UsageError(
-                f"scheduler._target_={self.code} gives another rate when it is asked again for the "
-                "same step, so a resume would differ. Make it depend on its arguments alone."
-            )
-
-    def _user_shape(self) -> Callable[[int, int], Any]:
-        target = self.locate("scheduler")
-        if not callable(target) or (inspect.isclass(target) and issubclass(target, LRScheduler)):
-            raise UsageError(
-                f"scheduler._target_={self.code} must be {CONTRACT}. "
-                "A scheduler that keeps state couldn't follow a change of length or rate on resume."
-            )
-        if inspect.isclass(target):
-            shape = self.instantiate("scheduler", {})
-        else:
-            arguments, positional = self.arguments("scheduler"), self.positional("scheduler")
-            # This raises for arguments that the function doesn't take.
-            user_code.missing_arguments(target, arguments, "scheduler", positional)
-            shape = partial(target, *positional, **arguments)
-        if not (callable(shape) and accepts(inspect.signature(shape), 0, 1)):
-            raise UsageError(
-                f"scheduler._target_={self.code} must be {CONTRACT}. "
-                "Give any further argument as +scheduler.NAME=…"
-            )
-        return shape

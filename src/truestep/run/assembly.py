@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch.optim import Optimizer
 
-from truestep.adapters.plan import Plan
 from truestep.adapters.probe import Probe
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
@@ -25,16 +25,30 @@ from truestep.engine.averaging import Ema, ScheduleFree, is_schedule_free
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.history import Best, ExplosionGuard
 from truestep.engine.loop import Trainer
-from truestep.engine.optimizers import ClosureUse
+from truestep.engine.optimizers import (
+    ClosureUse,
+    OptimizerSet,
+    optimizer_of_phase,
+    optimizers_in,
+    parameters_of,
+)
+from truestep.engine.schedule import Schedule
 from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
+from truestep.optim.schedulers import ScheduleInputs
 from truestep.run import components
 from truestep.run.components import Objects, schedule_inputs
 from truestep.run.cut import synchronises_batch_norm
 from truestep.run.guarantees import rehearse
-from truestep.run.loaders import ReplayProgress, evaluation_loader, new_loader, training_sampler
-from truestep.task import Task, modules_of_task, overrides
+from truestep.run.loaders import (
+    ReplayProgress,
+    evaluation_loader,
+    has_workers,
+    new_loader,
+    training_sampler,
+)
+from truestep.task import modules_of_task, overrides
 from truestep.utils import randomness
 from truestep.utils.console import log
 from truestep.utils.devices import choose_device, choose_threads, global_switches
@@ -42,6 +56,8 @@ from truestep.utils.options import CustomOption
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
 from truestep.verify.guarantees import Verdict
+
+NOT_ON_SHARDS = "which doesn't work on a share of the weights. Use distributed=ddp."
 
 
 def build_trainer(
@@ -51,8 +67,11 @@ def build_trainer(
     config, data, task, ranks = objects.config, objects.data, objects.task, objects.ranks
     settings, plan = config.trainer, objects.plan
     model = _wrap_model(objects, cleanup)
-    optimizer = _build_optimizer(config, model, task, plan)
+    optimizer = _build_optimizer(objects, model)
     length = schedule_inputs(config, data)
+    if config.optimizer.is_ready() and not config.scheduler.has_own_scheduler():
+        cleanup.enter_context(_keeping_rates(optimizer))
+    schedule = _build_schedule(config, optimizer, length)
     sampler = training_sampler(config, data)
     loader = new_loader(config, plan, task, data.splits["train"], sampler, ranks)
     loader.on_replay = ReplayProgress(ranks, stop)
@@ -60,26 +79,33 @@ def build_trainer(
     ema = None if settings.ema_decay is None else Ema(model, settings.ema_decay)
     schedule_free = ScheduleFree(model, optimizer) if is_schedule_free(type(optimizer)) else None
     validation = _build_validation(objects, model, ema or schedule_free, cleanup, stop)
-    if not validation and (settings.patience or config.scheduler.name == "plateau"):
-        raise UsageError("Early stopping and scheduler=plateau need data.val_fraction above 0.")
+    if not validation and (settings.patience or schedule.interval == "evaluation"):
+        raise UsageError(
+            "Early stopping, scheduler=plateau and scheduler.interval=evaluation need a validation "
+            "split. Give one, or set data.val_fraction above 0."
+        )
+    has_own_epochs = data.train_batches and not data.train_batches.is_endless
+    if data.train_batches and not has_own_epochs and schedule.interval == "epoch":
+        raise UsageError("scheduler.interval=epoch, but the train sampler never ends an epoch.")
+    eval_every = settings.eval_every or (None if has_own_epochs else length.steps_per_epoch)
     return Trainer(
         model=model,
         task=task,
         optimizer=optimizer,
-        schedule=config.scheduler.build(optimizer, length),
+        schedule=schedule,
         loader=loader,
         total_steps=length.total_steps,
-        clip_norm=settings.clip_norm,
+        clip_norm=settings.clip_norm if plan.is_clipped else None,
         precision=config.precision.build(ranks.device),
         ema=ema,
         schedule_free=schedule_free,
         closure_use=plan.closure_use,
         validation=validation,
         log_every=settings.log_every,
-        eval_every=settings.eval_every or length.steps_per_epoch,
+        eval_every=eval_every,
         best=Best(settings.monitor, length.monitor_mode, settings.patience),
         guard=ExplosionGuard(settings.diverge_factor, settings.diverge_patience, typical_loss),
-        optimizer_settings=config.optimizer.own_keys(),
+        optimizer_is_configured=not config.optimizer.is_ready(),
         tokens_per_example=data.spec.encoding.get("context"),
         saves_attributes=not plan.is_built_in,
     )
@@ -116,16 +142,26 @@ def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
     return replica
 
 
-def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> Optimizer:
+def _build_optimizer(objects: Objects, model: Replica) -> Optimizer:
     """Build the optimizer, and raise if it doesn't work with the rest of the run."""
-    kind = config.optimizer.optimizer_class(model)
-    name, schedule_free = kind.__name__, is_schedule_free(kind)
-    if (model.is_sharded or model.shards_optimizer) and (schedule_free or plan.closure_use):
-        need = "switches all weights for evaluation" if schedule_free else "needs a closure"
-        raise UsageError(
-            f"{name} {need}, which doesn't work on a share of the weights. Use distributed=ddp."
-        )
+    config, task, plan = objects.config, objects.task, objects.plan
+    if plan.closure_use and (model.is_sharded or model.shards_optimizer):
+        raise UsageError(f"{config.optimizer.label} needs a closure, {NOT_ON_SHARDS}")
     optimizer = config.optimizer.build(model)
+    members = optimizers_in(optimizer)
+    kinds = [type(getattr(one, "optim", one) if model.shards_optimizer else one) for one in members]
+    name, schedule_free = kinds[0].__name__, any(map(is_schedule_free, kinds))
+    if schedule_free and (model.is_sharded or model.shards_optimizer):
+        raise UsageError(f"{name} switches all weights for evaluation, {NOT_ON_SHARDS}")
+    if model.is_sharded and any(issubclass(kind, torch.optim.Muon) for kind in kinds):
+        raise UsageError(
+            "Muon needs whole matrices, which distributed=fsdp splits. Use zero or ddp."
+        )
+    if isinstance(optimizer, OptimizerSet) and (schedule_free or plan.closure_use):
+        raise UsageError(
+            "An optimizer that needs a closure, or has train() and eval(), must be the only one. "
+            "Give it all parameters, in groups."
+        )
     if plan.closure_use is ClosureUse.UNSUPPORTED:
         raise UsageError(
             f"{name}.step fails, and the loop calls nothing else. Give it a "
@@ -136,12 +172,47 @@ def _build_optimizer(config: Config, model: Replica, task: Task, plan: Plan) -> 
             f"{name} has weights of its own for evaluation, and so has trainer.ema_decay. "
             "Leave one out."
         )
-    if overrides(task, "phases") and (schedule_free or issubclass(kind, torch.optim.LBFGS)):
+    if overrides(task, "phases") and (schedule_free or issubclass(kinds[0], torch.optim.LBFGS)):
         raise UsageError(
             f"{name} keeps one history for all weights, which the task's phases would mix up. "
             "Use an optimizer with state for each weight, such as Adam or SGD."
         )
+    if isinstance(optimizer, OptimizerSet):  # a phase without one may come late in the run
+        for moment in objects.probe(model.ranks.device).with_moments().moments:
+            optimizer_of_phase(optimizer, moment.phase.name)
+    held = set(parameters_of(optimizer))
+    if idle := [name for name, weight in model.trainable.items() if weight not in held]:
+        log.warning(
+            f"The optimizer doesn't hold {listed(idle, 4)}, so that is never trained. "
+            "If it shouldn't be, freeze it, which also saves its gradient."
+        )
     return optimizer
+
+
+@contextmanager
+def _keeping_rates(optimizer: Optimizer) -> Iterator[None]:
+    """Take truestep's schedule out of a user's optimizer again, or it would steer the next run."""
+    before = [(group, dict(group)) for group in optimizer.param_groups]
+    try:
+        yield
+    finally:
+        for group, as_given in before:
+            if "initial_lr" in group.keys() - as_given.keys():
+                del group["initial_lr"]
+                group["lr"] = as_given["lr"]
+
+
+def _build_schedule(config: Config, optimizer: Optimizer, length: ScheduleInputs) -> Schedule:
+    first = optimizer.param_groups[0]
+    peak = config.optimizer.rate()
+    peak = float(first.get("lr") or 0.0) if peak is None else peak
+    config.scheduler.check_fits(peak, length.total_steps)
+    schedule = config.scheduler.build(optimizer, replace(length, peak_lr=peak))
+    if not config.optimizer.is_recipe():
+        schedule.first_scale = first["lr_scale"]
+    if schedule.needs_score and config.trainer.monitor is None:
+        raise UsageError(f"{config.scheduler.label} goes by a score, but trainer.monitor is null.")
+    return schedule
 
 
 def _build_validation(
@@ -202,7 +273,7 @@ class DryRun:
         probe = self._objects(self.data).probe().with_moments()
         refuse_copying(probe)
         refuse_misspelt_hooks(probe.task, self.config.allow)
-        refuse_data_that_holds_the_model(probe, has_workers=self.config.data.num_workers > 0)
+        refuse_data_that_holds_the_model(probe, has_workers=has_workers(self.config, self.data))
         return probe
 
     def rehearse(self) -> Verdict:

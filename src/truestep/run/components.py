@@ -1,7 +1,7 @@
 """The steps from a config to checked objects: data, model and task, plan, and checks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,13 +26,14 @@ from truestep.doctor.task_checks import (
     refuse_helpers_named_like_hooks,
     refuse_misfits,
     refuse_misspelt_hooks,
+    refuse_model_of_another_trainer,
     warn_unless_it_runs,
 )
 from truestep.errors import UsageError
 from truestep.models.initial_weights import load_initial_weights
 from truestep.models.model_config import freeze
 from truestep.optim.schedulers import ScheduleInputs
-from truestep.run.loaders import largest_micro_batch, training_sampler
+from truestep.run.loaders import has_workers, largest_micro_batch, training_sampler
 from truestep.storage.migrate import ReadingRules
 from truestep.storage.state_dicts import parameter_digests
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
@@ -58,6 +59,8 @@ def load_data(
 ) -> Data:
     """Read the data. `stored` is how a saved run read it. A rerun has that run's `rules`."""
     request = replace(config.task.data_request(stored), first_rules=rules or ReadingRules())
+    if isinstance(config.data, CustomOption):
+        request = replace(request, batch_size=config.trainer.batch_size)
     config.data.check_paths()
     times = [Path(path).stat().st_mtime_ns for path in config.data.paths().values()]
     key = repr((config.data, request, times))
@@ -70,7 +73,7 @@ def load_data(
     sampling = config.data.sampling()
     if sampling.folds:
         data.notes.append(f"validating on fold {sampling.fold}, of 0 to {sampling.folds - 1}")
-    if sampling.sampler:
+    if sampling.sampler and not data.spec.batch_size:  # beside a DataLoader it is refused
         balance(data, request.ignore_index, shuffles=config.data.shuffle)
         if getattr(config.task, "class_weights", None) == "balanced":
             evidence = "With data.sampler=balanced too, rare classes are favoured twice."
@@ -137,8 +140,10 @@ class Objects:
         # A loss that compares examples never sees a micro-batch, and may fail on one example.
         fewest = min(batch_size, FEWEST_COMPARED) if self.plan.takes_whole_batches(self.task) else 1
         may_shrink = config.trainer.micro_batch_size == "auto"
+        length = schedule_inputs(config, self.data)
         setup = Setup(
-            total_steps=schedule_inputs(config, self.data).total_steps,
+            total_steps=length.total_steps,
+            epoch_at=length.epoch_at,
             mode=config.distributed.mode(ranks.world_size),
             batch_size=batch_size,
             largest_micro_batch=max(largest, fewest),
@@ -154,16 +159,21 @@ def build_objects(
     config: Config, data: Data, ranks: Ranks, undo: ExitStack, *, resuming: bool = False
 ) -> Objects:
     """Build the model and the task from the seed. `undo` gives `fit`'s model back as it came."""
+    config = config.with_batch_size(data.spec.batch_size)
+    undo.callback(data.own_state.leave)
     data = config.debug.restrict(data, config.trainer.batch_size, config.seed)
     task_settings = config.task.settings(data)
     randomness.seed_all(config.seed, ranks.device)
     model = config.model.build(data.spec)
     task = config.task.build(data.spec, task_settings)
     refuse_misused_hooks(task)
+    if config.task.name == "auto" and not resuming:
+        refuse_model_of_another_trainer(model)
     objects = Objects(config, ranks, data, model, task, task_settings)
 
     undo.enter_context(keeping_modes(model))
-    config.model.lay_out(model, ranks.device)
+    if not config.optimizer.is_recipe():  # whose code may view a weight as a matrix
+        config.model.lay_out(model, ranks.device)
     for module in (model, *modules_of_task(task)):
         module.to(objects.device)
     _materialise_lazy_layers(objects.probe())
@@ -185,12 +195,18 @@ def _materialise_lazy_layers(probe: Probe) -> None:
             probe.outputs(batch)
 
 
+def users_code(config: Config) -> list[str]:
+    """Name the groups that are the user's own code. A schedule's shape keeps no state."""
+    has_scheduler = config.scheduler.has_own_scheduler()
+    return [group for group in config.custom_options() if group != "scheduler" or has_scheduler]
+
+
 def infer_plan(objects: Objects, stored: Plan | None = None) -> Plan:
     """Find out how the objects fit together. Every rank must call this, and all get rank 0's."""
     config, plan = objects.config, Plan()
     probe = objects.probe().with_moments()
     if holds_whole_model(config, objects.ranks):
-        plan = make_plan(probe, stored, objects.frozen, config.optimizer, config.custom_options())
+        plan = make_plan(probe, stored, objects.frozen, config.optimizer, users_code(config))
     return objects.ranks.from_main(plan)
 
 
@@ -202,7 +218,9 @@ def check_objects(objects: Objects, *, resuming: bool = False) -> Preflight:
     if not resuming:
         refuse_copying(probe)
         refuse_misspelt_hooks(objects.task, objects.config.allow)
-        refuse_data_that_holds_the_model(probe, has_workers=objects.config.data.num_workers > 0)
+        refuse_data_that_holds_the_model(
+            probe, has_workers=has_workers(objects.config, objects.data)
+        )
     if holds_whole_model(objects.config, ranks):
         if probe.device != ranks.device:
             warn_unless_it_runs(probe)
@@ -227,7 +245,9 @@ def plan_and_check(
 
 def identity(config: Config, **further: Any) -> str:
     """Describe a config without the keys that change nothing in how its objects behave."""
-    irrelevant: Any = {"scheduler": True, "trainer": {"clip_norm"}, **further}
+    irrelevant: Any = {"trainer": {"clip_norm"}, **further}
+    if not config.scheduler.has_own_scheduler():
+        irrelevant["scheduler"] = True
     irrelevant["optimizer"] = {"lr"} if "optimizer" in config.custom_options() else True
     return repr(config.model_dump(exclude=irrelevant))
 
@@ -266,12 +286,16 @@ def _typical_loss(probe: Probe) -> float:
 
 def schedule_inputs(config: Config, data: Data) -> ScheduleInputs:
     """Return the run's length, and what else a scheduler needs to know."""
-    settings, lr = config.trainer, config.optimizer.lr
-    steps_per_epoch = training_sampler(config, data).batches_per_epoch
+    settings, sampler = config.trainer, training_sampler(config, data)
+    steps_per_epoch = sampler.batches_per_epoch
+    epoch_at: Callable[[int], int] = sampler.epoch_at
     if steps_per_epoch is None:
         if settings.max_steps is None:
-            raise UsageError("The train stream has no length, so the run needs trainer.max_steps.")
+            what = "sampler never ends" if data.train_batches else "stream has no length"
+            raise UsageError(f"The train {what}, so the run needs trainer.max_steps.")
         steps_per_epoch = math.ceil(settings.max_steps / EPOCHS_WITHOUT_A_LENGTH)
-    total_steps = settings.max_steps or settings.epochs * steps_per_epoch
-    config.scheduler.check_fits(lr, total_steps)
-    return ScheduleInputs(lr, total_steps, steps_per_epoch, settings.chosen_monitor_mode())
+        epoch_at = steps_per_epoch.__rfloordiv__
+    total_steps = settings.max_steps or sampler.start_of(settings.epochs)
+    epoch_at(total_steps)  # a user's sampler is counted now, and not between its epochs
+    config.scheduler.check_fits(config.optimizer.lr, total_steps)
+    return ScheduleInputs(total_steps, steps_per_epoch, epoch_at, settings.chosen_monitor_mode())

@@ -8,6 +8,7 @@ import torch
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config, parse_config
+from truestep.data.spec import DataSpec
 from truestep.distributed.ranks import Ranks
 from truestep.run.loaders import evaluation_batch_size, largest_micro_batch, share_of_a_rank
 from truestep.utils.console import describe_cut
@@ -37,7 +38,9 @@ class Cut:
         device = torch.device("cpu" if machine["device"] == "cpu" else "meta")
         ranks = Ranks(device, world_size=machine["ranks"])
         shrunk_to = checkpoint["loader_state_dict"]["shrunk_to"]
-        return cls(parse_config(checkpoint["config"]), ranks, causes, shrunk_to)
+        batch_size = DataSpec.from_checkpoint(dict(checkpoint)).batch_size
+        config = parse_config(checkpoint["config"]).with_batch_size(batch_size)
+        return cls(config, ranks, causes, shrunk_to)
 
     @property
     def micro_batch_size(self) -> int | None:

@@ -20,9 +20,9 @@ from truestep.run.loaders import evaluation_loader
 from truestep.run.recorder import Recorder
 from truestep.storage.checkpoint_files import (
     DamagedCheckpoint,
+    progress_of,
     read_run_checkpoint,
     scored_weights,
-    step_and_length,
 )
 from truestep.storage.run_folder import pause_step
 from truestep.storage.state_dicts import load_weights
@@ -68,7 +68,7 @@ def test_best_checkpoint(
         loader = evaluation_loader(config, objects.plan, trainer.task, data.splits[split], ranks)
         with closing(loader):
             evaluator = Evaluator(split, model, trainer.task, loader, stop=checkpointer.stop)
-            scores = evaluator.score(*step_and_length(best), in_detail=True)
+            scores = evaluator.score(progress_of(best), in_detail=True)
         details |= {**scores.details, "split": split}
         metrics = scores.metrics if split == "test" else {}
     for observer in recorder.observers:
@@ -124,8 +124,8 @@ def end_paused(trainer: Trainer, recorder: Recorder) -> dict[str, Any]:
     assert trainer.validation is not None
     step, scores = trainer.history.step, trainer.history.latest
     try:
-        if step % trainer.eval_every:
-            scores = trainer.validation.score(step, trainer.total_steps).metrics
+        if not trainer.evaluation_is_due():
+            scores = trainer.validation.score(trainer.progress).metrics
     except Interrupted as interruption:
         return recorder.end("interrupted", str(interruption))
     recorder.write_details(f"pauses/{step}", {k: v for k, v in scores.items() if is_validation(k)})

@@ -11,6 +11,8 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from truestep.config.schema import Config
 from truestep.errors import UsageError
@@ -21,7 +23,8 @@ from truestep.utils.console import log
 from truestep.utils.keys import SAMPLING_KEYS
 from truestep.utils.options import CustomOption
 
-COMPARED = ("model", "task")  # the data has its fingerprint
+RECIPES = ("optimizer", "scheduler")
+COMPARED = ("model", "task", *RECIPES)  # the data has its fingerprint
 DEEPEST = 3  # levels of containers that count among an object's settings
 # The objects as they were at a run's first start and at its last end, since training changes some.
 Descriptions = list[Mapping[str, Any]]
@@ -37,7 +40,9 @@ def give(config: Config, group: str, made: Any) -> None:
     """Put an object in the place of a group's custom option. Raise if that has arguments."""
     option = getattr(config, group)
     unused = [name for name in option.model_extra or () if f"{group}.{name}" not in SAMPLING_KEYS]
-    if not isinstance(option, CustomOption) or unused:
+    if not isinstance(option, CustomOption) or (
+        unused and not (group in RECIPES and callable(made))
+    ):
         key = f"{group}.{unused[0]}" if unused else group
         raise UsageError(f"settings: {key} has no meaning here, since the {group} is an argument.")
     option.give(made)
@@ -50,6 +55,13 @@ def modules_behind(objects: Mapping[str, Any]) -> list[str]:
 
 
 def _layers(thing: Any) -> list[Any]:
+    """Return an object and its parts: submodules, or the schedulers and functions in a recipe."""
+    if isinstance(thing, Mapping | list | tuple):
+        parts = thing.values() if isinstance(thing, Mapping) else thing
+        return [layer for part in parts for layer in _layers(part)]
+    if isinstance(thing, LRScheduler):
+        inner = (vars(thing).get(name, []) for name in ("lr_lambdas", "_schedulers"))
+        return [thing, *_layers(list(inner))]
     return list(thing.modules()) if isinstance(thing, nn.Module) else [thing]
 
 
@@ -71,6 +83,9 @@ def _settings(thing: Any, depth: int = 0) -> Any:
         return [_settings(item, depth + 1) for item in thing[:100]]
     if isinstance(thing, Mapping) and depth < DEEPEST:
         return [(str(key), _settings(item, depth + 1)) for key, item in islice(thing.items(), 100)]
+    if isinstance(thing, Optimizer):
+        groups = [] if depth else thing.param_groups
+        return name_of(thing), [_settings(group, 1) for group in groups]
     if isinstance(thing, partial):
         return _settings([thing.func, thing.args, list(thing.keywords.items())], depth - 1)
     if inspect.isfunction(thing) and not depth:
@@ -116,8 +131,33 @@ def _globals_of(code: CodeType, scope: Mapping[str, Any]) -> Iterator[tuple[str,
         yield from _globals_of(inner, scope)
 
 
+def _numbers_behind(function: Any) -> dict[str, Any]:
+    """Return the numbers that a function takes from outside, as `lr` or as `args.lr`."""
+    found = inspect.getclosurevars(function)
+    outer = {**found.globals, **found.nonlocals, "defaults": function.__defaults__}
+    for name, holder in list(outer.items()):
+        members = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        used = (*function.__code__.co_names, *function.__code__.co_consts)
+        if not isinstance(holder, nn.Module | Optimizer):  # which training changes
+            outer |= {
+                f"{name}.{key}": members[key]
+                for key in used
+                if isinstance(key, str) and key in members
+            }
+    return {
+        name: _settings(one, 1)
+        for name, one in outer.items()
+        if isinstance(one, int | float | tuple)
+    }
+
+
 def describe_all(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     described = {role: describe(thing) for role, thing in objects.items()}
+    for role in objects.keys() & RECIPES:
+        numbers = [
+            _numbers_behind(one) for one in _layers(objects[role]) if inspect.isfunction(one)
+        ]
+        described[role]["structure"] = digest(repr([described[role]["structure"], numbers]))
     if "model" in objects:
         plain = [weight for weight in objects["model"].parameters() if type(weight) is nn.Parameter]
         dense = [weight.detach() for weight in plain if not (weight.is_meta or weight.is_sparse)]

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from truestep.adapters.optimizer_usage import couples_weights
 from truestep.doctor.loss_checks import refuse_mean_loss
 from truestep.doctor.precision_checks import refuse_steps_that_round_away
 from truestep.engine.loop import Trainer
-from truestep.errors import ALLOWABLE, listed, refuse_unless_allowed
+from truestep.errors import ALLOWABLE, UsageError, listed, refuse_unless_allowed
 from truestep.run import components
 from truestep.run.components import Objects
 from truestep.run.cut import Cut, synchronises_batch_norm
@@ -16,6 +17,7 @@ from truestep.run.start import Start
 from truestep.utils.console import log
 from truestep.verify.guarantees import Cause, Verdict, limited, unverified, verified
 from truestep.verify.rehearsal import Rehearsal
+from truestep.verify.stage import Recipe
 
 NOT_CHECKED = unverified("trainer.checks=false skips the rehearsal.")
 
@@ -42,7 +44,9 @@ def _rehearsal(objects: Objects, has_budget: bool) -> Rehearsal:
     rebuild = partial(components.new_model, config, objects.data.spec, ranks)
     return Rehearsal(
         objects.probe().with_moments(),
-        config.optimizer,
+        Recipe(
+            config.optimizer, config.scheduler, components.schedule_inputs(config, objects.data)
+        ),
         users,
         recomputes=config.trainer.activation_checkpointing,
         rebuild=rebuild if can_rebuild else None,
@@ -112,6 +116,14 @@ class Guarantees:
             self._limit_resuming(problem, problem)
         if self.start.checkpoint is not None or not config.trainer.checks:
             return
+        is_shared_out = config.distributed.mode(objects.ranks.world_size) == "zero"
+        is_users = "optimizer" in config.custom_options()
+        if is_shared_out and is_users and couples_weights(objects.probe(), config.optimizer):
+            raise UsageError(
+                "The optimizer's update of one weight depends on other weights' gradients, but "
+                "under distributed=zero it sees only a share of them. Use distributed=ddp, or move "
+                "that part to the task's before_step."
+            )
         length = components.schedule_inputs(config, objects.data)
         config.scheduler.check_is_stateless(length.total_steps)
         if components.holds_whole_model(config, objects.ranks):

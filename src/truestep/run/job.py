@@ -45,6 +45,7 @@ class Job:
     pause_at: float | None = None  # the share of its updates after which a trial stops for now
     beside: int = 1  # the most trials that its sweep starts together
     objects: dict[str, Any] = field(default_factory=dict)  # what `fit` was given, by role
+    typed_keys: list[str] = field(default_factory=list)  # in `fit`, which has no overrides
 
     def __post_init__(self) -> None:
         self.shown = nearby(self.folder)  # now, since a resumed run works where it began

@@ -3,15 +3,21 @@
 import math
 import time
 
+import torch
+
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config
 from truestep.data.array_files import pickle_memmaps_by_name
-from truestep.data.examples import usual_workers
+from truestep.data.dataset_examples import Batching, DatasetExamples
+from truestep.data.examples import unwrapped, usual_workers
 from truestep.data.loader import BatchSampler, Layout, Loader
 from truestep.data.samplers import (
+    EndlessBatchSampler,
     Examples,
     IndexBatchSampler,
     LazyRandomSampler,
+    ListedBatches,
+    ListedBatchSampler,
     Replaying,
 )
 from truestep.data.spec import Data
@@ -32,21 +38,41 @@ def training_sampler(config: Config, data: Data) -> BatchSampler:
     """Build the sampler of the global batches, from a stream or by ids."""
     examples, settings = data.splits["train"], config.data
     size, batch_size = size_of(examples), config.trainer.batch_size
-    if settings.drop_last and size is not None and batch_size > size:
+    given = _batching_of(examples)
+    drop_last = given.drop_last if given else settings.drop_last
+    if data.train_batches:
+        marks_repeats = isinstance(unwrapped(examples), DatasetExamples)
+        kind = EndlessBatchSampler if data.train_batches.is_endless else ListedBatchSampler
+        return kind(
+            len(examples),
+            batch_size,
+            config.seed,
+            source=data.train_batches,
+            marks_repeats=marks_repeats,
+        )
+    if drop_last and size is not None and batch_size > size:
         raise UsageError(
             f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, "
             f"and there are {size} training examples."
         )
     if stream := stream_of(examples):
-        return StreamBatchSampler(stream, examples, batch_size, config.seed, settings.drop_last)
-    batches = IndexBatchSampler(
-        len(examples), batch_size, config.seed, settings.shuffle, settings.drop_last
-    )
+        return StreamBatchSampler(stream, examples, batch_size, config.seed, drop_last)
+    batches = IndexBatchSampler(len(examples), batch_size, config.seed, settings.shuffle, drop_last)
     if data.order:
         batches.order = data.order(config.seed)
     elif data.spec.has_lazy_order and settings.shuffle:
         batches.order = LazyRandomSampler(len(examples), config.seed)
     return batches
+
+
+def _batching_of(examples: Examples) -> Batching | None:
+    source = unwrapped(examples)
+    return source.batching if isinstance(source, DatasetExamples) else None
+
+
+def has_workers(config: Config, data: Data) -> bool:
+    given = map(_batching_of, data.splits.values())
+    return config.data.num_workers > 0 or any(one and one.workers for one in given)
 
 
 class ReplayProgress:
@@ -71,9 +97,16 @@ def evaluation_loader(
     size = evaluation_batch_size(config, plan, ranks)
     if plan.takes_whole_batches(task):  # its loss depends on how many there are
         size = config.trainer.batch_size
+    given = _batching_of(examples)
+    if given and config.trainer.eval_batch_size == "auto":
+        size = given.size
     batches: BatchSampler = IndexBatchSampler(len(examples), size, endless=False)
     if stream := stream_of(examples):
-        batches = StreamBatchSampler(stream, examples, size, endless=False)
+        drop_last = given is not None and given.drop_last
+        batches = StreamBatchSampler(stream, examples, size, drop_last=drop_last, endless=False)
+    elif (ends := examples.batch_ends(size)) and not (given and given.size != size):
+        listed = ListedBatches(torch.arange(len(examples)), ends)
+        batches = ListedBatchSampler(len(examples), size, endless=False, source=listed)
     return new_loader(config, plan, task, examples, batches, ranks)
 
 
@@ -116,7 +149,8 @@ def new_loader(
     config: Config, plan: Plan, task: Task, examples: Examples, sampler: BatchSampler, ranks: Ranks
 ) -> Loader:
     """Build the loader of this rank's share of the sampler's batches."""
-    workers = config.data.num_workers or usual_workers(examples)
+    given = _batching_of(examples)
+    workers = config.data.num_workers or (given.workers if given else usual_workers(examples))
     if workers:
         pickle_memmaps_by_name()
     return Loader(
@@ -128,4 +162,5 @@ def new_loader(
         may_shrink=config.trainer.micro_batch_size == "auto",
         collates_whole=plan.collates_whole,
         keeps_whole=plan.takes_whole_batches(task),
+        seed=config.seed,
     )

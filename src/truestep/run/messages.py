@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.optim import LBFGS
+from torch.optim import Optimizer
 
 from truestep.config.schema import Change
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
 from truestep.doctor.preflight import Preflight
 from truestep.engine.loop import Trainer
+from truestep.engine.optimizers import optimizers_in
 from truestep.errors import listed
 from truestep.run.guarantees import Guarantees
 from truestep.run.job import Job
@@ -50,10 +51,6 @@ def print_start(
     for warning in checks.warnings:
         log.warning(str(warning))
     guarantees.warn()
-    if isinstance(trainer.optimizer, LBFGS) and trainer.clip_norm:
-        log.warning(
-            "Clipped gradients mislead LBFGS about the curvature. Set trainer.clip_norm=null."
-        )
     if start.checkpoint or start.record:
         _print_restart(trainer, start, machine)
 
@@ -94,12 +91,19 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
     parameters = sum(p.numel() for p in model.module.parameters())
     trainable = sum(p.numel() for p in model.trainable.values())
     frozen = f" ({trainable:,} trainable)" if trainable < parameters else ""
-    length = f"batch {config.trainer.batch_size}"
-    if per_epoch := trainer.loader.sampler.batches_per_epoch:
-        epochs = trainer.total_steps / per_epoch
+    sampler = trainer.loader.sampler
+    length = f"batch {sampler.batch_size}"
+    if sampler.batches_per_epoch:
+        whole = sampler.epoch_at(trainer.total_steps - 1)
+        first, following = sampler.start_of(whole), sampler.start_of(whole + 1)
+        epochs = whole + (trainer.total_steps - first) / (following - first)
         length = f"1 epoch, {length}" if epochs == 1 else f"{epochs:.4g} epochs, {length}"
     updates = f"{counted(trainer.total_steps, 'update')} ({length})"
-    optimizer = f"{config.optimizer.label} at {config.optimizer.lr:g}"
+    optimizer, rate = config.optimizer.label, config.optimizer.rate()
+    if config.optimizer.is_recipe():
+        optimizer = " and ".join(map(_describe_recipe, optimizers_in(trainer.optimizer)))
+    else:
+        optimizer += f" at {rate:g}"
     if trainer.closure_use:
         optimizer += " with a closure"
     if trainer.schedule_free:
@@ -110,15 +114,27 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
     task = data.spec.task.replace("_", " ")
     if config.task.name in ("custom", "model_loss"):
         task = f"task {config.task.label}"
+    schedule = config.scheduler.label
+    if config.scheduler.has_own_scheduler():
+        names = dict.fromkeys(type(one).__name__ for one in trainer.schedule.schedulers)
+        schedule = f"{' and '.join(names)} after each {trainer.schedule.interval}"
     types = {str(p.dtype).removeprefix("torch.") for p in model.trainable.values()} - {"float32"}
     weights = f", weights in {' and '.join(sorted(types))}" if types else ""
     return [
         f"{place}, precision {machine['precision']}{weights}",
         f"model {config.model.label}, {parameters:,} parameters{frozen}",
-        f"{updates}, {optimizer}, {config.scheduler.label}, clip {show(trainer.clip_norm)}",
+        f"{updates}, {optimizer}, {schedule}, clip {show(trainer.clip_norm)}",
         f"data {config.data.label}: {sizes}; {task}",
         *data.notes,
     ]
+
+
+def _describe_recipe(optimizer: Optimizer) -> str:
+    """Name an optimizer that the user's code has built, with its groups' rates."""
+    rates = (group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups)
+    shown = dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None)
+    name = type(vars(optimizer).get("optim", optimizer)).__name__  # which ZeRO wraps
+    return f"{name} at {listed(list(shown), 3)}" if shown else name
 
 
 def early_stop_reason(trainer: Trainer) -> str | None:

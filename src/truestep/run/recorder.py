@@ -64,6 +64,7 @@ class Recorder(Observer):
                 start = decide_start(self._job, self.files)
             start = broadcast_outline(start, ranks)
             assert start is not None
+            start.complete(self._job.config)
             self._start = None if start.is_over else start
             try:
                 yield start
@@ -112,7 +113,7 @@ class Recorder(Observer):
             "config": config.plain(),
             **objects.plan.to_checkpoint(data.spec),
             "task_settings": objects.task_settings,
-            "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
+            "steps_per_epoch": _mean_steps_per_epoch(trainer),
             "data": data.fingerprint,
             "machine": self.machine,
             "from_python": bool(job.objects),
@@ -143,6 +144,7 @@ class Recorder(Observer):
             "fingerprint": data.fingerprint,
             "reading_version": data.spec.rules.version,
             "task": data.spec.task,
+            "batch_size": trainer.loader.sampler.batch_size,
             "labels": data.spec.labels,
             "target": data.spec.encoding.get("target"),
             "columns": data.column_notes,
@@ -303,3 +305,11 @@ class Recorder(Observer):
         elif start.summary.get("status") not in ("finished", "diverged"):
             self._writer.write_summary(start.summary | {"status": "failed", "reason": reason})
         return True
+
+
+def _mean_steps_per_epoch(trainer: Trainer) -> float | None:
+    """Return the number from which a checkpoint's reader finds the run's length."""
+    sampler = trainer.loader.sampler
+    epochs = sampler.epoch_at(trainer.total_steps - 1) + 1
+    are_equal = sampler.start_of(epochs) == epochs * (sampler.batches_per_epoch or 0)
+    return sampler.batches_per_epoch if are_equal else sampler.start_of(epochs) / epochs

@@ -20,6 +20,7 @@ from truestep.run.finish import end_paused, step_to_pause_at, test_best_checkpoi
 from truestep.run.guarantees import Guarantees, rehearse
 from truestep.run.job import Job
 from truestep.run.loaders import largest_evaluation_micro_batch
+from truestep.run.overruled_keys import refuse_overruled_keys
 from truestep.run.recorder import Recorder
 from truestep.run.session import open_session
 from truestep.run.start import changed_data
@@ -52,6 +53,7 @@ def run_job(
         if not resuming:
             components.refuse_findings(checks.warnings, config)
         objects = objects.following(plan)
+        refuse_overruled_keys(job, objects)
         set_threads(objects, job.cores, start.earlier_threads(ranks))
 
         # Rehearse the guarantees, and find out under which rules the run can keep them.

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Config, parse_config
 from truestep.data.samplers import Examples
 from truestep.data.spec import DataSpec
+from truestep.data.user_dataset import CustomDataConfig
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.attributes import SavedAttributes
@@ -32,8 +34,8 @@ from truestep.run.run_code import refuse_changed_code, warn_of_own_edits
 from truestep.storage.checkpoint_files import (
     find_checkpoint,
     folder_of,
+    progress_of,
     read_run_checkpoint,
-    step_and_length,
 )
 from truestep.storage.code.code_copy import CodeCopy, copy_at_step, saved_code
 from truestep.storage.code.discovery import (
@@ -79,7 +81,8 @@ def open_saved_run(
             "In Python, truestep.load(folder, model=…) fills your model with its weights."
         )
     plain = RunFolder(folder or file.parent).with_moved_paths(checkpoint["config"])
-    config, spec = parse_config(plain), DataSpec.from_checkpoint(checkpoint)
+    spec = DataSpec.from_checkpoint(checkpoint)
+    config = parse_config(plain).with_batch_size(spec.batch_size)
     plan, device = Plan.from_checkpoint(checkpoint), choose_device(device_name)
     option = 'code="{}"' if given else "--code {}"
     way_back = f"{option.format('saved')} runs the copy" if copy else "go back to the code of then"
@@ -113,9 +116,7 @@ def open_saved_run(
             load_scored_state(checkpoint, model, task, attributes)
         model.eval()
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
-        trained = TrainedModel(
-            model, task, spec, plan, device, batch_size, *step_and_length(checkpoint)
-        )
+        trained = TrainedModel(model, task, spec, plan, device, batch_size, progress_of(checkpoint))
         yield trained, config, checkpoint
 
 
@@ -129,7 +130,7 @@ def score_examples(
     examples = plan.adapt_examples(examples)
     with closing(evaluation_loader(config, plan, trained.task, examples, model.ranks)) as loader:
         evaluator = Evaluator(split, model, trained.task, loader)
-        return evaluator.score(trained.step, trained.total_steps).metrics
+        return evaluator.score(trained.progress).metrics
 
 
 class LoadedRun:
@@ -149,8 +150,8 @@ class LoadedRun:
             return predict_for(trained, inputs)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
-        """Score a `Dataset`, a table or the path of a labelled file: {"test/loss": …, …}."""
-        self._require("task", "collate")
+        """Score a `Dataset`, a `DataLoader`, a table or the path of a labelled file."""
+        self._require("task", *([] if isinstance(dataset, DataLoader) else ["collate"]))
         with self._in_use() as trained:
             ignore_index = self._config.task.data_request().ignore_index
             examples = examples_to_score(dataset, trained.spec, ignore_index, self._given.collate)
@@ -214,8 +215,8 @@ class GivenObjects:
             self._complete_from_fit(config, folder, accepts_edits)
         if self.task is not None or "task" in self.lacking:
             give(config, "task", self.task or Task())
-        if self.collate is None and (name := getattr(config.data, "collate", None)):
-            self.collate = user_code.locate(name, "data.collate")
+        if self.collate is None and isinstance(data := config.data, CustomDataConfig):
+            self.collate = data.collate_function("eval_collate" if data.eval_collate else "collate")
 
     def _complete_from_fit(self, config: Config, folder: Path | None, accepts_edits: bool) -> None:
         if self.model is None:

@@ -15,7 +15,7 @@ from truestep.run.components import load_data
 from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
 from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
-from truestep.storage.migrate import ReadingRules, reading_rules
+from truestep.storage.migrate import ReadingRules, earlier_defaults, reading_rules
 from truestep.storage.run_folder import RunFolder, files_with_own_names, refuse_foreign_files
 from truestep.utils.console import log, nearby
 from truestep.utils.keys import quoted
@@ -38,6 +38,13 @@ class Start:
     source: Path | None = None  # the file of the checkpoint
     checkpoint: dict[str, Any] | None = None
     changes: list[Change] = field(default_factory=list)
+    earlier_defaults: dict[str, float] = field(default_factory=dict)  # of `optimizer`
+
+    def complete(self, config: Config) -> None:
+        """Give keys that the command leaves open the defaults with which the run began."""
+        for key, value in self.earlier_defaults.items():
+            if getattr(config.optimizer, key) is None:
+                setattr(config.optimizer, key, value)
 
     @property
     def stored_spec(self) -> DataSpec | None:
@@ -109,6 +116,9 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         return Start(run)
     start = Start(run, folder.summary(), folder.record())
     status = start.summary.get("status")
+    if folder.has_trained():
+        start.earlier_defaults = earlier_defaults(start.record, folder.config())
+        start.complete(job.config)
     start.changes = changes_between(
         folder.with_moved_paths(folder.config()), job.config, job.incidental
     )

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
-GLOBAL_TWISTERS: tuple[Any, ...] = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 TWISTER_WORDS, WORD = 624, 2**32 - 1
 LARGEST_TYPED_SEED = 2**64  # NumPy takes 128 bits from the system where it is given no seed
 
@@ -45,9 +44,14 @@ def hold(generator: Generator, seed: int, quantile: float) -> None:
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
-        set_state(generator, type(generator.bit_generator)(seed).state)
+        seed_anew(generator, seed)
     elif state_of(generator)["bit_generator"] == "MT19937":
         generator.set_state(("MT19937", np.array(words, np.uint32), 0, 0, 0.0))
+
+
+def seed_anew(generator: Any, seed: int) -> None:
+    """Seed a `numpy.random.Generator`, which has no method for that."""
+    set_state(generator, type(generator.bit_generator)(seed).state)
 
 
 def _untempered(output: int) -> int:

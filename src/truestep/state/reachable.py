@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from truestep.state.generators import Generator, is_generator
 from truestep.state.namespaces import (
@@ -30,6 +30,7 @@ from truestep.state.namespaces import (
 )
 from truestep.task import Task
 from truestep.utils.environment import LIBRARY_FOLDERS
+from truestep.utils.global_generators import TWISTERS
 from truestep.utils.tensors import is_dense
 
 DEEPEST = 8  # containers, objects and functions, from the nearest module
@@ -55,12 +56,18 @@ class Reachable:
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, np.ndarray] = {}
         self.generators: dict[str, Generator] = {}
+        self.names: set[str] = set()  # of the globals and attributes in the user's functions
         self._seen = {id(one): one for one in skipped}
         self._shared: deque[tuple[str, Any, int]] = deque()
         for path, root in roots.items():
             self._visit(path, root, 0)
         while shared and self._shared:  # last, so that a thing is named by its attribute
             self._visit_code(*self._shared.popleft())
+
+    def private_generators(self) -> dict[str, Generator]:
+        """Return the generators other than the global ones, which a bound method may lead to."""
+        shared = (*TWISTERS, torch.default_generator)
+        return {path: one for path, one in self.generators.items() if one not in shared}
 
     def without_weights(self) -> "Reachable":
         """Leave out the modules' parameters, which FSDP swaps, and return self."""
@@ -152,6 +159,7 @@ class Reachable:
             wrapped = tuple(one for one in cells.values() if inspect.isroutine(one))
             self._visit(path, (*wrapped, getattr(function, "__wrapped__", None)), depth)
             return
+        self.names.update(names, function.__code__.co_names)
         # By its own name, since its first path may lead through one of truestep's wrappers.
         path = function.__qualname__.replace(".<locals>", "")
         while f"{path}.closure" in self.namespaces:
@@ -173,6 +181,14 @@ class Reachable:
             self._visit(f"{module.__name__}.{name}", vars(module).get(name), depth)
 
 
+def held_by(roots: Mapping[str, object], kind: Any) -> list[object]:
+    """Return the objects of this kind that can be reached from the roots, other than those."""
+    owners = Reachable(roots).owners.values()
+    return [
+        one for one in owners if isinstance(one, kind) and all(one is not r for r in roots.values())
+    ]
+
+
 def members_of(container: Any) -> list[Any]:
     """List a container's members. A dict's keys come before its values."""
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
@@ -191,7 +207,7 @@ def entry_name(path: str, key: object) -> str:
 
 def holds_state(value: object) -> bool:
     """Return whether an object's attributes are the run's state, unlike a library's logger's."""
-    if isinstance(value, nn.Module | Task | Dataset | SimpleNamespace):
+    if isinstance(value, nn.Module | Task | Dataset | Sampler | SimpleNamespace):
         return True
     package = type(value).__module__ or ""
     if isinstance(value, ModuleType | type | Enum | DataLoader | io.IOBase):

@@ -6,19 +6,27 @@ A deep copy won't do: a hook or a loss that closes over the model would still re
 import copy
 import io
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from truestep.state.generators import set_state, state_of
 from truestep.state.kept_tensors import COPIED_BYTES, KeptTensor, keep, too_large_to_copy
 from truestep.state.namespaces import Namespace
-from truestep.state.reachable import Reachable, entry_name, has_members, holds_state, members_of
+from truestep.state.reachable import (
+    Reachable,
+    entry_name,
+    has_members,
+    held_by,
+    holds_state,
+    members_of,
+)
 from truestep.utils.tensors import is_plain, tensors_in
 
 MISSING = object()
@@ -40,7 +48,12 @@ class Snapshot(ExitStack):
     when something writes to it, which slows every operator down until it is closed.
     """
 
-    def __init__(self, found: Reachable, copied: Collection[Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        found: Reachable,
+        copied: Collection[Tensor] | None = None,
+        array_bytes: float = COPIED_BYTES,  # with `copied`, only smaller NumPy arrays are kept
+    ) -> None:
         super().__init__()
         self.found = found
         self._entries = [(path, one, dict(one)) for path, one in found.namespaces.items()]
@@ -48,7 +61,7 @@ class Snapshot(ExitStack):
         self._arrays = [
             (path, array, array.copy())
             for path, array in found.arrays.items()
-            if copied is None or array.nbytes < COPIED_BYTES
+            if copied is None or array.nbytes < array_bytes
         ]
         self._generators = [(path, one, state_of(one)) for path, one in found.generators.items()]
         self._stand_ins: list[_StandIn] = []
@@ -110,6 +123,17 @@ class Snapshot(ExitStack):
 def small_tensors(found: Reachable) -> set[Tensor]:
     """Return the tensors that cost little to copy."""
     return set(found.tensors.values()) - too_large_to_copy(found.tensors.values())
+
+
+@contextmanager
+def keeping_apart_from_models(roots: Mapping[str, object]) -> Iterator[None]:
+    """Put back what happens inside to these objects, but not to the models that they refer to."""
+    found = Reachable(roots, skipped=held_by(roots, nn.Module | Dataset)).without_weights()
+    with Snapshot(found, set(found.tensors.values())) as snapshot:
+        try:
+            yield
+        finally:
+            snapshot.restore()
 
 
 class _StandIn:

@@ -20,6 +20,7 @@ from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION, migrate_checkpoint, refuse_newer_format
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.state_dicts import load_mapped
+from truestep.task import Progress
 from truestep.utils.console import log
 from truestep.utils.environment import expanded
 
@@ -105,10 +106,12 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
 
 
-def step_and_length(checkpoint: dict[str, Any]) -> tuple[int, int]:
-    """Return a checkpoint's step, and the run's length at that time."""
-    step, settings = checkpoint["step"], checkpoint["config"]["trainer"]
-    return step, settings["max_steps"] or settings["epochs"] * checkpoint["steps_per_epoch"]
+def progress_of(checkpoint: dict[str, Any]) -> Progress:
+    """Return a checkpoint's step and epoch, and the run's length at that time."""
+    settings = checkpoint["config"]["trainer"]
+    length = settings["max_steps"] or round(settings["epochs"] * checkpoint["steps_per_epoch"])
+    epoch = checkpoint.get("history_state_dict", {}).get("epoch", 0)
+    return Progress(checkpoint["step"], length, epoch)
 
 
 class CheckpointFiles:

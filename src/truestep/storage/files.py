@@ -98,6 +98,9 @@ def made_if_used(folder: Path) -> Iterator[None]:
 
 def refuse_if_moved(path: Path) -> None:
     """Raise if the path lies in a locked folder that has been renamed or deleted since."""
+    with suppress(OSError):  # the usual case, for each line of metrics
+        if any(os.path.samestat(path.parent.stat(), one) for one in _held_here.values()):
+            return
     inside = Path(os.path.realpath(path))
     for folder in _held_here.keys() & inside.parents:
         with suppress(FileNotFoundError):
@@ -148,6 +151,8 @@ def write_json(path: Path, value: Any, *, durable: bool = True, indent: int | No
 
 def strict_json(value: Any, indent: int | None = None) -> str:
     """Format a value as JSON, with null for a number that is not finite."""
+    with suppress(ValueError):
+        return json.dumps(value, indent=indent, allow_nan=False, default=_date_as_text)
     finite = json.loads(json.dumps(value, default=_date_as_text), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent)
 

@@ -14,6 +14,8 @@ from truestep.errors import UsageError
 from truestep.utils.concealing import conceal, conceal_command, conceal_override, reveal
 
 FORMAT_VERSION = 1
+_DERIVED_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "lr_scale")
+_EARLIER_DEFAULTS = {"lr": 1e-3, "weight_decay": 0.0}  # of optimizer=custom; they are null now
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,11 @@ class ReadingRules:
     skips_comment_lines: bool = True  # above the header
     # Files
     code_page: str | None = None  # of every file that isn't Unicode; None: it is detected
+    reads_json_lines: bool = True  # or else, under data=text, such a file is plain text
     # A user's own dataset and loss
     keeps_float64: bool = True
     uses_getitems: bool = True
+    calls_set_epoch: bool = True  # of a map-style dataset
     finds_named_targets: bool = True  # in a named tuple or an object
     fingerprints_every_split: bool = True
     fingerprints_memory: bool = True  # all that a dataset holds there, beside a few examples
@@ -50,6 +54,8 @@ _VERSION_3 = replace(
     keeps_copies_together=False,
     reads_trailing_minus=False,
     skips_comment_lines=False,
+    reads_json_lines=False,
+    calls_set_epoch=False,
     fingerprints_memory=False,
 )
 _VERSION_2 = replace(
@@ -101,15 +107,30 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"reading_version": 1, "casts": {}, "loss_usage": {}}
     added |= {"collates_whole": False, "widest_output": 0}
     added |= {"compares_examples": False, "undoes_each_batch": False}
+    added |= {"pads_text": True, "clips_searches": True}
     checkpoint["preprocessing"] = added | checkpoint.get("preprocessing", {})
     if "steps_per_epoch" not in checkpoint:  # so that batch.progress is about 1
         epochs = checkpoint["config"]["trainer"]["epochs"]
         checkpoint["steps_per_epoch"] = max(1, math.ceil(checkpoint["step"] / epochs))
+    if "param_groups" in (optimizer := checkpoint.get("optimizer_state_dict", {})):
+        _add_built_groups(optimizer, {*_DERIVED_KEYS, *checkpoint["config"]["optimizer"]})
+    if history := checkpoint.get("history_state_dict"):
+        history.setdefault(
+            "epoch", max(0, checkpoint["step"] - 1) // (checkpoint["steps_per_epoch"] or 2**62)
+        )
     if "attributes_state_dict" not in checkpoint:
         counters = _optimizer_counters("optimizer", checkpoint.get("optimizer_state_dict", {}))
         attributes = {"values": counters, "constants": {}, "unsaved": [], "is_partial": True}
         checkpoint["attributes_state_dict"] = attributes
     return checkpoint
+
+
+def _add_built_groups(state: dict[str, Any], configured: set[str]) -> None:
+    """Mark the settings that always came from the config. Any value that it gives now counts."""
+    groups = state["param_groups"]
+    state.setdefault("built_groups", [dict.fromkeys(configured & one.keys(), "") for one in groups])
+    for inner in state.get("inner", {}).values():
+        _add_built_groups(inner, configured)
 
 
 def _optimizer_counters(path: str, state: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
@@ -142,14 +163,45 @@ def _conceal_in_record(record: dict[str, Any]) -> None:
             change.update({side: conceal(change[side], change["key"]) for side in ("old", "new")})
 
 
-def trial_identities(values: dict[str, Any], expressions: dict[str, Any]) -> list[dict[str, Any]]:
+def earlier_defaults(record: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, float]:
+    """Return the keys of `optimizer` that a run's command may have left to an earlier default."""
+    saved = config.get("optimizer") or {}
+    if record.get("limits") is not None or saved.get("name") != "custom":
+        return {}
+    return {key: value for key, value in _EARLIER_DEFAULTS.items() if saved.get(key) == value}
+
+
+def overrides_for_a_further_trial(
+    optimizer: Mapping[str, Any], trials: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]
+) -> list[str]:
+    """Give a trial's optimizer the defaults that it had in the sweep's earlier trials.
+
+    Each of the `trials` is a record and a config.
+    """
+    older = [config for record, config in trials if record and record.get("limits") is None]
+    targets = {(config.get("optimizer") or {}).get("_target_") for config in older} - {None}
+    if optimizer.get("_target_") not in targets:
+        return []
+    left_open = [key for key in _EARLIER_DEFAULTS if optimizer.get(key) is None]
+    return [f"optimizer.{key}={_EARLIER_DEFAULTS[key]}" for key in left_open]
+
+
+def trial_identities(
+    values: dict[str, Any], expressions: dict[str, Any], records: Iterable[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
     """Return what an earlier release may have hashed for a trial's name.
 
     A key that follows the folder or the clock counts by its expression. It once counted by value,
-    and so did a secret.
+    and so did a secret. Keys at their defaults don't count. `records` are the sweep's runs'.
     """
     with suppress(UsageError):
         values = reveal(values)
+    is_older = any(record and record.get("limits") is None for record in records)
+    if is_older and "optimizer._target_" in values:
+        defaults = {f"optimizer.{key}": value for key, value in _EARLIER_DEFAULTS.items()}
+        values = {
+            key: value for key, value in values.items() if (key, value) not in defaults.items()
+        }
     return [values | expressions, values]
 
 

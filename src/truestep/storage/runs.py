@@ -17,6 +17,9 @@ from truestep.utils.concealing import MASK, conceal_override, masked
 from truestep.utils.console import nearby
 from truestep.utils.keys import OWN_KEYS, flatten, key_of, quoted, show
 
+ORDER = (
+    "its order"  # a DataLoader's, in the fingerprint. Runs that differ in it have the same data.
+)
 SEED_KEYS = ("seed", "data.split_seed")
 
 
@@ -45,7 +48,8 @@ class Trial:
         total = summary.get("total_steps")
         self.progress = summary["step"] / total if total else 0.0  # the share of its updates
         self.first_start = first_start(self.record)
-        self.fingerprint: dict[str, str] | None = self.record.get("data", {}).get("fingerprint")
+        sources = self.record.get("data", {}).get("fingerprint") or {}
+        self.fingerprint = {name: one for name, one in sources.items() if name != ORDER} or None
         self.typed_values = {key_of(one): one.partition("=")[2] for one in self.overrides}
         self.has_folds = self.value("data.folds") is not None
         self.fold = self.value("data.fold") if self.has_folds else None

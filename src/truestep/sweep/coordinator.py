@@ -20,6 +20,7 @@ from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
 from truestep.sweep.trial import (
+    EarlierTrials,
     Outcomes,
     TrialLines,
     TrialNames,
@@ -70,7 +71,8 @@ class Sweep:
         self._code: CodeCopy | None = None  # which all trials run
         self._jobs: list[Job] = []
         self.lines = TrialLines()
-        self._names = TrialNames(self.folder)
+        self._earlier = EarlierTrials(self.folder)
+        self._names = TrialNames(self._earlier)
         self._git = git_state()
         self._largest_batch = 1
 
@@ -151,6 +153,8 @@ class Sweep:
             raise KeyboardInterrupt
         with self.composer.explaining(overrides):
             composed = self.composer.hydra.config_loader.load_sweep_config(self.master, overrides)
+            if further := self._earlier.overrides_for(composed.get("optimizer") or {}):
+                return self.job_for(number, [*overrides, *further])
         composed.hydra.job.id = composed.hydra.job.num = number
         # A trial's name comes from its config, which may in turn name its folder.
         config, incidental = self.composer.typed_config(composed, self.folder.path)
@@ -180,6 +184,7 @@ class Sweep:
             command=self._command,
             code=self._code,
             git=self._git,
+            reading_rules=self._earlier.reading_rules,
         )
         self._jobs.append(job)
         return job

@@ -4,8 +4,8 @@ import gc
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,12 @@ from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy, latest_copy, manifests_in
 from truestep.storage.code.meaning import digest
 from truestep.storage.files import read_json
-from truestep.storage.migrate import FORMAT_VERSION, trial_identities
+from truestep.storage.migrate import (
+    FORMAT_VERSION,
+    overrides_for_a_further_trial,
+    rules_for_a_rerun,
+    trial_identities,
+)
 from truestep.storage.run_folder import RunFolder, RunWriter, first_start, pause_step
 from truestep.storage.runs import SweepFolder
 from truestep.utils.concealing import holds_only_a_secret, masked
@@ -130,14 +135,31 @@ def _describe_outcome(job: Job, summary: dict[str, Any]) -> str:
     return f"at step {summary.get('step', 0):,}"
 
 
+class EarlierTrials:
+    """The trials that a sweep holds already. Further ones must be comparable with them."""
+
+    def __init__(self, sweep: SweepFolder) -> None:
+        folders = {name: RunFolder(sweep.path / name) for name in sweep.plan()["trials"]}
+        self.records = {name: read_json(folder.record_file) for name, folder in folders.items()}
+        self._trained = []
+        for folder in folders.values():
+            with suppress(UsageError):  # a damaged trial says so when its turn comes
+                if folder.has_trained():
+                    self._trained.append((folder.record(), folder.config()))
+        rules = [rules_for_a_rerun(record) for record, _ in self._trained]
+        self.reading_rules = min(rules, key=lambda one: one.version, default=None)
+
+    def overrides_for(self, optimizer: Mapping[str, Any]) -> list[str]:
+        return overrides_for_a_further_trial(optimizer, self._trained)
+
+
 class TrialNames:
     """Names trials' folders by their swept values and a digest of their configs."""
 
-    def __init__(self, folder: SweepFolder) -> None:
-        planned = folder.plan()["trials"]
-        self._by_digest = {name.rpartition("-")[2]: name for name in planned}
-        records = [read_json(RunFolder(folder.path / name).record_file) for name in planned]
-        began = {first_start(record).get("directory", "") for record in records}
+    def __init__(self, earlier: EarlierTrials) -> None:
+        self._by_digest = {name.rpartition("-")[2]: name for name in earlier.records}
+        self._records = list(earlier.records.values())
+        began = {first_start(record).get("directory", "") for record in self._records}
         self._earlier_directories = sorted(began - {"", str(Path.cwd())})
 
     def name_of(self, config: "Config", values: dict[str, Any], expressions: dict[str, Any]) -> str:
@@ -149,7 +171,7 @@ class TrialNames:
             is_swept = key in values or key.partition(".")[0] in values
             if value != {} and (is_swept or config.on_resume(key) != OnResume.FREE):
                 identity[key] = value
-        known_as = trial_identities(identity, expressions)
+        known_as = trial_identities(identity, expressions, self._records)
         # Only a swept secret tells trials apart.
         kept = {k: v for k, v in identity.items() if k in values or not holds_only_a_secret(k, v)}
         identity = {key: value if key in values else masked(value) for key, value in kept.items()}

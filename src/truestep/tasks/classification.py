@@ -92,11 +92,15 @@ class CrossEntropy(Task):
     def rows(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return a row of logits for each label, and the labels. A soft one gives its top class."""
         logits, labels = self._logits_and_targets(outputs, batch.targets)
-        return logits, labels if self.soft_axis is None else labels.argmax(1)
+        return logits, labels.argmax(1) if self._are_soft(batch.targets) else labels
+
+    def _are_soft(self, targets: Tensor) -> bool:
+        """Return whether these are probabilities. With mixup, only those of training are."""
+        return self.soft_axis is not None and targets.is_floating_point()
 
     def _logits_and_targets(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = at_least_float32(main_output(outputs))
-        if self.soft_axis is None:
+        if self.soft_axis is None or not self._are_soft(targets):
             return as_rows(logits, targets, classes_second=self._classes_second)
         if logits.shape != targets.shape:
             raise UsageError(
@@ -124,7 +128,7 @@ class CrossEntropy(Task):
         return self._summed_loss(outputs, batch, 0.0)
 
     def weight(self, batch: Batch) -> float | Tensor:
-        if self.soft_axis is not None:
+        if self.soft_axis is not None and self._are_soft(batch.targets):
             return batch.targets.numel() // batch.targets.shape[self.soft_axis]
         if self.class_weights is None and not self._may_ignore:
             return batch.targets.numel()

@@ -24,9 +24,10 @@ WAKE_UP = signal.SIGVTALRM  # which nothing else is likely to use
 
 @dataclass
 class _Wait:
-    what: str
+    describe: Callable[[], str]  # once that says something else, a new wait has begun
     since: float
     allowance: float  # seconds beyond the limit
+    what: str | None = None
     has_warned: bool = False
     error: Exception | None = None
     failed_at: float = math.inf
@@ -41,10 +42,11 @@ _limit = math.inf
 
 
 @contextmanager
-def waiting_for(what: str, *, allowance: float = 0.0) -> Iterator[None]:
+def waiting_for(what: str | Callable[[], str], *, allowance: float = 0.0) -> Iterator[None]:
     """Mark code that may hang, and that the watchdog may interrupt at any point."""
     global _current
-    outer, wait = _current, _Wait(what, time.monotonic(), allowance)
+    describe = what if callable(what) else what.__str__
+    outer, wait = _current, _Wait(describe, time.monotonic(), allowance)
     try:
         _current = wait
         yield
@@ -62,7 +64,7 @@ def whereabouts() -> str:
     own = [one for one in frames if not one.filename.startswith((*LIBRARY_FOLDERS, "<", __file__))]
     frame = (own or frames)[-1]
     place = f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
-    return f"{wait.what} ({place})" if (wait := _current) else place
+    return f"{wait.describe()} ({place})" if (wait := _current) else place
 
 
 @contextmanager
@@ -131,6 +133,8 @@ def _watch_waits(
 
 
 def _check_wait(wait: _Wait, stop: StopRequest | None) -> None:
+    if (what := wait.describe()) != wait.what:
+        wait.what, wait.since, wait.has_warned = what, time.monotonic(), False
     seconds = time.monotonic() - wait.since
     if stop and seconds > GRACE:
         wait.error = Interrupted(f"{stop.interruption()} while stuck in {whereabouts()}")

@@ -69,6 +69,8 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32:  # the usual case, on every update's path
+        return tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 

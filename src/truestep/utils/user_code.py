@@ -174,3 +174,14 @@ def takes(make: Callable[..., Any], keyword: str) -> bool:
     except TypeError:
         return False
     return True
+
+
+def argument_names(make: Any) -> list[str]:
+    """Return the names of a callable's arguments, or none if it has no signature."""
+    with suppress(TypeError, ValueError):
+        return list(inspect.signature(make).parameters)
+    return []
+
+
+def first_argument(make: Any) -> str | None:
+    return next(iter(argument_names(make)), None)

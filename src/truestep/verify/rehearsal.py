@@ -13,13 +13,12 @@ from truestep.adapters.additivity import has_own_collate
 from truestep.adapters.probe import Probe
 from truestep.errors import listed
 from truestep.models.batch_norm import BatchNorm
-from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.utils.tensors import are_equal, is_dense
 from truestep.verify.data import limits_of_data
 from truestep.verify.guarantees import Guarantee, Verdict, limited, unverified, verified
 from truestep.verify.layout import Found, rehearse_layout
 from truestep.verify.metrics import Metrics, rehearse_metrics
-from truestep.verify.stage import Stage, set_stage
+from truestep.verify.stage import Recipe, Stage, set_stage
 from truestep.verify.updates import USE_SEEDS, CannotBeSaved, Updates, rehearse_updates
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class Rehearsal:
     """The trials of one run's objects. None of them leaves a trace."""
 
     probe: Probe
-    optimizer: OptimizerConfig
+    recipe: Recipe
     users: Collection[str]  # the config groups that are the user's own code
     recomputes: bool = False
     rebuild: Callable[[], nn.Module] | None = None  # gives the model again, as it is now
@@ -125,7 +124,7 @@ class Rehearsal:
         else:
             small = min(probe.affordable_examples, own)
         small = min(small, probe.setup.batch_size)
-        stage = partial(set_stage, probe, self.optimizer, self.recomputes, evaluates=evaluates)
+        stage = partial(set_stage, probe, self.recipe, self.recomputes, evaluates=evaluates)
         try:
             return trial(stage(small))
         except CannotBeSaved:

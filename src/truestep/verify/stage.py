@@ -1,6 +1,6 @@
 """Running the real Trainer on a few examples, inside a sandbox that undoes all of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.adapters.noise import HeldNoise
 from truestep.adapters.probe import Probe
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import FixedExamples, unwrapped
+from truestep.data.items import ItemReader
 from truestep.data.loader import Layout, Loader
 from truestep.data.samplers import Examples, IndexBatchSampler
 from truestep.distributed.ranks import Ranks
@@ -21,15 +21,19 @@ from truestep.distributed.replica import Replica
 from truestep.engine.averaging import ScheduleFree, is_schedule_free
 from truestep.engine.evaluation import Evaluator
 from truestep.engine.loop import Trainer
-from truestep.engine.optimizers import Schedule
+from truestep.engine.optimizers import optimizers_in
+from truestep.engine.schedule import Schedule
 from truestep.models.recompute import checkpoint_activations
 from truestep.optim.optimizer_config import OptimizerConfig
+from truestep.optim.schedulers import ScheduleInputs, SchedulerConfig
 from truestep.state.attributes import Attributes
-from truestep.state.generators import GLOBAL_TWISTERS, hold
+from truestep.state.generators import hold
 from truestep.state.reachable import Reachable
 from truestep.state.snapshot import Snapshot
-from truestep.task import Batch, is_built_in
+from truestep.task import Batch, is_built_in, overrides
 from truestep.utils import randomness
+from truestep.utils.global_generators import TWISTERS
+from truestep.utils.modules import replace_method
 from truestep.utils.tensors import map_tensors
 
 UPDATES, COSTLY_UPDATES = 6, 2
@@ -39,11 +43,40 @@ GOLDEN = 0.618  # whose multiples spread evenly between 0 and 1
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """How a run's weights are stepped."""
+
+    optimizer: OptimizerConfig
+    scheduler: SchedulerConfig
+    length: ScheduleInputs
+
+    def build(self, model: Replica, undo: ExitStack) -> tuple[Optimizer, Schedule]:
+        """Build the optimizer, and the user's scheduler if there is one. Any other is known."""
+        undo.enter_context(self.optimizer.kept())
+        undo.enter_context(self.scheduler.kept())
+        optimizer = self.optimizer.for_trials(RATE).build(model)
+        if self.scheduler.has_own_scheduler() and self.length.total_steps >= UPDATES:
+            return optimizer, self.scheduler.build(optimizer, self.length)
+        return optimizer, Schedule(optimizer)
+
+
+@dataclass
+class _AtAnyStep(Trainer):
+    """Takes the epoch from the step that it is told, and not from its few examples."""
+
+    epoch_at: Callable[[int], int] = int
+
+    @property
+    def epoch(self) -> int:
+        return self.epoch_at(self.history.step)
+
+
+@dataclass(frozen=True)
 class Stage:
     """The objects of a run, with the few examples and steps on which they are rehearsed."""
 
     probe: Probe
-    optimizer: OptimizerConfig
+    recipe: Recipe
     recomputes: bool  # trainer.activation_checkpointing
     batch_size: int
     steps: Sequence[int]  # the number of updates that each rehearsed one is told it follows
@@ -63,26 +96,36 @@ class Stage:
             probe.plan.adapt_replica(model, task, probe.data.own_state)
             if steps:
                 _copy_trainable_weights(snapshot, model)
-                self.optimizer.lay_out(probe.model)
-                optimizer = self.optimizer.model_copy(update={"lr": RATE}).build(model)
+                self.recipe.optimizer.lay_out(probe.model)
+                optimizer, schedule = self.recipe.build(model, undo)
             else:
-                optimizer = _NoStep(model.trainable.values(), {"lr": RATE})
-            switches = is_schedule_free(type(optimizer))
+                optimizer = self._idle_optimizer(model, undo)
+                schedule = Schedule(optimizer)
+            switches = steps and is_schedule_free(type(optimizer))
             sampler = IndexBatchSampler(len(self.train), self.batch_size, shuffle=True)
             sampler.drop_last = True
-            trainer = Trainer(
+            trainer = _AtAnyStep(
                 model=model,
                 task=task,
                 optimizer=optimizer,
-                schedule=Schedule(LambdaLR(optimizer, lambda _: 1.0)),
+                schedule=schedule,
                 loader=self.loader(self.train, sampler, layout or Layout()),
                 total_steps=probe.setup.total_steps,
                 clip_norm=1.0 if steps else None,
                 schedule_free=ScheduleFree(model, optimizer) if switches else None,
                 closure_use=probe.plan.closure_use if steps else None,
-                optimizer_settings=self.optimizer.own_keys(),
+                epoch_at=probe.setup.epoch_at,
             )
             yield Scene(self, trainer, snapshot, undo)
+
+    def _idle_optimizer(self, model: Replica, undo: ExitStack) -> Optimizer:
+        """Return one that never steps. Adam would make rounding as large as any gradient."""
+        optimizer = Optimizer(model.trainable.values(), {"lr": RATE})
+        if overrides(self.probe.task, "before_step"):  # which may look for its own groups
+            optimizer, _ = self.recipe.build(model, undo)
+        for one in optimizers_in(optimizer):
+            replace_method(one, "step", lambda: None, undo)
+        return optimizer
 
     def loader(self, examples: Examples, sampler: IndexBatchSampler, layout: Layout) -> Loader:
         plan = self.probe.plan
@@ -123,6 +166,7 @@ class Scene:
         self.trainer.update()
         record = history.close_step(0, {}, with_training=True)
         assert record is not None
+        self.trainer.schedule.after_evaluation(record["train/loss"])
         return record["train/loss"]
 
     def evaluate(
@@ -135,7 +179,7 @@ class Scene:
         loader = self.stage.loader(examples, sampler, Layout(micro_batch_size=micro_batch_size))
         evaluator = Evaluator("val", trainer.model, trainer.task, loader, trainer.average)
         evaluator.told.add("val")  # the run says what it leaves out
-        return evaluator.score(trainer.history.step, trainer.total_steps).metrics
+        return evaluator.score(trainer.progress).metrics
 
     def keep_what_evaluation_leaves(self) -> None:
         """Undo only what the run undoes between the batches of one evaluation."""
@@ -160,7 +204,7 @@ class Scene:
             done = self.trainer.loader.sampler.position
             noise.quantile = (0.1 + GOLDEN * done) % 1
             randomness.seed_all(own := randomness.derive_seed(seed, done), probe.device)
-            for generator in (*GLOBAL_TWISTERS, *generators):
+            for generator in (*TWISTERS, *generators):
                 hold(generator, own, noise.quantile)
             return forward(model, batch)
 
@@ -175,7 +219,7 @@ class Scene:
 
 
 def set_stage(
-    probe: Probe, optimizer: OptimizerConfig, recomputes: bool, batch_size: int, *, evaluates: bool
+    probe: Probe, recipe: Recipe, recomputes: bool, batch_size: int, *, evaluates: bool
 ) -> Stage:
     """Choose the examples and the steps for batches of this size."""
     splits, held_out = probe.data.splits, None
@@ -183,9 +227,11 @@ def set_stage(
     batch_size = min(batch_size, len(train))
     if evaluates and len(splits) > 1:
         split = next(name for name in splits if name != "train")
-        split = split if len(splits[split]) >= batch_size else "train"
+        collates = [getattr(unwrapped(splits[name]), "collate", None) for name in (split, "train")]
+        if len(probe.spread_ids(batch_size, split)) < batch_size and collates[0] is collates[1]:
+            split = "train"
         held_out = _few_examples(probe, split, batch_size)
-    return Stage(probe, optimizer, recomputes, batch_size, _notable_steps(probe), train, held_out)
+    return Stage(probe, recipe, recomputes, batch_size, _notable_steps(probe), train, held_out)
 
 
 def _notable_steps(probe: Probe) -> list[int]:
@@ -204,9 +250,9 @@ def _few_examples(probe: Probe, split: str, count: int) -> Examples:
     examples, ids = unwrapped(probe.data.splits[split]), probe.spread_ids(count, split)
     if not isinstance(examples, DatasetExamples):
         return FixedExamples(examples, ids)
-    with randomness.forked():
-        items = _Items(examples.fetch_items(ids, 0))
-    return replace(examples, dataset=items, rows=None, in_memory=True)
+    items = _Items(examples.fetch_items(ids, 0))
+    as_read: dict[str, Any] = {"rows": None, "reader": ItemReader(set()), "epochs": ()}
+    return replace(examples, dataset=items, in_memory=True, **as_read)
 
 
 class _Items(list[Any]):
@@ -217,11 +263,6 @@ class _Items(list[Any]):
 class _OnItsDevice(Replica):
     def for_saving(self, state: Any) -> Any:
         return state  # so that a large frozen weight is never copied
-
-
-class _NoStep(Optimizer):
-    def step(self, closure: Any = None) -> Any:
-        """Leave the weights alone. Adam would make rounding errors as large as any gradient."""
 
 
 def _copy_trainable_weights(snapshot: Snapshot, model: Replica) -> None:

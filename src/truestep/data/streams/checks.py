@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from truestep.data.items import checksum_of
 from truestep.data.spec import Caution
-from truestep.data.streams.reader import START, EmptyStream, Position, Stream, checksum_of
+from truestep.data.streams.reader import START, EmptyStream, Position, Stream
 from truestep.errors import UsageError
 from truestep.storage.state_dicts import refuse_unloadable
 

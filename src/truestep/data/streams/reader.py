@@ -2,20 +2,18 @@
 
 import copy
 import itertools
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
+from truestep.data.items import checksum_of
 from truestep.errors import UsageError, add_note
 from truestep.utils import randomness
 from truestep.utils.stalls import waiting_for
-from truestep.utils.tensors import bytes_of, tensors_in
 
 SHARED_FROM = 2**24  # bytes; a larger array that a stream holds is data, and isn't copied
 
@@ -144,22 +142,3 @@ def _explain_errors(name: str) -> Iterator[None]:
         raise UsageError(
             f"The {name} stream starts processes, which a worker can't. Set data.num_workers=0."
         ) from error
-
-
-def checksum_of(item: Any, checksum: int = 0) -> int:
-    """Continue a CRC-32 over the content of an item, however that is nested."""
-    if isinstance(item, Mapping):
-        item = list(item.values())
-    if isinstance(item, list | tuple) and not set(map(type, item)) <= {int, float}:
-        for part in item:
-            checksum = checksum_of(part, checksum)
-        return checksum
-    if isinstance(item, bytes):
-        return zlib.crc32(item, checksum)
-    if isinstance(item, Image.Image) or (isinstance(item, np.ndarray) and item.dtype != object):
-        return zlib.crc32(item.tobytes(), checksum)
-    if isinstance(item, int | float | str | np.generic | list | tuple):
-        return zlib.crc32(repr(item).encode(), checksum)
-    for tensor in tensors_in(item):
-        checksum = zlib.crc32(bytes_of(tensor).data, checksum)
-    return checksum

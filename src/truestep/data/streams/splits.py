@@ -134,6 +134,13 @@ class StreamBatchSampler:
     def epoch(self) -> int:
         return self.stream_state["ahead"][0][0] if self.stream_state else 0  # of the next chunk
 
+    def epoch_at(self, position: int) -> int:
+        """Return a batch's epoch by the stream's stated length, or 0 if it has none."""
+        return position // (self.batches_per_epoch or position + 1)
+
+    def start_of(self, epoch: int) -> int:
+        return epoch * (self.batches_per_epoch or 0)
+
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
         chunks = self._chunks_from_position(START)
         if not self.endless:

@@ -4,16 +4,19 @@ import re
 import zipfile
 from pathlib import Path
 
+from truestep.data.records import is_named_json
 from truestep.data.source import open_bytes, refuse_if_too_large, unpacked_size
 from truestep.errors import UsageError
 
-BYTES_PER_CELL = 16  # at the peak of reading
+BYTES_PER_CELL, BYTES_PER_JSON_CELL = 16, 64  # at the peak of reading
 TOO_LARGE = "Use fewer rows or columns, or save arrays for data=npz, which memory-maps them."
-SUPPORTED = "CSV, TSV and other delimited text, also gzipped; Parquet; and .xlsx workbooks"
+SUPPORTED = (
+    "CSV, TSV, other delimited text and JSON Lines, also gzipped; Parquet; and .xlsx workbooks"
+)
 HEAD_BYTES = 2**18
 OTHER_FORMATS = {  # by how they begin
     "an ARFF file": rb"(?is)(\s*%[^\n]*\n)*\s*@relation\s",
-    "JSON": rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*\[',
+    "one JSON document": rb'\s*(\[\s*\{|\{[ \t\r]*\n)\s*"[^"\n]*"\s*:|\s*\[\s*\[',
     "XML or HTML": rb"(?i)\s*<(\?xml|!doctype|html|table)",
     "a LIBSVM file": rb"[-+\d.,]+( +\d+:[-+\d.eE]+){2,} *\r?\n",
     "an old or a protected spreadsheet": rb"\xd0\xcf\x11\xe0",
@@ -27,6 +30,12 @@ OTHER_FORMATS = {  # by how they begin
     "a PDF": rb"%PDF-",
     "packed by bzip2, xz, zstd or 7z": rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf",
 }
+
+
+def is_json_lines(path: Path) -> bool:
+    with open_bytes(path) as file:
+        head = file.read(HEAD_BYTES)
+    return is_named_json(path) or bool(re.match(rb'(\xef\xbb\xbf)?\s*\{ *"[^"\n]*" *:', head))
 
 
 def refuse_unreadable(path: Path) -> None:
@@ -43,5 +52,6 @@ def refuse_unreadable(path: Path) -> None:
     if head and not head.startswith((b"PK", b"PAR1")):  # which state their sizes
         cells = max(map(head.count, b",;\t|")) or len(head.split())
         cells += head.count(b"\n")
-        needed = BYTES_PER_CELL * cells * unpacked_size(path) / len(head)
+        per_cell = BYTES_PER_JSON_CELL if is_json_lines(path) else BYTES_PER_CELL
+        needed = per_cell * cells * unpacked_size(path) / len(head)
         refuse_if_too_large(needed, f"The table {path}", TOO_LARGE)

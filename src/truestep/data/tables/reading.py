@@ -1,24 +1,29 @@
 """Reading a table's cells with Arrow. What the cells mean is decided in `cells.py`."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
+from truestep.data import records
 from truestep.data.encodings import UTF_8
 from truestep.data.source import is_gzipped, refuse_if_too_large
 from truestep.data.spec import DataSpec
 from truestep.data.tables import dialect as sniffing
 from truestep.data.tables.dialect import ROW_NAMES, Dialect, TableText, name_key, tidy
-from truestep.data.tables.formats import BYTES_PER_CELL, TOO_LARGE, refuse_unreadable
+from truestep.data.tables.formats import BYTES_PER_CELL, TOO_LARGE, is_json_lines, refuse_unreadable
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.storage.migrate import ReadingRules
 
 QUICK_MISSING = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]  # which Arrow reads as null
+MOST_KEYS = 10_000  # in JSON Lines, where each record may have keys of its own
 PLAIN_NUMBER = {
     ".": re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"),
     ",": re.compile(r"\s*[-+]?(\d+,?\d*|,\d+)([eE][-+]?\d+)?\s*"),
@@ -92,17 +97,19 @@ def read_table(
     for_training: bool = False,
     doubts_header: bool = False,
 ) -> RawTable:
-    """Read a delimited file, a workbook or Parquet. Columns named in `as_text` stay text."""
+    """Read a file of any format. Columns of a delimited one that `as_text` names stay text."""
     refuse_unreadable(path)
     with path.open("rb") as file:
         signature = file.read(4)
     is_workbook = signature == b"PK\x03\x04"
     if for_training and conventions.sheet is not None and not is_workbook:
         raise UsageError(f"data.sheet is for an .xlsx workbook, which {path} is not.")
-    if signature == b"PAR1":
+    if signature == b"PAR1" or (not is_workbook and is_json_lines(path)):
         if for_training and conventions.numbered is not None:
-            raise UsageError(f"data.header=false, but {path} is Parquet, whose columns have names.")
-        return _read_parquet(path, conventions)
+            raise UsageError(f"data.header=false, but the columns of {path} have names.")
+        if signature == b"PAR1":
+            return _read_parquet(path, conventions)
+        return _read_json_lines(path, encoding_of(path), conventions)
     if is_workbook:
         from truestep.data.tables import workbook  # its library takes a while to import
 
@@ -226,15 +233,42 @@ def _refuse_uneven_rows(dialect: Dialect) -> None:
 
 
 def _read_parquet(path: Path, conventions: Conventions) -> RawTable:
-    try:
+    with records.reading_parquet(path):
         file = parquet.ParquetFile(path)
         cells = file.metadata.num_rows * file.metadata.num_columns
         refuse_if_too_large(cells * BYTES_PER_CELL, f"The table {path}", TOO_LARGE)
         table = file.read()
-    except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is a damaged Parquet file ({error}).") from error
     columns = zip(map(tidy, table.column_names), map(_number_or_text, table.columns), strict=True)
     return RawTable(path, conventions, dict(columns), len(table), lambda row: row + 1, ".")
+
+
+def _read_json_lines(path: Path, encoding: str, conventions: Conventions) -> RawTable:
+    """Read a column for each key. Arrow's own reader would refuse an "NA" among numbers."""
+    cells: dict[str, list[Any]] = {}
+    lines: list[int] = []
+    for line, record in records.json_lines(path, encoding):
+        if not record.keys() <= cells.keys():
+            cells |= {name: [None] * len(lines) for name in record if name not in cells}
+            if len(cells) > MOST_KEYS:
+                raise UsageError(
+                    f"{path} has over {MOST_KEYS:,} different keys, so it is no table."
+                )
+        for name, column in cells.items():
+            column.append(record.get(name))
+        lines.append(line)
+    columns = {tidy(name): _as_column(cells.pop(name)) for name in list(cells)}
+    return RawTable(path, conventions, columns, len(lines), lines.__getitem__, ".")
+
+
+def _as_column(values: list[Any]) -> pa.ChunkedArray:
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds <= {int, float} or kinds <= {list, dict}:
+        with suppress(pa.ArrowException, OverflowError):
+            return _number_or_text(pa.chunked_array([values]))
+    texts = [one if isinstance(one, str | None) else json.dumps(one) for one in values]
+    return pa.chunked_array(
+        [[one and records.without_surrogates(one) for one in texts]], pa.string()
+    )
 
 
 def _number_or_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
