@@ -1,10 +1,11 @@
 """Time per update: truestep's real `train` against other loops, interleaved in one sitting.
 
 pip install '.[benchmark]'
-python scripts/benchmarks/speed.py
+python scripts/benchmarks/speed.py [built-in] [own]
 
 All loops get the same model, data, AdamW, clipping at 1 and threads. truestep's time includes its
-logging, guards, an evaluation per epoch and its checkpoints; the others only train.
+logging, guards, an evaluation per epoch and its checkpoints; the others only train. `own` compares
+it with the textbook loop alone, on datasets of a user's own.
 """
 
 import argparse
@@ -12,24 +13,25 @@ import contextlib
 import io
 import json
 import logging
+import random
 import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import lightning
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import truestep
 from truestep.commands import cli
 from truestep.engine.precision import fastest_format
 from truestep.models.mlp import MLP, MLPConfig
@@ -54,7 +56,7 @@ class Work:
         y = (
             x @ torch.randn(self.features, self.classes) + torch.randn(len(x), self.classes)
         ).argmax(1)
-        self.x, self.y = x[:size], y[:size]
+        self.x, self.y, self.held_out = x[:size], y[:size], (x[size:], y[size:])
         np.savez(
             self.folder / "data.npz", x_train=self.x, y_train=self.y, x_val=x[size:], y_val=y[size:]
         )
@@ -86,12 +88,13 @@ def truestep_loop(work: Work, bf16: bool) -> float:
     return json.loads((run / "summary.json").read_text())["train_seconds"]
 
 
-def textbook_loop(work: Work, bf16: bool) -> float:
-    model, loader = work.model(), work.loader()
+def textbook_loop(work: Work, bf16: bool, loader: DataLoader[Any] | None = None) -> float:
+    model, loader = work.model(), loader or work.loader()
     optimizer = torch.optim.AdamW(model.parameters(), LR)
     began = work.now()
     for _ in range(work.epochs):
-        for x, y in loader:
+        for batch in loader:
+            x, y = batch.values() if isinstance(batch, dict) else batch
             optimizer.zero_grad()
             with torch.autocast(work.device, torch.bfloat16) if bf16 else contextlib.nullcontext():
                 loss = functional.cross_entropy(model(x.to(work.device)), y.to(work.device))
@@ -102,6 +105,8 @@ def textbook_loop(work: Work, bf16: bool) -> float:
 
 
 def lightning_loop(work: Work, bf16: bool) -> float:
+    import lightning
+
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -132,6 +137,9 @@ def lightning_loop(work: Work, bf16: bool) -> float:
 
 
 def accelerate_loop(work: Work, bf16: bool) -> float:
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
     AcceleratorState._reset_state(True)  # it allows one precision per process
     accelerator = Accelerator(cpu=work.device == "cpu", mixed_precision="bf16" if bf16 else "no")
     model = work.model()
@@ -169,6 +177,76 @@ LOOPS: dict[str, Callable[[Work, bool], float]] = {
     "Accelerate": accelerate_loop,
     "forward and backward": floor,
 }
+for missing in (name for name in ("Lightning", "Accelerate") if find_spec(name.lower()) is None):
+    del LOOPS[missing]
+
+
+@dataclass
+class Rows(Dataset[Any]):
+    x: torch.Tensor
+    y: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.x[index], self.y[index]
+
+
+@dataclass
+class NoisyRows(Rows):
+    noise: Callable[[], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.x[index] + 0.1 * self.noise(), self.y[index]
+
+
+def hugging_face_rows(x: torch.Tensor, y: torch.Tensor) -> Any:
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": x.numpy(), "labels": y.numpy()}).with_format("torch")
+
+
+OWN_DATA: dict[str, tuple[Callable[..., Any], int]] = {  # and the batch size
+    "A map-style `Dataset`": (Rows, 64),
+    "The same in a `DataLoader`": (Rows, 64),
+    "One that draws from torch": (partial(NoisyRows, noise=partial(torch.randn, 2)), 64),
+    "One that draws from NumPy": (partial(NoisyRows, noise=np.random.randn), 64),
+    "One that draws from `random`": (partial(NoisyRows, noise=random.random), 64),
+    "A Hugging Face dataset in torch format": (hugging_face_rows, 256),
+}
+
+
+def fit_loop(work: Work, train: Any, val: Any) -> float:
+    settings = {"report": False, "device": work.device, "trainer.threads": torch.get_num_threads()}
+    sizes = {"epochs": work.epochs, "batch_size": work.batch, "lr": LR}
+    with contextlib.redirect_stdout(io.StringIO()):
+        folder = tempfile.mkdtemp(dir=work.folder)
+        result = truestep.fit(work.model(), train, val, folder=folder, settings=settings, **sizes)
+    return json.loads((result.folder / "summary.json").read_text())["train_seconds"]
+
+
+def compare_on_own_data(device: str, scratch: Path, rounds: int) -> None:
+    print("\nMLP 2-128-128-3, on a user's own data\n")
+    print(
+        "| Data | Batch | truestep, µs | Textbook loop, µs | Ratio | Range |\n" + "| --- " * 6 + "|"
+    )
+    for name, (make, batch) in OWN_DATA.items():
+        work = Work(2, 128, 3, batch, 5 if batch == 64 else 2, device, scratch)
+        train, val = make(work.x, work.y), make(*work.held_out)
+        loader = DataLoader(train, batch, shuffle=True)
+        given = loader if "DataLoader" in name else train
+        pairs = [
+            (fit_loop(work, given, val), textbook_loop(work, False, loader))
+            for _ in range(rounds + 1)
+        ][1:]  # the first only warms up
+        updates = work.epochs * UPDATES_PER_EPOCH
+        ours, theirs = (1e6 * statistics.median(one) / updates for one in zip(*pairs, strict=True))
+        ratios = [textbook / own for own, textbook in pairs]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(
+            f"| {name} | {batch} | {ours:,.0f} | {theirs:,.0f} | {theirs / ours:.2f}× | {spread} |"
+        )
 
 
 def compare(work: Work, rounds: int, precisions: list[bool]) -> None:
@@ -193,6 +271,7 @@ def compare(work: Work, rounds: int, precisions: list[bool]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["built-in", "own"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -203,12 +282,13 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     has_bf16 = fastest_format(torch.device(arguments.device)) == "bf16"  # else it is emulated
     with tempfile.TemporaryDirectory() as scratch:
-        compare(Work(2, 128, 3, 64, 10, arguments.device, Path(scratch)), arguments.rounds, [False])
-        compare(
-            Work(784, 256, 10, 128, 3, arguments.device, Path(scratch)),
-            arguments.rounds,
-            [False, True] if has_bf16 else [False],
-        )
+        device, rounds = arguments.device, arguments.rounds
+        if "built-in" in arguments.parts:
+            compare(Work(2, 128, 3, 64, 10, device, Path(scratch)), rounds, [False])
+            precisions = [False, True] if has_bf16 else [False]
+            compare(Work(784, 256, 10, 128, 3, device, Path(scratch)), rounds, precisions)
+        if "own" in arguments.parts:
+            compare_on_own_data(device, Path(scratch), rounds)
 
 
 if __name__ == "__main__":
