@@ -169,7 +169,7 @@ def test_images_on_demand_are_those_in_memory(monkeypatch):
 
 @pytest.mark.slow
 def test_a_billion_items_need_no_array(train, resume, at_step, monkeypatch):
-    monkeypatch.setattr("truestep.data.user_dataset.MOST_HELD_OUT", 50)
+    monkeypatch.setattr("truestep.data.dataset_splits.MOST_HELD_OUT", 50)
     monkeypatch.setattr("truestep.data.labels.SAMPLED", 100)
     common = ("data._target_=support.streams.Billion", "model.width=4", "trainer.max_steps=6")
     streams.READS.clear()

@@ -118,10 +118,7 @@ class Replica:
     ) -> tuple[float, float, dict[str, float]]:
         """Return the global batch's loss, the gradient's norm, and the terms of the loss."""
         values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
-        # On a device, one transfer is quicker than several. On the CPU, stacking is the slow part.
-        loss, *others = (
-            map(Tensor.item, values) if values[0].is_cpu else torch.stack(values).tolist()
-        )
+        loss, *others = torch.stack(values).tolist()
         terms = {}
         if own_terms:  # averaged by name, since a rank's examples may not give every term
             by_rank = self.ranks.gather(dict(zip(own_terms, others, strict=False)))
