@@ -28,6 +28,8 @@ allow: [] # findings to accept that would stop the run; a refusal prints the nam
 trainer:
   epochs: 30
   max_steps: null # where set, the length of the run and of the schedule, in updates
+  max_examples: null # or the length in examples, rounded up to whole updates
+  max_tokens: null # or in tokens, for data=text and data=tokens
   max_minutes: null # save and stop (exit 75) after training this long
   batch_size: 64 # examples per update, over all ranks and micro-batches
   micro_batch_size: null # most examples per forward pass on one rank; auto halves on out-of-memory
@@ -54,6 +56,12 @@ checkpoint:
   every_steps: null
   every_minutes: 5.0
   trainable_only: false # leave out frozen weights that the model's constructor gives again
+
+# For --multirun.
+sweep:
+  by: [] # keys that are conditions, not competitors: each value gets its own ranking
+  zip: [] # swept keys that move together
+  score: auto # the best steps, chosen without a run's own luck; or its best or last evaluation
 
 hydra:
   run:

@@ -110,7 +110,7 @@ def test_a_sweep_that_is_stopped_and_then_killed_ends_on_the_same_table(sweep, a
 
     def assert_is_half_done():
         statuses = [one.status for one in SweepFolder(Path("sweep")).trials()]
-        assert statuses == ["finished", "diverged", "interrupted", "interrupted"]
+        assert statuses == ["finished", "diverged", "interrupted", "waiting"]
         assert len(list(Path("sweep").glob("*/config.yaml"))) == 3
 
     at_step(10, signal.SIGINT)

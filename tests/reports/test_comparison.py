@@ -14,7 +14,7 @@ import yaml
 from scipy import stats
 
 from support import environment
-from truestep.analysis.settings import is_free
+from truestep.analysis.differences import is_free
 from truestep.analysis.significance import Verdict, lead_of
 from truestep.config.registry import GROUPS, option_class
 from truestep.config.schema import parse_config
@@ -162,19 +162,38 @@ def test_users_names_stay_text(cli):
     rows = list(csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv"))))
     assert [row["name"] for row in rows[:3]] == [f"model.tag={name}" for name in AWKWARD]
     markdown = cli("compare", "runs", "--format=markdown").splitlines()
-    assert all(line.replace("\\|", "").count("|") == 5 for line in markdown[:5])
+    assert all(line.replace("\\|", "").count("|") == 6 for line in markdown[:5])
     assert "<b>" not in markdown[3] and r"\input{" not in cli("compare", "runs", "--format=latex")
 
 
+def many_keys():
+    for number in range(70):
+        keys = {f"model__a_rather_long_name_{key}": f"W{number % (key + 2)}" for key in range(5)}
+        made(f"runs/{number}", 1 + number, optimizer__lr=1 / (1 + number), **keys)
+
+
+def many_columns():
+    for number in range(24):
+        keys = {
+            "model__width": 2 ** (number // 2),
+            "model__tag": "MW/very_long" * 9 + "ab"[number % 2],
+        }
+        setting(number, [loss + number for loss in LOW], **keys)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_latex_table_compiles(cli):
-    awkward()
-    cli("compare", "runs", "--out=table.tex")
+@pytest.mark.parametrize(
+    ("make", "more"), [(awkward, []), (many_keys, []), (many_columns, ["--pivot=width"])]
+)
+def test_the_latex_table_compiles_and_fits_its_pages(cli, make, more):
+    make()
+    cli("compare", "runs", "--out=table.tex", *more)
     Path("paper.tex").write_text(
         r"\documentclass{article}\begin{document}\input{table}\end{document}"
     )
     result = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, input=b"")
-    assert result.returncode == 0, result.stdout
+    assert result.returncode == 0 and b"Overfull" not in result.stdout, result.stdout
 
 
 def has_winner(scores):

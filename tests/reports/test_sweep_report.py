@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from support.sweeps import rows
-from truestep.analysis.ranking import Ranking, findings
+from truestep.analysis.findings import all_findings as findings
+from truestep.analysis.sweep_study import SweepStudy
 from truestep.reports.tables import ranking_rows
 from truestep.storage.runs import SweepFolder
 
@@ -22,7 +23,7 @@ def bowl(lr=0.01, clip_norm=1.0, seed=0, **_):
     return 1 + (lr != 0.01) + (clip_norm != 1.0) + seed / 100
 
 
-def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", "min"), **grid):
+def made(score=bowl, clipped=0.1, monitor=("val/loss", "min"), **grid):
     """`score` gives a trial's best value, or None for one that diverged."""
     grid = grid or {"optimizer.lr": RATES, "trainer.clip_norm": CLIPS, "seed": SEEDS}
     folder, trials = SweepFolder(Path("sweep").absolute()), {}
@@ -38,9 +39,9 @@ def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", 
             {
                 "step": step,
                 "train/loss": 3 - step / 50 * (final < 9),
-                "grad_norm": norm,
+                "grad_norm": 25.0,
                 "clip_fraction": clipped,
-                monitor[0]: final + last_gain * (step < 100),
+                monitor[0]: final,
             }
             for step in range(10, 101, 10)
         ]
@@ -58,7 +59,7 @@ def made(score=bowl, norm=0.8, clipped=0.1, last_gain=0.0, monitor=("val/loss", 
         (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         trials[run.name] = [f"{key}={json.dumps(v)}" for key, v in chosen.items()]
     folder.add_to_plan(trials, grid)
-    return Ranking(folder)
+    return SweepStudy(folder)
 
 
 def breaks(lr, clip_norm, seed):
@@ -78,9 +79,9 @@ CASES = {
     "largest stable rate is 0.01 without clipping; 0.01 with clipping at 1.0": {
         "score": lambda lr, **rest: 9 if lr == 0.1 else bowl(lr, **rest)
     },
-    "clipping acts on most updates (90%)": {"clipped": 0.9},
-    "A clip limit of about 25 would suit": {"norm": 25.0},
-    "still improving": {"last_gain": 0.2},
+    "9 may still be the best: lr=0.01 clip_norm=1.0; ": {
+        "score": lambda seed, **rest: bowl(**rest) * (1 + 2 * seed)
+    },
     "none is best": {"score": lambda **_: None},
 }
 
@@ -90,9 +91,18 @@ def test_a_finding_appears_when_it_is_true(words):
     assert words in " ".join(findings(made(**CASES[words])))
 
 
-def test_a_clear_sweep_has_none_of_them():
-    lead, sensitivity = findings(made())
+def test_a_clear_sweep_has_none_of_them_and_no_advice_on_clipping():
+    lead, rate, sensitivity = findings(made(clipped=0.9))
     assert "is 1.0000, more than the noise between seeds" in lead and "LR sens" in sensitivity
+    assert "fitted best rate is 0.01 " in rate
+
+
+def test_an_edge_that_only_noise_has_chosen_is_no_advice():
+    def score(clip_norm, seed):
+        return 1 + clip_norm / 100 + 0.1 * (seed == int(clip_norm))
+
+    grid = {"trainer.clip_norm": [0.005, 1.0, 2.0], "seed": SEEDS}
+    assert "edge" not in " ".join(findings(made(score, **grid)))
 
 
 def test_the_lr_sensitivity_counts_a_broken_run_as_untrained():
@@ -126,14 +136,15 @@ def test_a_half_lost_sweep_is_still_reported(cli):
     Path("sweep/trial3/run.json").write_text(
         '{"overrides": ["optimizer.lr=0.0001"], "starts": [{"command": "truestep train -m"}]}'
     )
-    assert "optimizer.lr=0.0001" in cli("report", "sweep")
+    output = cli("report", "sweep")
+    assert "optimizer.lr=0.0001" in output and "1 waiting" in output and "interrupted" not in output
     Path("sweep/sweep.json").unlink()
     assert "optimizer.lr=0.0001" in cli("report", "sweep") and len(rows()) == 3
 
 
 def test_no_clipping_is_no_edge():
     ranking = made(lambda clip_norm, **rest: bowl(**rest) + bool(clip_norm))
-    assert ranking.best.values["trainer.clip_norm"] is None and "edge" not in " ".join(
+    assert ranking.rankings[0].best.values["trainer.clip_norm"] is None and "edge" not in " ".join(
         findings(ranking)
     )
 
@@ -146,13 +157,16 @@ def test_seeds_are_one_setting_ranked_by_validation():
         "1.0",
         "1.0100",
         "0.0100",
+        "1.0100",
         "3",
         "",
     ]
 
 
 def test_a_rising_metric_ranks_the_other_way():
-    assert made(lambda **v: -bowl(**v), monitor=("val/accuracy", "max")).best.values == {
+    assert made(lambda **v: -bowl(**v), monitor=("val/accuracy", "max")).rankings[
+        0
+    ].best.values == {
         "optimizer.lr": 0.01,
         "trainer.clip_norm": 1.0,
     }
@@ -161,7 +175,7 @@ def test_a_rising_metric_ranks_the_other_way():
 def test_a_setting_with_a_diverged_seed_is_never_best():
     ranking = made(lambda **v: None if bowl(**v) == 1.02 else bowl(**v))
     assert (
-        ranking.best.mean > 2
+        ranking.rankings[0].best.mean > 2
         and ranking_rows(ranking)[-1][0] == "–"
         and ranking_rows(ranking)[-1][-1] == "1 diverged"
     )

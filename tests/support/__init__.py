@@ -18,7 +18,7 @@ from support import forked
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ("data.points=120", "model.width=8", "trainer.batch_size=16", "trainer.epochs=3")
 # The only parts of a checkpoint that may differ between an unbroken run and a resumed one.
-ABOUT_THE_START = ("train_seconds", "config", "machine", "code_directory")
+ABOUT_THE_START = ("train_seconds", "config", "total_steps", "machine", "code_directory")
 
 
 @dataclass
@@ -75,7 +75,7 @@ def assert_same_run(a, b):
             for r in (a, b)
         ]
         assert_same_bits(*pair, name)
-    for key in ("status", "step", "last", "best", "test"):
+    for key in ("status", "step", "total_steps", "last", "best", "test"):
         assert a.summary[key] == b.summary[key], key
 
 

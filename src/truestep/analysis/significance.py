@@ -3,17 +3,16 @@
 import math
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import scipy  # which imports `stats`, a second's work, only when that is used
 
-from truestep.analysis.settings import Setting
 from truestep.utils.console import counted, number
 
 Scores = Mapping[Any, float]  # of one setting, by seed and split
-FALSE_WINNERS = 0.05  # among equal settings, at most
+LEVEL = 0.025  # of each one-sided test. Either of two equal settings may lead, which makes 5%.
 POWER = 0.8  # with which the suggested seeds would show a lead of the size that was seen
 MOST_SEEDS = 200
 
@@ -65,29 +64,25 @@ def lead_of(low: Scores, high: Scores) -> Lead:
 
 
 class Verdict:
-    """The leader wins if it beats each other setting, at a level that is shared among them all.
+    """The leader wins if it beats each other setting in a two-sided test at 5%.
 
-    Any of them might have come to lead by chance, so the level is divided by their number.
+    That it must beat them all is what keeps false winners rare, so the level is not divided among
+    them. No variance is pooled, since good settings and bad ones differ in their noise.
     """
 
     def __init__(self, settings: Mapping[str, Scores]) -> None:
         """Judge scores by their setting's name. Lower is better, and the leader comes first."""
         leader, *others = settings
         self.leads = {name: lead_of(settings[leader], settings[name]) for name in others}
-        self.level = FALSE_WINNERS / len(settings)
-        self.unclear = {name: lead for name, lead in self.leads.items() if not lead.p < self.level}
+        self.unclear = {name: lead for name, lead in self.leads.items() if not lead.p < LEVEL}
         self.has_winner = bool(self.leads) and not self.unclear
-
-    @classmethod
-    def among(cls, ranked: Sequence[Setting], sign: int) -> "Verdict":
-        """Judge settings by their monitored scores, which `sign` makes better when lower."""
-        return cls({s.name: {k: sign * v for k, v in s.scores(s.monitor).items()} for s in ranked})
+        self.knows_noise = not all(math.isnan(lead.p) for lead in self.leads.values())
 
     def more_seeds(self, lead: Lead) -> int | None:
         """Return how many more seeds of each would show a lead, or None if too many."""
         for seeds in range(lead.seeds + 1, MOST_SEEDS + 1):
             freedom = seeds - 1 if lead.is_paired else 2 * seeds - 2
-            needed = scipy.stats.t.ppf([1 - self.level, POWER], freedom).sum()
+            needed = scipy.stats.t.ppf([1 - LEVEL, POWER], freedom).sum()
             if lead.size * math.sqrt(seeds) > needed * lead.spread:
                 return seeds - lead.seeds
         return None
@@ -104,12 +99,11 @@ class Verdict:
             return (
                 f"{opening}, but with only one seed its noise is unknown. Run more seeds of each."
             )
-        advice = f"Even {MOST_SEEDS} seeds would hardly tell them apart."
+        advice = f"If it is no larger, even {MOST_SEEDS} seeds would hardly show it."
         if more := self.more_seeds(lead):
             advice = f"If it is real, about {counted(more, 'more seed')} of each would show it."
         return f"{opening}, within the noise between seeds ({self._describe_test(lead)}). {advice}"
 
     def _describe_test(self, lead: Lead) -> str:
         test = "paired t-test" if lead.is_paired else "Welch's t-test"
-        count = len(self.leads) + 1
-        return f"{test}, p = {min(1.0, count * lead.p):.2g} allowing for {count} settings"
+        return f"{test}, p = {min(1.0, 2 * lead.p):.2g}"

@@ -63,7 +63,7 @@ def _parse_arguments(argv: list[str]) -> dict[str, Any]:
     parser = _build_parser()
     arguments, unknown = parser.parse_known_args(argv)
     # argparse leaves over the positional arguments that come after a flag.
-    listing = next((key for key in ("words", "folders", "overrides") if key in arguments), None)
+    listing = next((key for key in ("words", "overrides") if key in arguments), None)
     if listing and not any(word.startswith("-") for word in unknown):
         return vars(arguments) | {listing: [*vars(arguments)[listing], *unknown]}
     if unknown and unknown[0].startswith("-") and "overrides" in arguments:
@@ -89,7 +89,7 @@ def _build_parser() -> argparse.ArgumentParser:
     export = add("export", "write a model file that runs without truestep")
     report = add("report", "write the report of a run or a sweep, at any time")
     ls = add("ls", "list runs with their status, score and the keys in which they differ")
-    compare = add("compare", "compare settings over their seeds, as a table or a page")
+    compare = add("compare", "compare settings over their seeds, as a table, a figure or a page")
     rerun = add("rerun", "repeat a run from its saved config and code; check it is bit-identical")
 
     for command in (doctor, lr_find):
@@ -132,10 +132,19 @@ def _build_parser() -> argparse.ArgumentParser:
     ls.add_argument("words", nargs="*", metavar="FOLDER | KEY=VALUE", help=where)
     ls.add_argument("--json", action="store_true", help="print a list of objects")
 
-    compare.add_argument("folders", nargs="+", metavar="RUN_OR_FOLDER", type=Path)
+    where = "runs, or folders of them, and filters"
+    compare.add_argument("words", nargs="+", metavar="FOLDER | KEY=VALUE", help=where)
     compare.add_argument("--metric", help="such as test/accuracy (default: trainer.monitor)")
+    about = "a condition: each of its values gets a ranking (default: sweep.by)"
+    compare.add_argument("--by", metavar="KEY", action="append", help=about)
+    about = "where a run is scored; auto, the default, doesn't reward noise"
+    compare.add_argument("--score", choices=["auto", "best", "last"], help=about)
+    compare.add_argument("--pivot", metavar="KEY", help="its values become the table's columns")
+    about = "a figure's x axis: a key, or step, examples or tokens (default: the rate)"
+    compare.add_argument("--x", metavar="KEY", help=about)
     compare.add_argument("--format", choices=FORMATS, help="default: table, or as --out ends")
-    compare.add_argument("--out", metavar="FILE", type=Path, help="for .html, a page with curves")
+    about = "a table, a page (.html) or a figure (.pdf, .svg, .png); give it again for more"
+    compare.add_argument("--out", metavar="FILE", type=Path, action="append", help=about)
 
     rerun.add_argument("run", metavar="RUN", type=Path, help="a run folder")
     rerun.add_argument("overrides", nargs="*", help="the same as for resume=, and hydra.run.dir")

@@ -149,9 +149,12 @@ def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
         jobs = search.sample_jobs()
         _refuse_unranked(jobs, "search")
         sweep.conduct = search.run
-        return jobs, f"a search with {counted(search.settings.trials, 'trial')}"
+        each = " for each condition" if sweep.axes.by else ""
+        return jobs, f"a search with {counted(search.settings.trials, 'trial')}{each}"
     is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
     if not (is_halving or node._target_.endswith(".BasicSweeper")):
+        if sweep.axes.zip:
+            raise UsageError("sweep.zip needs hydra/sweeper=basic, halving or search.")
         return [], "a sweep"
     jobs = sweep.jobs_for(sweep.grid_of(sweep.overrides))
     size = counted(len({job.folder for job in jobs}), "trial")

@@ -86,7 +86,7 @@ def _untimed_metrics(run: RunFolder) -> list[dict[str, Any]]:
 
 def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[str]:
     """Yield what differs between two runs: config, resumes, data, code and machine."""
-    from truestep.analysis.settings import mark_code
+    from truestep.analysis.differences import mark_code
     from truestep.config.schema import changes_between
 
     changes = changes_between(original.config(), job.config, job.incidental)

@@ -11,10 +11,14 @@ from typing import Any
 import yaml
 
 from truestep.analysis.comparison import Comparison
-from truestep.analysis.ranking import Ranking, findings
-from truestep.analysis.settings import differing_keys, is_free, shown_key
+from truestep.analysis.differences import differing_keys, is_free, shown_key
+from truestep.analysis.findings import all_findings, findings, general_findings
+from truestep.analysis.scores import Rule
+from truestep.analysis.study import find_key
+from truestep.analysis.sweep_study import SweepStudy
 from truestep.errors import UsageError, did_you_mean, listed
-from truestep.reports.tables import WRITERS, ranking_rows, trials_csv
+from truestep.reports.formats import WRITERS, as_text, csv_text
+from truestep.reports.tables import effects_table, ranking_rows, trial_rows
 from truestep.storage.files import output_file, strict_json, write_text
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder, Trial, parsed_value, runs_under
@@ -23,19 +27,20 @@ from truestep.utils.environment import expanded
 from truestep.utils.keys import show
 
 BY_SUFFIX = {".txt": "table", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json"}
+FIGURES, PAGES = (".pdf", ".svg", ".png"), (".html", ".htm")
 MOST_ROWS = 20
 MOST_KEYS, LONGEST_VALUE = 8, 30
 UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
 
 def ls(words: list[str], json: bool) -> None:
-    folders = [word for word in words if "=" not in word or Path(word).is_dir()]
+    folders, filters = _folders_and_filters(words)
     default = "outputs" if Path("outputs").is_dir() else "."
     runs = [run for folder in folders or [default] for run in runs_under(expanded(folder))]
     for run in runs:
         if not run.config:  # it is damaged, and no filter would show it
             say(" ".join(f"Warning: {run.summary.get('reason')}".split()), sys.stderr)
-    chosen = _matching_runs(runs, [word for word in words if word not in folders])
+    chosen = _matching_runs(runs, filters)
     chosen.sort(key=_start_time)
     keys = sorted(differing_keys([run for run in chosen if run.config]), key=_column_order)
     entries = [_json_entry(run, keys) for run in chosen]
@@ -49,6 +54,11 @@ def ls(words: list[str], json: bool) -> None:
         answer(f"There is no run in {listed(folders or [default])}.")
 
 
+def _folders_and_filters(words: list[str]) -> tuple[list[str], list[str]]:
+    folders = [word for word in words if "=" not in word or Path(word).is_dir()]
+    return folders, [word for word in words if word not in folders]
+
+
 def _column_order(key: str) -> tuple[bool, bool]:
     return is_free(key), not key.endswith((".name", "._target_", ".lr", "seed"))
 
@@ -58,6 +68,7 @@ def _matching_runs(runs: list[Trial], filters: list[str]) -> list[Trial]:
     known = {"status", *map(shown_key, everything)}
     chosen = list(runs)
     for key, _, wanted in (word.lstrip("+").partition("=") for word in filters):
+        key = key if key in known else find_key(key, sorted(everything)) or key
         if runs and key not in known | everything:
             raise UsageError(f"No run here has the key {key}.{did_you_mean(key, known)}")
         values = _alternatives(wanted)
@@ -125,18 +136,37 @@ def _age(seconds: int) -> str:
     return next(f"{seconds // size} {unit}" for unit, size in UNITS.items() if seconds >= size)
 
 
-def compare(folders: list[Path], metric: str | None, format: str | None, out: Path | None) -> None:
-    comparison = Comparison(_runs_in(folders), metric)
-    if out is not None:
-        _write_comparison(comparison, output_file(out), format)
-        answer(f"{WRITERS['table'](comparison)}\nWrote {nearby(expanded(out))}.")
+def compare(
+    words: list[str],
+    metric: str | None,
+    by: list[str] | None,
+    score: Rule | None,
+    pivot: str | None,
+    x: str | None,
+    format: str | None,
+    out: list[Path] | None,
+) -> None:
+    folders, filters = _folders_and_filters(words)
+    if not (runs := _matching_runs(found := _runs_in(folders), filters)):
+        raise UsageError(f"None of {counted(len(found), 'run')} matches {' '.join(filters)}.")
+    conditions = by and [key for keys in by for key in keys.strip("[]").split(",") if key]
+    comparison = Comparison(runs, metric, conditions, score)
+    pivot = pivot and comparison.key_named(pivot, "--pivot")
+    x = x if x in (None, "step", "examples", "tokens") else comparison.key_named(x, "--x")
+    if not out:
+        answer(WRITERS[format or "table"](comparison, pivot))
+        if format == "csv" and (notes := all_findings(comparison)):  # which CSV has no room for
+            say("\n".join(notes), sys.stderr)
         return
-    answer(WRITERS[format or "table"](comparison))
-    if format == "csv" and comparison.notes:  # which a CSV file has no room for
-        say("\n".join(comparison.notes), sys.stderr)
+    files = list(map(output_file, out))
+    _refuse_outputs(files, found, format)
+    written = [_write_comparison(comparison, file, format, pivot, x) for file in files]
+    answer("\n".join([WRITERS["table"](comparison, pivot), *written]))
 
 
-def _runs_in(folders: list[Path]) -> list[Trial]:
+def _runs_in(folders: list[str]) -> list[Trial]:
+    if not folders:
+        raise UsageError("Name the runs to compare, or a folder of them, before any filter.")
     found: dict[Path, Trial] = {}
     for folder in folders:
         if not (runs := list(runs_under(expanded(folder)))):
@@ -145,17 +175,40 @@ def _runs_in(folders: list[Path]) -> list[Trial]:
     return list(found.values())
 
 
-def _write_comparison(comparison: Comparison, out: Path, format: str | None) -> None:
-    if any(run.folder.path.resolve() == out.resolve().parent for run in comparison.runs):
-        raise UsageError(f"--out {out} lies in a run's folder, among its own files.")
-    if out.suffix.lower() in (".html", ".htm"):
+def _refuse_outputs(files: list[Path], runs: list[Trial], format: str | None) -> None:
+    """Raise before anything is written, if one of the files can't be."""
+    for out in files:
+        suffix = out.suffix.lower()
+        if any(run.folder.path.resolve() == out.resolve().parent for run in runs):
+            raise UsageError(f"--out {out} lies in a run's folder, among its own files.")
+        if not (format or suffix in (*FIGURES, *PAGES, *BY_SUFFIX)):
+            known = ", ".join([*FIGURES, ".html", *BY_SUFFIX])
+            raise UsageError(f"--out must end in {known}, or have a --format.")
+        if suffix in FIGURES:
+            from truestep.reports.paper_figure import numbers_file  # matplotlib takes a while
+
+            if (numbers := numbers_file(out)) in files:
+                raise UsageError(f"{numbers} gets the figure's numbers. Choose another --out.")
+
+
+def _write_comparison(
+    comparison: Comparison, out: Path, format: str | None, pivot: str | None, x: str | None
+) -> str:
+    """Write one file, and return the line that says so."""
+    if (suffix := out.suffix.lower()) in FIGURES:
+        from truestep.reports.paper_figure import write_figure
+        from truestep.reports.study_figures import main_plot
+
+        key = write_figure(comparison, main_plot(comparison, comparison.metric, x, pivot), out)
+        numbers = nearby(out.with_suffix(".csv"))
+        return f"Wrote {nearby(out)}, with its numbers in {numbers}. {key}".rstrip()
+    if suffix in PAGES:
         from truestep.reports.study_pages import write_comparison_page
 
-        write_comparison_page(comparison, out)
-    elif format := format or BY_SUFFIX.get(out.suffix.lower()):
-        write_text(out, WRITERS[format](comparison) + "\n")
+        write_comparison_page(comparison, out, x, pivot)
     else:
-        raise UsageError(f"--out must end in .html, {', '.join(BY_SUFFIX)}, or have a --format.")
+        write_text(out, WRITERS[format or BY_SUFFIX[suffix]](comparison, pivot) + "\n")
+    return f"Wrote {nearby(out)}."
 
 
 def report(folder: Path) -> None:
@@ -195,20 +248,29 @@ def _began_in_a_sweep(trial: Trial) -> bool:
 
 def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:
     """Print a sweep's ranking and findings, and write its sweep.csv and its page."""
-    ranking = Ranking(folder)
-    sentences = findings(ranking)
-    write_text(folder.table_file, trials_csv(ranking))
-    header, *rows = ranking_rows(ranking)
-    say(f"\n{table_text(header, rows, MOST_ROWS)}\n")
-    for sentence in sentences:
-        say(f"- {sentence}")
-    if command := ranking.rerun_command():
-        say(f"To run the best setting again:\n  {command}")
-    if with_page and ranking.best:
-        leader = shlex.quote(str(nearby(ranking.best.scored[0].folder.path)))
+    study = SweepStudy(folder)
+    write_text(folder.table_file, csv_text(trial_rows(study), "\r\n"))
+    header, *rows = ranking_rows(study)
+    for ranking in study.rankings:
+        own, rows = rows[: len(ranking.settings)], rows[len(ranking.settings) :]
+        say(f"\n{table_text(header, own, MOST_ROWS)}")
+        _say_each(findings(study, ranking))
+    _say_each(general_findings(study))
+    if effects := effects_table(study):
+        say(f"\n{as_text(effects)}\n{effects.legend}\n")
+    if bests := [ranking.best for ranking in study.rankings if ranking.best]:
+        which = "settings" if len(bests) > 1 else "setting"
+        say("\n  ".join([f"To run the best {which} again:", *map(study.rerun_command, bests)]))
+    if with_page and len(bests) == 1:
+        leader = shlex.quote(str(nearby(bests[0].scored[0].folder.path)))
         say(f"To draw the page of its first trial:\n  truestep report {leader}")
     if with_page:
         from truestep.reports.study_pages import write_sweep_page
 
-        write_sweep_page(ranking, sentences)
+        write_sweep_page(study)
     say(f"Report: {nearby(folder.report_file if with_page else folder.table_file)}")
+
+
+def _say_each(sentences: list[str]) -> None:
+    if sentences:
+        say("".join(f"\n- {sentence}" for sentence in sentences))

@@ -245,9 +245,9 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
         composer, run, run.path, overrides, asked_to_resume=True, command=command
     )
     trainer = job.config.trainer
-    if trainer.max_steps and trainer.epochs != run.config()["trainer"]["epochs"]:
+    if trainer.lengths() and trainer.epochs != run.config()["trainer"]["epochs"]:
         raise UsageError(
-            f"trainer.epochs would have no effect: trainer.max_steps={trainer.max_steps} "
+            f"trainer.epochs would have no effect: {trainer.lengths()[0]} "
             "sets this run's length. Change that, or set it to null."
         )
     return job

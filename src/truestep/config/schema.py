@@ -39,6 +39,7 @@ from truestep.utils.options import (
     CustomOption,
     Fraction,
     Free,
+    LargeCount,
     Location,
     Names,
     OnResume,
@@ -56,6 +57,8 @@ Device = Annotated[str, Field(pattern=DEVICE_NAME, description="auto, cpu, cuda,
 class TrainerConfig(Section):
     epochs: Applied[Count] = 30
     max_steps: Applied[Count | None] = None
+    max_examples: Applied[LargeCount | None] = None
+    max_tokens: Applied[LargeCount | None] = None
     max_minutes: Free[Positive | None] = None
     batch_size: Count = 64
     micro_batch_size: Free[Count | Auto | None] = None
@@ -76,6 +79,11 @@ class TrainerConfig(Section):
     compile: Free[bool] = False
     activation_checkpointing: Free[bool] = False
     threads: Free[Annotated[Count, Field(le=MOST_THREADS)] | Auto] = "auto"
+
+    def lengths(self) -> list[str]:
+        """Return, as overrides, the keys that set the run's length in place of `epochs`."""
+        given = self.model_dump(include={"max_steps", "max_examples", "max_tokens"})
+        return [f"trainer.{key}={value}" for key, value in given.items() if value]
 
     def chosen_monitor_mode(self) -> Literal["min", "max"]:
         if self.monitor is None:
@@ -101,6 +109,12 @@ class CheckpointConfig(Section):
     trainable_only: Free[bool] = False
 
 
+class SweepConfig(Section):
+    by: Free[Names] = []
+    zip: Free[Names] = []
+    score: Free[Literal["auto", "best", "last"]] = "auto"
+
+
 class Config(Section):
     seed: Seed = 0
     device: Free[Device] = "auto"
@@ -112,6 +126,7 @@ class Config(Section):
     allow: Free[Names] = []
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
+    sweep: SweepConfig
     data: SerializeAsAny[DataConfig]
     model: SerializeAsAny[ModelConfig]
     task: SerializeAsAny[TaskConfig]
@@ -150,6 +165,8 @@ class Config(Section):
                 f"allow: no finding is named {name}.{hint} There are {listed(ALLOWABLE, 50)}."
             )
         self.trainer.chosen_monitor_mode()
+        if len(lengths := self.trainer.lengths()) > 1:
+            raise UsageError(f"{' and '.join(lengths)} each set the length. Set one to null.")
         needs_score = self.trainer.patience or self.scheduler.name == "plateau"
         if needs_score and self.trainer.monitor is None:
             raise UsageError(
@@ -194,7 +211,11 @@ class Config(Section):
         self.data.check_paths()
 
 
-SECTIONS: dict[str, type[Section]] = {"trainer": TrainerConfig, "checkpoint": CheckpointConfig}
+SECTIONS: dict[str, type[Section]] = {
+    "trainer": TrainerConfig,
+    "checkpoint": CheckpointConfig,
+    "sweep": SweepConfig,
+}
 
 
 def parse_config(plain: Mapping[str, Any]) -> Config:

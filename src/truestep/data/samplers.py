@@ -183,6 +183,14 @@ def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
     return size // batch_size if drop_last else -(-size // batch_size)
 
 
+def count_examples(batches: int, size: int | None, batch_size: int, drop_last: bool) -> int:
+    """Count the examples in a run's first batches. An epoch's last batch may be short."""
+    if not size or drop_last:
+        return batches * batch_size
+    epochs, further = divmod(batches, count_batches(size, batch_size, drop_last))
+    return epochs * size + further * batch_size
+
+
 @dataclass
 class IndexBatchSampler:
     """Batches of ids that are a pure function of the seed and one integer, the position."""
@@ -212,6 +220,9 @@ class IndexBatchSampler:
     def start_of(self, epoch: int) -> int:
         """Return the position of an epoch's first batch."""
         return epoch * self.batches_per_epoch
+
+    def examples_before(self, position: int) -> int:
+        return count_examples(position, self.size, self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """Yield the batches from the next update on. Reading ahead doesn't move the position."""
@@ -256,8 +267,8 @@ class ListedBatches(NamedTuple):
     def batches(self, seed: int, epoch: int) -> "ListedBatches":
         return self
 
-    def count(self, seed: int, epoch: int) -> int:  # type: ignore[override]
-        return len(self.ends)
+    def ends_of(self, seed: int, epoch: int) -> Sequence[int]:
+        return self.ends
 
 
 class BatchSource(Protocol):
@@ -267,7 +278,8 @@ class BatchSource(Protocol):
 
     def batches(self, seed: int, epoch: int) -> ListedBatches: ...
 
-    def count(self, seed: int, epoch: int) -> int: ...
+    def ends_of(self, seed: int, epoch: int) -> Sequence[int]:
+        """Return where an epoch's batches end among its ids, without drawing it again."""
 
 
 @dataclass(kw_only=True)
@@ -289,8 +301,14 @@ class ListedBatchSampler(IndexBatchSampler):
 
     def start_of(self, epoch: int) -> int:
         for earlier in range(len(self._starts) - 1, epoch):
-            self._starts.append(self._starts[-1] + self.source.count(self.seed, earlier))
+            self._starts.append(self._starts[-1] + len(self.source.ends_of(self.seed, earlier)))
         return self._starts[epoch]
+
+    def examples_before(self, position: int) -> int:
+        examples, epoch = 0, 0
+        while position > len(ends := self.source.ends_of(self.seed, epoch)):
+            examples, position, epoch = examples + ends[-1], position - len(ends), epoch + 1
+        return int(examples + (ends[position - 1] if position else 0))
 
     def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, Tensor]]:
         ids, ends = self.source.batches(self.seed, epoch)
@@ -315,7 +333,7 @@ class EndlessBatchSampler(ListedBatchSampler):
         return 0
 
     def __iter__(self) -> Iterator[GlobalBatch]:
-        first_block, first = divmod(self.position, self.source.count(self.seed, 0))
+        first_block, first = divmod(self.position, len(self.source.ends_of(self.seed, 0)))
         for block in itertools.count(first_block):
             yield from (GlobalBatch(*batch, epoch=0) for batch in self._batches(block, first))
             first = 0

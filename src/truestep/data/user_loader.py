@@ -1,7 +1,7 @@
 """A user's DataLoader as a split: the batches that its sampler gives, epoch by epoch."""
 
 import reprlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from itertools import accumulate, islice
 from operator import index
@@ -115,7 +115,7 @@ class UserLoader:
                 f"unseeded generator or the clock, or it can be read only once. {USE_SEEDS}"
             )
         first = self.epochs.go_to(0, 0)
-        self._counts, self._first_count = dict[tuple[int, int], int](), len(first.ends)
+        self._ends, self._first_ends = dict[tuple[int, int], Any](), first.ends
         size = stated_batch_size(self._loader) or int(np.diff(first.ends, prepend=0).max())
         self.batching = Batching(size, self._loader.num_workers)
         ids, chosen = first.ids.numpy(), self.samplers[-1]
@@ -194,7 +194,7 @@ class UserLoader:
             return
         if self._split == "train":
             kind = type(self.samplers[-1]).__name__
-            count = f"{counted(self._first_count, 'update')} in its first epoch"
+            count = f"{counted(len(self._first_ends), 'update')} in its first epoch"
             yield f"{name} gives {'updates without end' if self.is_endless else count}, by a {kind}"
             if not all(map(is_unseeded, self.epochs.generators.values())):
                 yield f"{name} draws from a generator of its own, which seed doesn't move"
@@ -211,13 +211,13 @@ class UserLoader:
             ids = torch.searchsorted(torch.from_numpy(self.rows), ids)
         return ListedBatches(ids, ends)
 
-    def count(self, seed: int, epoch: int) -> int:
-        """Return an epoch's number of batches. A sampler's `len` is often only an estimate."""
+    def ends_of(self, seed: int, epoch: int) -> Sequence[int]:
+        """Return where an epoch's batches end. A sampler's `len` is often only an estimate."""
         if self._is_plain or self.is_endless:
-            return self._first_count
-        if (seed, epoch) not in self._counts:
-            self._counts[seed, epoch] = len(self.batches(seed, epoch).ends)
-        return self._counts[seed, epoch]
+            return self._first_ends
+        if (seed, epoch) not in self._ends:
+            self._ends[seed, epoch] = np.array(self.batches(seed, epoch).ends)
+        return self._ends[seed, epoch]
 
 
 def _is_distributed(sampler: Any) -> bool:

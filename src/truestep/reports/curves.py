@@ -1,6 +1,6 @@
 """Figures of values over the updates, and the axes that all figures use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,7 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from truestep.reports.page import COLOURS, FULL_WIDTH, SMALL, WIDE, drawing, short
-from truestep.storage.runs import Trial
+from truestep.reports.page import COLOURS, FULL_WIDTH, SMALL, drawing, short
 
 MOST_POINTS = 500
 LAYER_PANELS = {
@@ -141,25 +140,6 @@ def gradient_figure(curves: Curves, limits: list[tuple[int, Any]]) -> Figure:
         draw(axes, curves["clip_norm"], label="clip limit (auto)", **style)
     log_scale_if_wide(axes)
     axes.legend()
-    return figure
-
-
-def validation_figure(settings: Mapping[str, Sequence[Trial]], metric: str) -> Figure | None:
-    """Draw each run's curve and each setting's mean. Return None if no run has the metric."""
-    figure, axes = new_axes(f"{metric} during training", metric, size=WIDE)
-    for colour, (name, runs) in zip(COLOURS, settings.items(), strict=False):
-        own = [curve for run in runs if (curve := read_curves(run.folder.metrics()).get(metric))]
-        for curve in own:
-            draw(axes, curve, color=colour, linewidth=0.7, alpha=0.35, marker="")
-        if own:
-            steps = min((curve.points[0] for curve in own), key=lambda steps: steps[-1])
-            mean = np.mean([np.interp(steps, *curve.points) for curve in own], axis=0)
-            marker = "o" if len(steps) <= 20 else ""
-            axes.plot(steps, mean, color=colour, marker=marker, markersize=3, label=short(name, 70))
-    if not axes.lines:
-        return None
-    log_scale_if_wide(axes)
-    figure.legend(loc="outside lower center", ncols=2, fontsize=8)
     return figure
 
 

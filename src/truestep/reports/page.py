@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -64,8 +65,12 @@ class Gallery:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._figures: list[dict[str, Any]] = []
+        self._counts = Counter[str]()
 
     def add(self, name: str, figure: Figure, caption: str) -> None:
+        """Add a figure. Further ones of the same name get a number."""
+        self._counts[name] += 1
+        name += f"_{self._counts[name]}" if self._counts[name] > 1 else ""
         png = io.BytesIO()
         figure.savefig(png, format="png")
         if self._folder is not None:
@@ -74,9 +79,7 @@ class Gallery:
                 file.write(png.getvalue())
         data = base64.b64encode(png.getvalue()).decode()
         wide = figure.get_figwidth() > 1.3 * HALF_WIDTH
-        if key := ", ".join(f"[{_numbers[word]}] {word}" for word in _in_this_figure):
-            caption = f"{caption} Key: {key}."
-        _in_this_figure.clear()
+        caption = f"{caption} {key_to_labels()}".rstrip()
         self._figures.append({"name": name, "caption": caption, "png": data, "wide": wide})
         figure.clear()
 
@@ -97,6 +100,13 @@ def drawing(folder: Path | None) -> Iterator[Gallery]:
         _numbers.clear()
         _in_this_figure.clear()
         yield Gallery(folder)
+
+
+def key_to_labels() -> str:
+    """Explain the numbers that `short` has put in the labels since the last call."""
+    key = ", ".join(f"[{_numbers[word]}] {word}" for word in _in_this_figure)
+    _in_this_figure.clear()
+    return f"Key: {key}." if key else ""
 
 
 def short(label: object, most: int = 18) -> str:

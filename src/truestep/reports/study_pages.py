@@ -2,105 +2,145 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from truestep.analysis.comparison import Comparison
-from truestep.analysis.ranking import Ranking
-from truestep.analysis.settings import CODE, as_overrides, shown_key
+from truestep.analysis.differences import CODE, shown_key
+from truestep.analysis.findings import all_findings
+from truestep.analysis.ranking import RATE, Ranking
+from truestep.analysis.settings import as_overrides
+from truestep.analysis.sweep_study import SweepStudy
 from truestep.reports import sweep_figures
-from truestep.reports.curves import validation_figure
 from truestep.reports.page import COLOURS, Gallery, drawing
-from truestep.reports.tables import LEGEND, comparison_rows, ranking_rows
+from truestep.reports.study_figures import (
+    PROGRESS,
+    Plot,
+    main_plot,
+    progress_plot,
+    score_plot,
+    usual_progress,
+)
+from truestep.reports.tables import RULES, comparison_table, effects_table, ranking_rows
 from truestep.storage.code.code_copy import CodeCopy, latest_copy
 from truestep.storage.provenance import unified_diff
 from truestep.storage.runs import Trial
 from truestep.utils.keys import show
 
-SWEEP_FIGURES = r"heat_map|clipped_updates|(metric|against)(_\d+)?|stops|budget|validation_curves"
-ABOUT_VALIDATION = "A thin line is a run, and a thick one the mean over a setting's runs."
+SWEEP_FIGURES = (
+    r"(heat_map|clipped_updates|metric|against|stops|budget|(validation|training)_curves)(_\d+)?"
+)
+MEANS = "Means over the runs; any bars or bands are 95% intervals."
 
 
-def write_sweep_page(ranking: Ranking, findings: list[str]) -> None:
-    for path in ranking.folder.path.glob("*.png"):  # an earlier page may have had other ones
+def write_sweep_page(study: SweepStudy) -> None:
+    for path in study.folder.path.glob("*.png"):  # an earlier page may have had other ones
         if re.fullmatch(SWEEP_FIGURES, path.stem):
             path.unlink()
-    with drawing(ranking.folder.path) as gallery:
-        has_results = any(setting.scored or setting.diverged for setting in ranking.settings)
-        if ranking.has_monitor and ranking.is_cut_short:
-            _add_early_stopping_figures(gallery, ranking)
-        elif ranking.has_monitor and has_results:
-            _add_grid_figures(gallery, ranking)
+    with drawing(study.folder.path) as gallery:
+        rankings = study.rankings if study.scorer.mode else []
+        if study.by and rankings and not study.is_search:
+            caption = f"Each condition, with the other keys tuned. {MEANS}"
+            _add_plot(gallery, main_plot(study, study.monitor, None, None), caption)
+        for ranking in rankings:
+            if study.is_cut_short:
+                _add_early_stopping_figures(gallery, study, ranking)
+            elif any(setting.scored or setting.diverged for setting in ranking.settings):
+                _add_grid_figures(gallery, study, ranking)
     gallery.write_page(
-        ranking.folder.report_file,
+        study.folder.report_file,
         "sweep.html",
-        title=ranking.folder.path.name,
-        ranking=ranking,
-        rows=ranking_rows(ranking, ranking.test_keys),
-        findings=findings,
+        title=study.folder.path.name,
+        study=study,
+        rule=RULES[study.scorer.rule],
+        rows=ranking_rows(study, study.test_keys),
+        effects=effects_table(study),
+        findings=all_findings(study),
     )
 
 
-def _add_grid_figures(gallery: Gallery, ranking: Ranking) -> None:
+def _add_plot(gallery: Gallery, plot: Plot, caption: str) -> None:
+    if plot.points:
+        name = "validation_curves" if plot.across in PROGRESS else "metric"
+        gallery.add(name, sweep_figures.plot_figure(plot), caption)
+
+
+def _where(values: dict[str, Any]) -> str:
+    return f" At {as_overrides(values, ', ')}." if values else ""
+
+
+def _add_grid_figures(gallery: Gallery, study: SweepStudy, ranking: Ranking) -> None:
     keys = sweep_figures.main_keys(ranking)
     fixed = {key: value for key, value in ranking.settings[0].values.items() if key not in keys}
-    rest = f" At {as_overrides(fixed, ', ')}." if fixed else ""
+    rest, condition = _where(fixed), _where(ranking.condition)
     across, down = [*keys, None, None][:2]
     if across and down:
-        caption = f"A setting with a diverged seed is marked, and can't be best.{rest}"
+        caption = f"A setting with a diverged or ruined run is marked, and can't be best.{rest}"
         gallery.add("heat_map", sweep_figures.score_map(ranking, across, down), caption)
     if across and any(setting.clipped_share >= 0.005 for setting in ranking.ranked):
-        caption = f"Where most updates are clipped, the limit acts as a smaller rate.{rest}"
+        caption = f"The share of updates whose gradient was above the limit.{rest}"
         gallery.add("clipped_updates", sweep_figures.clipped_map(ranking, across, down), caption)
-    if across:
-        caption = f"The mean and the standard deviation over seeds.{rest}"
-        gallery.add("metric", sweep_figures.score_lines(ranking, across, down), caption)
-    for index, key in enumerate((key for key in ranking.varied_keys if key in fixed), start=2):
-        caption = "The other keys are as in the leading setting."
-        gallery.add(f"metric_{index}", sweep_figures.score_lines(ranking, key, None), caption)
-    _add_validation_curves(gallery, ranking)
-    caption = "One seed of each setting; the leading ones are in colour."
+    if across and (down or not study.by):
+        plot = score_plot(study, ranking.through_best(*keys), across, keys[1:], study.monitor)
+        _add_plot(gallery, plot, MEANS + rest)
+    for key in (key for key in ranking.keys if key in fixed):
+        x, lines = (RATE, [key]) if across == RATE and key in ranking.scaling_keys else (key, [])
+        plot = score_plot(study, ranking.settings, x, lines, study.monitor)
+        _add_plot(gallery, plot, f"With the other keys tuned. {MEANS}{condition}")
+    _add_validation_curves(gallery, study, ranking)
+    caption = f"One seed of each setting; the leading ones are in colour.{condition}"
     gallery.add("training_curves", sweep_figures.training_curves(ranking), caption)
 
 
-def _add_early_stopping_figures(gallery: Gallery, ranking: Ranking) -> None:
-    if ranking.is_search:
+def _add_early_stopping_figures(gallery: Gallery, study: SweepStudy, ranking: Ranking) -> None:
+    condition = _where(ranking.condition)
+    if study.is_search:
         caption = "A stopped trial stands at its score so far, which says little about its end."
-        for index, key in enumerate(ranking.varied_keys, start=1):
-            gallery.add(f"against_{index}", sweep_figures.trials_against(ranking, key), caption)
+        for key in ranking.keys:
+            gallery.add("against", sweep_figures.trials_against(ranking, key), caption + condition)
         about = "On the first seed. A trial's updates count in the order in which it was proposed."
         if any(setting.scored for setting in ranking.settings):
-            gallery.add("budget", sweep_figures.budget_figure(ranking), about)
-    elif len(ranking.varied_keys) == 2:
+            gallery.add(
+                "budget", sweep_figures.budget_figure(ranking, study.runs), about + condition
+            )
+    elif len(ranking.keys) == 2:
         figure = sweep_figures.score_map(ranking, *sweep_figures.main_keys(ranking))
-        gallery.add("heat_map", figure, "Only settings that ran on all seeds are in colour.")
+        caption = "Only settings that ran on all seeds are in colour."
+        gallery.add("heat_map", figure, caption + condition)
     caption = "The first seed of each setting. Scores that exploded are drawn at the top."
     if any(setting.scored or setting.stopped for setting in ranking.settings):
-        gallery.add("stops", sweep_figures.stops_figure(ranking), caption)
-    _add_validation_curves(gallery, ranking)
+        gallery.add("stops", sweep_figures.stops_figure(ranking), caption + condition)
+    _add_validation_curves(gallery, study, ranking)
 
 
-def _add_validation_curves(gallery: Gallery, ranking: Ranking) -> None:
-    leading = {
-        f"{place}. {sweep_figures.brief_label(setting)}": setting.scored
-        for place, setting in enumerate(ranking.ranked[: sweep_figures.MOST_CURVES], start=1)
-    }
-    if figure := validation_figure(leading, ranking.monitor):
-        gallery.add("validation_curves", figure, f"The leading settings. {ABOUT_VALIDATION}")
+def _add_validation_curves(gallery: Gallery, study: SweepStudy, ranking: Ranking) -> None:
+    leading = enumerate(ranking.ranked[: sweep_figures.MOST_CURVES], start=1)
+    lines = {f"{place}. {setting.label}": setting for place, setting in leading}
+    plot = progress_plot(lines, usual_progress(study), study.monitor)
+    _add_plot(gallery, plot, f"The leading settings. {MEANS}{_where(ranking.condition)}")
 
 
-def write_comparison_page(comparison: Comparison, path: Path) -> None:
+def write_comparison_page(
+    comparison: Comparison, path: Path, across: str | None, pivot: str | None
+) -> None:
     settings = comparison.settings
-    first = f"The first {len(COLOURS)} settings. " if len(settings) > len(COLOURS) else ""
+    progress = across if across in PROGRESS else usual_progress(comparison)
     with drawing(None) as gallery:
-        for metric in dict.fromkeys([comparison.monitor, "val/loss"]):
-            if figure := validation_figure({s.name: s.finished for s in settings}, metric):
-                gallery.add(metric, figure, first + ABOUT_VALIDATION)
+        if (plot := main_plot(comparison, comparison.metric, across, pivot)).across not in PROGRESS:
+            _add_plot(gallery, plot, f"With any other keys tuned. {MEANS}")
+        for ranking in comparison.rankings:
+            lines = {setting.label: setting for setting in ranking.settings[: len(COLOURS)]}
+            first = f"The first {len(lines)} settings. " * (len(ranking.settings) > len(lines))
+            for metric in dict.fromkeys([comparison.monitor, "val/loss"]):
+                caption = first + MEANS + _where(ranking.condition)
+                _add_plot(gallery, progress_plot(lines, progress, metric), caption)
     gallery.write_page(
         path,
         "comparison.html",
         title="Comparison",
         comparison=comparison,
-        rows=comparison_rows(comparison),
-        legend=LEGEND,
+        scores=comparison_table(comparison, pivot),
+        effects=effects_table(comparison),
+        findings=all_findings(comparison),
         config=[map(shown_key, comparison.keys), *(map(show, s.values.values()) for s in settings)],
         code=_code_differences([run for setting in settings for run in setting.finished]),
     )

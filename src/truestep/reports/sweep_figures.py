@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from matplotlib import colors, ticker
+from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -15,10 +15,18 @@ from matplotlib.patches import Rectangle
 from truestep.analysis.ranking import CLIP, RATE, Ranking
 from truestep.analysis.settings import Setting
 from truestep.reports import curves
-from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, WIDE, short
+from truestep.reports.page import COLOURS, FULL_WIDTH, HALF_WIDTH, SMALL, WIDE, short
+from truestep.reports.study_figures import (
+    PROGRESS,
+    Plot,
+    draw,
+    position,
+    scale_key_axis,
+    spans_a_decade,
+    value_label,
+)
 from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
-from truestep.utils.keys import show
 
 MOST_CURVES = 8
 DIVERGED_TEXT, DIVERGED_CURVE, OTHER_CURVE = "#b3261e", "#eba9a3", "#cccccc"
@@ -32,30 +40,14 @@ STYLES: dict[str, dict[str, Any]] = {
 
 def main_keys(ranking: Ranking) -> list[str]:
     """Return the one or two keys that figures show: the rate and the clip limit, where swept."""
-    return sorted(ranking.varied_keys, key=lambda key: (key != RATE, key != CLIP))[:2]
-
-
-def _value_label(key: str, value: Any) -> str:
-    return "off" if key == CLIP and value is None else short(show(value))
-
-
-def _pair_label(key: str, value: Any) -> str:
-    return f"{key.rpartition('.')[2]}={_value_label(key, value)}"
-
-
-def brief_label(setting: Setting) -> str:
-    return " ".join(_pair_label(*pair) for pair in setting.values.items()) or setting.name
-
-
-def _spans_a_decade(means: list[float]) -> bool:
-    return bool(means) and min(means) > 0 and max(means) > 10 * min(means)
+    return sorted(ranking.keys, key=lambda key: (key != RATE, key != CLIP))[:2]
 
 
 def score_map(ranking: Ranking, across: str, down: str) -> Figure:
     means = [s.mean for s in ranking.through_best(across, down) if s.is_ranked]
-    scale = colors.LogNorm() if _spans_a_decade(means) else colors.Normalize()
-    shades = {"norm": scale, "cmap": "viridis_r" if ranking.mode == "min" else "viridis"}
-    titles = f"Best {ranking.monitor}, mean over seeds", ranking.monitor
+    scale = colors.LogNorm() if spans_a_decade(means) else colors.Normalize()
+    shades = {"norm": scale, "cmap": "viridis_r" if ranking.scorer.mode == "min" else "viridis"}
+    titles = f"{ranking.scorer.monitor}, mean over seeds", ranking.scorer.monitor
     return _heat_map(ranking, across, down, lambda s: s.mean, number, shades, *titles)
 
 
@@ -82,8 +74,8 @@ def _heat_map(
         for s in ranking.through_best(across, down)
     }
     grid = np.full((len(rows), len(columns)), np.nan)
-    for position, setting in cells.items():
-        grid[position] = measure(setting) if setting.is_ranked else np.nan
+    for cell, setting in cells.items():
+        grid[cell] = measure(setting) if setting.is_ranked else np.nan
     width = FULL_WIDTH if len(columns) > 4 else HALF_WIDTH
     figure = Figure((width, 1.5 + 0.55 * max(2, len(rows))))
     axes = figure.add_subplot(title=title, xlabel=across, ylabel=down or "", facecolor="#f3f3f3")
@@ -91,15 +83,16 @@ def _heat_map(
     if np.isfinite(grid).any():
         figure.colorbar(image, label=bar_label, format="{x:g}", pad=0.02).minorticks_off()
     axes.grid(False)
-    axes.set_xticks(range(len(columns)), [_value_label(across, value) for value in columns])
-    axes.set_yticks(range(len(rows)), [_value_label(down, value) if down else "" for value in rows])
+    axes.set_xticks(range(len(columns)), [value_label(across, value) for value in columns])
+    axes.set_yticks(range(len(rows)), [value_label(down, value) if down else "" for value in rows])
     style: dict[str, Any] = {"ha": "center", "va": "center", "size": 9 if len(columns) < 12 else 6}
     for (row, column), setting in cells.items():
-        if setting.diverged:
+        if setting.is_broken:
             corner = (column - 0.5, row - 0.5)
             hatching = Rectangle(corner, 1, 1, facecolor="#fde7e4", edgecolor="white", hatch="//")
             axes.add_patch(hatching)
-            text = f"diverged\n{setting.diverged} of {len(setting.trials)}"
+            text = "diverged" if setting.diverged else "ruined"
+            text += f"\n{setting.diverged or len(setting.ruined)} of {len(setting.trials)}"
             axes.text(column, row, text, color=DIVERGED_TEXT, **style)
         elif math.isnan(value := grid[row, column]):
             axes.text(column, row, _unranked_text(setting), color="#666666", **style)
@@ -118,53 +111,14 @@ def _unranked_text(setting: Setting) -> str:
     return "no result"
 
 
-def _position(value: Any, values: list[Any]) -> float:
-    return value if all(map(is_number, values)) else values.index(value)
-
-
-def _scale_key_axis(axes: Axes, key: str, values: list[Any], log_ratio: float) -> None:
-    """Fit the x axis to a key's values. It is logarithmic if they span this ratio."""
-    if not all(map(is_number, values)):
-        axes.set_xticks(range(len(values)), [_value_label(key, value) for value in values])
-    elif min(values) > 0 and max(values) >= log_ratio * min(values):
-        curves.plain_log_scale(axes, "x")
-        axes.set_xlim(min(values) / 1.5, max(values) * 1.5)
-    elif all(isinstance(value, int) for value in values):
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-
-
-def score_lines(ranking: Ranking, across: str, lines: str | None) -> Figure:
-    """Draw the score against one key, with a line for each value of another."""
-    figure, axes = curves.new_axes(f"{ranking.monitor} against {across}", ranking.monitor, across)
-    values = ranking.values_of(across)
-    settings = ranking.through_best(across, lines)
-    for index, line in enumerate(ranking.values_of(lines) if lines else [None]):
-        own = [s for s in settings if not lines or s.values[lines] == line]
-        own.sort(key=lambda setting: _position(setting.values[across], values))
-        colour = COLOURS[index % len(COLOURS)]
-        label = _pair_label(lines, line) if lines else "mean ± spread"
-        axes.errorbar(
-            [_position(s.values[across], values) for s in own],
-            [s.mean if s.is_ranked else math.nan for s in own],
-            [0 if math.isnan(s.spread) else s.spread for s in own],
-            color=colour,
-            marker="o",
-            markersize=4,
-            capsize=2,
-            linestyle="-" if all(map(is_number, values)) else "",
-            label=label,
-        )
-        broken = [_position(s.values[across], values) for s in own if s.diverged]
-        heights = [0.97 - 0.04 * index] * len(broken)
-        axes.plot(broken, heights, "x", color=colour, transform=axes.get_xaxis_transform())
-    if any(setting.diverged for setting in settings):
-        axes.plot([], [], "x", color="#555555", label="diverged")
-    _scale_key_axis(axes, across, values, log_ratio=1 if across == RATE else 8)
-    means = [setting.mean for setting in settings if setting.is_ranked]
-    if _spans_a_decade(means):
-        curves.plain_log_scale(axes)
-        axes.set_ylim(min(means) / 2, max(means) * 4)
-    figure.legend(loc="outside lower center", ncols=4, fontsize=8, columnspacing=1)
+def plot_figure(plot: Plot) -> Figure:
+    """Draw a plot at the size of the page."""
+    is_progress = plot.across in PROGRESS
+    title = f"{plot.metric} {'during training' if is_progress else f'against {plot.across}'}"
+    across, size = PROGRESS.get(plot.across, plot.across), WIDE if is_progress else SMALL
+    figure, axes = curves.new_axes(title, plot.metric, across, size)
+    draw(axes, plot)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8, columnspacing=1)
     return figure
 
 
@@ -172,22 +126,23 @@ def training_curves(ranking: Ranking) -> Figure:
     figure, axes = curves.new_axes("Training loss", "loss", size=WIDE)
     ceilings = []
     for place, setting in enumerate(ranking.settings[:100]):
-        trial = next((t for t in setting.trials if t.status == "diverged"), setting.trials[0])
+        trial = next((t for t in setting.trials if t.status == "diverged"), None)
+        trial = trial or next(iter(setting.ruined), setting.trials[0])
         if not (curve := curves.read_curves(trial.folder.metrics()).get("train/loss")):
             continue
         ceilings.append(curve.points[1][0] if setting.diverged else curve.points[1].max())
         if setting.is_ranked and place < MOST_CURVES:
-            label = f"{place + 1}. {short(brief_label(setting), 44)}"
+            label = f"{place + 1}. {short(setting.label, 44)}"
             curves.draw(
                 axes, curve, color=COLOURS[place], label=label, marker="", zorder=99 - place
             )
         else:
-            colour = DIVERGED_CURVE if setting.diverged else OTHER_CURVE
+            colour = DIVERGED_CURVE if setting.is_broken else OTHER_CURVE
             curves.draw(axes, curve, color=colour, linewidth=0.8, marker="", zorder=1)
     if len(ranking.ranked) > MOST_CURVES:
         axes.plot([], [], color=OTHER_CURVE, label="other settings")
-    if any(setting.diverged for setting in ranking.settings):
-        axes.plot([], [], color=DIVERGED_CURVE, label="diverged")
+    if any(setting.is_broken for setting in ranking.settings):
+        axes.plot([], [], color=DIVERGED_CURVE, label="diverged or ruined")
     lowest, highest = axes.yaxis.get_data_interval()
     curves.log_scale_if_wide(axes)
     if ceilings and lowest > 0 and highest > (ceiling := 30 * float(np.median(ceilings))):
@@ -203,8 +158,14 @@ def _scores_by_step(trial: Trial, monitor: str) -> dict[int, float]:
     return {step: score for step, score in sorted(scores.items()) if is_number(score)}
 
 
+def _score_so_far(setting: Setting, trial: Trial) -> float:
+    if (score := setting.score_of(trial)) is not None:
+        return score
+    return [math.nan, *_scores_by_step(trial, setting.scorer.monitor).values()][-1]
+
+
 def _scale_score_axis(axes: Axes, ranking: Ranking) -> None:
-    if ranking.mode == "min":
+    if ranking.scorer.mode == "min":
         curves.log_scale_if_wide(axes)
 
 
@@ -212,19 +173,23 @@ def _ceiling(ranking: Ranking) -> float:
     """Return the height at which to draw higher scores, which would flatten all the rest."""
     firsts = [s.trials[0] for s in ranking.settings[:MOST_TRIALS]]
     worst = [
-        max(scores.values()) for one in firsts if (scores := _scores_by_step(one, ranking.monitor))
+        max(scores.values())
+        for one in firsts
+        if (scores := _scores_by_step(one, ranking.scorer.monitor))
     ]
-    typical = statistics.median_low(worst) if worst and ranking.mode == "min" else 0
+    typical = statistics.median_low(worst) if worst and ranking.scorer.mode == "min" else 0
     return 5 * typical if typical > 0 else math.inf
 
 
 def stops_figure(ranking: Ranking) -> Figure:
     """Draw each setting's scores on its first seed, up to where it ended."""
-    figure, axes = curves.new_axes("Where each setting was stopped", ranking.monitor, size=WIDE)
+    figure, axes = curves.new_axes(
+        "Where each setting was stopped", ranking.scorer.monitor, size=WIDE
+    )
     ceiling = _ceiling(ranking)
     for setting in reversed(ranking.settings[:MOST_TRIALS]):
         trial = setting.trials[0]
-        if trial.status in STYLES and (scores := _scores_by_step(trial, ranking.monitor)):
+        if trial.status in STYLES and (scores := _scores_by_step(trial, ranking.scorer.monitor)):
             label = None if trial.status in axes.get_legend_handles_labels()[1] else trial.status
             style = {"markevery": [-1], "linewidth": 1, "label": label, **STYLES[trial.status]}
             axes.plot(list(scores), [min(score, ceiling) for score in scores.values()], **style)
@@ -235,40 +200,39 @@ def stops_figure(ranking: Ranking) -> Figure:
 
 def trials_against(ranking: Ranking, key: str) -> Figure:
     """Draw each trial's score against one swept key."""
-    figure, axes = curves.new_axes(f"Trials against {key}", ranking.monitor, key)
+    figure, axes = curves.new_axes(f"Trials against {key}", ranking.scorer.monitor, key)
     values = ranking.values_of(key)
     ceiling = _ceiling(ranking)
-    best_of = min if ranking.mode == "min" else max
     for status, style in STYLES.items():
         trials = {t: s for s in ranking.settings for t in s.trials if t.status == status}
-        places = [_position(setting.values[key], values) for setting in trials.values()]
-        scores = [_scores_by_step(trial, ranking.monitor).values() for trial in trials]
-        heights = [min(best_of(own, default=math.nan), ceiling) for own in scores]
+        places = [position(setting.values[key], values) for setting in trials.values()]
+        heights = [min(_score_so_far(setting, trial), ceiling) for trial, setting in trials.items()]
         if status == "diverged":  # which has no score, and stands at the top
             style = style | {"transform": axes.get_xaxis_transform()}
             heights = [0.97] * len(trials)
         if trials:
             axes.plot(places, heights, linestyle="", markersize=5, label=status, **style)
-    _scale_key_axis(axes, key, values, log_ratio=20)
+    scale_key_axis(axes, key, values, log_ratio=20)
     _scale_score_axis(axes, ranking)
     figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure
 
 
-def budget_figure(ranking: Ranking) -> Figure:
+def budget_figure(ranking: Ranking, trials: Sequence[Trial]) -> Figure:
     """Draw the best score so far, on the first seed alone: further seeds are no progress."""
     title = "Best score against the budget"
-    figure, axes = curves.new_axes(title, ranking.monitor, "updates spent")
-    firsts = {s.trials[0].name for s in ranking.settings if s.trials[0] in s.scored}
-    spent = list(accumulate(trial.summary["step"] for trial in ranking.trials))
+    figure, axes = curves.new_axes(title, ranking.scorer.monitor, "updates spent")
+    firsts = {s.trials[0]: s for s in ranking.settings if s.trials[0] in s.scored}
+    trials = [trial for trial in trials if any(trial in s.trials for s in ranking.settings)]
+    spent = list(accumulate(trial.summary["step"] for trial in trials))
     points = [
-        (updates, trial.best[ranking.monitor])
-        for updates, trial in zip(spent, ranking.trials, strict=True)
-        if trial.name in firsts
+        (updates, _score_so_far(firsts[trial], trial))
+        for updates, trial in zip(spent, trials, strict=True)
+        if trial in firsts
     ]
     if points:
         places, scores = zip(*points, strict=True)
-        best = list(accumulate(scores, min if ranking.mode == "min" else max))
+        best = list(accumulate(scores, min if ranking.scorer.mode == "min" else max))
         axes.step([*places, spent[-1]], [*best, best[-1]], where="post", label="best so far")
         axes.plot(places, scores, "o", markersize=4, color=COLOURS[1], label="a finished trial")
         axes.set_xlim(left=0)

@@ -16,6 +16,7 @@ from truestep.adapters.probe import TYPICAL_SIZE, Probe, Setup
 from truestep.config.schema import Config
 from truestep.data.examples import cast_floats
 from truestep.data.labels import balance
+from truestep.data.loader import BatchSampler
 from truestep.data.spec import Caution, Data, DataSpec, describe_inputs
 from truestep.distributed.ranks import Ranks
 from truestep.doctor.data_checks import refuse_data_that_holds_the_model
@@ -289,13 +290,34 @@ def schedule_inputs(config: Config, data: Data) -> ScheduleInputs:
     settings, sampler = config.trainer, training_sampler(config, data)
     steps_per_epoch = sampler.batches_per_epoch
     epoch_at: Callable[[int], int] = sampler.epoch_at
+    total_steps = settings.max_steps or _steps_for_examples(config, data, sampler)
     if steps_per_epoch is None:
-        if settings.max_steps is None:
+        if total_steps is None:
             what = "sampler never ends" if data.train_batches else "stream has no length"
             raise UsageError(f"The train {what}, so the run needs trainer.max_steps.")
-        steps_per_epoch = math.ceil(settings.max_steps / EPOCHS_WITHOUT_A_LENGTH)
+        steps_per_epoch = math.ceil(total_steps / EPOCHS_WITHOUT_A_LENGTH)
         epoch_at = steps_per_epoch.__rfloordiv__
-    total_steps = settings.max_steps or sampler.start_of(settings.epochs)
+    total_steps = total_steps or sampler.start_of(settings.epochs)
     epoch_at(total_steps)  # a user's sampler is counted now, and not between its epochs
     config.scheduler.check_fits(config.optimizer.lr, total_steps)
     return ScheduleInputs(total_steps, steps_per_epoch, epoch_at, settings.chosen_monitor_mode())
+
+
+def _steps_for_examples(config: Config, data: Data, sampler: BatchSampler) -> int | None:
+    """Return the fewest updates that see trainer.max_examples or max_tokens, if one is set."""
+    wanted = config.trainer.max_examples
+    if tokens := config.trainer.max_tokens:
+        if not (context := data.spec.encoding.get("context")):
+            raise UsageError(
+                "trainer.max_tokens needs data=text or data=tokens, whose examples have "
+                "data.context tokens each. Use trainer.max_examples."
+            )
+        wanted = -(-tokens // context)
+    if wanted is None:
+        return None
+    steps = 0
+    while (missing := wanted - sampler.examples_before(steps)) > 0:
+        steps += max(1, missing // sampler.batch_size)
+    while sampler.examples_before(steps - 1) >= wanted:  # a later epoch's batches may be larger
+        steps -= 1
+    return steps

@@ -28,7 +28,14 @@ from truestep.utils.console import (
 from truestep.utils.keys import show
 
 MOST_COLUMNS = 20
-SHAPES_THE_SCHEDULE = ("optimizer.lr", "trainer.epochs", "trainer.max_steps", "scheduler.")
+SHAPES_THE_SCHEDULE = (
+    "optimizer.lr",
+    "trainer.epochs",
+    "scheduler.",
+    "trainer.max_steps",
+    "trainer.max_examples",
+    "trainer.max_tokens",
+)
 
 
 def print_start(

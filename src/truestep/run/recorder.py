@@ -113,7 +113,8 @@ class Recorder(Observer):
             "config": config.plain(),
             **objects.plan.to_checkpoint(data.spec),
             "task_settings": objects.task_settings,
-            "steps_per_epoch": _mean_steps_per_epoch(trainer),
+            "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
+            "total_steps": trainer.total_steps,
             "data": data.fingerprint,
             "machine": self.machine,
             "from_python": bool(job.objects),
@@ -234,6 +235,7 @@ class Recorder(Observer):
             "reason": reason and hide(reason),  # the user's exception may quote a secret
             "step": history.step,
             "total_steps": trainer.total_steps if trainer else None,
+            **(_data_seen(trainer) if trainer else {}),
             "monitor": settings.monitor,
             "monitor_mode": settings.chosen_monitor_mode(),
             "last": dict(history.latest),
@@ -307,9 +309,7 @@ class Recorder(Observer):
         return True
 
 
-def _mean_steps_per_epoch(trainer: Trainer) -> float | None:
-    """Return the number from which a checkpoint's reader finds the run's length."""
-    sampler = trainer.loader.sampler
-    epochs = sampler.epoch_at(trainer.total_steps - 1) + 1
-    are_equal = sampler.start_of(epochs) == epochs * (sampler.batches_per_epoch or 0)
-    return sampler.batches_per_epoch if are_equal else sampler.start_of(epochs) / epochs
+def _data_seen(trainer: Trainer) -> dict[str, int | None]:
+    examples = trainer.loader.sampler.examples_before(trainer.history.step)
+    each = trainer.tokens_per_example
+    return {"examples": examples, "tokens": each and each * examples}

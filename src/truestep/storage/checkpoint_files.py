@@ -108,10 +108,8 @@ def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def progress_of(checkpoint: dict[str, Any]) -> Progress:
     """Return a checkpoint's step and epoch, and the run's length at that time."""
-    settings = checkpoint["config"]["trainer"]
-    length = settings["max_steps"] or round(settings["epochs"] * checkpoint["steps_per_epoch"])
     epoch = checkpoint.get("history_state_dict", {}).get("epoch", 0)
-    return Progress(checkpoint["step"], length, epoch)
+    return Progress(checkpoint["step"], checkpoint["total_steps"], epoch)
 
 
 class CheckpointFiles:

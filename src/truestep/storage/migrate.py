@@ -112,6 +112,10 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if "steps_per_epoch" not in checkpoint:  # so that batch.progress is about 1
         epochs = checkpoint["config"]["trainer"]["epochs"]
         checkpoint["steps_per_epoch"] = max(1, math.ceil(checkpoint["step"] / epochs))
+    if "total_steps" not in checkpoint:
+        length = checkpoint["config"]["trainer"]
+        by_epochs = length["epochs"] * (checkpoint["steps_per_epoch"] or 0)
+        checkpoint["total_steps"] = length["max_steps"] or round(by_epochs)
     if "param_groups" in (optimizer := checkpoint.get("optimizer_state_dict", {})):
         _add_built_groups(optimizer, {*_DERIVED_KEYS, *checkpoint["config"]["optimizer"]})
     if history := checkpoint.get("history_state_dict"):
@@ -215,3 +219,28 @@ def first_loss(summary: Mapping[str, Any], lines: Iterable[Mapping[str, Any]]) -
     """Return the first batch's loss, or the first logged one where an older summary lacks it."""
     logged = (line.get("train/loss") for line in lines)
     return summary.get("first_loss") or next(filter(None, logged), None)
+
+
+def data_seen(
+    summary: Mapping[str, Any], record: Mapping[str, Any], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the examples and tokens that a run saw. An older summary has only its updates."""
+    data = record.get("data", {})
+    batch, size = data.get("batch_size") or config.get("trainer.batch_size"), data.get("sizes", {})
+    examples, step = summary.get("examples"), summary.get("step", 0)
+    if examples is None and isinstance(batch, int):
+        examples = step * batch
+        if size.get("train") and not config.get("data.drop_last"):
+            examples -= step // math.ceil(size["train"] / batch) * (-size["train"] % batch)
+    context = config.get("data.context") if config.get("data.name") != "custom" else None
+    tokens = summary.get("tokens", examples * context if examples and context else None)
+    return {"examples": examples, "tokens": tokens}
+
+
+def racing_rule(plan: Mapping[str, Any], asked: str) -> str:
+    """Return the score by which a sweep stops trials: the one that has decided so far.
+
+    Earlier releases went by a trial's luckiest evaluation, even if it was ruined afterwards.
+    """
+    earlier = plan.get("early_stopping") or {}
+    return earlier.get("score", "luckiest") if earlier else asked

@@ -153,8 +153,9 @@ class RunFolder:
         if not summary.get("status") and self.summary_file.exists():
             return {"step": 0, "status": "failed", "reason": f"{self.summary_file} is damaged."}
         if summary.get("status", "running") == "running" and not files.is_locked(self.path):
-            began = bool(summary) or self.config_file.exists()
-            reason = "It was killed before it could say so." if began else "It has not started."
+            if not (summary or self.config_file.exists()):
+                return {"step": 0, "status": "waiting", "reason": "It has not started."}
+            reason = "It was killed before it could say so."
             return {"step": 0} | summary | {"status": "interrupted", "reason": reason}
         return {"status": "running", "step": 0} | summary
 

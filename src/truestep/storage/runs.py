@@ -3,23 +3,26 @@
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from truestep.errors import UsageError
 from truestep.storage.files import write_json
-from truestep.storage.migrate import FORMAT_VERSION
+from truestep.storage.migrate import FORMAT_VERSION, data_seen
 from truestep.storage.run_folder import RunFolder, first_start, read_versioned
 from truestep.utils.concealing import MASK, conceal_override, masked
 from truestep.utils.console import nearby
-from truestep.utils.keys import OWN_KEYS, flatten, key_of, quoted, show
+from truestep.utils.keys import OWN_KEYS, flatten, is_validation, key_of, quoted, show
 
-ORDER = (
-    "its order"  # a DataLoader's, in the fingerprint. Runs that differ in it have the same data.
-)
+# A DataLoader's part of the fingerprint. Runs that differ only in it have the same data.
+ORDER = "its order"
 SEED_KEYS = ("seed", "data.split_seed")
 
 
@@ -27,6 +30,31 @@ def replicate_keys(has_folds: bool) -> tuple[str, ...]:
     """Return the keys in which the runs of one setting differ."""
     # Without `data.folds`, `data.fold` is an argument of the user's dataset.
     return (*SEED_KEYS, "data.fold") if has_folds else SEED_KEYS
+
+
+@dataclass
+class Curve:
+    """The finite values of one key in metrics.jsonl."""
+
+    steps: np.ndarray
+    values: np.ndarray
+    ends_in_nan: bool = False
+
+
+def curves_in(lines: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    """Return the curves of the losses, the validation metrics and the clipping."""
+    logged = defaultdict(list)
+    for line in lines:
+        for key, value in line.items():
+            is_wanted = key in ("train/loss", "clip_fraction") or is_validation(key)
+            if is_wanted and (value is None or is_number(value)):
+                logged[key].append((line["step"], value))
+    curves = {}
+    for key, points in logged.items():
+        steps, values = np.array(points, float).T
+        if (is_finite := np.isfinite(values)).any():
+            curves[key] = Curve(steps[is_finite], values[is_finite], not is_finite[-1])
+    return curves
 
 
 @dataclass(eq=False)
@@ -61,9 +89,29 @@ class Trial:
         value = (self.best | self.test).get(metric)
         return value if is_number(value) and math.isfinite(value) else None
 
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        return curves_in(self.folder.metrics())
+
+    def steps_of(self, key: str) -> list[int]:
+        return self.curves[key].steps.astype(int).tolist() if key in self.curves else []
+
     def logged(self, key: str) -> dict[int, float]:
-        """Return a key's values in metrics.jsonl, by step."""
-        return {one["step"]: one[key] for one in self.folder.metrics() if one.get(key) is not None}
+        """Return one of the curves, by step."""
+        values = self.curves[key].values.tolist() if key in self.curves else []
+        return dict(zip(self.steps_of(key), values, strict=True))
+
+    def last(self, metric: str) -> float | None:
+        """Return a metric's last logged value, if that is a number."""
+        curve = self.curves.get(metric)
+        return float(curve.values[-1]) if curve and not curve.ends_in_nan else None
+
+    @cached_property
+    def budget(self) -> dict[str, float]:
+        """The examples and tokens that it has seen, and its model's parameters."""
+        found = {"parameters": self.record.get("parameters")}
+        found |= data_seen(self.summary, self.record, self.config)
+        return {measure: amount for measure, amount in found.items() if amount}
 
     def value(self, key: str) -> Any:
         """Return the value of a command-line key. For a group, that is the option's name."""
@@ -90,7 +138,8 @@ class Trial:
                 text = quoted(value) if isinstance(value, str) else show(value)
                 override = f"{override.partition('=')[0]}={text}"
             overrides.append(override)
-        return [o for o in overrides if not key_of(o).startswith("hydra") and key_of(o) != "code"]
+        own = [one for one in overrides if key_of(one) != "code"]
+        return [one for one in own if not key_of(one).startswith(("hydra", "sweep."))]
 
 
 def _unescaped(override: str) -> str:
@@ -184,6 +233,14 @@ class SweepFolder:
         """Return the swept keys, and those that a later start of the sweep set otherwise."""
         typed = dict.fromkeys(key for trial in trials for key in trial.typed_values)
         differing = [key for key in typed if len({trial.as_typed(key) for trial in trials}) > 1]
-        operational = ("report", "code", "logger", "checkpoint", "trainer.max_minutes", "data._own")
+        operational: tuple[str, ...] = (
+            "report",
+            "code",
+            "logger",
+            "checkpoint",
+            "trainer.max_minutes",
+            "data._own",
+        )
+        operational += ("sweep.",)
         differing = [key for key in differing if not key.startswith(operational)]
         return list(dict.fromkeys([*self.plan()["swept"], *differing]))

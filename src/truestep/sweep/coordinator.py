@@ -10,15 +10,16 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, read_write
 
 from truestep.config.compose import Composer, typed_overrides, unresolved
-from truestep.config.hydra_internals import expand_grid
 from truestep.config.interpolation import escaped
 from truestep.errors import UsageError
 from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
 from truestep.storage.code.code_copy import CodeCopy, warn_of_uncopied
+from truestep.storage.migrate import racing_rule
 from truestep.storage.provenance import git_state
 from truestep.storage.run_folder import RunFolder
 from truestep.storage.runs import SweepFolder
+from truestep.sweep.axes import Axes
 from truestep.sweep.trial import (
     EarlierTrials,
     Outcomes,
@@ -58,7 +59,10 @@ class Sweep:
         by_key = {override.get_key_element(): override for override in parsed}  # the last counts
         self.overrides = list(by_key.values())
         self._swept = [key_of(key) for key, one in by_key.items() if one.is_sweep_override()]
+        with composer.explaining([]):
+            self.axes = Axes(master, self.overrides)
         self.folder = SweepFolder(folder)
+        self.racing_rule = racing_rule(self.folder.plan(), self.axes.score)
         self.stop = stop
         self.statuses: dict[Path, str | None] = {}  # None while a trial has no outcome
         self.cleanup = ExitStack()  # for what a launcher keeps between batches
@@ -135,7 +139,7 @@ class Sweep:
                     "A range leaves out its end, and a glob must match an option."
                 )
         with self.composer.explaining([]):
-            return expand_grid(overrides)
+            return self.axes.expand(overrides)
 
     def jobs_for(self, trials: list[list[str]]) -> list[Job]:
         """Return each trial's job, or raise for the first whose config has a mistake."""
@@ -210,6 +214,7 @@ class Sweep:
         if is_main_rank():
             trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
             about: dict[str, Any] = {"program": program(), "flags": self.composer.flags}
+            about |= {"by": self.axes.by, "score": self.axes.score}
             about["early_stopping"] = self.early_stopping
             self.folder.add_to_plan(trials, self._swept, **about)
 

@@ -10,14 +10,15 @@ from typing import Annotated, Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
-from truestep.analysis.settings import group_into_settings
+from truestep.analysis.scores import Scorer
+from truestep.analysis.settings import as_overrides, grouped
 from truestep.config.schema import validated
 from truestep.distributed.process_group import as_on_main_rank
 from truestep.errors import UsageError
 from truestep.run.finish import NOT_PAUSED
 from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder, pause_step
-from truestep.storage.runs import Trial, replicate_keys
+from truestep.storage.runs import Trial, curves_in, replicate_keys
 from truestep.sweep.coordinator import Sweep, SweepStopped
 from truestep.sweep.trial import TrialLines, say_once
 from truestep.utils.console import counted, log, nearby
@@ -55,7 +56,7 @@ class Candidate:
     jobs: list[Job]
     standings: dict[float, Standing] = field(default_factory=dict)  # by share of the run
     results: list[Standing] = field(default_factory=list)  # of the trials that have finished
-    is_broken: bool = False  # one of its trials diverged or failed
+    is_broken: bool = False  # one of its trials diverged, failed or was ruined
 
 
 class Halving:
@@ -147,7 +148,8 @@ class Halving:
             self._has_warned = True
             cause = nearby(RunFolder(unpaused[0].folder).log_file(0))
             log.warning(f"{unpaused[0].label}: {NOT_PAUSED} See {cause} for the cause.")
-        standings = [_standing_at(job, summaries[job.folder], share) for job in jobs]
+        rule = self._sweep.racing_rule
+        standings = [_standing_at(job, summaries[job.folder], share, rule) for job in jobs]
         for (candidate, job), standing in zip(due, as_on_main_rank(standings), strict=True):
             if standing is None:
                 candidate.is_broken = True
@@ -162,7 +164,7 @@ def _cannot_resume(summary: dict[str, Any]) -> bool:
     return summary.get("guarantees", {}).get("resumable", {}).get("status") == "limited"
 
 
-def _standing_at(job: Job, summary: dict[str, Any], share: float) -> Standing | None:
+def _standing_at(job: Job, summary: dict[str, Any], share: float, rule: Any) -> Standing | None:
     """Return how a trial stood after this share of its updates, or None if it had broken."""
     is_broken = summary["status"] in ("diverged", "failed")
     if not summary.get("total_steps") or (is_broken and share == END):
@@ -172,15 +174,24 @@ def _standing_at(job: Job, summary: dict[str, Any], share: float) -> Standing | 
     at_pause = folder.step_details("pauses").get(step) if share < END else None
     if summary["status"] == "failed" or (is_broken and not at_pause and summary["step"] <= step):
         return None
-    so_far = [line for line in folder.metrics() if monitor in line and line["step"] <= step]
+    # Only what was logged up to here counts, so that a later look decides the same.
+    lines = {line["step"]: line for line in folder.metrics() if line["step"] <= step}
     if at_pause:
-        so_far.append(at_pause)
-    elif summary["step"] > step and step not in [line["step"] for line in so_far]:
+        lines[step] = lines.get(step, {}) | at_pause | {"step": step}
+    elif summary["step"] > step and monitor not in lines.get(step, {}):
         return UNKNOWN
-    sign = 1 if job.config.trainer.chosen_monitor_mode() == "min" else -1
-    scored = [line for line in so_far if line.get(monitor) is not None]
-    standings = [[sign * line[monitor], line.get("val/loss") or 0.0] for line in scored]
-    return min(standings, default=None)
+    trial = _as_trial(job)
+    trial.summary["first_loss"], trial.curves = summary.get("first_loss"), curves_in(lines.values())
+    scorer = Scorer(monitor, job.config.trainer.chosen_monitor_mode(), rule)
+    is_ruined = share == END and rule != "luckiest" and scorer.ruin_of(trial)
+    if is_ruined or monitor not in trial.curves:
+        return None
+    if rule in ("best", "luckiest"):
+        losses, scores = trial.logged("val/loss"), trial.logged(monitor).items()
+        return min([scorer.sign * score, losses.get(at, 0.0)] for at, score in scores)
+    span = scorer.span_of(trial, [])
+    score, loss = (scorer.read(trial, key, span, is_alone=True) for key in (monitor, "val/loss"))
+    return [scorer.sign * (score or 0.0), loss or 0.0]
 
 
 def _by_mean_result(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -203,8 +214,12 @@ def _typed_setting(trial: Trial) -> dict[str, str]:
 
 def run_halving(sweep: Sweep, jobs: list[Job], settings: HalvingSettings) -> None:
     by_trial = {_as_trial(job): job for job in {job.folder: job for job in jobs}.values()}
-    grouped = group_into_settings(list(by_trial), _typed_setting, monitor="")
-    sweep.early_stopping = {"sweeper": "halving"}
-    halving = Halving(sweep, settings)
-    halving.race([Candidate([by_trial[trial] for trial in one.trials]) for one in grouped])
-    halving.run_finals()
+    sweep.early_stopping = {"sweeper": "halving", "score": sweep.racing_rule}
+    by = sweep.axes.by
+    for condition, trials in grouped(by_trial, lambda trial: {key: trial.value(key) for key in by}):
+        if condition:
+            say_once(f"At {as_overrides(condition)}:")
+        settings_of_it = [own for _, own in grouped(trials, _typed_setting)]
+        halving = Halving(sweep, settings)
+        halving.race([Candidate([by_trial[trial] for trial in own]) for own in settings_of_it])
+        halving.run_finals()

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from truestep.analysis.settings import asked_data
+from truestep.analysis.differences import asked_data
 from truestep.config.compose import typed_overrides, unresolved
 from truestep.config.schema import Config, parse_config
 from truestep.doctor.data_checks import source_cautions

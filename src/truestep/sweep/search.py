@@ -14,6 +14,7 @@ from truestep.config.compose import unresolved
 from truestep.errors import UsageError
 from truestep.run.job import Job
 from truestep.storage.runs import replicate_keys
+from truestep.sweep.axes import key_in
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.halving import END, Candidate, Halving, HalvingSettings, sweeper_settings
 from truestep.sweep.trial import say_once
@@ -22,6 +23,7 @@ from truestep.utils.keys import key_of
 from truestep.utils.options import Count, Seed
 
 OLDEST_OPTUNA = 4
+ZIPPED = "sweep.zip"  # the dimension whose choices are the places in the zipped keys' values
 DIGITS = 3  # to which proposals are rounded
 
 
@@ -125,25 +127,37 @@ class Search:
         averaged = replicate_keys(unresolved(sweep.master).get("data.folds") is not None)
         overrides = sweep.overrides
         swept = [one for one in overrides if one.is_sweep_override()]
-        searched = [one for one in swept if key_of(one.key_or_group) not in averaged]
+        axes = sweep.axes
+        conditions = [one for one in swept if axes.is_condition(key_in(one))]
+        searched = [one for one in swept if key_in(one) not in averaged and one not in conditions]
+        zipped = [one for one in searched if key_in(one) in axes.zip]
+        if zipped and len(zipped) < len(axes.zip):
+            raise UsageError("sweep.zip pairs a seed with a key that hydra/sweeper=search chooses.")
         if not searched:
             raise UsageError(
                 "hydra/sweeper=search has nothing to search over. Give it a space, such as "
                 "'optimizer.lr=tag(log,interval(1e-4,1e-1))'."
             )
         for one in swept:
-            if one.is_interval_sweep() and one not in searched:
+            if one.is_interval_sweep() and one not in (*searched, *conditions):
                 raise UsageError(f"{one.input_line}: seeds are averaged over, so list them: 0,1,2.")
-        self._space = list(map(dimension_of, searched))
+        self._space = [dimension_of(one) for one in searched if one not in zipped]
+        if zipped:
+            self._space.append(Choices(ZIPPED, list(map(str, range(len(axes.zipped)))), False))
         self._order = [override.get_key_element() for override in overrides]
-        self._seeds = sweep.grid_of([one for one in overrides if one not in searched])
+        self._conditions = sweep.grid_of(conditions)
+        self._seeds = sweep.grid_of([o for o in overrides if o not in (*searched, *conditions)])
         self._known: dict[tuple[str, ...], Candidate] = {}
 
     def sample_jobs(self) -> list[Job]:
         """Return a job for each choice and each end of an interval, to check before any runs."""
         usual = {dimension.key: dimension.samples()[0] for dimension in self._space}
         points = [usual | {one.key: value} for one in self._space for value in one.samples()]
-        trials = dict.fromkeys(tuple(self._trials_at(point)[0]) for point in points)
+        trials = dict.fromkeys(
+            tuple(self._trials_at(point, condition)[0])
+            for condition in self._conditions
+            for point in points
+        )
         try:
             return self._sweep.jobs_for(list(map(list, trials)))
         except UsageError as mistake:
@@ -153,9 +167,10 @@ class Search:
                     raise UsageError(f"{mistake}\nFor whole numbers, write {whole}.") from None
             raise
 
-    def _trials_at(self, point: dict[str, str]) -> list[list[str]]:
+    def _trials_at(self, point: dict[str, str], condition: list[str]) -> list[list[str]]:
         """Return a setting's overrides for each seed, in the order in which they were typed."""
-        chosen = [f"{key}={value}" for key, value in point.items()]
+        chosen = [*condition, *(f"{key}={value}" for key, value in point.items() if key != ZIPPED)]
+        chosen += self._sweep.axes.zipped[int(point[ZIPPED])] if ZIPPED in point else []
         return [
             sorted([*fixed, *chosen], key=lambda one: self._order.index(one.partition("=")[0]))
             for fixed in self._seeds
@@ -163,10 +178,17 @@ class Search:
 
     def run(self) -> None:
         edges = {key_of(one.key): one.edges() for one in self._space if isinstance(one, Interval)}
-        self._sweep.early_stopping = {"sweeper": "search", "edges": edges}
-        halving = Halving(self._sweep, self.settings)
+        rule = self._sweep.racing_rule
+        self._sweep.early_stopping = {"sweeper": "search", "edges": edges, "score": rule}
         optuna.logging.set_verbosity(logging.ERROR)
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        for condition in self._conditions:
+            if condition:
+                say_once(f"At {' '.join(condition)}:")
+            self._search(condition)
+
+    def _search(self, condition: list[str]) -> None:
+        halving = Halving(self._sweep, self.settings)
         trials, batch, seed = self.settings.trials, self.settings.batch, self.settings.seed
         # Settings are asked for in batches, and `constant_liar` keeps those of one batch apart.
         sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
@@ -175,7 +197,7 @@ class Search:
             last = min(first + batch, trials)
             say_once(f"Proposals {first + 1} to {last} of {trials}")
             asked = [study.ask() for _ in range(first, last)]
-            candidates = [self._candidate(trial) for trial in asked]
+            candidates = [self._candidate(trial, condition) for trial in asked]
             new = [one for one in candidates if one and one not in halving.candidates]
             halving.race(list(dict.fromkeys(new)))
             for trial, candidate in zip(asked, candidates, strict=True):
@@ -183,18 +205,19 @@ class Search:
         halving.run_finals()
         halving.run_challengers()
 
-    def _candidate(self, trial: optuna.Trial) -> Candidate | None:
+    def _candidate(self, trial: optuna.Trial, condition: list[str]) -> Candidate | None:
         """Return the proposed setting, or None if its values don't go together."""
         point = {dimension.key: dimension.suggest(trial) for dimension in self._space}
-        if known := self._known.get(tuple(point.values())):
+        if known := self._known.get(name := (*condition, *point.values())):
             return known
-        trials = enumerate(self._trials_at(point), start=trial.number * len(self._seeds))
+        number = self._conditions.index(condition) * self.settings.trials + trial.number
+        trials = enumerate(self._trials_at(point, condition), start=number * len(self._seeds))
         try:
             jobs = [self._sweep.job_for(*numbered) for numbered in trials]
         except UsageError as mistake:
             log.warning(f"{as_overrides(point)} is left out: {mistake}")
             return None
-        return self._known.setdefault(tuple(point.values()), Candidate(jobs))
+        return self._known.setdefault(name, Candidate(jobs))
 
 
 def _tell(study: optuna.Study, trial: optuna.Trial, candidate: Candidate | None) -> None:

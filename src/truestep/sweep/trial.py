@@ -126,7 +126,7 @@ class TrialLines:
 
 def _describe_outcome(job: Job, summary: dict[str, Any]) -> str:
     if summary["status"] == "finished" and (monitor := job.config.trainer.monitor):
-        return f"{monitor} {number((summary.get('best') or {}).get(monitor))}"
+        return f"best {monitor} {number((summary.get('best') or {}).get(monitor))}"
     if summary["status"] == "failed":
         log = nearby(RunFolder(job.folder).log_file(summary.get("failed_rank", 0)))
         return f"{str(summary['reason']).splitlines()[0][:200]}  (see {log})"

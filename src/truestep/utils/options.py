@@ -45,11 +45,16 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _as_whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(expanded(path))  # noqa: PTH100 (keeps links as typed)
 
 
 Count = Annotated[int, Field(ge=1)]
+LargeCount = Annotated[Count, BeforeValidator(_as_whole)]  # which may be typed as 2e9
 Whole = Annotated[int, Field(ge=0)]
 AtLeastTwo = Annotated[int, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -12,7 +12,7 @@ import torch
 
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import AdaptedExamples, unwrapped
-from truestep.data.samplers import Examples, GlobalBatch, Replaying, count_batches
+from truestep.data.samplers import Examples, GlobalBatch, Replaying, count_batches, count_examples
 from truestep.data.streams import checks
 from truestep.data.streams.reader import START, Chunk, Position, Stream
 from truestep.errors import UsageError, listed
@@ -140,6 +140,10 @@ class StreamBatchSampler:
 
     def start_of(self, epoch: int) -> int:
         return epoch * (self.batches_per_epoch or 0)
+
+    def examples_before(self, position: int) -> int:
+        """Count by the stream's stated length. Without one, all batches count as full."""
+        return count_examples(position, self.size, self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
         chunks = self._chunks_from_position(START)
