@@ -12,6 +12,7 @@ from sweep_tasks import Study, studies
 
 from truestep.analysis.ranking import RATE, Ranking
 from truestep.analysis.settings import Setting
+from truestep.analysis.sweep_study import SweepStudy
 from truestep.storage.runs import SweepFolder, Trial
 from truestep.utils.console import number
 
@@ -24,11 +25,11 @@ HEADER = [
 
 def swept(folder: Path, *overrides: str) -> Ranking:
     measure(*COMMON.split(), *overrides, f"hydra.sweep.dir={folder}")
-    return Ranking(SweepFolder(folder))
+    return SweepStudy(SweepFolder(folder)).rankings[0]
 
 
 def updates(ranking: Ranking) -> int:
-    return sum(trial.summary["step"] for trial in ranking.trials)
+    return sum(trial.summary["step"] for one in ranking.settings for trial in one.trials)
 
 
 def score_until(trial: Trial, step: int) -> float:
