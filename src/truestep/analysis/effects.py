@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from truestep.analysis.settings import Setting, by_keys, in_order
-from truestep.analysis.significance import estimate
+from truestep.analysis.significance import errors_in_interval, estimate
 from truestep.storage.runs import is_number
 
 FEWEST_PAIRS = 6  # whose range holds the median with a chance of over 95%
@@ -132,7 +132,7 @@ def fit_best_rate(rates: Sequence[float], three: Sequence[Setting]) -> BestRate 
         tried = np.append(np.linspace(places[0], places[2], 1001), lowest)
         slopes = 2 * np.outer(tried, bends) + tilts
         error = slopes.std(axis=1, ddof=1) / math.sqrt(len(seeds))
-        is_level = np.abs(slopes.mean(axis=1)) <= scipy.stats.t.ppf(0.975, len(seeds) - 1) * error
+        is_level = np.abs(slopes.mean(axis=1)) <= errors_in_interval(len(seeds)) * error
         level = np.append(tried[is_level], lowest)
         best.low = math.exp(level.min()) if level.min() > places[0] else None
         best.high = math.exp(level.max()) if level.max() < places[2] else None

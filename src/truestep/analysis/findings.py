@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from truestep.analysis.differences import held_out_data_differ
 from truestep.analysis.ranking import CLIP, RATE, Ranking, unequal_budgets
 from truestep.analysis.settings import Setting, grouped, in_their_order, mean_of, values_of
 from truestep.analysis.significance import Verdict
@@ -101,7 +102,7 @@ def _describe_budgets(ranked: list[Setting]) -> str:
 def _among_conditions(study: Study) -> Iterator[str]:
     """Compare the conditions, each at its own best setting."""
     bests = {study.names.label(one.condition): one.best for one in study.rankings if one.best}
-    if len(bests) < 2 or Ranking({}, list(bests.values()), study.scorer).data_differ:
+    if len(bests) < 2 or held_out_data_differ([run for s in bests.values() for run in s.scored]):
         return
     order = sorted(bests, key=lambda label: study.scorer.sign * bests[label].mean)
     verdict = Verdict({label: bests[label].outcomes for label in order})

@@ -1,16 +1,16 @@
 """Short names for keys, values and settings, as tables and figures show them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from truestep.analysis.differences import shown_key
 from truestep.utils.keys import show
 
 
 def short_keys(keys: Iterable[str]) -> dict[str, str]:
     """Return each key's last part, or as many parts as tell it from the others."""
-    parts = {key: re.sub(r"^(\w+)\.name$", r"\1", key).split(".") for key in keys}
+    parts = {key: shown_key(key).split(".") for key in keys}
     endings = Counter(tuple(own[start:]) for own in parts.values() for start in range(len(own)))
     names = {}
     for key, own in parts.items():

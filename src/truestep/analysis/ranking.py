@@ -8,11 +8,12 @@ from typing import Any
 from truestep.analysis.differences import held_out_data_differ
 from truestep.analysis.effects import BestRate, Effect, effects_of, fit_best_rate
 from truestep.analysis.scores import Scorer
-from truestep.analysis.settings import Setting, by_keys, in_order, values_of
+from truestep.analysis.settings import Setting, by_keys, follows, in_order, values_of
 from truestep.analysis.significance import Verdict
 from truestep.storage.runs import is_number
 
 RATE, CLIP = "optimizer.lr", "trainer.clip_norm"
+BUDGETS = ("examples", "tokens", "parameters")
 ALIKE = 0.02  # budgets within this share are equal, since a length is rounded to whole updates
 
 
@@ -77,8 +78,7 @@ class Ranking:
 
     def _along(self, key: str) -> list[list[Setting]]:
         """Group the settings that differ only in a key, and in those that move with it."""
-        count = len(by_keys(self.settings, [key]))
-        others = [one for one in self.keys if len(by_keys(self.settings, [key, one])) > count]
+        others = [one for one in self.keys if not follows(self.settings, one, key)]
         return [own for _, own in by_keys(self.settings, others)]
 
     @cached_property
@@ -104,7 +104,7 @@ def unequal_budgets(settings: Sequence[Setting]) -> list[str]:
     """Name what the settings had different amounts of: tokens or else examples, and parameters."""
     amounts = {
         measure: [one for s in settings if not math.isnan(one := s.budget(measure))]
-        for measure in ("examples", "tokens", "parameters")
+        for measure in BUDGETS
     }
     data = "tokens" if len(amounts["tokens"]) == len(amounts["examples"]) else "examples"
     return [

@@ -9,7 +9,7 @@ from typing import Any
 
 from truestep.analysis.differences import comparable
 from truestep.analysis.scores import Scorer
-from truestep.storage.runs import SEED_KEYS, Trial, is_number
+from truestep.storage.runs import Trial, is_number
 from truestep.utils.keys import show
 
 Folds = dict[Any, set[Any]]  # the folds that a score must cover, by the value of `data.folds`
@@ -60,7 +60,7 @@ class Setting:
         wanted: set[Any] = set()
         for trial in self.finished:
             if (score := read(trial)) is not None:
-                by_seed[trial.replicate[: len(SEED_KEYS)]][trial.fold] = score
+                by_seed[trial.seeds][trial.fold] = score
                 wanted = self.folds.get(trial.value("data.folds"), set())
         complete = {seed: own for seed, own in by_seed.items() if own.keys() >= wanted}
         return {seed: statistics.fmean(own.values()) for seed, own in complete.items()}
@@ -84,7 +84,7 @@ class Setting:
         """Each seed's score, signed so that lower is better. It is infinite if a run broke."""
         broken = [t for t in self.trials if t.status == "diverged" or t in self.ruined]
         signed = {seed: self.scorer.sign * score for seed, score in self.results.items()}
-        return signed | {trial.replicate[: len(SEED_KEYS)]: math.inf for trial in broken}
+        return signed | {trial.seeds: math.inf for trial in broken}
 
     def budget(self, measure: str) -> float:
         """Return the finished runs' mean number of examples, tokens or parameters, or NaN."""
@@ -140,6 +140,11 @@ def by_keys(
 ) -> list[tuple[dict[str, Any], list[Setting]]]:
     """Group settings by their values of some keys."""
     return grouped(settings, lambda setting: {key: setting.values[key] for key in keys})
+
+
+def follows(settings: Sequence[Setting], key: str, other: str) -> bool:
+    """Tell whether a key has one value for each of the other's, as a zipped key has."""
+    return len(by_keys(settings, [other, key])) == len(by_keys(settings, [other]))
 
 
 def in_order(value: Any) -> tuple[int, float]:

@@ -5,6 +5,7 @@ import statistics
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import scipy  # which imports `stats`, a second's work, only when that is used
@@ -17,13 +18,19 @@ POWER = 0.8  # with which the suggested seeds would show a lead of the size that
 MOST_SEEDS = 200
 
 
+@cache  # a curve asks for it at each of its points
+def errors_in_interval(count: int) -> float:
+    """Return how many standard errors a 95% interval of so many values reaches to each side."""
+    return float(scipy.stats.t.ppf(0.975, count - 1))
+
+
 def estimate(scores: Scores) -> dict[str, Any]:
     """Return the count and the mean of the scores, and the ends of the mean's 95% interval."""
     values = list(scores.values())
     mean = statistics.fmean(values) if values else None
     low = high = None
     if len(values) > 1:
-        half = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+        half = errors_in_interval(len(values)) * scipy.stats.sem(values)
         low, high = float(mean - half), float(mean + half)
     return {"count": len(values), "mean": mean, "low": low, "high": high}
 

@@ -35,15 +35,14 @@ class Study:
         self.monitor, self.by = scorer.monitor, list(by)
         self.keys = list(dict.fromkeys([*by, *keys]))
         self.notes = [explain_folds(self.folds)] if self.folds else []
-        self._repeated = 0
         groups = grouped(runs, lambda run: {key: value_of(run, key) for key in self.keys})
         self.settings = [
             Setting(values, self._each_seed_once(own), scorer, self.folds) for values, own in groups
         ]
-        if self._repeated:
+        if repeated := len(runs) - sum(len(setting.trials) for setting in self.settings):
             self.notes.append(
                 "Left out, since a later run has the same setting, seed and split: "
-                f"{counted(self._repeated, 'run')}."
+                f"{counted(repeated, 'run')}."
             )
         self.names = Names(self.keys, (setting.values for setting in self.settings))
         self.budgets = unequal_budgets(self.settings)  # which tables show beside the scores
@@ -69,9 +68,7 @@ class Study:
         for run in ended:
             if run is not (last := latest[run.replicate]) and (how := disagreement(run, last)):
                 self.notes.append(how)
-        kept = [r for r in runs if r.status != "finished" or counted_runs[r.replicate] is r]
-        self._repeated += len(runs) - len(kept)
-        return kept
+        return [r for r in runs if r.status != "finished" or counted_runs[r.replicate] is r]
 
     def key_named(self, name: str, option: str) -> str:
         """Return the key in which the settings differ that has this full or short name."""

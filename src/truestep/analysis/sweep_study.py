@@ -7,7 +7,7 @@ from truestep.analysis import differences
 from truestep.analysis.scores import Scorer
 from truestep.analysis.settings import Setting, by_keys, folds_in
 from truestep.analysis.study import Study
-from truestep.storage.runs import SEED_KEYS, SweepFolder, Trial, replicate_keys
+from truestep.storage.runs import SweepFolder, Trial, replicate_keys
 from truestep.utils.console import nearby
 from truestep.utils.keys import key_of
 
@@ -58,8 +58,8 @@ class SweepStudy(Study):
 
     def rerun_command(self, setting: Setting) -> str:
         """Return the command that runs a setting's first seed again, on all of its folds."""
-        first, count = setting.scored[0], len(SEED_KEYS)
-        trials = [one for one in setting.scored if one.replicate[:count] == first.replicate[:count]]
+        first = setting.scored[0]
+        trials = [one for one in setting.scored if one.seeds == first.seeds]
         # An experiment may choose the search, and the checkout may hold other code than it ran.
         searches_again = self.is_search and "hydra/sweeper" not in first.first_start.get(
             "command", ""

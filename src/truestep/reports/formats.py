@@ -12,15 +12,13 @@ from typing import Any
 from truestep.analysis.comparison import Comparison
 from truestep.analysis.differences import shown_key
 from truestep.analysis.findings import all_findings, findings
-from truestep.analysis.ranking import Ranking
+from truestep.analysis.ranking import BUDGETS, Ranking
 from truestep.analysis.settings import Setting
 from truestep.analysis.significance import estimate
 from truestep.reports.latex import as_latex
 from truestep.reports.tables import Table, comparison_table, effects_table
 from truestep.storage.files import strict_json
 from truestep.utils.console import as_cell, table_text
-
-BUDGETS = ("examples", "tokens", "parameters")
 
 
 def csv_text(rows: Iterable[Iterable[Any]], line_end: str = "\n") -> str:

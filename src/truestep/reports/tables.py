@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.analysis.comparison import Comparison
 from truestep.analysis.ranking import unequal_budgets
-from truestep.analysis.settings import Setting, by_keys, in_their_order
+from truestep.analysis.settings import Setting, by_keys, follows, in_their_order
 from truestep.analysis.significance import estimate
 from truestep.analysis.study import Study, own_values
 from truestep.analysis.sweep_study import SweepStudy
@@ -151,7 +151,7 @@ def _by_setting(study: Comparison) -> Table:
 
 
 def _pivoted(study: Comparison, pivot: str) -> Table:
-    with_pivot = [key for key in study.keys if _follows(study, key, pivot)]
+    with_pivot = [key for key in study.keys if follows(study.settings, key, pivot)]
     keys = [key for key in study.keys if key not in with_pivot]
     lines, columns = (
         [own for _, own in in_their_order(study.settings, some)] for some in (keys, [pivot])
@@ -189,11 +189,6 @@ def _title(study: Study, setting: Setting, pivot: str, with_pivot: list[str]) ->
     varying = [key for key in with_pivot if len(by_keys(study.settings, [key])) > 1]
     own = {key: value for key, value in own_values(setting).items() if key in varying}
     return study.names.label({pivot: setting.values[pivot]} | own)
-
-
-def _follows(study: Study, key: str, pivot: str) -> bool:
-    """Tell whether a key has one value for each of the pivot's, as a zipped key has."""
-    return len(by_keys(study.settings, [pivot, key])) == len(by_keys(study.settings, [pivot]))
 
 
 def _is_even(measure: str, groups: list[list[Setting]]) -> bool:

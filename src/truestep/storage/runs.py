@@ -83,6 +83,7 @@ class Trial:
         self.fold = self.value("data.fold") if self.has_folds else None
         # What tells it from the other runs of its setting.
         self.replicate = tuple(self.value(key) for key in replicate_keys(self.has_folds))
+        self.seeds = self.replicate[: len(SEED_KEYS)]  # which its other folds share
 
     def score(self, metric: str) -> float | None:
         """Return a validation or test score of the best checkpoint, if it is a finite number."""
