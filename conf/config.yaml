@@ -19,6 +19,7 @@ defaults:
 seed: 0 # of the weights, the order of examples, dropout and augmentation; the split has its own
 device: auto # CUDA, then MPS, then CPU; or cpu, cuda, cuda:1, mps
 resume: null # a run folder to continue
+fork: null # a checkpoint, or a run folder, from which a new run goes on
 code: null # for a run or sweep that goes on: saved runs its copy of your code, current today's
 init_from: null # a run folder, checkpoint, state dict or .safetensors file with the first weights
 init_partial: false # let init_from skip keys that are missing, unexpected or of another shape
@@ -36,6 +37,7 @@ trainer:
   virtual_ranks: null # fixed parts of a batch: dropout and BatchNorm then ignore the real ranks
   eval_batch_size: auto # over all ranks; auto is up to four times batch_size
   clip_norm: 1.0 # limit on the gradient's global L2 norm; auto follows recent norms; null is off
+  skip_spikes: false # leave out an update whose loss or gradient norm is far above the recent ones
   log_every: 10 # updates between lines of metrics.jsonl
   eval_every: null # updates between evaluations; null is once per epoch
   sample_every: null # updates between calls of a task's samples(); null is four times in a run
@@ -55,6 +57,7 @@ trainer:
 checkpoint:
   every_steps: null
   every_minutes: 5.0
+  keep_every: null # also keep checkpoints/step-N.pt after every so many updates, to fork from
   trainable_only: false # leave out frozen weights that the model's constructor gives again
 
 # For --multirun.

@@ -1,6 +1,7 @@
 """`Task`, which says how a model is called, trained and scored, and the `Batch` that it gets."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -93,6 +94,25 @@ class Batch:
         """Copy the tensors for a second forward pass, since a model may write to its inputs."""
         inputs, targets = map_tensors((self.inputs, self.targets), Tensor.clone)
         return replace(self, inputs=inputs, targets=targets)
+
+
+class WatchedProgress(property):
+    """`Batch.progress`, counting its reads. Only runs that never read it can share updates."""
+
+    reads = 0
+
+    def __init__(self, slot: Any) -> None:
+        def read(batch: Batch) -> float:
+            caller = sys._getframe(1)
+            is_copied = caller.f_code.co_name in ("replace", "_replace")  # by dataclasses.replace
+            if not (is_copied and caller.f_globals is replace.__globals__):
+                WatchedProgress.reads += 1
+            return slot.__get__(batch)
+
+        super().__init__(read, slot.__set__)
+
+
+Batch.progress = WatchedProgress(Batch.progress)  # type: ignore[assignment, misc]
 
 
 class Task:

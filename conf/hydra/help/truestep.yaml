@@ -10,11 +10,12 @@ template: |
     python train.py --multirun hydra/launcher=slurm optimizer.lr=1e-3,1e-2
     torchrun --standalone --nproc_per_node=2 train.py
     python train.py resume=RUN
+    python train.py fork=RUN/checkpoints/step-100.pt optimizer.lr=1e-4
 
   == Groups ==
   $APP_CONFIG_GROUPS
   hydra/launcher: basic, parallel, slurm
-  hydra/sweeper: basic, halving, search
+  hydra/sweeper: basic, branching, halving, search
 
   == Keys ==
   Those of the chosen options; `data=csv --help` shows another's. The files in conf/ explain each.

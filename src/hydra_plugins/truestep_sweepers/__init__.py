@@ -1,4 +1,4 @@
-"""hydra/sweeper=basic, halving and search. The work is in `truestep.sweep`."""
+"""hydra/sweeper=basic, branching, halving and search. The work is in `truestep.sweep`."""
 
 from typing import Any
 
@@ -23,6 +23,10 @@ class Grid(Sweeper):
 
     def sweep(self, arguments: list[str]) -> None:
         self._sweep.conduct()
+
+
+class Branching(Grid):
+    """The `_target_` by which `commands.multirun` chooses branching."""
 
 
 class Halving(Grid):

@@ -59,7 +59,7 @@ class Setup:
     splits_batches: bool  # among ranks or micro-batches
     has_micro_batches: bool  # several on one rank
     has_virtual_ranks: bool
-    may_retry: bool  # an update, after it overflowed or ran out of memory
+    may_retry: bool  # or take back an update that overflowed, ran out of memory or spiked
     most_at_once: int = PROBE_SIZE  # in a small trial; fewer if so many didn't fit
 
     @property

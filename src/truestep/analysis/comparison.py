@@ -52,6 +52,11 @@ class Comparison(Study):
         self.settings.sort(key=lambda setting: setting.name)
         self.rank(is_cut_short=has_stopped)
         self.notes += self._notes
+        parents = differences.parents_of(runs).items()
+        if forks := [
+            f"{run.name} is {run.fork.describe(name)}" for run, name in parents if run.fork
+        ]:
+            self.notes.append(f"Lineage: {listed(forks, 6)}.")
         data = [(r.value("data.split_seed"), r.fingerprint) for r in runs if r.fingerprint]
         differs = any(split == data[0][0] and sources != data[0][1] for split, sources in data)
         if differs and not differences.held_out_data_differ(runs):

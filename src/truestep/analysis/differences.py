@@ -7,9 +7,10 @@ from typing import Any
 
 from truestep.errors import listed
 from truestep.storage.code.code_copy import manifests_in
+from truestep.storage.lineage import Changes, changes_in
 from truestep.storage.migrate import fingerprint_scheme
 from truestep.storage.runs import SEED_KEYS, Trial, replicate_keys
-from truestep.utils.console import describe_cut
+from truestep.utils.console import describe_cut, nearby
 from truestep.utils.keys import is_validation, show, with_exponent_read
 
 CODE, DATA = "code", "data version"  # the keys that `mark_versions` adds to configs
@@ -45,7 +46,8 @@ def shown_key(key: str) -> str:
 
 def differing_keys(runs: Sequence[Trial]) -> list[str]:
     """Return the keys whose values differ, but not those that only another option has."""
-    incidental = {key for run in runs for key in run.record.get("incidental", {})}
+    # Of a fork, not the parent's place counts, but what was changed when: see `mark_histories`.
+    incidental = {"fork", *(key for run in runs for key in run.record.get("incidental", {}))}
     groups = [{key.partition(".")[0] for key in run.config} for run in runs]
     differing = []
     for key in dict.fromkeys(key for run in runs for key in run.config if key not in incidental):
@@ -188,29 +190,41 @@ def _cut_of(run: Trial) -> str:
     return run.summary.get("cut") or describe_cut(ranks, limit if divides else None)
 
 
-def mark_histories(runs: Sequence[Trial]) -> dict[str, str]:
-    """Add a key for what was changed on resume if runs differ in it, and return a sentence."""
-    histories = list(map(_history_of, runs))
+def mark_histories(
+    runs: Sequence[Trial], changes_of: Callable[[Mapping[str, Any]], Changes] = changes_in
+) -> dict[str, str]:
+    """Add a key for what was changed on the way if runs differ in it, and return a sentence."""
+    histories = [_history_of(run, changes_of(run.record)) for run in runs]
     if len({history for run, history in zip(runs, histories, strict=True) if run.config}) < 2:
         return {}
     for run, history in zip(runs, histories, strict=True):
         run.config[HISTORY] = history
-    return {HISTORY: "Some runs had keys changed on resume, so they trained with other values too."}
+    when = "at a fork or on resume" if any(run.fork for run in runs) else "on resume"
+    return {HISTORY: f"Some runs had keys changed {when}, so they trained with other values too."}
 
 
-def _history_of(run: Trial) -> str | None:
+def _history_of(run: Trial, changes: Changes) -> str | None:
     """Describe the values that a run trained with before those of its config."""
     now, phrases = dict(run.config), []
-    for start in reversed(run.record.get("starts", [])):
-        for change in start.get("changes", []) if start.get("step") else ():
-            key, old = change["key"], change["old"]
-            is_moved = key.endswith("path") or key == "init_from"
-            is_harmless = is_free(key) or is_moved or key in run.record.get("incidental", {})
-            # A start that was killed before it saved has recorded the same change as the next.
-            if not is_harmless and comparable(old) != comparable(now.get(key)):
-                phrases.append(f"{shown_key(key)} {show(old)} until step {start['step']}")
-                now[key] = old
+    for change in reversed(changes):
+        key, old, step = change["key"], change["old"], change["step"]
+        is_moved = key.endswith("path") or key == "init_from"
+        is_harmless = is_free(key) or is_moved or key in run.record.get("incidental", {})
+        # A start that was killed before it saved has recorded the same change as the next.
+        if step and not is_harmless and comparable(old) != comparable(now.get(key)):
+            phrases.append(f"{shown_key(key)} {show(old)} until step {step}")
+            now[key] = old
     return ", ".join(reversed(phrases)) or None
+
+
+def parents_of(runs: Sequence[Trial]) -> dict[Trial, str]:
+    """Name the parent of each fork or branch: as one of these runs, or else by its path."""
+    names = {run.record["id"]: run.name for run in runs if "id" in run.record}
+    return {
+        run: names.get(run.fork.parent_id) or str(nearby(Path(run.fork.parent)))
+        for run in runs
+        if run.fork
+    }
 
 
 def disagreement(first: Trial, second: Trial) -> str | None:

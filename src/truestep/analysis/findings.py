@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,7 @@ def general_findings(study: Study) -> list[str]:
             sentences.append("The sweep isn't over, so the ranking may change.")
         elif study.is_cut_short:
             sentences += _savings(study)
+        sentences += _shared_updates(study)
     return sentences
 
 
@@ -289,3 +291,17 @@ def _savings(study: SweepStudy) -> Iterator[str]:
         )
     more = "" if study.is_search else " The same command without the sweeper completes the grid."
     yield f"Only settings that ran to their end on all seeds are ranked.{more}"
+
+
+def _shared_updates(study: SweepStudy) -> Iterator[str]:
+    """Say what a branching sweep computed only once, and why trials shared less than they might."""
+    branches = [run.fork for run in study.runs if run.fork and run.fork.is_branch]
+    if shared := sum(branch.step for branch in branches):
+        total = sum(run.summary["step"] for run in study.runs)
+        yield (
+            f"{counted(len(branches), 'trial')} went on from a trunk, so the sweep took "
+            f"{total - shared:,} updates instead of {total:,}."
+        )
+    reasons = Counter(run.folder.branch_details().get("unshared") for run in study.runs)
+    for reason in filter(None, reasons):
+        yield f"{counted(reasons[reason], 'trial')} couldn't share updates: {reason}."

@@ -7,6 +7,7 @@ from truestep.analysis import differences
 from truestep.analysis.scores import Scorer
 from truestep.analysis.settings import Setting, by_keys, folds_in
 from truestep.analysis.study import Study
+from truestep.storage.lineage import changes_on_resume
 from truestep.storage.runs import SweepFolder, Trial, replicate_keys
 from truestep.utils.console import nearby
 from truestep.utils.keys import key_of
@@ -20,7 +21,8 @@ class SweepStudy(Study):
         self.test_keys = list(dict.fromkeys(key for trial in trials for key in trial.test))
         self.columns = folder.swept_keys(trials)
         averaged = replicate_keys(bool(folds_in(trials)))
-        marks = differences.mark_versions(trials) | differences.mark_histories(trials)
+        marks = differences.mark_versions(trials)
+        marks |= differences.mark_histories(trials, changes_on_resume)  # a fork's are its keys
         keys = [key for key in [*self.columns, *marks] if key not in averaged]
         marks |= differences.mark_cuts(trials, lambda run: repr(list(map(run.value, keys))))
         self.columns += marks

@@ -15,6 +15,7 @@ from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.hydra_internals import cache_trial_configs
 from truestep.config.interpolation import escaped
 from truestep.config.mistakes import other_launcher
+from truestep.config.saved import for_defaults, is_typed
 from truestep.errors import UsageError
 from truestep.run.job import EXIT_STATUS, Job
 from truestep.storage.code.code_copy import saved_options
@@ -42,14 +43,14 @@ def multirun(
     """Run a sweep, and return the exit status."""
     directory = quoted(escaped(str(folder)))
     overrides = [*overrides, f"hydra.sweep.dir={directory}", "hydra.mode=MULTIRUN"]
-    master = composer.compose(overrides, RunMode.MULTIRUN)
+    master = _master_config(composer, overrides)
     _refuse_misplaced_settings(master, overrides, folder)
     if master.get("code") == "saved":
         composer.prefer(saved_options(folder))
-        master = composer.compose(overrides, RunMode.MULTIRUN)
+        master = _master_config(composer, overrides)
     if all_folds := _folds_override(master):
         overrides.append(all_folds)
-        master = composer.compose(overrides, RunMode.MULTIRUN)
+        master = _master_config(composer, overrides)
     is_basic = master.hydra.launcher._target_.endswith(".BasicLauncher")
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
         overrides.append(f"hydra.launcher._target_={OWN_LAUNCHERS}.InTurn")
@@ -75,7 +76,7 @@ def multirun(
             say(f"truestep: {size} in {nearby(folder)}")
         is_cut_short = False
         try:
-            composer.hydra.multirun(composer.config_name, sweep, overrides)  # type: ignore[arg-type]
+            composer.hydra.multirun(composer.config_name, sweep, for_defaults(overrides))  # type: ignore[arg-type]
         except (SweepStopped, KeyboardInterrupt):  # the latter while a search proposes
             is_cut_short = True
         except HydraException as error:
@@ -83,6 +84,14 @@ def multirun(
         if is_main_rank() and not stop:  # after a signal there may be no time for a report
             report_sweep(sweep.folder, with_page=all(job.config.report for job in jobs))
         return _conclude(sweep, command, is_cut_short=is_cut_short)
+
+
+def _master_config(composer: Composer, overrides: list[str]) -> DictConfig:
+    """Compose what all trials share. Its Hydra node lists all overrides, also those of forks."""
+    master = composer.compose(for_defaults(overrides), RunMode.MULTIRUN)
+    if is_typed(overrides, "fork"):
+        master.hydra.overrides.task = [o for o in overrides if not key_of(o).startswith("hydra")]
+    return master
 
 
 def _refuse_typed_secrets(names: list[str]) -> None:
@@ -152,9 +161,11 @@ def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
         each = " for each condition" if sweep.axes.by else ""
         return jobs, f"a search with {counted(search.settings.trials, 'trial')}{each}"
     is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
-    if not (is_halving or node._target_.endswith(".BasicSweeper")):
-        if sweep.axes.zip:
-            raise UsageError("sweep.zip needs hydra/sweeper=basic, halving or search.")
+    is_branching = node._target_ == f"{OWN_SWEEPERS}.Branching"
+    if not (is_halving or is_branching or node._target_.endswith(".BasicSweeper")):
+        if sweep.axes.zip or is_typed(typed_overrides(sweep.master), "fork"):
+            key = "sweep.zip" if sweep.axes.zip else "fork="
+            raise UsageError(f"{key} needs hydra/sweeper=basic, branching, halving or search.")
         return [], "a sweep"
     jobs = sweep.jobs_for(sweep.grid_of(sweep.overrides))
     size = counted(len({job.folder for job in jobs}), "trial")
@@ -164,6 +175,11 @@ def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
         _refuse_unranked(jobs, "halving")
         sweep.conduct = partial(run_halving, sweep, jobs, sweeper_settings(HalvingSettings, node))
         return jobs, f"halving a grid of {size}"
+    if is_branching:
+        from truestep.sweep.branching import run_branching
+
+        sweep.conduct = partial(run_branching, sweep, jobs)
+        return jobs, f"branching a grid of {size}"
     if node.max_batch_size is not None and node.max_batch_size < 1:
         raise UsageError("hydra.sweeper.max_batch_size must be above 0, or null.")
     sweep.conduct = partial(sweep.run_grid, jobs, node.max_batch_size)

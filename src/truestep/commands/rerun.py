@@ -7,6 +7,7 @@ from typing import Any
 
 from truestep.commands.train import agreed_folder, job_from_saved_run
 from truestep.config.compose import composing
+from truestep.config.saved import SavedConfig
 from truestep.errors import UsageError, listed
 from truestep.run.hydra_job import run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
@@ -39,9 +40,15 @@ def rerun(run: Path, overrides: list[str], code: str, exiting: bool) -> int:
             implied.append(f"trainer.threads={threads}")
         copy = _first_copy(original) if code == "saved" else None
         job = job_from_saved_run(
-            composer, original, folder, implied + typed, code=copy, command=command
+            composer,
+            SavedConfig.of_run(original),
+            folder,
+            implied + typed,
+            code=copy,
+            command=command,
         )
         job.config.resume, job.reading_rules = None, rules_for_a_rerun(original.record())
+        job.accepts_edits = True  # a fork's code may differ from its parent's
         job.overrides = [*original.record().get("overrides", []), *typed]
         status = run_hydra_job(job, stop)["status"]
     if is_main_rank() and status != "interrupted":
@@ -93,6 +100,8 @@ def _likely_causes(original: RunFolder, new: RunFolder, job: Job) -> Iterator[st
     yield from (str(change) for change in changes if change.alters_experiment)
     then, now = original.record(), new.record()
     first, last = first_start(then), now["starts"][-1]
+    if job.config.fork and first.get("step") != last["step"]:
+        yield f"its parent has moved on from step {first.get('step')} to {last['step']}"
     for start in then.get("starts", [])[1:]:
         keys = [change["key"] for change in start["changes"]]
         if keys or start.get("machine") != (first.get("machine") or {}):

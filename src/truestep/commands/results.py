@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from truestep.analysis.comparison import Comparison
-from truestep.analysis.differences import differing_keys, is_free, shown_key
+from truestep.analysis.differences import differing_keys, is_free, parents_of, shown_key
 from truestep.analysis.findings import all_findings, findings, general_findings
 from truestep.analysis.scores import Rule
 from truestep.analysis.study import find_key
@@ -43,7 +43,8 @@ def ls(words: list[str], json: bool) -> None:
     chosen = _matching_runs(runs, filters)
     chosen.sort(key=_start_time)
     keys = sorted(differing_keys([run for run in chosen if run.config]), key=_column_order)
-    entries = [_json_entry(run, keys) for run in chosen]
+    parents = parents_of(runs)
+    entries = [_json_entry(run, keys, parents.get(run)) for run in chosen]
     if json:
         answer(strict_json(entries))
     elif chosen:
@@ -97,7 +98,7 @@ def _start_time(run: Trial) -> float:
     return run.folder.config_file.stat().st_mtime
 
 
-def _json_entry(run: Trial, keys: list[str]) -> dict[str, Any]:
+def _json_entry(run: Trial, keys: list[str], parent: str | None) -> dict[str, Any]:
     monitor = run.summary.get("monitor", "val/loss")
     return {
         "folder": run.name,
@@ -107,21 +108,25 @@ def _json_entry(run: Trial, keys: list[str]) -> dict[str, Any]:
         "monitor": monitor,
         "score": run.best.get(monitor),
         "age_seconds": round(time.time() - _start_time(run)),
+        "fork": run.fork and {"parent": parent, "step": run.fork.step},
         "differs": {shown_key(key): run.config[key] for key in keys if key in run.config},
     }
 
 
 def _print_table(entries: list[dict[str, Any]], keys: list[str]) -> None:
     monitors = {entry["monitor"] for entry in entries} - {None}
-    rows = []
+    rows, has_forks = [], any(entry["fork"] for entry in entries)
     for entry in entries:
         score = number(entry["score"])
         if len(monitors) > 1 and entry["score"] is not None:
             score += f" {entry['monitor']}"
         values = [_short(entry["differs"].get(key, "")) for key in keys[:MOST_KEYS]]
+        if fork := entry["fork"]:
+            values.append(f"{fork['parent']} at step {fork['step']:,}")
         rows.append([entry["folder"], entry["status"], score, _age(entry["age_seconds"]), *values])
     title = monitors.pop() if len(monitors) == 1 else "score"
-    answer(table_text(["run", "status", title, "age", *keys[:MOST_KEYS]], rows, len(rows)))
+    header = ["run", "status", title, "age", *keys[:MOST_KEYS], *["forked from"] * has_forks]
+    answer(table_text(header, rows, len(rows)))
     if len(keys) > MOST_KEYS:
         answer(f"They also differ in {listed(keys[MOST_KEYS:])}; see --json.")
 

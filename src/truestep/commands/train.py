@@ -1,4 +1,4 @@
-"""The `train` command: Hydra's flags and overrides become one job, a resumed one, or a sweep.
+"""The `train` command: Hydra's flags and overrides become a job, or a sweep.
 
 All that needs torch is imported late, so that --help and a mistyped key don't wait for it.
 """
@@ -17,20 +17,21 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from truestep.config.compose import Composer, composing, resumed_config
+from truestep.config.compose import Composer, composing
 from truestep.config.hydra_internals import get_args_parser
 from truestep.config.interpolation import Clock
 from truestep.config.mistakes import unknown_flag
+from truestep.config.saved import SavedConfig, for_defaults, is_typed, typed_path
 from truestep.errors import UsageError
 from truestep.run.hydra_job import as_in_job, is_requeued, make_job, run_hydra_job
 from truestep.run.job import EXIT_STATUS, Job
-from truestep.storage.code.code_copy import saved_options
+from truestep.storage.code.code_copy import saved_code, saved_options
 from truestep.storage.code.discovery import checkout_of
 from truestep.storage.files import made_if_used
-from truestep.storage.run_folder import RunFolder, first_start
+from truestep.storage.run_folder import RunFolder
 from truestep.utils.concealing import conceal_override
 from truestep.utils.console import answer, log, say
-from truestep.utils.environment import expanded, is_launched, program, quieten_torch, world_size
+from truestep.utils.environment import expanded, is_launched, program, world_size
 from truestep.utils.keys import key_of
 from truestep.utils.signals import catching_signals
 from truestep.utils.user_code import working_in
@@ -74,8 +75,10 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
         composing(flags.config_dir, flags.config_path, flags.config_name) as composer,
     ):
         overrides = composer.tidy(flags.overrides)
-        if flags.cfg and _run_to_resume(composer, overrides, flags.multirun):
-            raise UsageError("--cfg doesn't apply resume=. A run's config is in its config.yaml.")
+        if flags.cfg and (is_typed(overrides, "resume") or is_typed(overrides, "fork")):
+            raise UsageError(
+                "--cfg doesn't apply resume= or fork=. A run's config is in its config.yaml."
+            )
         if _show_information(composer, parser, flags, overrides):
             return 0
         if run := _run_to_resume(composer, overrides, flags.multirun):
@@ -83,7 +86,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
             return EXIT_STATUS[run_hydra_job(job, stop)["status"]]
 
         _prefer_saved_options(composer, overrides, command)
-        composed = _compose_run_or_sweep(composer, overrides, flags.multirun)
+        composed = _compose_run_or_sweep(composer, for_defaults(overrides), flags.multirun)
         if flags.multirun or composed.hydra.mode == RunMode.MULTIRUN:
             from truestep.commands.multirun import multirun
 
@@ -111,12 +114,17 @@ def dry_job(overrides: Sequence[str], config_dir: str | None) -> Iterator[Job]:
 def _single_job(
     composer: Composer, composed: DictConfig, overrides: list[str], command: str
 ) -> Job:
+    def job_in(folder: Path) -> Job:
+        if forked := typed_path(composer, overrides, "fork"):
+            saved = SavedConfig.to_fork(forked)
+            return job_from_saved_run(composer, saved, folder, overrides, command=command)
+        job = make_job(composer, composed, folder, overrides=overrides, command=command)
+        job.config.check_launch(world_size())
+        return job
+
     if is_launched():  # a mistake must not wait for the other ranks
-        config, _ = composer.typed_config(composed, _output_folder(composer, composed, "run"))
-        config.check_launch(world_size())
-    folder = agreed_folder(composer, composed, "run", overrides)
-    job = make_job(composer, composed, folder, overrides=overrides, command=command)
-    job.config.check_launch(world_size())
+        job_in(_output_folder(composer, composed, "run"))
+    job = job_in(agreed_folder(composer, composed, "run", overrides))
     for override in overrides:
         if key_of(override).startswith(SWEEP_KEYS):
             raise UsageError(f"{override} only applies to a sweep. Add --multirun.")
@@ -213,22 +221,19 @@ def agreed_folder(
 
 
 def _run_to_resume(composer: Composer, overrides: list[str], multirun: bool) -> RunFolder | None:
-    asked = composer.parse([override for override in overrides if key_of(override) == "resume"])
-    if not asked or asked[-1].value() is None:
-        return None
-    if multirun:
+    if multirun and is_typed(overrides, "resume"):
         raise UsageError(
             "resume= continues one run. To continue a sweep, repeat its command with "
             "hydra.sweep.dir set to its folder."
         )
-    typed = str(asked[-1].input_line).partition("=")[2]  # as a number, 007 would lose its zeros
-    is_quoted = typed.startswith(("'", '"'))
-    path = expanded(str(asked[-1].value()) if is_quoted else typed)
+    if (path := typed_path(composer, overrides, "resume")) is None:
+        return None
     run = RunFolder.open(path)
     if path.is_file() and path.name != "last.pt":
         raise UsageError(
             f"resume= goes on from a run's last checkpoint, and can't go back to {path.name}. "
-            "Name the run's folder, or start a new run from this file's weights with init_from=."
+            "Name the run's folder. fork= goes on from this file as a new run, and init_from= "
+            "takes its weights alone."
         )
     return run
 
@@ -239,35 +244,27 @@ def _resumed_job(composer: Composer, run: RunFolder, overrides: list[str], comma
         if override.key_or_group != "hydra.run.dir" or named != run.path.resolve():
             raise UsageError(
                 f"{override.input_line} can't be applied: a resumed run goes on in its own folder. "
-                "Copy the folder first to keep both."
+                "To keep both, use fork= in place of resume=."
             )
-    job = job_from_saved_run(
-        composer, run, run.path, overrides, asked_to_resume=True, command=command
+    return job_from_saved_run(
+        composer,
+        SavedConfig.of_run(run),
+        run.path,
+        overrides,
+        asked_to_resume=True,
+        command=command,
     )
-    trainer = job.config.trainer
-    if trainer.lengths() and trainer.epochs != run.config()["trainer"]["epochs"]:
-        raise UsageError(
-            f"trainer.epochs would have no effect: {trainer.lengths()[0]} "
-            "sets this run's length. Change that, or set it to null."
-        )
-    return job
 
 
 def job_from_saved_run(
-    composer: Composer, run: RunFolder, folder: Path, overrides: list[str], **fields: Any
+    composer: Composer, saved: SavedConfig, folder: Path, overrides: list[str], **fields: Any
 ) -> Job:
     """Return a job in `folder`, from a run's saved config and these overrides."""
-    record = run.record()
-    if first_start(record).get("command") == "truestep.fit":
-        raise UsageError(
-            f"truestep.fit began {run.path}, on objects that its config can't rebuild. "
-            "Call it again; with that folder, it resumes."
-        )
-    quieten_torch(profiling="debug=profile" in [*overrides, *record.get("overrides", [])])
-    composed = resumed_config(composer, run.with_moved_paths(run.config()), record, overrides)
-    began = Path(first_start(record).get("directory", ".")).absolute()
-    directory = checkout_of(run.path, began, run.config())
+    record, composed = saved.run.record(), saved.compose(composer, overrides)
+    directory = checkout_of(saved.run.path, saved.began, saved.plain)
     job = make_job(composer, composed, folder, overrides=overrides, directory=directory, **fields)
+    if composed.code == "saved" and job.code is None and "code" not in fields:  # a new fork
+        job.code = saved_code(saved.run.path, saved.step)
     # A saved value that followed the clock is plain text by now, but stays free to differ.
     retyped = {key_of(o) for o in overrides if o not in record.get("overrides", [])}
     kept = {k: v for k, v in record.get("incidental", {}).items() if k not in retyped}

@@ -1,13 +1,13 @@
-"""Composing a config from the defaults or from a saved run, with Hydra's errors explained."""
+"""Composing a config from the defaults, with Hydra's errors explained."""
 
 import filecmp
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,11 +20,11 @@ from hydra.core.override_parser.types import Override, ValueType
 from hydra.core.utils import env_override
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from truestep.config.hydra_internals import start_hydra
-from truestep.config.interpolation import Clock, escaped, moved_elsewhere, place
+from truestep.config.interpolation import Clock, moved_elsewhere, place
 from truestep.config.mistakes import (
     other_launcher,
     refuse_removed_keys,
@@ -35,14 +35,12 @@ from truestep.config.mistakes import (
 )
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError, did_you_mean
-from truestep.utils.concealing import REFERENCE, conceal_override, conceal_resolved
+from truestep.utils.concealing import conceal_override, conceal_resolved
 from truestep.utils.console import log
 from truestep.utils.environment import (
     CONF,
     importing_without_gc,
-    is_launched,
     quieten_torch,
-    world_size,
 )
 from truestep.utils.keys import OWN_KEYS, SAMPLING_KEYS, flatten, key_of, map_leaves, quoted
 
@@ -78,7 +76,7 @@ class Composer:
         keys = {key_of(override) for override in tidied}
         implied = [g for g in GROUPS if f"{g}._target_" in keys and "custom" in GROUPS[g]]
         tidied = [f"{group}=custom" for group in implied if group not in keys] + tidied
-        return tidied if "resume" in keys else self._mark_own_keys(tidied)
+        return tidied if keys & {"resume", "fork"} else self._mark_own_keys(tidied)
 
     def _mark_own_keys(self, overrides: list[str]) -> list[str]:
         """Under data=custom, mark the sampling keys typed without + as truestep's own."""
@@ -306,60 +304,3 @@ def keeping_root_logger() -> Iterator[None]:
             handler.close()
         root.handlers = handlers
         root.setLevel(level)
-
-
-def resumed_config(
-    composer: Composer, saved: dict[str, Any], record: Mapping[str, Any], overrides: Sequence[str]
-) -> DictConfig:
-    """Apply overrides to a saved config, and not to the defaults, which may differ from it."""
-    from truestep.config.schema import parse_config
-
-    first_overrides = record.get("overrides", [])
-    for_hydra = [override for override in overrides if key_of(override).startswith("hydra")]
-    node = OmegaConf.create(escaped(parse_config(saved).plain()))
-    node.code = None  # only the command can ask for a folder's code
-    for key, interpolation in record.get("incidental", {}).items():
-        OmegaConf.update(node, key, interpolation, merge=False)
-    parsed = composer.parse([o for o in overrides if not key_of(o).startswith(("hydra", "resume"))])
-    for override in sorted(parsed, key=lambda o: o.key_or_group not in GROUPS):
-        key, line = override.key_or_group, str(override.input_line)
-        shapes_the_config = key == "experiment" or override.package or override.is_delete()
-        # A secret is resolved again, since its reference may stand for another one now.
-        is_settled = "${" in line and not REFERENCE.search(str(unresolved(node).get(key)))
-        if line in first_overrides and (shapes_the_config or is_settled):
-            continue  # the saved config has its result
-        if override.is_sweep_override() or override.is_delete():
-            raise UsageError(f"{line}: a resumed run takes one value for each key.")
-        plain: Any = OmegaConf.to_container(node)
-        if shapes_the_config:
-            raise UsageError(
-                f"{line} can't be applied to a run that has begun. Override single keys, or "
-                "start a new run from these weights with init_from."
-            )
-        if key in GROUPS:
-            chosen: Any = OmegaConf.to_container(composer.compose([*for_hydra, line])[key])
-            name = chosen.get("name", "custom")
-            is_repeated = line in first_overrides or override.value() == name
-            if not (is_repeated and name == plain[key]["name"]):  # else its saved keys stay
-                node[key] = chosen
-        elif key in flatten(plain) or override.is_add() or override.is_force_add():
-            OmegaConf.update(node, key, override.value(), merge=False)
-        else:
-            raise UsageError(unknown_key(key, plain))
-    fits_launch = world_size() == 1 if node.distributed.name == "single" else is_launched()
-    if not fits_launch and "distributed" not in map(key_of, overrides):
-        node.distributed.name = "auto"  # the launch says how many ranks there are now
-    node.hydra = _hydra_node(composer, record.get("hydra", {}), for_hydra)
-    return node
-
-
-def _hydra_node(composer: Composer, saved: Mapping[str, Any], overrides: list[str]) -> DictConfig:
-    """Return Hydra's settings as at the last start, except for those that are typed again."""
-    hydra = composer.compose(overrides).hydra
-    typed: Any = OmegaConf.to_container(hydra, enum_to_str=True)  # with interpolations unresolved
-    with open_dict(hydra):
-        hydra.merge_with(saved)
-        for override in overrides:
-            key = key_of(override).replace("/", ".").removeprefix("hydra.")
-            OmegaConf.update(hydra, key, reduce(dict.get, key.split("."), typed), merge=False)
-    return hydra

@@ -42,6 +42,7 @@ from truestep.utils.options import (
     LargeCount,
     Location,
     Names,
+    OnFork,
     OnResume,
     Option,
     Positive,
@@ -60,11 +61,12 @@ class TrainerConfig(Section):
     max_examples: Applied[LargeCount | None] = None
     max_tokens: Applied[LargeCount | None] = None
     max_minutes: Free[Positive | None] = None
-    batch_size: Count = 64
+    batch_size: OnFork[Count] = 64
     micro_batch_size: Free[Count | Auto | None] = None
     virtual_ranks: Count | None = None
     eval_batch_size: Free[Count | Auto] = "auto"
     clip_norm: Applied[Positive | Auto | None] = 1.0
+    skip_spikes: Applied[bool] = False
     log_every: Free[Count] = 10
     eval_every: Applied[Count | None] = None
     sample_every: Free[Count | None] = None
@@ -106,6 +108,7 @@ class TrainerConfig(Section):
 class CheckpointConfig(Section):
     every_steps: Free[Count | None] = None
     every_minutes: Free[Positive | None] = 5.0
+    keep_every: Free[Count | None] = None
     trainable_only: Free[bool] = False
 
 
@@ -119,6 +122,7 @@ class Config(Section):
     seed: Seed = 0
     device: Free[Device] = "auto"
     resume: Location | None = None
+    fork: Location | None = None
     code: Free[Literal["saved", "current"] | None] = None
     init_from: Location | None = None
     init_partial: bool = False
@@ -280,6 +284,9 @@ class Change:
 
     def __str__(self) -> str:
         return f"{self.key.removesuffix('.name')}: {show(self.old)} → {show(self.new)}"
+
+    def plain(self) -> dict[str, Any]:
+        return {"key": self.key, "old": self.old, "new": self.new}
 
     @property
     def alters_experiment(self) -> bool:

@@ -255,6 +255,10 @@ class Loader:
             self._taken = self.read_next()
         return self._taken
 
+    def fullness(self) -> float:
+        """Return the next global batch's size, as a share of the usual one."""
+        return self.take().size / self.sampler.batch_size
+
     def read_next(self) -> LocalBatch:
         if self._ahead is None:
             self._ahead = iter(self)

@@ -179,20 +179,73 @@ class Replaying(NamedTuple):
     total: int
 
 
-def count_batches(size: int, batch_size: int, drop_last: bool) -> int:
-    return size // batch_size if drop_last else -(-size // batch_size)
+class Origin(NamedTuple):
+    """Where a run's batch size began to apply. That is its start, unless a fork changed it."""
+
+    position: int = 0
+    epoch: int = 0
+    offset: int = 0  # the examples of that epoch that earlier batches took
+    examples: int = 0  # all that earlier batches took
 
 
-def count_examples(batches: int, size: int | None, batch_size: int, drop_last: bool) -> int:
-    """Count the examples in a run's first batches. An epoch's last batch may be short."""
-    if not size or drop_last:
-        return batches * batch_size
-    epochs, further = divmod(batches, count_batches(size, batch_size, drop_last))
-    return epochs * size + further * batch_size
+class EqualBatches:
+    """Counts batches of one size, of which an epoch's last may be short."""
+
+    size: Any  # of an epoch, in examples. A stream may have none, and is then one endless epoch.
+    batch_size: int
+    drop_last: bool
+    origin = Origin()
+
+    def _count(self, examples: int) -> int:
+        return examples // self.batch_size if self.drop_last else -(-examples // self.batch_size)
+
+    @property
+    def batches_per_epoch(self) -> Any:
+        return self.size and self._count(self.size)
+
+    def epoch_at(self, position: int) -> int:
+        """Return a batch's epoch. Before the origin, this takes all epochs as equally long."""
+        first, epoch, offset, _ = self.origin
+        if position < first:
+            return epoch * position // first
+        if not self.size:
+            return 0
+        following = first + self._count(self.size - offset)
+        return epoch + 1 + (position - following) // self._count(self.size)
+
+    def start_of(self, epoch: int) -> int:
+        """Return the position of an epoch's first batch, counting none before the origin."""
+        origin = self.origin
+        if epoch <= origin.epoch or not self.size:
+            return origin.position
+        following = origin.position + self._count(self.size - origin.offset)
+        return following + (epoch - origin.epoch - 1) * self.batches_per_epoch
+
+    def origin_at(self, position: int) -> Origin:
+        """Return where the run stands before a batch, which must not precede the origin."""
+        origin, epoch = self.origin, self.epoch_at(position)
+        offset = (position - self.start_of(epoch)) * self.batch_size
+        examples = origin.examples + (position - origin.position) * self.batch_size
+        if epoch == origin.epoch:
+            offset += origin.offset
+        elif not self.drop_last:
+            examples = origin.examples - origin.offset + (epoch - origin.epoch) * self.size + offset
+        return Origin(position, epoch, offset, examples)
+
+    def examples_before(self, position: int) -> int:
+        return self.origin_at(max(position, self.origin.position)).examples
+
+    def follow(self, earlier_sizes: Sequence[Sequence[int]]) -> None:
+        """Go on after batches of other sizes. Each is given with the position where it ended."""
+        own = self.batch_size
+        for size, end in earlier_sizes:
+            self.batch_size = size
+            self.origin = self.origin_at(end)
+        self.batch_size = own
 
 
 @dataclass
-class IndexBatchSampler:
+class IndexBatchSampler(EqualBatches):
     """Batches of ids that are a pure function of the seed and one integer, the position."""
 
     is_sequential = False  # for a stream, iterating reads the data, which one process must do
@@ -207,22 +260,8 @@ class IndexBatchSampler:
     order: Sampler | None = None  # overrides `shuffle`
 
     @property
-    def batches_per_epoch(self) -> int:
-        return count_batches(self.size, self.batch_size, self.drop_last)
-
-    @property
     def epoch(self) -> int:
         return self.epoch_at(self.position)
-
-    def epoch_at(self, position: int) -> int:
-        return position // self.batches_per_epoch
-
-    def start_of(self, epoch: int) -> int:
-        """Return the position of an epoch's first batch."""
-        return epoch * self.batches_per_epoch
-
-    def examples_before(self, position: int) -> int:
-        return count_examples(position, self.size, self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         """Yield the batches from the next update on. Reading ahead doesn't move the position."""
@@ -236,10 +275,11 @@ class IndexBatchSampler:
     def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, Tensor]]:
         """Yield the seed and the ids of an epoch's batches, from the `first` on."""
         order = self.order or (RandomSampler(self.size, self.seed) if self.shuffle else Sampler())
-        seed, count = derive_seed("epoch", self.seed, epoch), self.batches_per_epoch
+        offset = self.origin.offset if epoch == self.origin.epoch else 0
+        seed, count = derive_seed("epoch", self.seed, epoch), self._count(self.size - offset)
         for block in range(first, count, BATCHES_AT_ONCE):
-            stop = min(self.size, min(count, block + BATCHES_AT_ONCE) * self.batch_size)
-            ids = order.ids(epoch, block * self.batch_size, stop).split(self.batch_size)
+            stop = min(self.size, offset + min(count, block + BATCHES_AT_ONCE) * self.batch_size)
+            ids = order.ids(epoch, offset + block * self.batch_size, stop).split(self.batch_size)
             for batch, own in enumerate(ids, start=block):
                 variant = batch * order.variants // count
                 yield derive_seed(seed, variant) if variant else seed, own

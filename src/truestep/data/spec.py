@@ -38,6 +38,8 @@ class DataSpec:
     may_ignore_targets: bool = True  # if not, a batch's weight needs no look at its labels
     has_lazy_order: bool = False  # so many examples that no array holds their order
     batch_size: int | None = None  # of a user's DataLoader, in place of trainer.batch_size
+    # The batch sizes from before forks, each with the step until which it applied.
+    earlier_batch_sizes: list[list[int]] = field(default_factory=list)
     rules: ReadingRules = field(default_factory=ReadingRules)  # those with which the run began
 
     def sizes(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ from truestep.storage.state_dicts import (
     versions_in,
     with_versions,
 )
-from truestep.task import Stateful
+from truestep.task import Stateful, WatchedProgress
 from truestep.utils import randomness
 from truestep.utils.console import log
 from truestep.utils.modules import explaining_misfit_weights
@@ -57,6 +57,24 @@ class Generators:
         self._reseed()  # for a rank, or a device, that the saved run didn't have
         if len(state["ranks"]) == self._ranks.world_size:
             randomness.restore(state["ranks"][self._ranks.rank], self._ranks.device)
+
+
+class ProgressUse:
+    """Knows whether the user's code has read `batch.progress`, which tells the run's length."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._was_read = ranks, False
+        self._reads_before = math.inf
+
+    def watch(self) -> None:
+        self._reads_before = WatchedProgress.reads
+
+    def state_dict(self) -> dict[str, Any]:
+        (was_read,) = self._ranks.any(self._was_read or WatchedProgress.reads > self._reads_before)
+        return {"was_read": was_read}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._was_read = state["was_read"]
 
 
 class TrainingState:
@@ -137,12 +155,14 @@ class Checkpointer:
     metadata: dict[str, Any] = field(default_factory=dict)  # config, preprocessing, ...
     every_steps: int | None = None
     every_minutes: float | None = None
+    keep_every: int | None = None
     max_minutes: float | None = None
     ranks: Ranks = field(default_factory=Ranks)
     stop: StopRequest = field(default_factory=StopRequest)
     rebuildable: dict[str, str] = field(default_factory=dict)  # frozen weights to omit, by digest
     after_save: Callable[[], None] = lambda: None
     pause_step: float = math.inf
+    branch_points: Collection[int] = ()  # steps that are kept for other trials to go on from
 
     def __post_init__(self) -> None:
         self._deadline = _deadline_in(self.max_minutes)
@@ -152,10 +172,10 @@ class Checkpointer:
         if step >= self.pause_step:
             raise Paused
 
-    def is_due(self, step: int, total_steps: int) -> bool:
-        """Return whether to save now. Raise Interrupted on all ranks if any wants to stop."""
+    def save_if_due(self, state: TrainingState, step: int, total_steps: int) -> None:
+        """Save, unless the run ends anyway. Raise Interrupted on all ranks if any wants to stop."""
         if step == total_steps:
-            return False
+            return
         now = time.monotonic()
         signalled, out_of_time, time_to_save = self.ranks.any(
             bool(self.stop), now >= self._deadline, now >= self._next_save
@@ -166,7 +186,11 @@ class Checkpointer:
             raise Interrupted(f"reached trainer.max_minutes={self.max_minutes:g}")
         if time_to_save:
             self._next_save = _deadline_in(self.every_minutes)
-        return time_to_save or (self.every_steps is not None and step % self.every_steps == 0)
+        if time_to_save or _is_multiple(step, self.every_steps) or self._keeps(step):
+            self.save_last(state)
+
+    def _keeps(self, step: int) -> bool:
+        return _is_multiple(step, self.keep_every) or step in self.branch_points
 
     def read_or_save(self, loader: Loader, state: TrainingState) -> None:
         """Read the next batch. If that fails on any rank, save first: no update has begun yet."""
@@ -199,7 +223,9 @@ class Checkpointer:
         checkpoint = self.metadata | state.state_dict()
         if self.files:
             omit_frozen_weights(checkpoint, self.rebuildable)
-            self.files.save_last(checkpoint, checkpoint["best_state_dict"]["step"])
+            is_whole_step = not checkpoint["history_state_dict"]["step_is_open"]
+            keep = is_whole_step and self._keeps(checkpoint["step"])
+            self.files.save_last(checkpoint, checkpoint["best_state_dict"]["step"], keep=keep)
             self.after_save()
 
     def save_best(self, state: TrainingState) -> None:
@@ -207,6 +233,10 @@ class Checkpointer:
         if self.files:
             omit_frozen_weights(checkpoint, self.rebuildable)
             self.files.save_best(checkpoint)
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return every is not None and step > 0 and step % every == 0
 
 
 def _deadline_in(minutes: float | None) -> float:

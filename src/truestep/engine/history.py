@@ -26,6 +26,7 @@ class Outcome:
     terms: dict[str, float]
     clipped: bool = False
     limit: float | None = None  # to which that norm is clipped
+    is_skipped: bool = False  # as a spike
 
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.norm)
@@ -53,6 +54,7 @@ class History(_StatefulFields):
     loss_sum: float = 0.0
     norm_sum: float = 0.0
     clipped_updates: int = 0
+    skipped_updates: int = 0  # these count in none of the sums
     term_sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # sum and updates
     lr: float = 0.0  # of the last update
     norm: float = 0.0
@@ -61,6 +63,7 @@ class History(_StatefulFields):
 
     def __post_init__(self) -> None:
         self.logs_limit = False  # only an automatic limit is logged
+        self.logs_skipped = False
         self.earlier_seconds = 0.0  # of training, before the clock last started
         self._clock_started: float | None = None
 
@@ -83,6 +86,10 @@ class History(_StatefulFields):
         self.step, self.epoch = self.step + 1, epoch
         self.step_is_open = True
         self.unlogged_updates += 1
+        self.lr, self.norm, self.limit = lr, outcome.norm, outcome.limit
+        if outcome.is_skipped:
+            self.skipped_updates += 1
+            return
         self.loss_sum += outcome.loss
         self.norm_sum += outcome.norm
         if outcome.clipped:
@@ -90,7 +97,6 @@ class History(_StatefulFields):
         for name, value in outcome.terms.items():
             total, updates = self.term_sums.get(name, (0.0, 0))
             self.term_sums[name] = total + value, updates + 1
-        self.lr, self.norm, self.limit = lr, outcome.norm, outcome.limit
 
     def close_step(
         self, epoch: int, scores: dict[str, float], with_training: bool
@@ -105,16 +111,17 @@ class History(_StatefulFields):
 
     def _take_means(self) -> dict[str, float]:
         """Return the training metrics' means since the last line, and reset their sums."""
-        means = {
-            "train/loss": self.loss_sum / self.unlogged_updates,
-            **{f"train/{name}": total / count for name, (total, count) in self.term_sums.items()},
-            "lr": self.lr,
-            "grad_norm": self.norm_sum / self.unlogged_updates,
-            "clip_fraction": self.clipped_updates / self.unlogged_updates,
-        }
+        means = {"lr": self.lr}
+        if taken := self.unlogged_updates - self.skipped_updates:
+            terms = {f"train/{name}": total / n for name, (total, n) in self.term_sums.items()}
+            means = {"train/loss": self.loss_sum / taken, **terms, **means}
+            means["grad_norm"] = self.norm_sum / taken
+            means["clip_fraction"] = self.clipped_updates / taken
         if self.logs_limit and self.limit is not None:
             means["clip_norm"] = self.limit
-        self.unlogged_updates = self.clipped_updates = 0
+        if self.logs_skipped or self.skipped_updates:
+            means["skipped"] = self.skipped_updates
+        self.unlogged_updates = self.clipped_updates = self.skipped_updates = 0
         self.loss_sum = self.norm_sum = 0.0
         self.term_sums = {}
         return means

@@ -17,7 +17,7 @@ from truestep.data.loader import Loader
 from truestep.distributed.replica import Replica
 from truestep.engine.attributes import SavedAttributes
 from truestep.engine.averaging import Ema, ScheduleFree
-from truestep.engine.checkpoint import Checkpointer, Generators, TrainingState
+from truestep.engine.checkpoint import Checkpointer, Generators, ProgressUse, TrainingState
 from truestep.engine.clipping import ClipNorm, Clipping
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
@@ -29,6 +29,7 @@ from truestep.engine.phases import AfterUpdate, BeforeStep, NotFinite, Phase, Ph
 from truestep.engine.precision import Precision
 from truestep.engine.running_state import Rewind, RunningState, VirtualRanks
 from truestep.engine.schedule import Schedule
+from truestep.engine.spikes import Skipped, Spikes
 from truestep.errors import Interrupted
 from truestep.observer import Observer
 from truestep.task import Batch, Progress, Task, overrides
@@ -49,6 +50,7 @@ class Trainer:
     loader: Loader
     total_steps: int
     clip_norm: ClipNorm = None
+    skip_spikes: bool = False
     precision: Precision = field(default_factory=Precision)
     ema: Ema | None = None
     schedule_free: ScheduleFree | None = None
@@ -65,7 +67,9 @@ class Trainer:
     def __post_init__(self) -> None:
         self.history = History()
         self.history.logs_limit = self.clip_norm == "auto"
-        self.clipping = Clipping(self.clip_norm)
+        self.history.logs_skipped = self.skip_spikes
+        self.clipping, self.spikes = Clipping(self.clip_norm), Spikes(self.skip_spikes)
+        self.progress_use = ProgressUse(self.model.ranks)
         self.throughput = Throughput(self.loader, self.model.ranks.device, self.tokens_per_example)
         task, model, seed = self.task, self.model, self.loader.sampler.seed
         self.before_step = BeforeStep(task, model, seed) if overrides(task, "before_step") else None
@@ -76,8 +80,8 @@ class Trainer:
         self.running = RunningState(self.model, self.task)
         self.virtual_ranks = VirtualRanks(self.loader, self.model.ranks, self.running)
         self.gradient_cache = GradientCache(self.model, self.task, self.running, self.virtual_ranks)
-        may_retry = self.precision.may_overflow or self.loader.may_shrink
-        self.rewind = Rewind(self.model.ranks.device, self.running if may_retry else None)
+        may_undo = self.precision.may_overflow or self.loader.may_shrink or self.skip_spikes
+        self.rewind = Rewind(self.model.ranks.device, self.running if may_undo else None)
         self.optimizer_state = optimizer = saver_for(
             self.optimizer, model, self.optimizer_is_configured
         )
@@ -94,6 +98,8 @@ class Trainer:
             history=self.history,
             best=self.best,
             guard=self.guard,
+            spikes=self.spikes,
+            progress_use=self.progress_use,
             clipping=self.clipping if self.clip_norm == "auto" else None,
             generators=Generators(self.model.ranks, seed, self.history),
             ema=self.ema,
@@ -124,6 +130,7 @@ class Trainer:
             observer.on_start(self.history.step, self.total_steps)
         self.loader.last_position = self.total_steps
         self.throughput.restart()
+        self.progress_use.watch()
         with self.history.timing():
             try:
                 if self.history.step_is_open:  # the run was stopped during this step's evaluation
@@ -133,8 +140,6 @@ class Trainer:
                     checkpointer.read_or_save(self.loader, self.state)
                     self.update(observers)
                     self.close_step(checkpointer, observers)
-                    if checkpointer.is_due(self.history.step, self.total_steps):
-                        checkpointer.save_last(self.state)
             except Interrupted:
                 checkpointer.save_last(self.state)
                 raise
@@ -149,11 +154,12 @@ class Trainer:
         step = self.history.step
         if self.after_update:
             self.after_update(step)
-        if self.ema:
+        if self.ema and not outcome.is_skipped:
             self.ema.update(step)
         for observer in observers:
             observer.on_update(step)
-        self.guard.check(outcome.loss, step, self.total_steps)
+        if not outcome.is_skipped:
+            self.guard.check(outcome.loss, step, self.total_steps)
 
     def optimize(self, phase: Phase, *, step: bool = True) -> Outcome:
         """Do forward, backward, clip and step on the next batch. A closure does no `step`."""
@@ -192,6 +198,7 @@ class Trainer:
         outcome = self.measure(phase, losses)  # the one wait for the device
         precision.accept_scale()
         model.refuse_unfrozen()
+        self.spikes.judge(outcome, self.loader.fullness())  # this raises to skip the step
 
         outcome.limit = self.clipping.limit(phase.name, outcome.norm)
         outcome.clipped = model.clip(outcome.norm, outcome.limit)
@@ -207,18 +214,27 @@ class Trainer:
         return outcome
 
     def run_phase(self, phase: Phase) -> Outcome:
-        """Take one optimizer step, and remember its gradient's norm."""
-        if self.closure_use:
-            compute_gradient = partial(self.optimize_with_retries, phase, step=False)
-            outcome = step_with_closure(self.optimizer, self.closure_use, compute_gradient)
-        else:
-            outcome = self.optimize_with_retries(phase)
+        """Take one optimizer step, and remember its gradient's norm. Or skip it, as a spike."""
+        self.spikes.expect(self.history.step + 1, phase.name)
+        scale = self.precision.state_dict() if self.skip_spikes else {}
+        try:
+            if self.closure_use:
+                compute_gradient = partial(self.optimize_with_retries, phase, step=False)
+                outcome = step_with_closure(self.optimizer, self.closure_use, compute_gradient)
+            else:
+                outcome = self.optimize_with_retries(phase)
+        except Skipped as skipped:
+            self.model.zero_grad()
+            self.rewind.restore_running_state()
+            self.precision.go_back_to(scale)
+            self.spikes.on_spike(skipped.spike)
+            return skipped.outcome
         self.phases.remember(phase, outcome)
         self.clipping.remember(phase.name, outcome.norm)
         return outcome
 
     def optimize_with_retries(self, phase: Phase, *, step: bool = True) -> Outcome:
-        """Redo `optimize` after it ran out of memory or overflowed fp16. No batch is skipped."""
+        """Redo `optimize` after it ran out of memory or overflowed fp16. That loses no batch."""
         self.rewind.mark()
         while True:
             try:
@@ -227,6 +243,7 @@ class Trainer:
                 pass
             except NotFinite as failure:
                 if not (math.isfinite(failure.outcome.loss) and self.precision.lower_scale()):
+                    self.spikes.judge(failure.outcome, self.loader.fullness())
                     raise
             self.rewind.restore()
 
@@ -238,7 +255,7 @@ class Trainer:
         return self.history.step % self.eval_every == 0
 
     def close_step(self, checkpointer: Checkpointer, observers: Sequence[Observer]) -> None:
-        """Evaluate and log, if that is due. This precedes every save, so checkpoints know both."""
+        """Evaluate, log and save, each if it is due. A checkpoint thus knows of the first two."""
         step, is_last = self.history.step, self.history.step == self.total_steps
         scores, improved = {}, False
         if step == 1:  # the first save would too, but it may be hours away
@@ -257,3 +274,4 @@ class Trainer:
                 observer.on_record(record)
         if improved:
             checkpointer.save_best(self.state)
+        checkpointer.save_if_due(self.state, step, self.total_steps)

@@ -120,6 +120,7 @@ class Phases:
             terms={name: outcome.loss for name, outcome in own.items()} | terms,
             limit=largest.limit,
             clipped=any(outcome.clipped for outcome in outcomes),
+            is_skipped=any(outcome.is_skipped for outcome in outcomes),
         )
 
 

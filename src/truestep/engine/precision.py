@@ -90,6 +90,12 @@ class Precision:
         if self._scaler:
             self._scaler.update()
 
+    def go_back_to(self, state: dict[str, Any]) -> None:
+        """Forget an update, whether or not it got as far as `accept_scale`."""
+        if self._scaler:
+            self._scaler.update(float(state["scale"]))
+            self._scaler.load_state_dict(state)
+
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict() if self._scaler else {}
 

@@ -129,6 +129,9 @@ class Rewind:
         torch.default_generator.set_state(self._cpu_state)
         if self._device != CPU:
             torch.get_device_module(self._device).set_rng_state(self._device_state, self._device)
+        self.restore_running_state()
+
+    def restore_running_state(self) -> None:
         if self._running:
             self._running.restore(self._captured)
 

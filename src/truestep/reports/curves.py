@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, ticker
@@ -91,31 +91,45 @@ def draw(axes: Axes, curve: Curve, **style: Any) -> None:
     axes.plot(steps, values, markersize=3, **style)
 
 
-def _add_legend(axes: Axes, best_step: int | None) -> None:
-    """Add the legend, after a line at the best checkpoint."""
-    if best_step is not None:
-        label = f"best checkpoint (step {best_step:,})"
-        axes.axvline(best_step, color="#777777", linestyle=":", label=label)
+class Marks(NamedTuple):
+    """The steps of a run that its curves point out."""
+
+    best: int | None
+    fork: int | None
+    spikes: list[int]
+
+
+def _add_legend(axes: Axes, marks: Marks) -> None:
+    """Add the marks, and then the legend."""
+    if marks.best is not None:
+        label = f"best checkpoint (step {marks.best:,})"
+        axes.axvline(marks.best, color="#777777", linestyle=":", label=label)
+    if marks.fork:
+        label = f"the parent's updates (until {marks.fork:,})"
+        axes.axvspan(0, marks.fork, color="#000000", alpha=0.06, linewidth=0, label=label)
+    if marks.spikes:
+        style: dict[str, Any] = {"color": COLOURS[4], "transform": axes.get_xaxis_transform()}
+        axes.plot(marks.spikes, [0.98] * len(marks.spikes), "v", label="spike", **style)
     axes.legend()
 
 
-def loss_figure(curves: Curves, best_step: int | None, name: str = "loss") -> Figure:
+def loss_figure(curves: Curves, marks: Marks, name: str = "loss") -> Figure:
     figure, axes = new_axes("Loss" if name == "loss" else f"Loss: {short(name, 40)}", short(name))
     splits = [key.partition("/")[0] for key in curves if key.partition("/")[2] == name]
     for split in sorted(splits, key=lambda split: split != "train")[: len(COLOURS)]:
         label = {"train": "training", "val": "validation"}.get(split, split)
         draw(axes, curves[f"{split}/{name}"], label=short(label, 30))
-    _add_legend(axes, best_step)
+    _add_legend(axes, marks)
     log_scale_if_wide(axes)
     return figure
 
 
-def metrics_figure(curves: Curves, keys: list[str], best_step: int | None) -> Figure:
+def metrics_figure(curves: Curves, keys: list[str], marks: Marks) -> Figure:
     names = [key.partition("/")[2] for key in keys]
     figure, axes = new_axes("Validation metrics", ", ".join(names))
     for key, style in zip(keys, ("-", "--", "-."), strict=False):  # they may lie on each other
         draw(axes, curves[key], label=short(key, 40), linestyle=style)
-    _add_legend(axes, best_step)
+    _add_legend(axes, marks)
     return figure
 
 

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from truestep.reports import curves, predictions
-from truestep.reports.curves import Curves
+from truestep.reports.curves import Curves, Marks
 from truestep.reports.page import COLOURS, Gallery, drawing
+from truestep.reports.spikes import bursts_in
 from truestep.storage.files import read_json
+from truestep.storage.lineage import changes_in, fork_in
 from truestep.storage.run_folder import RunFolder
 from truestep.utils.console import describe_guarantees, describe_sizes, metrics_rows
 
@@ -24,16 +27,18 @@ ABOUT_LAYERS = (
 
 def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
     config, record, final = folder.config(), folder.record(), folder.final_details()
-    starts, data = record.get("starts", []), record.get("data", {})
-    changes = [change | {"step": start["step"]} for start in starts for change in start["changes"]]
+    data, changes = record.get("data", {}), changes_in(record)
     labels = data.get("labels") or []
     split = "validation" if final.get("split") == "val" else "test"
     profile = read_json(folder.details / "profile.json")
     logged = curves.read_curves(folder.metrics())
+    fork, bursts = fork_in(record), bursts_in(folder, summary)
+    best_step = (summary.get("best") or {}).get("step")
+    marks = Marks(best_step, fork and fork.step, [burst.first["step"] for burst in bursts])
     with drawing(folder.path) as gallery:
         _add_regions(gallery, folder, final, labels)
-        _add_metrics(gallery, logged, summary)
-        if "lr" in logged:
+        _add_metrics(gallery, logged, summary, marks)
+        if "grad_norm" in logged:
             _add_rate_and_norm(gallery, logged, config, changes)
         _add_predictions(gallery, final, labels, data.get("target") or "target", split)
         if profile:
@@ -56,6 +61,9 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
         samples=_samples(folder, final),
         profile=profile,
         changes=changes,
+        fork=fork,
+        parent_page=fork and RunFolder(Path(fork.parent)).report_file,
+        bursts=bursts,
         config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
     )
 
@@ -90,16 +98,18 @@ def _add_regions(
         )
 
 
-def _add_metrics(gallery: Gallery, logged: Curves, summary: Mapping[str, Any]) -> None:
+def _add_metrics(
+    gallery: Gallery, logged: Curves, summary: Mapping[str, Any], marks: Marks
+) -> None:
     """Add a figure for the loss, each of its terms, and each group of metrics with one unit."""
-    best_step, monitor = (summary.get("best") or {}).get("step"), summary.get("monitor") or ""
+    monitor = summary.get("monitor") or ""
     if logged.keys() & {"train/loss", "val/loss"}:
         caption = "The training loss is the mean over the updates between two log lines."
-        gallery.add("loss", curves.loss_figure(logged, best_step), caption)
+        gallery.add("loss", curves.loss_figure(logged, marks), caption)
     terms = [key.removeprefix("train/") for key in logged if key.startswith("train/")]
     for index, name in enumerate([name for name in terms if name != "loss"], start=1):
         caption = "A term of the loss, or the loss of a phase."
-        gallery.add(f"term_{index}", curves.loss_figure(logged, best_step, name), caption)
+        gallery.add(f"term_{index}", curves.loss_figure(logged, marks, name), caption)
     grouped = (*(f"val/{name}" for name in terms), "val/loss", *SHARES, *TARGET_UNITS)
     groups = [[key for key in keys if key in logged] for keys in (SHARES, TARGET_UNITS)]
     targets = [key.removeprefix("val/rmse_") for key in logged if key.startswith("val/rmse_")]
@@ -114,7 +124,7 @@ def _add_metrics(gallery: Gallery, logged: Curves, summary: Mapping[str, Any]) -
         has_units = keys[0].startswith(TARGET_UNITS)
         caption = "In the target's own units." if has_units else "Over the whole validation split."
         name = f"metrics_{index + 1}" if index else "metrics"
-        gallery.add(name, curves.metrics_figure(logged, keys, best_step), caption)
+        gallery.add(name, curves.metrics_figure(logged, keys, marks), caption)
 
 
 def _add_rate_and_norm(

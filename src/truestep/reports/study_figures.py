@@ -6,11 +6,13 @@ Each is first made as numbers, which a CSV file can hold, and is then drawn from
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 
 from truestep.analysis.ranking import CLIP, RATE, Ranking
 from truestep.analysis.settings import Setting, in_order, in_their_order, mean_of, values_of
@@ -19,11 +21,13 @@ from truestep.analysis.study import Study
 from truestep.errors import UsageError
 from truestep.reports import curves
 from truestep.reports.page import COLOURS, short
+from truestep.storage.lineage import changes_in
 from truestep.storage.runs import Trial, is_number
 from truestep.utils.keys import show
 
 PROGRESS = {"step": "update", "examples": "examples seen", "tokens": "tokens seen"}
 DASHES = ("-", "--", ":", "-.")  # once the colours run out
+TRUNK = "#333333"
 MOST_BANDS = 4  # more would hide the curves
 MARKERS = "os^Dv<>ph*"  # so that lines can be told apart in black and white
 
@@ -44,6 +48,7 @@ class Plot:
     metric: str
     points: list[Point]
     best_rates: dict[str, float] = field(default_factory=dict)  # fitted, by line
+    has_forks: bool = False  # so that curves may begin alike
 
     def lines(self) -> dict[str, list[Point]]:
         names = dict.fromkeys(point.line for point in self.points)
@@ -93,22 +98,35 @@ def _per_update(run: Trial, measure: str) -> float:
     return 1 if measure == "step" else run.budget.get(measure, 0) / (run.summary["step"] or 1)
 
 
+def _seen_by(run: Trial, steps: np.ndarray, measure: str) -> np.ndarray:
+    """Return the updates, examples or tokens until each step. A fork may have resized batches."""
+    resized = [one for one in changes_in(run.record) if one["key"] == "trainer.batch_size"]
+    if measure == "step" or not resized:
+        return steps * _per_update(run, measure)
+    ends = [0, *(one["step"] for one in resized), run.summary["step"]]
+    sizes = [0, *(one["old"] for one in resized), resized[-1]["new"]]
+    seen = np.cumsum(np.diff(ends, prepend=0) * sizes)
+    return np.interp(steps, ends, seen * run.budget.get(measure, 0) / seen[-1])
+
+
 def progress_plot(lines: dict[str, Setting], across: str, metric: str) -> Plot:
     """Plot each setting's mean curve, as far as its shortest run goes."""
-    plot = Plot(across, metric, [])
+    has_forks = any(run.fork for setting in lines.values() for run in setting.finished)
+    plot = Plot(across, metric, [], has_forks=has_forks)
     for line, setting in lines.items():
         runs = [run for run in setting.finished if metric in run.curves]
         if not runs:
             continue
-        if not (scale := mean_of(_per_update(run, across) for run in runs)):
+        if not mean_of(_per_update(run, across) for run in runs):
             raise UsageError(f"--x {across}: {runs[0].name} doesn't count {across}.")
         steps = min((run.curves[metric].steps for run in runs), key=lambda own: own[-1])
         steps = steps[:: -math.ceil(len(steps) / curves.MOST_POINTS)][::-1]
         values = [np.interp(steps, r.curves[metric].steps, r.curves[metric].values) for r in runs]
-        for step, column in zip(steps, np.transpose(values).tolist(), strict=True):
+        places = np.mean([_seen_by(run, steps, across) for run in runs], axis=0).tolist()
+        for place, column in zip(places, np.transpose(values).tolist(), strict=True):
             one = estimate(dict(enumerate(column)))
             numbers = one["mean"], one["low"], one["high"], one["count"]
-            plot.points.append(Point(line, round(step * scale), *numbers, setting.name))
+            plot.points.append(Point(line, round(place), *numbers, setting.name))
     return plot
 
 
@@ -168,6 +186,8 @@ def draw(axes: Axes, plot: Plot, longest_label: int = 60) -> None:
     """Draw the lines, with their intervals. The means alone set the range."""
     places = sorted({show(point.x): point.x for point in plot.points}.values(), key=in_order)
     lines = plot.lines()
+    if plot.has_forks:
+        lines = _draw_trunks(axes, lines)
     for index, (line, points) in enumerate(lines.items()):
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
         style["label"] = short(line, longest_label)
@@ -202,6 +222,31 @@ def draw(axes: Axes, plot: Plot, longest_label: int = 60) -> None:
     else:
         scale_key_axis(axes, plot.across, places, log_ratio=1 if plot.across == RATE else 8)
     _scale_to_means(axes, [point for point in plot.points if point.mean is not None])
+
+
+def _draw_trunks(axes: Axes, lines: dict[str, list[Point]]) -> dict[str, list[Point]]:
+    """Draw once what curves have in common, and return each from where it parts from all others."""
+    own, trunks = {}, set()
+    for name, points in lines.items():
+        others = (other for key, other in lines.items() if key != name)
+        shared = max((_shared_length(points, other) for other in others), default=0)
+        own[name] = points[max(0, shared - 1) :]
+        trunks |= set(pairwise((point.x, point.mean) for point in points[:shared]))
+    if trunks:
+        segments: Any = list(trunks)
+        axes.add_collection(LineCollection(segments, colors=TRUNK, label="shared trunk"))
+    return own
+
+
+def _shared_length(first: list[Point], second: list[Point]) -> int:
+    """Count the first curve's points up to the last one at which both were still alike."""
+    theirs, length = {point.x: point.mean for point in second}, 0
+    for count, point in enumerate(first, start=1):
+        if point.x in theirs:
+            if point.mean != theirs[point.x]:
+                break
+            length = count
+    return length
 
 
 def _scale_to_means(axes: Axes, points: list[Point]) -> None:

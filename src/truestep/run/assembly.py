@@ -71,7 +71,7 @@ def build_trainer(
     length = schedule_inputs(config, data)
     if config.optimizer.is_ready() and not config.scheduler.has_own_scheduler():
         cleanup.enter_context(_keeping_rates(optimizer))
-    schedule = _build_schedule(config, optimizer, length)
+    schedule = build_schedule(config, optimizer, length)
     sampler = training_sampler(config, data)
     loader = new_loader(config, plan, task, data.splits["train"], sampler, ranks)
     loader.on_replay = ReplayProgress(ranks, stop)
@@ -87,7 +87,8 @@ def build_trainer(
     has_own_epochs = data.train_batches and not data.train_batches.is_endless
     if data.train_batches and not has_own_epochs and schedule.interval == "epoch":
         raise UsageError("scheduler.interval=epoch, but the train sampler never ends an epoch.")
-    eval_every = settings.eval_every or (None if has_own_epochs else length.steps_per_epoch)
+    is_uneven = has_own_epochs or (sampler.origin.position and sampler.batches_per_epoch)
+    eval_every = settings.eval_every or (None if is_uneven else length.steps_per_epoch)
     return Trainer(
         model=model,
         task=task,
@@ -96,6 +97,7 @@ def build_trainer(
         loader=loader,
         total_steps=length.total_steps,
         clip_norm=settings.clip_norm if plan.is_clipped else None,
+        skip_spikes=settings.skip_spikes,
         precision=config.precision.build(ranks.device),
         ema=ema,
         schedule_free=schedule_free,
@@ -202,7 +204,7 @@ def _keeping_rates(optimizer: Optimizer) -> Iterator[None]:
                 group["lr"] = as_given["lr"]
 
 
-def _build_schedule(config: Config, optimizer: Optimizer, length: ScheduleInputs) -> Schedule:
+def build_schedule(config: Config, optimizer: Optimizer, length: ScheduleInputs) -> Schedule:
     first = optimizer.param_groups[0]
     peak = config.optimizer.rate()
     peak = float(first.get("lr") or 0.0) if peak is None else peak

@@ -71,6 +71,7 @@ def load_data(
     data = config.data.load(request)
     data.spec.inputs = describe_inputs(data.splits["train"])
     data.spec.rules = request.rules
+    data.spec.earlier_batch_sizes = stored.earlier_batch_sizes if stored else []
     sampling = config.data.sampling()
     if sampling.folds:
         data.notes.append(f"validating on fold {sampling.fold}, of 0 to {sampling.folds - 1}")
@@ -141,6 +142,7 @@ class Objects:
         # A loss that compares examples never sees a micro-batch, and may fail on one example.
         fewest = min(batch_size, FEWEST_COMPARED) if self.plan.takes_whole_batches(self.task) else 1
         may_shrink = config.trainer.micro_batch_size == "auto"
+        may_retry = may_shrink or config.precision.may_overflow(ranks.device)
         length = schedule_inputs(config, self.data)
         setup = Setup(
             total_steps=length.total_steps,
@@ -151,7 +153,7 @@ class Objects:
             splits_batches=largest < batch_size,
             has_micro_batches=largest < math.ceil(batch_size / ranks.world_size) or may_shrink,
             has_virtual_ranks=config.trainer.virtual_ranks is not None,
-            may_retry=may_shrink or config.precision.may_overflow(ranks.device),
+            may_retry=may_retry or config.trainer.skip_spikes,
         )
         return Probe(self.model, self.task, self.data, device or self.device, setup, self.plan)
 
@@ -315,9 +317,10 @@ def _steps_for_examples(config: Config, data: Data, sampler: BatchSampler) -> in
         wanted = -(-tokens // context)
     if wanted is None:
         return None
-    steps = 0
+    steps = first = sampler.origin.position
     while (missing := wanted - sampler.examples_before(steps)) > 0:
         steps += max(1, missing // sampler.batch_size)
-    while sampler.examples_before(steps - 1) >= wanted:  # a later epoch's batches may be larger
+    # A later epoch's batches may be larger.
+    while steps > first and sampler.examples_before(steps - 1) >= wanted:
         steps -= 1
     return steps

@@ -81,7 +81,8 @@ class Guarantees:
         self._allowed = set(self.objects.config.allow)
         self._is_older = False  # it began without a rehearsal, and resumes as it did then
         if self.start.checkpoint is not None:
-            self._inherit(self.start.record.get("limits"), self.start.summary)
+            earlier = self.start.parent or self.start
+            self._inherit(earlier.record.get("limits"), earlier.summary)
 
     def _inherit(self, limits: dict[str, Any] | None, summary: dict[str, Any]) -> None:
         """Keep what earlier starts found, whatever the code does now and whether it is checked."""

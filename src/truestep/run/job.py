@@ -44,6 +44,8 @@ class Job:
     git: dict[str, Any] | None = None  # the checkout's state when a sweep copied its code
     pause_at: float | None = None  # the share of its updates after which a trial stops for now
     beside: int = 1  # the most trials that its sweep starts together
+    # In a branching sweep, the trials that may share updates, by folder, with the trunk first.
+    family: dict[Path, "Config"] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)  # what `fit` was given, by role
     typed_keys: list[str] = field(default_factory=list)  # in `fit`, which has no overrides
 
@@ -53,6 +55,10 @@ class Job:
     @property
     def chdir(self) -> bool:
         return bool(self.hydra and self.hydra["job"]["chdir"])
+
+    @property
+    def name_in_sweep(self) -> str:
+        return str(self.folder.relative_to(self.sweep or self.folder.parent))
 
     def kept_for_resume(self) -> dict[str, Any]:
         """Return the entries of run.json that `resume=` needs beside config.yaml."""

@@ -55,13 +55,18 @@ def training_sampler(config: Config, data: Data) -> BatchSampler:
             f"data.drop_last=true leaves no batch: trainer.batch_size is {batch_size}, "
             f"and there are {size} training examples."
         )
+    batches: BatchSampler
     if stream := stream_of(examples):
-        return StreamBatchSampler(stream, examples, batch_size, config.seed, drop_last)
-    batches = IndexBatchSampler(len(examples), batch_size, config.seed, settings.shuffle, drop_last)
-    if data.order:
-        batches.order = data.order(config.seed)
-    elif data.spec.has_lazy_order and settings.shuffle:
-        batches.order = LazyRandomSampler(len(examples), config.seed)
+        batches = StreamBatchSampler(stream, examples, batch_size, config.seed, drop_last)
+    else:
+        batches = IndexBatchSampler(
+            len(examples), batch_size, config.seed, settings.shuffle, drop_last
+        )
+        if data.order:
+            batches.order = data.order(config.seed)
+        elif data.spec.has_lazy_order and settings.shuffle:
+            batches.order = LazyRandomSampler(len(examples), config.seed)
+    batches.follow(data.spec.earlier_batch_sizes)
     return batches
 
 

@@ -23,6 +23,7 @@ from truestep.utils.console import (
     describe_sizes,
     log,
     metrics_rows,
+    nearby,
     table_text,
 )
 from truestep.utils.keys import show
@@ -31,6 +32,7 @@ MOST_COLUMNS = 20
 SHAPES_THE_SCHEDULE = (
     "optimizer.lr",
     "trainer.epochs",
+    "trainer.batch_size",
     "scheduler.",
     "trainer.max_steps",
     "trainer.max_examples",
@@ -74,6 +76,8 @@ def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> N
     """Say where a run that was started before goes on, and what has changed since."""
     step, total = trainer.history.step, trainer.total_steps
     resuming = f"Resuming at step {step:,} of {total:,}."
+    if start.parent:
+        resuming = f"Going on from {nearby(start.parent.file)}, at step {step:,} of {total:,}."
     log.info(resuming if start.checkpoint else "This run has no checkpoint, so it starts over.")
     for change in start.changes:
         log.info(f"Changed {change}")
@@ -177,6 +181,9 @@ def print_end(job: Job, summary: Mapping[str, Any]) -> None:
         log.info(f"{took} {summary['reason'] or ''}".rstrip())
         header, *rows = metrics_rows(summary)
         log.info(table_text(header, rows))
+    if spikes := summary["spikes"]:
+        at = f"step {spikes[0]}" if len(spikes) == 1 else f"the steps {listed(spikes)}"
+        log.info(f"The loss or the gradient spiked at {at}. The report names the examples.")
     _print_folder(job)
 
 

@@ -3,9 +3,8 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
-
-import torch
 
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
@@ -20,9 +19,10 @@ from truestep.run.components import Objects
 from truestep.run.given_objects import describe_all
 from truestep.run.guarantees import Guarantees
 from truestep.run.job import Job
+from truestep.run.parent import Parent
 from truestep.run.run_code import RunCode, code_of
-from truestep.run.start import Start, decide_start
-from truestep.storage.checkpoint_files import CheckpointFiles
+from truestep.run.start import Start, decide_start, describe_machine
+from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
 from truestep.storage.code.discovery import refuse_changed_paths
 from truestep.storage.code.importing import ignoring_edits
 from truestep.storage.files import FolderLock, ReadFailed, WriteFailed, made_if_used
@@ -41,7 +41,7 @@ class Recorder(Observer):
     def __init__(self, job: Job, handler: LogHandler, users_observers: Sequence[Observer]) -> None:
         self.folder = RunFolder(job.folder)
         self.files = CheckpointFiles(self.folder)
-        self.machine: dict[str, Any] = {}  # all that decides float rounding, beside the config
+        self.machine: dict[str, Any] = {}
         self.observers = list(users_observers) if is_main_rank() else []
         self._job, self._handler = job, handler
         self._writer = RunWriter(self.folder)
@@ -71,7 +71,7 @@ class Recorder(Observer):
             finally:
                 self._start = None
 
-    def read_code(self, cleanup: ExitStack, *, goes_on: bool) -> None:
+    def read_code(self, cleanup: ExitStack, start: Start) -> None:
         """Take the snapshot of the user's code, before any of it is imported."""
         copy = self._job.code or code_of(self._job)
         if self._job.code is None:
@@ -79,7 +79,7 @@ class Recorder(Observer):
         elif not (self._start is None and self._job.sweep):  # a trial that is over runs nothing
             refuse_changed_paths(copy)
         if is_main_rank():
-            self._code = RunCode(self._job, copy, goes_on=goes_on)
+            self._code = RunCode(self._job, copy, start)
 
     def begin(
         self,
@@ -97,15 +97,7 @@ class Recorder(Observer):
         job, config, ranks = self._job, self._job.config, trainer.model.ranks
         self._trainer, data = trainer, objects.data
         self._guarantees = guarantees
-        self.machine = {
-            "device": ranks.device.type,
-            "precision": trainer.precision.name,
-            "ranks": ranks.world_size,
-            "distributed": config.distributed.mode(ranks.world_size),
-            "micro_batch_size": config.trainer.micro_batch_size,
-            "threads": torch.get_num_threads(),
-            "torch": str(torch.__version__),
-        }
+        self.machine = describe_machine(config, trainer)
         self._handler.also_to(self.folder.log_file(ranks.rank))
         if ranks.is_main:
             self._write_beginning(trainer, data, start, guarantees.for_record())
@@ -122,17 +114,32 @@ class Recorder(Observer):
         }
         weights = trainer.model.module.named_parameters(remove_duplicate=False)
         frozen = {name for name, weight in weights if not weight.requires_grad}
-        return Checkpointer(
+        checkpointer = Checkpointer(
             self.files if ranks.is_main else None,
             metadata,
             every_steps=config.checkpoint.every_steps,
             every_minutes=config.checkpoint.every_minutes,
+            keep_every=config.checkpoint.keep_every,
             max_minutes=config.trainer.max_minutes,
             ranks=ranks,
             stop=stop,
             rebuildable={name: digest for name, digest in constructed.items() if name in frozen},
             after_save=lambda: self._writer.write_summary(self._build_summary("running")),
         )
+        if start.parent:
+            self._leave_parent(start.parent, trainer, checkpointer)
+        return checkpointer
+
+    def _leave_parent(self, parent: Parent, trainer: Trainer, checkpointer: Checkpointer) -> None:
+        """Give a fork or a branch checkpoints of its own, so that it needs its parent no more."""
+        best_step = trainer.best.step
+        if is_main_rank() and parent.best and best_step != parent.step:
+            best = read_run_checkpoint(parent.best)
+            # A branch's earlier updates are its own, as if it had run alone.
+            self.files.adopt_best(best | checkpointer.metadata if parent.is_branch else best)
+        checkpointer.save_last(trainer.state)
+        if is_main_rank():
+            self.files.go_back_to(self.files.last, parent.step, best_step)
 
     def _write_beginning(self, trainer: Trainer, data: Data, start: Start, limits: object) -> None:
         """Write the config and run.json, and take the folder back to the first step to train."""
@@ -157,11 +164,13 @@ class Recorder(Observer):
             earlier = record.get("objects", []) if start.source else []
             record["objects"] = [*earlier[:1], self._objects]
         self._writer.begin(self._job.config.plain(), record)
-        self._writer.drop_after(step - 1 if trainer.history.step_is_open else step)
+        if start.parent:
+            self._writer.inherit(start.parent.folder)
+        self._writer.drop_after(step, is_open=trainer.history.step_is_open)
         logged_until = step - trainer.history.unlogged_updates
         if self._writer.last_logged_step < logged_until:
             log.warning(
-                f"metrics.jsonl was deleted or cut short: it lacks the steps from "
+                f"metrics.jsonl was deleted, left behind or cut short: it lacks the steps from "
                 f"{self._writer.last_logged_step + 1:,} to {logged_until:,}. The weights are whole."
             )
         if start.source:
@@ -182,12 +191,20 @@ class Recorder(Observer):
     def _record(self, start: Start, step: int) -> dict[str, Any]:
         """Return the content of run.json, with this start added."""
         job = self._job
-        changes = [{"key": c.key, "old": c.old, "new": c.new} for c in start.changes]
+        changes = [] if start.parent else [change.plain() for change in start.changes]
         git = job.git if job.sweep else git_state()
         this_start = describe_start(job.command, job.directory, git)
         this_start |= {"step": step, "changes": changes, "machine": self.machine}
-        record = {"id": secrets.token_hex(6), "overrides": job.overrides, "starts": []}
+        record: dict[str, Any] = {
+            "id": secrets.token_hex(6),
+            "overrides": job.overrides,
+            "starts": [],
+        }
         record |= start.record
+        if start.parent:
+            record["fork"] = asdict(start.parent.fork(start.changes))
+        elif step == 0 and not job.config.fork:  # a branch that starts over does so alone
+            record.pop("fork", None)
         return record | job.kept_for_resume() | {"starts": [*record["starts"], this_start]}
 
     def attach(self, observers: list[Observer]) -> list[Observer]:
@@ -242,6 +259,7 @@ class Recorder(Observer):
             "best": {} if best.step is None else {"step": best.step, **best.scores},
             "test": {},
             "first_loss": trainer.guard.first_loss if trainer else None,
+            "spikes": list(trainer.spikes.steps) if trainer else [],
             "device": self.machine.get("device"),
             "precision": self.machine.get("precision"),
             "world_size": self.machine.get("ranks"),

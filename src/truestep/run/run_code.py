@@ -9,6 +9,7 @@ from pathlib import Path
 from truestep.errors import UsageError, listed
 from truestep.run.given_objects import modules_behind
 from truestep.run.job import Job
+from truestep.run.start import Start
 from truestep.storage.code.code_copy import (
     MOST_BYTES,
     CodeCopy,
@@ -62,24 +63,25 @@ def _imported_before(_sweep: Path) -> frozenset[str]:
 class RunCode:
     """Keeps a run's copy of the code. Make it before the user's modules are imported."""
 
-    def __init__(self, job: Job, copy: CodeCopy, *, goes_on: bool) -> None:
+    def __init__(self, job: Job, copy: CodeCopy, start: Start) -> None:
         self._job, self._copy, self._began = job, copy, time.time()
         self._before = _imported_before(job.sweep) if job.sweep else frozenset(sys.modules)
-        self._saved = latest_copy(job.folder) if goes_on else None
+        self._saved = latest_copy(job.folder) if start.source or start.is_over else None
         self._folder: Path | None = None
         self._has_changed = False
-        if self._saved is not None:
+        if earlier := start.parent.code() if start.parent else self._saved:
             if job.code:  # a sweep's copy, which its user chose for the whole sweep
-                changed = [n for n in self._saved.differing_files(job.code) if n.endswith(".py")]
+                changed = [n for n in earlier.differing_files(job.code) if n.endswith(".py")]
             else:
-                changed = changed_modules(self._saved)
-            edited = changed_in_truestep(self._saved)
+                changed = changed_modules(earlier)
+            edited = changed_in_truestep(earlier)
             self._has_changed = bool(changed or edited)
-            if not (job.code or job.accepts_edits or job.objects):  # `fit` compares its objects
+            is_chosen = job.code and not (start.parent and changed)  # but no sweep knows a parent's
+            if not (is_chosen or job.accepts_edits or job.objects):  # `fit` compares its objects
                 refuse_changed_code(changed + edited, "code={}")
             if changed:
                 log.info(f"This run goes on with other code: {listed(changed)}.")
-        if reference := self._saved or job.code:
+        if reference := earlier or job.code:
             warn_of_own_edits(reference)
 
     def keep(self) -> str:

@@ -13,8 +13,10 @@ from truestep.errors import Diverged, Interrupted, Paused
 from truestep.observer import Observer
 from truestep.observers.progress import progress_display
 from truestep.observers.samples import Samples, snapshots_for
+from truestep.observers.spike_notes import SpikeNotes
 from truestep.run import components, messages
 from truestep.run.assembly import build_trainer, set_threads
+from truestep.run.branch import Branch
 from truestep.run.components import Objects
 from truestep.run.finish import end_paused, step_to_pause_at, test_best_checkpoint
 from truestep.run.guarantees import Guarantees, rehearse
@@ -35,7 +37,7 @@ def run_job(
     config, is_trial = job.config, job.sweep is not None
     with open_session(job, stop, users_observers) as (ranks, start, recorder, cleanup):
         resuming = start.checkpoint is not None
-        recorder.read_code(cleanup, goes_on=resuming or start.is_over)
+        recorder.read_code(cleanup, start)
         if start.is_over:
             if not is_trial:  # a sweep has looked once for all its trials
                 start.refuse_changed_data(changed_data(config, job.folder))
@@ -66,6 +68,9 @@ def run_job(
         # Put the trainer together, and load the checkpoint if there is one.
         typical_loss = 0.0 if resuming else components.typical_loss(objects)
         trainer = build_trainer(objects, cleanup, stop, typical_loss)
+        branch = Branch(job, trainer, guarantees) if job.family else None
+        if branch:
+            branch.leave_trunk()
         start.restore(trainer)
         guarantees.apply_to(trainer)
         pause_step = step_to_pause_at(job, trainer, guarantees.resumes_exactly)
@@ -73,6 +78,9 @@ def run_job(
         # Nothing can refuse the start any more, so the folder is written from here on.
         checkpointer = recorder.begin(trainer, objects, guarantees, start, stop, constructed)
         checkpointer.pause_step = pause_step
+        if branch:
+            checkpointer.branch_points = branch.points
+            recorder.write_details("branches", branch.details())
         messages.print_start(job, trainer, start, recorder.machine, checks, guarantees)
         start.checkpoint = None  # as large as the model and the optimizer together
         observers = recorder.attach(_observers(job, trainer, objects, recorder, cleanup))
@@ -104,6 +112,10 @@ def _observers(
     config, ranks = job.config, trainer.model.ranks
     on_terminal = ranks.is_main and job.sweep is None
     observers = [progress_display(config.trainer.monitor, on_terminal)]
+    finds_suspects = config.report or config.trainer.skip_spikes
+    trainer.spikes.on_spike = SpikeNotes(
+        trainer, objects.data.locate, recorder.write_details, finds_suspects
+    )
     if config.report:  # on every rank, since a sharded model needs all of them for a forward pass
         largest_micro_batch = largest_evaluation_micro_batch(config, objects.plan, ranks)
         observers += snapshots_for(

@@ -1,9 +1,11 @@
-"""Deciding, without a write, what a job does with its folder: begin, resume, or nothing."""
+"""Deciding, without a write, what a job does with its folder: begin, fork, resume, or nothing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from truestep.adapters.plan import Plan
 from truestep.config.schema import Change, Config, changes_between
@@ -14,7 +16,12 @@ from truestep.errors import UsageError, listed, reason_for
 from truestep.run.components import load_data
 from truestep.run.given_objects import describe_all, refuse_other_objects
 from truestep.run.job import Job
-from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
+from truestep.run.parent import Parent
+from truestep.storage.checkpoint_files import (
+    CheckpointFiles,
+    checkpoint_to_fork,
+    read_run_checkpoint,
+)
 from truestep.storage.migrate import ReadingRules, earlier_defaults, reading_rules
 from truestep.storage.run_folder import RunFolder, files_with_own_names, refuse_foreign_files
 from truestep.utils.console import log, nearby
@@ -27,6 +34,20 @@ def differing_sources(first: Mapping[str, str], second: Mapping[str, str]) -> li
     return [key for key in {**first, **second} if first.get(key) != second.get(key)]
 
 
+def describe_machine(config: Config, trainer: Trainer) -> dict[str, Any]:
+    """Return all that decides float rounding, beside the config."""
+    ranks = trainer.model.ranks
+    return {
+        "device": ranks.device.type,
+        "precision": trainer.precision.name,
+        "ranks": ranks.world_size,
+        "distributed": config.distributed.mode(ranks.world_size),
+        "micro_batch_size": config.trainer.micro_batch_size,
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
 @dataclass
 class Start:
     """What a job found in its folder."""
@@ -35,7 +56,8 @@ class Start:
     summary: dict[str, Any] = field(default_factory=dict)  # as the last start left it
     record: dict[str, Any] = field(default_factory=dict)
     is_over: bool = False  # finished or diverged, and nothing new is asked
-    source: Path | None = None  # the file of the checkpoint
+    source: Path | None = None  # the file of the checkpoint, if that is the run's own
+    parent: Parent | None = None  # or else, where it is from
     checkpoint: dict[str, Any] | None = None
     changes: list[Change] = field(default_factory=list)
     earlier_defaults: dict[str, float] = field(default_factory=dict)  # of `optimizer`
@@ -48,7 +70,13 @@ class Start:
 
     @property
     def stored_spec(self) -> DataSpec | None:
-        return DataSpec.from_checkpoint(self.checkpoint) if self.checkpoint else None
+        if self.checkpoint is None:
+            return None
+        spec = DataSpec.from_checkpoint(self.checkpoint)
+        for change in (change for change in self.changes if change.key == "trainer.batch_size"):
+            ended = [change.old, self.checkpoint["step"]]
+            spec.earlier_batch_sizes = [*spec.earlier_batch_sizes, ended]
+        return spec
 
     @property
     def stored_plan(self) -> Plan | None:
@@ -96,16 +124,48 @@ class Start:
             )
 
     def refuse_another_experiment(self) -> None:
-        """Raise if a key has changed that no resumed run may change."""
+        """Raise if a key has changed that no resumed run, or no fork, may change."""
         if refused := [change for change in self.changes if change.rule == OnResume.REFUSED]:
             raise UsageError(
-                f"A run can't resume with {listed(refused)}: that is another experiment. "
-                f"To start one from this run's weights, use init_from={self.run}."
+                f"A run can't {'fork' if self.parent else 'resume'} with {listed(refused)}: that "
+                f"is another experiment. To start one from its weights, use init_from={self.run}."
+            )
+        needs_fork = [change for change in self.changes if change.rule == OnResume.ON_FORK]
+        if needs_fork and not self.parent:
+            raise UsageError(
+                f"A run can't resume with {listed(needs_fork)}: that is another experiment. "
+                f"fork={self.run} goes on with it as a new run, and init_from takes the weights."
             )
 
 
 def decide_start(job: Job, files: CheckpointFiles) -> Start:
-    """Decide whether the job begins, resumes or is over, and raise if it is another experiment."""
+    """Decide how the job starts, or that it is over. Raise if it is another experiment."""
+    start = _start_in_own_folder(job, files)
+    if job.config.fork and not (start.is_over or start.checkpoint):
+        _fork(job, start, checkpoint_to_fork(Path(job.config.fork)))
+    if job.objects and (start.is_over or start.checkpoint):
+        known = (start.parent or start).record.get("objects", [])
+        refuse_other_objects(describe_all(job.objects), known, job, is_over=start.is_over)
+    return start
+
+
+def _fork(job: Job, start: Start, file: Path) -> None:
+    """Make a start go on from another run's checkpoint."""
+    start.checkpoint = checkpoint = read_run_checkpoint(file)
+    start.parent, start.run = Parent.of(file, checkpoint), quoted(str(nearby(file)))
+    saved = start.parent.folder.with_moved_paths(checkpoint["config"]) | {"fork": job.config.fork}
+    start.changes = changes_between(saved, job.config, job.incidental)
+    start.refuse_another_experiment()
+    if start.parent.lacks_best:
+        best = checkpoint["best_state_dict"]
+        log.warning(
+            f"The best checkpoint until then, of step {best['step']:,}, is not beside "
+            f"{file.name}. The fork chooses its best among its own evaluations."
+        )
+        best |= {"step": None, "scores": {}}
+
+
+def _start_in_own_folder(job: Job, files: CheckpointFiles) -> Start:
     folder, run = RunFolder(job.folder), quoted(str(job.shown))
     if not (folder.is_truesteps() or (folder.holds_run() and files.last.exists())):
         key = "folder" if job.objects else "hydra.run.dir"
@@ -145,9 +205,6 @@ def decide_start(job: Job, files: CheckpointFiles) -> Start:
         # config.yaml may have been edited, or be ahead of the checkpoint.
         start.changes = changes_between(start.checkpoint["config"], job.config, job.incidental)
         start.refuse_another_experiment()
-    if job.objects and (start.is_over or start.checkpoint):
-        known = start.record.get("objects", [])
-        refuse_other_objects(describe_all(job.objects), known, job, is_over=start.is_over)
     return start
 
 

@@ -2,6 +2,7 @@
 
 `previous.pt` is the `last.pt` before this one. A resume goes back to one of the two, and needs the
 best checkpoint as it was then: `best-at-STEP.pt` keeps that after `best.pt` has moved on.
+`step-STEP.pt` stays for good, and so does its best checkpoint, as `best-until-STEP.pt`.
 No file is replaced or deleted before its successor is on the disk. A damaged one is only renamed.
 """
 
@@ -10,12 +11,13 @@ import math
 import pickle
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from truestep.errors import UsageError
+from truestep.errors import UsageError, listed
 from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION, migrate_checkpoint, refuse_newer_format
 from truestep.storage.run_folder import RunFolder
@@ -101,6 +103,20 @@ def folder_of(checkpoint: Path) -> Path | None:
     return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
 
 
+def run_around(checkpoint: Path) -> RunFolder:
+    """Return a checkpoint's run folder. One that was taken out of it stands for an empty folder."""
+    return RunFolder(folder_of(checkpoint) or checkpoint)
+
+
+def checkpoint_to_fork(named: Path) -> Path:
+    """Return the file that `fork=` names, which for a run folder is its last checkpoint."""
+    if not named.exists() and (run := folder_of(named)) and RunFolder(run).holds_run():
+        there = RunFolder(run).kept_checkpoints().values()
+        kept = listed([path.name for path in there], 12) or "none; checkpoint.keep_every keeps some"
+        raise UsageError(f"fork: {named} does not exist. That run has kept {kept}.")
+    return find_checkpoint(named, None if named.is_file() else "last")
+
+
 def scored_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return the weights that evaluation used: the EMA, if there is one."""
     return checkpoint.get("ema_state_dict") or checkpoint["model_state_dict"]
@@ -127,7 +143,8 @@ class CheckpointFiles:
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
         """Read the checkpoint to resume from, if one was ever written. Change nothing."""
         problems = []
-        for path in (self.last, self.previous, self.best):
+        kept = reversed(self._folder.kept_checkpoints().values())
+        for path in (self.last, self.previous, *kept, self.best):
             if not path.exists():
                 continue
             try:
@@ -135,7 +152,7 @@ class CheckpointFiles:
             except DamagedCheckpoint as damage:
                 problems.append(str(damage))
                 continue
-            if problems or path == self.previous:
+            if problems or path not in (self.last, self.best):
                 problem = problems[0] if problems else f"{self.last} is missing."
                 log.warning(f"{problem} Falling back to {path.name}, step {checkpoint['step']}.")
             return path, checkpoint
@@ -149,7 +166,7 @@ class CheckpointFiles:
     def go_back_to(self, source: Path, step: int, best_step: int | None) -> None:
         """Make last.pt and best.pt what they were when `source` was saved."""
         if source != self.last:
-            for path in (self.last, self.previous) if source == self.best else (self.last,):
+            for path in (self.last,) if source == self.previous else (self.last, self.previous):
                 _step_of(path)  # which sets it aside
             files.duplicate(source, self.last)
         self._last_step, self._best_step, self._best_of_last = step, best_step, best_step
@@ -158,26 +175,50 @@ class CheckpointFiles:
             files.duplicate(self.best, self._best_at(found))  # until training has come that far
         if best_step in (None, found):
             return
-        if _step_of(self._best_at(best_step)) == best_step:
-            files.duplicate(self._best_at(best_step), self.best)
-        elif best_step == step:
-            files.duplicate(self.last, self.best)
+        if earlier := self.best_of(self.last, step, best_step):
+            files.duplicate(earlier, self.best)
         else:
             log.warning(f"The best checkpoint, of step {best_step}, is lost or damaged.")
             self.best.unlink(missing_ok=True)  # it is of another step, and was kept above
             self._best_step = None
 
-    def save_last(self, state: dict[str, Any], best_step: int | None) -> None:
+    def best_of(self, source: Path, step: int, best_step: int | None) -> Path | None:
+        """Find the file of what was the best checkpoint when `source` was saved. Change nothing."""
+        if best_step == step:
+            return source
+        for path in (self._best_at(best_step), self._best_until(step), self.best):
+            with suppress(DamagedCheckpoint):
+                if path.exists() and read_run_checkpoint(path)["step"] == best_step:
+                    return path
+        return None
+
+    def adopt_best(self, state: dict[str, Any]) -> None:
+        """Save another run's best checkpoint where `go_back_to` finds it, and no resume does."""
+        _write(self._best_at(state["step"]), state)
+
+    def save_last(self, state: dict[str, Any], best_step: int | None, *, keep: bool) -> None:
         self._sync_metrics()
         is_newer = self._last_step not in (None, state["step"])
         if is_newer:
             files.duplicate(self.last, self.previous)
-        _write(self.last, state)
+        if keep:
+            files.duplicate(self._keep(state, best_step), self.last)
+        else:
+            _write(self.last, state)
         for path in self._folder.checkpoints.glob("best-at-*.pt") if is_newer else ():
             kept = int(path.stem[8:]) if re.fullmatch(r"best-at-\d+", path.stem) else math.inf
             if kept <= state["step"] and kept not in (self._best_of_last, best_step):
                 path.unlink()
         self._last_step, self._best_of_last = state["step"], best_step
+
+    def _keep(self, state: dict[str, Any], best_step: int | None) -> Path:
+        """Write a checkpoint that stays, beside the best one so far, which a fork needs too."""
+        step = state["step"]
+        best = self.best if best_step == self._best_step else self._best_at(best_step)
+        if best_step not in (None, step) and best.exists():
+            files.duplicate(best, self._best_until(step))
+        _write(path := self._folder.checkpoints / f"step-{step}.pt", state)
+        return path
 
     def save_best(self, state: dict[str, Any]) -> None:
         self._sync_metrics()
@@ -197,6 +238,9 @@ class CheckpointFiles:
 
     def _best_at(self, step: int | None) -> Path:
         return self._folder.checkpoints / f"best-at-{step}.pt"
+
+    def _best_until(self, step: int) -> Path:
+        return self._folder.checkpoints / f"best-until-{step}.pt"
 
 
 def _step_of(path: Path) -> int | None:

@@ -122,6 +122,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         history.setdefault(
             "epoch", max(0, checkpoint["step"] - 1) // (checkpoint["steps_per_epoch"] or 2**62)
         )
+    checkpoint.setdefault("spikes_state_dict", {"steps": [], "levels": {}})
+    checkpoint.setdefault("progress_use_state_dict", {"was_read": True})  # for all that is known
     if "attributes_state_dict" not in checkpoint:
         counters = _optimizer_counters("optimizer", checkpoint.get("optimizer_state_dict", {}))
         attributes = {"values": counters, "constants": {}, "unsaved": [], "is_partial": True}

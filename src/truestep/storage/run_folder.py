@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -25,9 +26,9 @@ FIGURES = re.compile(  # the names of the figures on the pages of runs and sweep
 # All that a run or a sweep may replace or delete in its folder.
 OWN_FILES = re.compile(
     r"config\.yaml|metrics\.jsonl|(summary|run|sweep)\.json|split\.npz|report\.html|sweep\.csv"
-    r"|multirun\.yaml|checkpoints/(last|previous|best|best-at-\d+)\.pt|code(-\d+)?/.+"
-    r"|details/(final|plane|profile|(samples|regions|layers|pauses)/\d+)\.json"
-    rf"|profile/trace\.json|{FIGURES.pattern}"
+    r"|multirun\.yaml|checkpoints/(last|previous|best|(step|best-at|best-until)-\d+)\.pt"
+    r"|details/(final|plane|profile|branches|(samples|regions|layers|pauses|spikes)/\d+)\.json"
+    rf"|code(-\d+)?/.+|profile/trace\.json|{FIGURES.pattern}"
 )
 
 
@@ -119,6 +120,11 @@ class RunFolder:
     def figures(self) -> list[Path]:
         return sorted(path for path in self.path.glob("*.png") if FIGURES.fullmatch(path.name))
 
+    def kept_checkpoints(self) -> dict[int, Path]:
+        """Return the files of checkpoint.keep_every and of branch points, in their steps' order."""
+        paths = self.checkpoints.glob("step-*.pt")
+        return dict(sorted((int(p.stem[5:]), p) for p in paths if p.stem[5:].isdecimal()))
+
     def has_trained(self) -> bool:
         saved = (self.checkpoints / f"{name}.pt" for name in ("last", "previous", "best"))
         return bool(self.summary().get("step")) or any(map(Path.exists, saved))
@@ -169,6 +175,10 @@ class RunFolder:
         """Read the report's details of the best checkpoint."""
         return files.read_json(self.details / "final.json")
 
+    def branch_details(self) -> dict[str, Any]:
+        """Read what a trial of a branching sweep has found out about its family."""
+        return files.read_json(self.details / "branches.json")
+
     def step_details(self, kind: str) -> dict[int, dict[str, Any]]:
         """Read the details that an observer wrote at single steps, in order."""
         paths = [path for path in self.details.glob(f"{kind}/*.json") if path.stem.isdigit()]
@@ -215,19 +225,33 @@ class RunWriter:
     def write_record(self, record: dict[str, Any]) -> None:
         files.write_json(self.folder.record_file, {"format_version": FORMAT_VERSION, **record})
 
-    def drop_after(self, step: int) -> None:
-        """Remove the metrics, details and report of the steps that will be done again."""
+    def inherit(self, parent: RunFolder) -> None:
+        """Copy another run's metrics and its details of single steps. `drop_after` must follow."""
+        details = parent.details.glob("*/*.json")
+        for path in [parent.metrics_file, *(one for one in details if one.parent.name != "pauses")]:
+            own = self.folder.path / path.relative_to(parent.path)
+            if path.is_file():
+                with path.open("rb") as original, files.atomic_write(own, durable=False) as file:
+                    shutil.copyfileobj(original, file)
+
+    def drop_after(self, step: int, *, is_open: bool) -> None:
+        """Remove the metrics, details and report of the steps that will be done again.
+
+        An open step has had its update, but will be evaluated and logged again.
+        """
+        closed = step - is_open
         for name in list(_files_in(self.folder.path)):
             parent, slash, last = name.rpartition("/")
             temporary = files.TEMPORARY.fullmatch(last)  # of an `atomic_write` that was killed
             is_leftover = temporary and OWN_FILES.fullmatch(parent + slash + temporary[1])
             is_detail = name.startswith("details/") and OWN_FILES.fullmatch(name)
-            is_later = is_detail and last[0].isdigit() and int(last.partition(".")[0]) > step
+            kept = step if parent == "details/spikes" else closed
+            is_later = is_detail and last[0].isdigit() and int(last.partition(".")[0]) > kept
             if is_leftover or is_later:
                 (self.folder.path / name).unlink(missing_ok=True)
         with files.atomic_write(self.folder.metrics_file) as file:
             for record, line in _complete_lines(self.folder.metrics_file):
-                if record["step"] <= step:
+                if record["step"] <= closed:
                     file.write(line)
                     self.last_logged_step = record["step"]
         for outdated in (self.folder.details / "final.json", self.folder.report_file):

@@ -15,6 +15,7 @@ import numpy as np
 
 from truestep.errors import UsageError
 from truestep.storage.files import write_json
+from truestep.storage.lineage import fork_in
 from truestep.storage.migrate import FORMAT_VERSION, data_seen
 from truestep.storage.run_folder import RunFolder, first_start, read_versioned
 from truestep.utils.concealing import MASK, conceal_override, masked
@@ -24,6 +25,16 @@ from truestep.utils.keys import OWN_KEYS, flatten, is_validation, key_of, quoted
 # A DataLoader's part of the fingerprint. Runs that differ only in it have the same data.
 ORDER = "its order"
 SEED_KEYS = ("seed", "data.split_seed")
+# A later start of a sweep may set these otherwise, and they still don't count as swept.
+OPERATIONAL = (
+    "report",
+    "code",
+    "logger",
+    "checkpoint",
+    "trainer.max_minutes",
+    "data._own",
+    "sweep.",
+)
 
 
 def replicate_keys(has_folds: bool) -> tuple[str, ...]:
@@ -75,7 +86,7 @@ class Trial:
         self.test: dict[str, Any] = summary.get("test") or {}
         total = summary.get("total_steps")
         self.progress = summary["step"] / total if total else 0.0  # the share of its updates
-        self.first_start = first_start(self.record)
+        self.first_start, self.fork = first_start(self.record), fork_in(self.record)
         sources = self.record.get("data", {}).get("fingerprint") or {}
         self.fingerprint = {name: one for name, one in sources.items() if name != ORDER} or None
         self.typed_values = {key_of(one): one.partition("=")[2] for one in self.overrides}
@@ -234,14 +245,5 @@ class SweepFolder:
         """Return the swept keys, and those that a later start of the sweep set otherwise."""
         typed = dict.fromkeys(key for trial in trials for key in trial.typed_values)
         differing = [key for key in typed if len({trial.as_typed(key) for trial in trials}) > 1]
-        operational: tuple[str, ...] = (
-            "report",
-            "code",
-            "logger",
-            "checkpoint",
-            "trainer.max_minutes",
-            "data._own",
-        )
-        operational += ("sweep.",)
-        differing = [key for key in differing if not key.startswith(operational)]
+        differing = [key for key in differing if not key.startswith(OPERATIONAL)]
         return list(dict.fromkeys([*self.plan()["swept"], *differing]))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from omegaconf import DictConfig, read_write
 
 from truestep.config.compose import Composer, typed_overrides, unresolved
 from truestep.config.interpolation import escaped
+from truestep.config.saved import SavedConfig, for_defaults, typed_path
 from truestep.errors import UsageError
 from truestep.run.hydra_job import make_job, objective
 from truestep.run.job import Job
@@ -40,6 +42,7 @@ OWN_SWEEPERS = "hydra_plugins.truestep_sweepers"
 MANY_TRIALS = 100  # which take a while to check
 
 Runner = Callable[[Sequence[Job], StopRequest], Outcomes]
+Summaries = dict[Path, dict[str, Any]]  # by the trial's folder
 
 
 class SweepStopped(BaseException):
@@ -79,10 +82,17 @@ class Sweep:
         self._names = TrialNames(self._earlier)
         self._git = git_state()
         self._largest_batch = 1
+        self.saved_config = cache(SavedConfig.to_fork)
+
+    def announce(self, jobs: list[Job], batch_size: int | None = None) -> None:
+        """Make known all trials of a grid, of which at most so many will start together."""
+        count = len({job.folder for job in jobs})
+        self.lines = TrialLines(count)
+        self._largest_batch = min(count, batch_size or count)
+        self._add_to_plan(jobs)
 
     def run_grid(self, jobs: list[Job], batch_size: int | None) -> None:
-        self.lines = TrialLines(len({job.folder for job in jobs}))
-        self._add_to_plan(jobs)
+        self.announce(jobs, batch_size)
         size = batch_size or len(jobs)
         for first in range(0, len(jobs), size):
             self.run(jobs[first : first + size])
@@ -93,7 +103,7 @@ class Sweep:
         summaries = self.run(jobs)
         return [objective(job, summaries[job.folder]) for job in jobs]
 
-    def run(self, jobs: Sequence[Job], pause_at: float | None = None) -> dict[Path, dict[str, Any]]:
+    def run(self, jobs: Sequence[Job], pause_at: float | None = None) -> Summaries:
         """Run trials to their end, or to this share of their updates. Return their summaries."""
         from truestep.distributed.process_group import as_on_main_rank  # which needs torch
 
@@ -117,6 +127,14 @@ class Sweep:
         for job, summary in self.runner(to_run, self.stop):
             summaries[job.folder] = self._record_outcome(job, summary)
         self._raise_if_stopped()
+        return summaries
+
+    def run_round(self, jobs: Sequence[Job], pause_at: float | None = None) -> Summaries:
+        """Run trials on whose outcome later ones depend. End the sweep if one has none."""
+        summaries = self.run(jobs, pause_at)
+        statuses = [summary["status"] for summary in summaries.values()]
+        if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
+            raise SweepStopped  # by trainer.max_minutes or by SLURM
         return summaries
 
     def _run_in_turn(self, jobs: Sequence[Job], stop: StopRequest) -> Outcomes:
@@ -156,7 +174,7 @@ class Sweep:
         if self.stop and world_size() == 1:
             raise KeyboardInterrupt
         with self.composer.explaining(overrides):
-            composed = self.composer.hydra.config_loader.load_sweep_config(self.master, overrides)
+            composed = self._compose(overrides)
             if further := self._earlier.overrides_for(composed.get("optimizer") or {}):
                 return self.job_for(number, [*overrides, *further])
         composed.hydra.job.id = composed.hydra.job.num = number
@@ -193,6 +211,16 @@ class Sweep:
         self._jobs.append(job)
         return job
 
+    def _compose(self, overrides: list[str]) -> DictConfig:
+        loader = self.composer.hydra.config_loader
+        composed = loader.load_sweep_config(self.master, for_defaults(overrides))
+        if parent := typed_path(self.composer, overrides, "fork"):
+            forked = self.saved_config(parent).compose(self.composer, overrides)
+            forked.hydra = composed.hydra
+            forked.hydra.overrides.task = overrides
+            return forked
+        return composed
+
     def use_code(self, code: CodeCopy) -> None:
         """Make every trial run this copy of the code, also those whose jobs exist already."""
         self._code = code
@@ -212,7 +240,7 @@ class Sweep:
 
     def _add_to_plan(self, jobs: Sequence[Job]) -> None:
         if is_main_rank():
-            trials = {str(job.folder.relative_to(self.folder.path)): job.overrides for job in jobs}
+            trials = {job.name_in_sweep: job.overrides for job in jobs}
             about: dict[str, Any] = {"program": program(), "flags": self.composer.flags}
             about |= {"by": self.axes.by, "score": self.axes.score}
             about["early_stopping"] = self.early_stopping

@@ -19,7 +19,7 @@ from truestep.run.finish import NOT_PAUSED
 from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder, pause_step
 from truestep.storage.runs import Trial, curves_in, replicate_keys
-from truestep.sweep.coordinator import Sweep, SweepStopped
+from truestep.sweep.coordinator import Sweep
 from truestep.sweep.trial import TrialLines, say_once
 from truestep.utils.console import counted, log, nearby
 from truestep.utils.keys import flatten, show
@@ -139,10 +139,7 @@ class Halving:
             return
         self._sweep.lines = TrialLines(len(jobs))
         say_once(text)
-        summaries = self._sweep.run(jobs, None if share == END else share)
-        statuses = [summary["status"] for summary in summaries.values()]
-        if "interrupted" in statuses or len(statuses) < len({job.folder for job in jobs}):
-            raise SweepStopped  # by trainer.max_minutes or by SLURM: nothing can be decided yet
+        summaries = self._sweep.run_round(jobs, None if share == END else share)
         unpaused = [job for job in jobs if _cannot_resume(summaries[job.folder])]
         if unpaused and share < END and not self._has_warned:
             self._has_warned = True

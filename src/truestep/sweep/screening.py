@@ -19,7 +19,13 @@ from truestep.run.finish import NO_VALIDATION
 from truestep.run.hydra_job import as_in_job
 from truestep.run.job import Job
 from truestep.run.start import changed_data
-from truestep.storage.code.code_copy import CodeCopy, config_files, latest_copy, next_copy_in
+from truestep.storage.code.code_copy import (
+    CodeCopy,
+    config_files,
+    latest_copy,
+    next_copy_in,
+    saved_code,
+)
 from truestep.storage.code.discovery import (
     changed_in_truestep,
     changed_modules,
@@ -59,7 +65,7 @@ def screen(sweep: Sweep, jobs: Sequence[Job], *, run_here: bool) -> CodeCopy:
 def _check_trials(hydra: DictConfig, jobs: Sequence[Job]) -> None:
     """Raise if a trial has a mistake that shows without a model."""
     ranks = world_size() * hydra.launcher.get("nodes", 1) * hydra.launcher.get("tasks_per_node", 1)
-    stops_early = hydra.sweeper._target_.startswith(OWN_SWEEPERS)
+    stops_early = hydra.sweeper._target_ in (f"{OWN_SWEEPERS}.Halving", f"{OWN_SWEEPERS}.Search")
     for job in jobs:
         with naming_trial(job.label), importable_from(job.directory):
             job.config.check_launch(ranks)
@@ -134,6 +140,10 @@ def _choose_code(sweep: Sweep, jobs: Sequence[Job]) -> CodeCopy:
         if (saved := latest_copy(folder.path)) is None:
             if asked == "saved" and has_results:
                 raise UsageError(f"code=saved, but {nearby(folder.path)} has no copy of its code.")
+            if asked == "saved" and jobs and jobs[0].config.fork:
+                parent = sweep.saved_config(Path(jobs[0].config.fork))
+                theirs = saved_code(parent.run.path, parent.step)
+                return replace(theirs.extended(current), folder=current.folder)
             return current
         for trial in trials:
             saved = with_unforeseen_modules(saved, trial)

@@ -26,7 +26,8 @@ class OnResume(IntEnum):
     MOVED = 1  # a file's place; its content is compared separately
     APPLIED = 2  # the experiment changes from here on, which the run records
     APPLIED_IF_SET = 3  # the same, but not to or from null
-    REFUSED = 4
+    ON_FORK = 4  # only a fork may change it
+    REFUSED = 5
 
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ Free = Annotated[T, OnResume.FREE]
 Moved = Annotated[T, OnResume.MOVED]
 Applied = Annotated[T, OnResume.APPLIED]
 AppliedIfSet = Annotated[T, OnResume.APPLIED_IF_SET]
+OnFork = Annotated[T, OnResume.ON_FORK]
 Refused = Annotated[T, OnResume.REFUSED]
 
 

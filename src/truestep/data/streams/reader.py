@@ -49,6 +49,7 @@ class Stream:
     size: int | None = None
     has_exact_state: bool = False
     saves_state: bool = False  # whether each position holds the dataset's own state
+    cut_at: Position = START  # a chunk ends there, whatever its size
 
     def chunks(
         self, size: int, start: Position = START, seed: int = 0, *, endless: bool = False
@@ -87,9 +88,10 @@ class Stream:
                 source = iter(dataset)
             generators = at.state["generators"] if at.state else randomness.capture()
         while True:
+            left = self.cut_at.items - at.items if at.epoch == self.cut_at.epoch else 0
             with randomness.forked():
                 randomness.restore(generators)
-                items = self._next_items(source, size, at.items)
+                items = self._next_items(source, left if 0 < left < size else size, at.items)
                 generators = randomness.capture()
             if not items:
                 return

@@ -12,7 +12,7 @@ import torch
 
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import AdaptedExamples, unwrapped
-from truestep.data.samplers import Examples, GlobalBatch, Replaying, count_batches, count_examples
+from truestep.data.samplers import EqualBatches, Examples, GlobalBatch, Replaying
 from truestep.data.streams import checks
 from truestep.data.streams.reader import START, Chunk, Position, Stream
 from truestep.errors import UsageError, listed
@@ -108,8 +108,11 @@ def _with_items(examples: Examples, items: list[Any], first: int) -> Examples:
 
 
 @dataclass
-class StreamBatchSampler:
-    """The global batches of a stream. Each carries the stream state to resume from."""
+class StreamBatchSampler(EqualBatches):
+    """The global batches of a stream. Each carries the stream state to resume from.
+
+    They are counted by the stream's stated length. Without one, all count as full.
+    """
 
     is_sequential = True
 
@@ -122,28 +125,12 @@ class StreamBatchSampler:
     position: int = 0
     stream_state: dict[str, Any] | None = None  # stored as "bookmark"
 
-    @property
-    def size(self) -> int | None:
-        return self.stream.size
-
-    @property
-    def batches_per_epoch(self) -> int | None:
-        return self.size and count_batches(self.size, self.batch_size, self.drop_last)
+    def __post_init__(self) -> None:
+        self.size = self.stream.size
 
     @property
     def epoch(self) -> int:
         return self.stream_state["ahead"][0][0] if self.stream_state else 0  # of the next chunk
-
-    def epoch_at(self, position: int) -> int:
-        """Return a batch's epoch by the stream's stated length, or 0 if it has none."""
-        return position // (self.batches_per_epoch or position + 1)
-
-    def start_of(self, epoch: int) -> int:
-        return epoch * (self.batches_per_epoch or 0)
-
-    def examples_before(self, position: int) -> int:
-        """Count by the stream's stated length. Without one, all batches count as full."""
-        return count_examples(position, self.size, self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[GlobalBatch | Replaying]:
         chunks = self._chunks_from_position(START)
@@ -166,10 +153,12 @@ class StreamBatchSampler:
         ids = torch.arange(first, chunk.after.items)
         return GlobalBatch(seed, ids, _with_items(self.examples, chunk.items, first))
 
-    def _chunks_from_position(self, start: Position) -> Iterator[Chunk]:
-        stream = replace(self.stream, saves_state=self.stream.has_exact_state)
+    def _chunks_from_position(self, start: Position, goal: Position = START) -> Iterator[Chunk]:
+        """Read chunks, one of which ends at `goal` even if batches had another size until then."""
+        stream = replace(self.stream, saves_state=self.stream.has_exact_state, cut_at=goal)
         for chunk in stream.chunks(self.batch_size, start, self.seed, endless=self.endless):
-            if len(chunk.items) == self.batch_size or not self.drop_last:
+            is_whole = len(chunk.items) == self.batch_size or chunk.after[:2] == goal[:2]
+            if is_whole or not self.drop_last:
                 yield chunk
             elif len(chunk.items) == chunk.after.items:
                 raise UsageError(
@@ -193,7 +182,9 @@ class StreamBatchSampler:
 
     def _resume(self, state: dict[str, Any]) -> Generator[Replaying, None, Iterator[Chunk]]:
         """Return the chunks after a saved state, by the quickest way whose checksums match."""
-        goal, expected = Position(**state["place"]), state["ahead"]
+        goal = Position(**state["place"])
+        # Where the batch size changes, the checksums that follow are of other chunks.
+        expected = state["ahead"] if self.position > self.origin.position else []
         if goal.state and self.stream.has_exact_state:
             with suppress(Exception):
                 if chunks := _confirm(self._chunks_from_position(goal), expected):
@@ -201,7 +192,7 @@ class StreamBatchSampler:
             log.info("The stream's own state doesn't lead back to where the run stopped.")
         # Replay this epoch. Failing that, replay all, since one epoch may affect the next.
         for start in dict.fromkeys([Position(goal.epoch, earlier=goal.earlier), START]):
-            replayed = self._chunks_from_position(start)
+            replayed = self._chunks_from_position(start, goal)
             has_arrived = yield from _replay(replayed, start, goal)
             if has_arrived and (chunks := _confirm(replayed, expected)):
                 return chunks
