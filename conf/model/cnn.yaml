@@ -8,3 +8,4 @@ dropout: 0.0 # before the last layer
 norm: batch # or layer, null
 init: default # as the layers' constructors do it; or kaiming, xavier, orthogonal
 freeze: [] # name patterns of parameters that aren't trained, such as [hidden.0]
+mup_base: null # muP, relative to the model with these keys, such as {channels:[8,16],width:32}

@@ -3,3 +3,4 @@
 _target_: null # module.Class
 init: default # as the layers' constructors do it; or kaiming, xavier, orthogonal
 freeze: [] # name patterns of parameters that aren't trained, such as [hidden.0]
+mup_base: null # muP, relative to the model with these keys, such as {width:32}

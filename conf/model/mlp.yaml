@@ -7,3 +7,4 @@ dropout: 0.0
 norm: null # or batch, layer
 init: default # as the layers' constructors do it; or kaiming, xavier, orthogonal
 freeze: [] # name patterns of parameters that aren't trained, such as [hidden.0]
+mup_base: null # muP, relative to the model with these keys, such as {width:32}

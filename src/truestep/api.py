@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, cast
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
@@ -23,6 +24,8 @@ from truestep.distributed.process_group import agree_on
 from truestep.distributed.ranks import Ranks
 from truestep.engine.attributes import SavedAttributes
 from truestep.errors import AnotherRankFailed, UsageError
+from truestep.models.model_config import CustomModelConfig
+from truestep.models.mup import Scaling
 from truestep.observer import Observer
 from truestep.optim.user_optimizer import CustomOptimizerConfig
 from truestep.run.finish import load_scored_state
@@ -67,6 +70,7 @@ def fit(
     eval_collate: Callable[[list[Any]], Any] | None = None,
     optimizer: Callable[..., Optimizers] | Optimizers | None = None,
     scheduler: Any = None,
+    mup_base: nn.Module | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -92,6 +96,8 @@ def fit(
             unless you ask for that.
         scheduler: A function of the optimizer that builds one, or a ready one. The setting
             `scheduler.interval` says when it steps: "step", "epoch" or "evaluation".
+        mup_base: The same model at a smaller width, freshly built. `model`, fresh too, then gets
+            the maximal update parametrization, so that the base model's best rate suits it.
         epochs: Short for the setting `trainer.epochs`.
         batch_size: Short for `trainer.batch_size`, the global batch.
         lr: Short for `optimizer.lr`.
@@ -99,12 +105,15 @@ def fit(
         settings: The command line's groups and keys, as in {"trainer.clip_norm": None}.
         observers: They watch the run on rank 0.
     """
-    named = {
+    named: dict[str, Any] = {
         "trainer.epochs": epochs,
         "trainer.batch_size": batch_size,
         "optimizer.lr": lr,
         "data._target_": name_of(train.dataset if isinstance(train, DataLoader) else train),
     }
+    if mup_base is not None:  # its size stands for it, so that another base is another config
+        sizes = (weight.numel() for weight in mup_base.parameters() if not is_lazy(weight))
+        named["model.mup_base"] = {"parameters": sum(sizes)}
     optional = {"task": task, "optimizer": optimizer, "scheduler": scheduler}
     parts = {"model": model} | {role: one for role, one in optional.items() if one is not None}
     named |= {f"{role}._target_": name_of(one) for role, one in parts.items()}
@@ -126,6 +135,8 @@ def fit(
     for role, one in {"data": splits, **parts}.items():
         give(config, role, one)
     cast(CustomDataConfig, config.data).give_collate(collate, eval_collate)
+    if mup_base is not None:
+        cast(CustomModelConfig, config.model).give_base(mup_base)
     if isinstance(config.optimizer, CustomOptimizerConfig):
         config.optimizer.refuse_what_needs_a_function(config.distributed.name)
 
@@ -137,6 +148,7 @@ def fit(
         summary = run_job(job, stop, observers)
     if summary.get("skipped") and summary["status"] == "finished":
         best, device = read_run_checkpoint(run.checkpoints / "best.pt"), device_of(model)
+        Scaling.from_checkpoint(best).apply_to_forward(model)
         load_scored_state(best, model, task, SavedAttributes(model, task, Ranks(device)))
     outcome = {key: summary[key] for key in ("status", "reason", "best", "test")}
     return Result(folder=run.path, history=list(run.metrics()), **outcome)

@@ -20,6 +20,7 @@ ALLOWABLE = (
     "unused_input",
     "mean_loss",
     "other_classes",
+    "unscaled_layer",
 )
 
 

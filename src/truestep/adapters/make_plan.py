@@ -90,8 +90,7 @@ def _fit_batches_and_loss(probe: Probe, is_users_model: bool) -> Probe:
 
     Floats follow the model's type, unless the user's code takes them as they are.
     """
-    probe = probe.with_plan(casts=_casts_to_the_models_type(probe))
-    probe = probe.with_plan(inputs_as=_find_inputs_as(probe))
+    probe = with_callable_model(probe)
     if is_users_model:  # a loss function sees no inputs, and can't be called yet
         action = _forward if isinstance(probe.task, LossFunction) else _train_and_validate
         probe = _without_needless_cast(probe, "inputs", action)
@@ -103,6 +102,12 @@ def _fit_batches_and_loss(probe: Probe, is_users_model: bool) -> Probe:
     if not probe.has_standard_loss:
         probe = _without_needless_cast(probe, "targets", _train_and_validate)
     return probe
+
+
+def with_callable_model(probe: Probe) -> Probe:
+    """Return a probe whose batches have the model's float type, and are passed as it takes them."""
+    probe = probe.with_plan(casts=_casts_to_the_models_type(probe))
+    return probe.with_plan(inputs_as=_find_inputs_as(probe))
 
 
 def _casts_to_the_models_type(probe: Probe) -> dict[str, str]:

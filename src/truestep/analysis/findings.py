@@ -12,6 +12,7 @@ from truestep.analysis.settings import Setting, grouped, in_their_order, mean_of
 from truestep.analysis.significance import Verdict
 from truestep.analysis.study import Study
 from truestep.analysis.sweep_study import SweepStudy
+from truestep.analysis.transfer import describe_transfer, transfers_in
 from truestep.errors import listed
 from truestep.storage.migrate import first_loss
 from truestep.storage.runs import Trial, is_number
@@ -41,7 +42,8 @@ def findings(study: Study, ranking: Ranking) -> list[str]:
 
 def general_findings(study: Study) -> list[str]:
     """Return the sentences about the whole study."""
-    sentences = [*_among_conditions(study), *study.notes]
+    transfers = [describe_transfer(study, transfer) for transfer in transfers_in(study)]
+    sentences = [*_among_conditions(study), *transfers, *study.notes]
     if isinstance(study, SweepStudy):
         if study.scorer.mode is None:
             return ["With trainer.monitor=null no score decides, so the settings aren't ranked."]
@@ -140,7 +142,8 @@ def _best_rates(study: Study, ranking: Ranking) -> Iterator[str]:
         yield from _best_rate(ranking)
         return
     for values, settings in in_their_order(ranking.settings, ranking.scaling_keys):
-        if best := (own := Ranking(values, settings, study.scorer)).best:
+        own = Ranking(values, settings, study.scorer)
+        if (best := own.best) and RATE in own.keys:
             tried = (
                 f"At {study.names.label(values)}, the best rate tried is {show(best.values[RATE])}."
             )

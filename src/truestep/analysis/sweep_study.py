@@ -76,4 +76,7 @@ class SweepStudy(Study):
                 f"{one.partition('=')[0]}={folds}" if key_of(one) == "data.fold" else one
                 for one in ["--multirun", *overrides]
             ]
+        return self.command_with(overrides)
+
+    def command_with(self, overrides: list[str]) -> str:
         return f"{self._plan['program']} {shlex.join([*self._plan['flags'], *overrides])}"

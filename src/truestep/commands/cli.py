@@ -84,6 +84,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("train", "train a model; `truestep train --help` lists the options")
     doctor = add("doctor", "find out why training is broken; writes no run")
     lr_find = add("lr-find", "suggest a learning rate from a range test")
+    coord_check = add("coord-check", "verify muP over a key's values, as model.width=32,64,128")
     evaluate = add("evaluate", "score a run on a split, or on a new file")
     predict = add("predict", "predict for raw rows, images, arrays or a prompt")
     export = add("export", "write a model file that runs without truestep")
@@ -92,10 +93,21 @@ def _build_parser() -> argparse.ArgumentParser:
     compare = add("compare", "compare settings over their seeds, as a table, a figure or a page")
     rerun = add("rerun", "repeat a run from its saved config and code; check it is bit-identical")
 
-    for command in (doctor, lr_find):
+    for command in (doctor, lr_find, coord_check):
         command.add_argument("overrides", nargs="*", help="the same as for train")
         command.add_argument("--config-dir", "-cd", help="a folder with more options")
-    for command in (doctor, lr_find, rerun, evaluate, predict, export, report, ls, compare):
+    for command in (
+        doctor,
+        lr_find,
+        coord_check,
+        rerun,
+        evaluate,
+        predict,
+        export,
+        report,
+        ls,
+        compare,
+    ):
         about = "accept a finding that would stop the command"
         command.add_argument(
             "--allow", action="append", choices=ALLOWABLE, metavar="NAME", help=about

@@ -16,6 +16,7 @@ from truestep.analysis.findings import all_findings, findings, general_findings
 from truestep.analysis.scores import Rule
 from truestep.analysis.study import find_key
 from truestep.analysis.sweep_study import SweepStudy
+from truestep.analysis.transfer import large_run_commands
 from truestep.errors import UsageError, did_you_mean, listed
 from truestep.reports.formats import WRITERS, as_text, csv_text
 from truestep.reports.tables import effects_table, ranking_rows, trial_rows
@@ -266,6 +267,8 @@ def report_sweep(folder: SweepFolder, *, with_page: bool = True) -> None:
     if bests := [ranking.best for ranking in study.rankings if ranking.best]:
         which = "settings" if len(bests) > 1 else "setting"
         say("\n  ".join([f"To run the best {which} again:", *map(study.rerun_command, bests)]))
+    if commands := large_run_commands(study):
+        say("\n  ".join(["For the large run, with your own size in place of this one:", *commands]))
     if with_page and len(bests) == 1:
         leader = shlex.quote(str(nearby(bests[0].scored[0].folder.path)))
         say(f"To draw the page of its first trial:\n  truestep report {leader}")

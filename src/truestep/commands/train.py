@@ -44,7 +44,8 @@ _truestep_complete() {
     local line=${COMP_LINE:0:COMP_POINT} words start choices
     read -ra words <<< "$line"
     case "${words[0]##*/} ${words[1]}" in
-        "truestep train" | "truestep doctor" | "truestep lr-find") start=("${words[0]}" train) ;;
+        "truestep train" | "truestep doctor" | "truestep lr-find" | "truestep coord-check")
+            start=("${words[0]}" train) ;;
         python*train.py) grep -qs truestep "${words[1]}" && start=("${words[@]:0:2}") ;;
         train.sh*) grep -qs TRUESTEP "${words[0]}" && start=("${words[0]}") ;;
     esac

@@ -178,6 +178,8 @@ class Config(Section):
             )
         self.scheduler.check_fits(self.optimizer.lr, self.trainer.max_steps)
         self.model.check_fits(self.data, self.task.name)
+        if self.model.mup_base:
+            self.model.base_config()
         if self.distributed.name == "fsdp" and self.optimizer.needs_whole_matrices:
             raise UsageError(
                 f"optimizer={self.optimizer.name} needs whole matrices, "

@@ -45,6 +45,7 @@ class Replica:
         # A context that undoes all that evaluation does to the model and the task.
         self.undoing: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.undoes_each_batch = False  # of an evaluation too, where one would affect the next
+        self.norm_factors: Mapping[str, float] = {}  # under muP, by the weight's name
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)
@@ -81,6 +82,10 @@ class Replica:
         self, kind: Any, groups: list[dict[str, Any]], **settings: Any
     ) -> torch.optim.Optimizer:
         return kind(groups, **settings)
+
+    def local_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """Return the optimizer that steps on this rank, which ZeRO wraps."""
+        return vars(optimizer)["optim"] if self.shards_optimizer else optimizer
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -128,7 +133,11 @@ class Replica:
 
     def _gradient_norms(self) -> Sequence[Tensor]:
         # torch.nn.utils.get_total_norm would sort the tensors by device again at every step.
-        return torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
+        norms = torch._foreach_norm(gradients) if (gradients := self.gradients()) else ()
+        if not (norms and self.norm_factors):
+            return norms
+        names = (name for name, weight in self.trainable.items() if weight.grad is not None)
+        return torch._foreach_mul(norms, [self.norm_factors.get(name, 1.0) for name in names])
 
     def clip(self, norm: float, limit: float | None) -> bool:
         """Scale the gradients down to the limit, and return whether they were above it."""

@@ -58,8 +58,7 @@ class NamedOptimizerState:
         self._optimizer = optimizer
         self._model = model
         self._built = [_numbers_in(one) if is_configured else {} for one in optimizer.param_groups]
-        # ZeroRedundancyOptimizer keeps this rank's shard in an optimizer of its own.
-        self.local: Optimizer = vars(optimizer)["optim"] if model.shards_optimizer else optimizer
+        self.local = model.local_optimizer(optimizer)
         self._names = {parameter: name for name, parameter in model.module.named_parameters()}
         # A wrapper, such as SAM or Lookahead, seldom saves its inner optimizer.
         self._inner = {

@@ -17,6 +17,7 @@ from torch.export import Dim
 
 from truestep.errors import UsageError, listed, missing_extra
 from truestep.inference.trained_model import TrainedModel
+from truestep.models.mup import without_multipliers
 from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.task import Batch
@@ -185,6 +186,14 @@ def export_pretrained(
         raise UsageError(f"--format hf writes a folder, but {folder} exists. Name a new one.")
     path = _path_of_pretrained(trained.model)
     model: Any = trained.model.get_submodule(path)
+    if trained.scaling.attributes:
+        raise UsageError(
+            f"muP has changed {listed(list(trained.scaling.attributes), 2)}, which a Hugging Face "
+            "folder can't hold. Use --format pt2, or train with the base model's head size."
+        )
+    if trained.scaling.multipliers:
+        model = without_multipliers(trained.model, trained.scaling).get_submodule(path)
+        model.config.tie_word_embeddings = False
     is_adapter = hasattr(model, "peft_config")
     draft = files.temporary_for(folder.absolute())
     try:

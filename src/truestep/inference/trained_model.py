@@ -18,6 +18,7 @@ from truestep.data.spec import DataSpec
 from truestep.data.text_files import plain_text
 from truestep.data.tokens import decode_continuation, encode_text, read_new_text, tokenizer_of
 from truestep.errors import UsageError, did_you_mean, listed
+from truestep.models.mup import Scaling
 from truestep.storage.files import atomic_write, write_text
 from truestep.task import Batch, Progress, Task
 from truestep.tasks.language_model import continue_tokens
@@ -38,6 +39,7 @@ class TrainedModel:
     device: torch.device
     batch_size: int
     progress: Progress  # of its checkpoint
+    scaling: Scaling
 
     def run(self, batch: Batch) -> Any:
         if isinstance(self.task, ModelLoss):  # which would pass the dummy targets to the model

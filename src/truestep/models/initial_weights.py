@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from truestep.errors import UsageError, listed, refuse_unless_allowed
+from truestep.models.mup import Scaling
 from truestep.storage.checkpoint_files import find_checkpoint, read_checkpoint, scored_weights
 from truestep.storage.state_dicts import (
     Versions,
@@ -67,6 +68,7 @@ def load_initial_weights(
     model: nn.Module,
     source: Path,
     labels: list[str] | None,
+    scaling: Scaling,
     allow: Collection[str],
     *,
     partial: bool,
@@ -102,8 +104,19 @@ def load_initial_weights(
             f"for this data's, {listed(labels)}. Give both the same classes."
         )
         refuse_unless_allowed("other_classes", allow, problem)
+    if "format_version" in content and not misfits:
+        _refuse_other_forward(Scaling.from_checkpoint(content), scaling)
     load_weights(model, with_versions(fitting, _versions(content, own)), strict=False)
     log.info(f"Starting from {len(fitting)} tensors in {file}.")
+
+
+def _refuse_other_forward(theirs: Scaling, ours: Scaling) -> None:
+    then, now = (one.multipliers | one.attributes for one in (theirs, ours))
+    if differing := [name for name in then | now if then.get(name) != now.get(name)]:
+        raise UsageError(
+            f"init_from: muP scales {listed(differing, 3)} otherwise than where these weights were "
+            "trained, so they would compute something else. Use that run's model.mup_base."
+        )
 
 
 def _weights_in(content: dict[str, Any]) -> dict[str, Any]:

@@ -99,7 +99,7 @@ class OptimizerConfig(Option):
             raise
         if decays and {"weight_decay", "kwargs"}.isdisjoint(inspect.signature(kind).parameters):
             raise UsageError(f"{kind.__name__} has no weight decay. Set optimizer.weight_decay=0.")
-        _zero_momentum(optimizer)
+        _zero_momentum(model.local_optimizer(optimizer))
         return optimizer
 
     def can_fuse(self, kind: type[Optimizer], model: Replica) -> bool:
@@ -142,12 +142,11 @@ class OptimizerConfig(Option):
         return sorted(groups.values(), key=lambda group: group["lr_scale"] != 1.0)
 
 
-def _zero_momentum(optimizer: Optimizer) -> None:
+def _zero_momentum(local: Optimizer) -> None:
     """Start SGD's momentum at zero, which changes no result.
 
     Fused SGD fails if some parameters get their first gradient later than others.
     """
-    local = getattr(optimizer, "optim", optimizer)
     if not isinstance(local, torch.optim.SGD):
         return
     for group in local.param_groups:

@@ -1,6 +1,6 @@
 """Figures of values over the updates, and the axes that all figures use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -200,3 +200,33 @@ def draw_range_test(folder: Path, rates: Any, losses: Any, suggestion: float | N
         axes.legend()
         gallery.add("lr_find", figure, "")
     return folder / "lr_find.png"
+
+
+def draw_coordinates(folder: Path, key: str, layers: Sequence[Mapping[str, Any]]) -> Path:
+    """Save the figure of `truestep coord-check`, and return its path."""
+    wrong = [layer for layer in layers if layer["fault"]]
+    colours = colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
+    with drawing(folder) as gallery:
+        figure = Figure((FULL_WIDTH, 4.2))
+        titles = {"outputs": "Each layer's output", "changes": "Its change in the first updates"}
+        for axes, (sizes, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+            for layer, colour in zip(layers, colours, strict=True):
+                is_named = len(layers) <= MOST_LAYERS or layer in (
+                    layers[0],
+                    layers[-1],
+                    *wrong[:1],
+                )
+                style = {"color": colour, "linestyle": "--" if layer["fault"] else "-"}
+                label = short(layer["name"], 44) if is_named else None
+                values = [size or np.nan for size in layer[sizes]]
+                axes.plot(layer["widths"], values, marker=".", label=label, **style)
+            axes.set(title=title, xlabel=short(key, 40), ylabel="root mean square")
+            plain_log_scale(axes, "x")
+            axes.set_xticks(layers[0]["widths"])
+            plain_log_scale(axes)
+        about = "dashed: wrongly scaled" if wrong else None
+        figure.legend(
+            *axes.get_legend_handles_labels(), loc="outside right upper", fontsize=7, title=about
+        )
+        gallery.add("coord_check", figure, "")
+    return folder / "coord_check.png"

@@ -74,7 +74,7 @@ class Gallery:
         png = io.BytesIO()
         figure.savefig(png, format="png")
         if self._folder is not None:
-            assert FIGURES.fullmatch(f"{name}.png") or name == "lr_find"
+            assert FIGURES.fullmatch(f"{name}.png") or name in ("lr_find", "coord_check")
             with files.atomic_write(self._folder / f"{name}.png", durable=False) as file:
                 file.write(png.getvalue())
         data = base64.b64encode(png.getvalue()).decode()

@@ -34,7 +34,7 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
     logged = curves.read_curves(folder.metrics())
     fork, bursts = fork_in(record), bursts_in(folder, summary)
     best_step = (summary.get("best") or {}).get("step")
-    marks = Marks(best_step, fork and fork.step, [burst.first["step"] for burst in bursts])
+    marks = Marks(best_step, fork.step if fork else None, [burst.first["step"] for burst in bursts])
     with drawing(folder.path) as gallery:
         _add_regions(gallery, folder, final, labels)
         _add_metrics(gallery, logged, summary, marks)
@@ -62,6 +62,7 @@ def write_run_page(folder: RunFolder, summary: Mapping[str, Any]) -> None:
         profile=profile,
         changes=changes,
         fork=fork,
+        mup=record.get("mup"),
         parent_page=fork and RunFolder(Path(fork.parent)).report_file,
         bursts=bursts,
         config=yaml.safe_dump(config, sort_keys=False, allow_unicode=True),

@@ -10,6 +10,7 @@ from truestep.analysis.findings import all_findings
 from truestep.analysis.ranking import RATE, Ranking
 from truestep.analysis.settings import as_overrides
 from truestep.analysis.sweep_study import SweepStudy
+from truestep.analysis.transfer import large_run_commands
 from truestep.reports import sweep_figures
 from truestep.reports.page import COLOURS, Gallery, drawing
 from truestep.reports.study_figures import (
@@ -55,6 +56,7 @@ def write_sweep_page(study: SweepStudy) -> None:
         rows=ranking_rows(study, study.test_keys),
         effects=effects_table(study),
         findings=all_findings(study),
+        large_runs=large_run_commands(study),
     )
 
 

@@ -36,6 +36,7 @@ from truestep.engine.schedule import Schedule
 from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
 from truestep.models.recompute import checkpoint_activations
+from truestep.optim.mup_rates import scale_rates
 from truestep.optim.schedulers import ScheduleInputs
 from truestep.run import components
 from truestep.run.components import Objects, schedule_inputs
@@ -68,6 +69,7 @@ def build_trainer(
     settings, plan = config.trainer, objects.plan
     model = _wrap_model(objects, cleanup)
     optimizer = _build_optimizer(objects, model)
+    scale_rates(optimizer, model, objects.scaling.weights, cleanup)
     length = schedule_inputs(config, data)
     if config.optimizer.is_ready() and not config.scheduler.has_own_scheduler():
         cleanup.enter_context(_keeping_rates(optimizer))
@@ -138,6 +140,7 @@ def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
     else:
         replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
     plan.adapt_replica(replica, objects.task, objects.data.own_state)
+    replica.norm_factors = objects.scaling.norm_factors()
     allow_lone_examples(model, undo)
     if config.trainer.compile:
         replica.compile(undo)
@@ -151,7 +154,7 @@ def _build_optimizer(objects: Objects, model: Replica) -> Optimizer:
         raise UsageError(f"{config.optimizer.label} needs a closure, {NOT_ON_SHARDS}")
     optimizer = config.optimizer.build(model)
     members = optimizers_in(optimizer)
-    kinds = [type(getattr(one, "optim", one) if model.shards_optimizer else one) for one in members]
+    kinds = [type(model.local_optimizer(one)) for one in members]
     name, schedule_free = kinds[0].__name__, any(map(is_schedule_free, kinds))
     if schedule_free and (model.is_sharded or model.shards_optimizer):
         raise UsageError(f"{name} switches all weights for evaluation, {NOT_ON_SHARDS}")

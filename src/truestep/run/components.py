@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep.adapters.make_plan import make_plan
+from truestep.adapters.find_scaling import find_scaling
+from truestep.adapters.make_plan import make_plan, with_callable_model
 from truestep.adapters.plan import Plan
 from truestep.adapters.probe import TYPICAL_SIZE, Probe, Setup
 from truestep.config.schema import Config
@@ -33,6 +34,7 @@ from truestep.doctor.task_checks import (
 from truestep.errors import UsageError
 from truestep.models.initial_weights import load_initial_weights
 from truestep.models.model_config import freeze
+from truestep.models.mup import Scaling
 from truestep.optim.schedulers import ScheduleInputs
 from truestep.run.loaders import has_workers, largest_micro_batch, training_sampler
 from truestep.storage.migrate import ReadingRules
@@ -91,10 +93,15 @@ def refuse_findings(findings: Iterable[Finding], config: Config) -> None:
         finding.refuse_unless(config.allow)
 
 
-def new_model(config: Config, spec: DataSpec, ranks: Ranks) -> nn.Module:
-    """Build another model, with the weights that the run's own had at first."""
+def new_model(
+    config: Config, spec: DataSpec, ranks: Ranks, scaling: Scaling | None = None
+) -> nn.Module:
+    """Build another model, with the weights that the run's own had before or after its scaling."""
     with randomness.forked(ranks.device, config.seed):
-        return config.model.build(spec)
+        model = config.model.build(spec)
+    if scaling and not any(map(nn.parameter.is_lazy, model.parameters())):
+        scaling.apply(model)
+    return model
 
 
 def constructed_weights(config: Config, spec: DataSpec, ranks: Ranks) -> dict[str, str]:
@@ -123,6 +130,7 @@ class Objects:
     task: Task
     task_settings: dict[str, Any]
     frozen: dict[str, bool] = field(default_factory=dict)  # what `freeze` returned
+    scaling: Scaling = field(default_factory=Scaling)  # which the model has had
     plan: Plan = field(default_factory=Plan)  # which the data and the task follow
 
     def following(self, plan: Plan) -> "Objects":
@@ -159,9 +167,14 @@ class Objects:
 
 
 def build_objects(
-    config: Config, data: Data, ranks: Ranks, undo: ExitStack, *, resuming: bool = False
+    config: Config,
+    data: Data,
+    ranks: Ranks,
+    undo: ExitStack,
+    checkpoint: dict[str, Any] | None = None,
 ) -> Objects:
     """Build the model and the task from the seed. `undo` gives `fit`'s model back as it came."""
+    resuming = checkpoint is not None
     config = config.with_batch_size(data.spec.batch_size)
     undo.callback(data.own_state.leave)
     data = config.debug.restrict(data, config.trainer.batch_size, config.seed)
@@ -180,11 +193,31 @@ def build_objects(
     for module in (model, *modules_of_task(task)):
         module.to(objects.device)
     _materialise_lazy_layers(objects.probe())
+    if checkpoint:
+        (scaling := Scaling.from_checkpoint(checkpoint)).apply_to_forward(model)
+    else:
+        (scaling := _find_scaling(objects)).apply(model)
     if config.init_from and not resuming:
         source, labels = Path(config.init_from), data.spec.labels
-        load_initial_weights(model, source, labels, config.allow, partial=config.init_partial)
+        load_initial_weights(
+            model, source, labels, scaling, config.allow, partial=config.init_partial
+        )
     refuse_helpers_named_like_hooks(objects.probe())
-    return replace(objects, frozen=freeze(model, config.model.freeze, undo))
+    return replace(objects, frozen=freeze(model, config.model.freeze, undo), scaling=scaling)
+
+
+def _find_scaling(objects: Objects) -> Scaling:
+    """Compare the model with its mup_base. Every rank must call this, and all get rank 0's."""
+    config, ranks, scaling = objects.config, objects.ranks, Scaling()
+    if not config.model.mup_base:
+        return scaling
+    if holds_whole_model(config, ranks):
+        probe = objects.probe().with_moments()
+        with randomness.forked(ranks.device, config.seed), objects.data.own_state.kept():
+            base = config.model.build_base(objects.data.spec).to(probe.device)
+            _materialise_lazy_layers(replace(probe, model=base))
+            scaling = find_scaling(with_callable_model(probe), base, config.allow)
+    return ranks.from_main(scaling)
 
 
 def _materialise_lazy_layers(probe: Probe) -> None:

@@ -29,7 +29,7 @@ def family_tree(
 
     Along this tree, every update that several runs have in common is computed once.
     """
-    config, tree = objects.config, {}
+    config, tree = objects.config, dict[str, Parting]()
     with randomness.forked(), config.optimizer.kept(), config.scheduler.kept():
         optimizer = config.optimizer.build(model)
         updates = {name: _updates(own, objects, optimizer) for name, own in family.items()}
@@ -59,7 +59,7 @@ def _updates(config: Config, objects: Objects, built: Optimizer) -> Iterator[Has
         state = {key: value for key, value in schedule.state_dict().items() if key != "attributes"}
         known: list[Any] = [type(schedule), config.trainer.eval_every or length.steps_per_epoch]
         is_users = config.scheduler.has_own_scheduler()
-        # Where the rates follow from training itself, only the very same scheduler is sure to agree.
+        # Where the rates follow from training itself, only the same scheduler is sure to agree.
         if schedule.interval != "step" or (is_users and overrides(objects.task, "before_step")):
             known += [config.scheduler, state]
         elif not is_users:

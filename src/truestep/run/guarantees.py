@@ -41,7 +41,7 @@ def rehearse(objects: Objects, *, cached: bool = False, has_budget: bool = True)
 def _rehearsal(objects: Objects, has_budget: bool) -> Rehearsal:
     config, ranks, users = objects.config, objects.ranks, objects.config.custom_options()
     can_rebuild = "model" in users and not (users["model"].is_given or config.init_from)
-    rebuild = partial(components.new_model, config, objects.data.spec, ranks)
+    rebuild = partial(components.new_model, config, objects.data.spec, ranks, objects.scaling)
     return Rehearsal(
         objects.probe().with_moments(),
         Recipe(

@@ -8,10 +8,12 @@ from torch.optim import Optimizer
 from truestep.config.schema import Change
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
+from truestep.distributed.replica import Replica
 from truestep.doctor.preflight import Preflight
 from truestep.engine.loop import Trainer
 from truestep.engine.optimizers import optimizers_in
 from truestep.errors import listed
+from truestep.optim.mup_rates import scaling_table
 from truestep.run.guarantees import Guarantees
 from truestep.run.job import Job
 from truestep.run.start import Start
@@ -57,6 +59,9 @@ def print_start(
         if len(notes) > MOST_COLUMNS:  # what was left out matters more than yet another number
             notes = sorted(notes, key=lambda note: not note[1].startswith(("target", "left out")))
         log.info(table_text(["column", "read as"], notes, MOST_COLUMNS))
+    if job.config.model.mup_base:
+        table = scaling_table(guarantees.objects.scaling, trainer.optimizer, trainer.model)
+        log.info(table_text(table[0], table[1:]) if table else "  muP: this is the base size")
     for warning in checks.warnings:
         log.warning(str(warning))
     guarantees.warn()
@@ -112,7 +117,8 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
     updates = f"{counted(trainer.total_steps, 'update')} ({length})"
     optimizer, rate = config.optimizer.label, config.optimizer.rate()
     if config.optimizer.is_recipe():
-        optimizer = " and ".join(map(_describe_recipe, optimizers_in(trainer.optimizer)))
+        recipes = optimizers_in(trainer.optimizer)
+        optimizer = " and ".join(_describe_recipe(one, model) for one in recipes)
     else:
         optimizer += f" at {rate:g}"
     if trainer.closure_use:
@@ -140,11 +146,11 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
     ]
 
 
-def _describe_recipe(optimizer: Optimizer) -> str:
+def _describe_recipe(optimizer: Optimizer, model: Replica) -> str:
     """Name an optimizer that the user's code has built, with its groups' rates."""
     rates = (group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups)
     shown = dict.fromkeys(f"{float(rate):g}" for rate in rates if rate is not None)
-    name = type(vars(optimizer).get("optim", optimizer)).__name__  # which ZeRO wraps
+    name = type(model.local_optimizer(optimizer)).__name__
     return f"{name} at {listed(list(shown), 3)}" if shown else name
 
 

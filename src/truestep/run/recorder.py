@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
 from truestep.distributed.ranks import Ranks, broadcast_outline
 from truestep.engine.checkpoint import Checkpointer
@@ -15,6 +14,7 @@ from truestep.engine.loop import Trainer
 from truestep.errors import UsageError
 from truestep.observer import Observer
 from truestep.observers.loggers import GuardedLogger
+from truestep.optim.mup_rates import scaling_table
 from truestep.run.components import Objects
 from truestep.run.given_objects import describe_all
 from truestep.run.guarantees import Guarantees
@@ -100,10 +100,11 @@ class Recorder(Observer):
         self.machine = describe_machine(config, trainer)
         self._handler.also_to(self.folder.log_file(ranks.rank))
         if ranks.is_main:
-            self._write_beginning(trainer, data, start, guarantees.for_record())
+            self._write_beginning(trainer, objects, start, guarantees.for_record())
         metadata = {
             "config": config.plain(),
             **objects.plan.to_checkpoint(data.spec),
+            **objects.scaling.to_checkpoint(),
             "task_settings": objects.task_settings,
             "steps_per_epoch": trainer.loader.sampler.batches_per_epoch,
             "total_steps": trainer.total_steps,
@@ -141,10 +142,12 @@ class Recorder(Observer):
         if is_main_rank():
             self.files.go_back_to(self.files.last, parent.step, best_step)
 
-    def _write_beginning(self, trainer: Trainer, data: Data, start: Start, limits: object) -> None:
+    def _write_beginning(
+        self, trainer: Trainer, objects: Objects, start: Start, limits: object
+    ) -> None:
         """Write the config and run.json, and take the folder back to the first step to train."""
         self._lock.sign()
-        step = trainer.history.step
+        step, data = trainer.history.step, objects.data
         record = self._record(start, step)
         record["limits"] = limits
         record["data"] = {
@@ -158,6 +161,8 @@ class Recorder(Observer):
             "columns": data.column_notes,
         }
         record["parameters"] = sum(p.numel() for p in trainer.model.module.parameters())
+        if table := scaling_table(objects.scaling, trainer.optimizer, trainer.model):
+            record["mup"] = table
         self._writer.claim(self._build_summary("running"))
         record["starts"][-1]["code"] = self._code and self._code.keep()
         if self._objects:

@@ -50,7 +50,7 @@ def run_job(
         if not resuming:  # a run that has begun goes on as it was allowed to
             components.refuse_findings(source_cautions(data), config)
         constructed = components.constructed_weights(config, data.spec, ranks)
-        objects = components.build_objects(config, data, ranks, cleanup, resuming=resuming)
+        objects = components.build_objects(config, data, ranks, cleanup, start.checkpoint)
         plan, checks = components.plan_and_check(objects, start.stored_plan, cached=is_trial)
         if not resuming:
             components.refuse_findings(checks.warnings, config)

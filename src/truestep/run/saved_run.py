@@ -26,6 +26,7 @@ from truestep.errors import UsageError
 from truestep.inference.exporters import WRITERS, export_model, export_pretrained
 from truestep.inference.inputs import examples_to_score, predict_for
 from truestep.inference.trained_model import TrainedModel
+from truestep.models.mup import Scaling
 from truestep.run.components import new_model
 from truestep.run.finish import load_scored_state
 from truestep.run.given_objects import describe, differs_from_known, give
@@ -110,13 +111,15 @@ def open_saved_run(
         task = plan.adapt_task(config.task.build(spec, checkpoint["task_settings"]))
         for module in (model, *modules_of_task(task)):
             module.to(device)
+        (scaling := Scaling.from_checkpoint(checkpoint)).apply_to_forward(model)
         has_attributes = bool(checkpoint["attributes_state_dict"]["values"])
         attributes = SavedAttributes(model, task, Ranks(device)) if has_attributes else None
         with explaining:
             load_scored_state(checkpoint, model, task, attributes)
         model.eval()
         batch_size = largest_evaluation_micro_batch(config, plan, Ranks(device))
-        trained = TrainedModel(model, task, spec, plan, device, batch_size, progress_of(checkpoint))
+        progress = progress_of(checkpoint)
+        trained = TrainedModel(model, task, spec, plan, device, batch_size, progress, scaling)
         yield trained, config, checkpoint
 
 

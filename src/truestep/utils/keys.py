@@ -9,6 +9,7 @@ from typing import Any, Literal
 # truestep's, since they were typed without a +, are listed under OWN_KEYS.
 SAMPLING_KEYS = ("data.folds", "data.fold", "data.sampler")
 OWN_KEYS = "_own_keys_"
+MUP_BASE = "model.mup_base"  # a mapping that counts as one value
 LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
 HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
 
@@ -17,7 +18,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return a nested config's values by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and f"{prefix}{key}" != MUP_BASE:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
