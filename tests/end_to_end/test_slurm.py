@@ -107,6 +107,15 @@ def test_halving_submits_an_array_for_each_round(cluster, sweep):
 
 
 @pytest.mark.slow
+def test_branching_submits_the_trunk_and_then_its_branches(cluster, sweep):
+    grid = (*TINY, "scheduler=wsd", "scheduler.warmup_steps=2", "trainer.max_steps=10,20,40")
+    output = sweep(*grid, "hydra/sweeper=branching", "hydra/launcher=slurm")
+    assert output.count("Submitted") == 2 and "took 44 updates instead of 70" in output
+    sweep(*grid, folder="here")
+    assert table() == table("here")
+
+
+@pytest.mark.slow
 def test_a_two_node_trial_survives_the_time_limits_warning_and_a_preemption(cluster):
     overrides = (*UNHURRIED, "trainer.max_steps=200")
     process, job = submit(*overrides, "hydra.launcher.nodes=2")

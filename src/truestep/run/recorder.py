@@ -22,14 +22,14 @@ from truestep.run.job import Job
 from truestep.run.parent import Parent
 from truestep.run.run_code import RunCode, code_of
 from truestep.run.start import Start, decide_start, describe_machine
-from truestep.storage.checkpoint_files import CheckpointFiles, read_run_checkpoint
+from truestep.storage.checkpoint_files import CheckpointFiles, read_checkpoint
 from truestep.storage.code.discovery import refuse_changed_paths
 from truestep.storage.code.importing import ignoring_edits
 from truestep.storage.files import FolderLock, ReadFailed, WriteFailed, made_if_used
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.storage.provenance import describe_start, git_state, imported_packages
 from truestep.storage.run_folder import RunFolder, RunWriter
-from truestep.utils.concealing import hide
+from truestep.utils.concealing import conceal, hide
 from truestep.utils.console import LogHandler, log
 from truestep.utils.environment import is_main_rank, own_rank
 from truestep.utils.signals import StopRequest
@@ -135,7 +135,8 @@ class Recorder(Observer):
         """Give a fork or a branch checkpoints of its own, so that it needs its parent no more."""
         best_step = trainer.best.step
         if is_main_rank() and parent.best and best_step != parent.step:
-            best = read_run_checkpoint(parent.best)
+            best = read_checkpoint(parent.best)
+            best["config"] = conceal(best["config"])  # an older run's holds its secrets
             # A branch's earlier updates are its own, as if it had run alone.
             self.files.adopt_best(best | checkpointer.metadata if parent.is_branch else best)
         checkpointer.save_last(trainer.state)
@@ -163,7 +164,8 @@ class Recorder(Observer):
         record["parameters"] = sum(p.numel() for p in trainer.model.module.parameters())
         if table := scaling_table(objects.scaling, trainer.optimizer, trainer.model):
             record["mup"] = table
-        self._writer.claim(self._build_summary("running"))
+        # Until a fork has a checkpoint of its own, there is nothing in its folder to protect.
+        self._writer.claim(self._build_summary("running") | {"step": 0 if start.parent else step})
         record["starts"][-1]["code"] = self._code and self._code.keep()
         if self._objects:
             earlier = record.get("objects", []) if start.source else []
