@@ -49,6 +49,7 @@ trainer:
   diverge_patience: 20 # ... and after this many such updates in a row the run has diverged
   checks: true # the doctor's cheap checks and the rehearsal, before training
   deterministic: false # on CUDA, give up speed for bit-identical results
+  cudnn_benchmark: true # let cuDNN time its kernels for each new shape; off under deterministic
   compile: false # torch.compile the model for training
   activation_checkpointing: false # recompute activations in backward, to save memory
   threads: auto # CPU threads per rank; auto is OMP_NUM_THREADS, or follows the model's size

@@ -18,8 +18,12 @@ report() {
     return 1
   fi
   local status=0
-  "$python" -m pytest -q --tb=short --numprocesses=4 tests/end_to_end/test_cuda.py || status=1
-  "$python" scripts/benchmarks/speed.py --device cuda --rounds 3 || status=1
+  # Both parts end within ten minutes. At its limit, pytest still reports the tests that have run.
+  # A worker whose GPU context a test has ruined is replaced.
+  OMP_NUM_THREADS=1 timeout --signal=INT --kill-after=15 420 "$python" -m pytest -q --tb=short \
+    --numprocesses=auto --maxprocesses=8 --max-worker-restart=100 --dist=worksteal \
+    tests/end_to_end/test_cuda.py || status=1
+  timeout 150 "$python" -u scripts/benchmarks/speed.py built-in --device cuda --rounds 3 || status=1
   return $status
 }
 

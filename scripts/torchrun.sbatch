@@ -28,6 +28,9 @@ address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1
 # SLURM signals every process of the step, and USR2 would kill torchrun. It passes on the signals
 # that are named here; that of torch 2.9 can't, and ignores them instead.
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGUSR1,SIGUSR2
+# It would kill the ranks 30 s after a signal, however long an update and a save take. SLURM does
+# that at the time limit anyway.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-86400}
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c 'trap "" USR1 USR2; exec "$0" -m torch.distributed.run --node-rank="$SLURM_NODEID" "$@"' "$python" \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks_per_node" \
   --master-addr="$address" --master-port=$((20000 + (7 * SLURM_JOB_ID + restarts) % 12000)) \

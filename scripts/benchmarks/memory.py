@@ -28,6 +28,10 @@ def mlp():
     hidden = [layer for size in sizes[:-1] for layer in (nn.Linear(size, {WIDTH}), nn.ReLU())]
     return nn.Sequential(*hidden, nn.Linear({WIDTH}, 3))
 
+def nested():
+    first, activation, *blocks, last = mlp()
+    return nn.Sequential(nn.Sequential(first, activation), nn.Sequential(*blocks), last)
+
 def frozen():
     model = mlp()
     model[:-1].requires_grad_(False)
@@ -105,6 +109,8 @@ def fsdp(scratch: Path) -> None:
         "fsdp": f"{start} {MODEL} hydra.run.dir=run",
         "Its resume": f"resume=run trainer.max_steps={UPDATES + 2}",
         "fsdp, a flat nn.Sequential": f"{start} model=custom model._target_=nets.mlp",
+        "fsdp, a nested one": f"{start} model=custom model._target_=nets.nested",
+        "fsdp, in micro-batches": f"{start} {MODEL} trainer.micro_batch_size=4",
     }
     for name, command in commands.items():
         measure(*f"{torchrun} {command}".split(), folder=scratch)

@@ -34,7 +34,9 @@ def hugging_face(vocab_size: int, width: int) -> Any:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"n_embd": width, "n_head": width // 16, "n_layer": 2, "n_positions": 64}
-    return GPT2LMHeadModel(GPT2Config(vocab_size, **sizes, bos_token_id=0, eos_token_id=0))
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=vocab_size, **sizes, bos_token_id=0, eos_token_id=0)
+    )
 
 
 def swept(folder: Path, overrides: str) -> tuple[SweepStudy, float]:
@@ -70,6 +72,7 @@ def coordinates(folder: Path, text: Path) -> Iterator[list[str]]:
             for base in (BASE, ""):
                 words = f"{overrides} optimizer={optimizer} {base} hydra.run.dir={folder}/check"
                 command = [sys.executable, "-m", "truestep", "coord-check", *words.split()]
+                (folder / "check/coord_check.json").unlink(missing_ok=True)
                 done = subprocess.run(command, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL)
                 layers = json.loads((folder / "check/coord_check.json").read_text())["layers"]
                 ranges = [_slopes(layers, sizes) for sizes in ("changes", "outputs")]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from truestep.errors import UsageError, add_note
 from truestep.utils.calling import PerExample, accepts, arguments_for, explain_call
-from truestep.utils.tensors import map_tensors, tensors_in, to_device
+from truestep.utils.tensors import map_tensors, pinned, tensors_in, to_device
 
 # The built-in tasks start keys in `collect` with these, so that memory doesn't follow the split.
 SUMMED = "_summed_"  # the rows of a rank's batches are added up
@@ -73,7 +73,7 @@ class Batch:
         return replace(self, inputs=inputs, targets=targets)
 
     def pin_memory(self) -> "Batch":
-        inputs, targets = map_tensors((self.inputs, self.targets), Tensor.pin_memory)
+        inputs, targets = map_tensors((self.inputs, self.targets), pinned)
         return replace(self, inputs=inputs, targets=targets)
 
     def rows(self, rows: slice | list[int]) -> "Batch":

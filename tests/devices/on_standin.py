@@ -26,6 +26,7 @@ from support import (
     tiered,
 )
 from support.engine import trainer_for
+from truestep.data import loader
 from truestep.utils.devices import choose_device, widest_float
 
 THERE = "device=auto"
@@ -48,6 +49,8 @@ def _auto_is_the_standin(has_float64, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("truestep.") and hasattr(module, "choose_device"):
             monkeypatch.setattr(module, "choose_device", choose)
+    read = loader._Slices.__getitem__  # pinned, as a DataLoader does for a GPU
+    monkeypatch.setattr(loader._Slices, "__getitem__", lambda *a: read(*a).pin_memory())
     standin.state.has_float64 = has_float64
     widest_float.cache_clear()
     with standin.Factories(), torch.autograd.set_multithreading_enabled(False):
@@ -175,6 +178,30 @@ def test_data_that_is_on_the_device_already_trains():
     assert Run(result.folder).summary["device"] == "standin"
     run = truestep.load(result.folder, model)
     torch.testing.assert_close(run.predict(x).cpu(), model(x).cpu())
+
+
+@pytest.mark.parametrize("kind", ["numpy", "on the device", "expanded"])
+def test_items_of_any_kind_train_as_float32_tensors_do(kind):
+    x = torch.randn(16, 1, generator=torch.Generator().manual_seed(0)).expand(16, 3)
+    convert = {
+        "numpy": lambda row: row.double().numpy(),
+        "on the device": lambda row: row.to(standin.DEVICE),
+        "expanded": lambda row: row,
+    }[kind]
+
+    def expanding(items):
+        rows, targets = torch.utils.data.default_collate(items)
+        return rows[:, :1].expand(-1, 3), targets
+
+    def fit(convert, collate=None):
+        torch.manual_seed(0)
+        items = [(convert(row), 2 * row[0].item()) for row in x]  # with Python's floats
+        data = torch.utils.data.DataLoader(items, 8, collate_fn=collate)
+        return Run(truestep.fit(nn.Linear(3, 1), data, epochs=2, settings={"report": False}).folder)
+
+    run = fit(convert, expanding if kind == "expanded" else None)
+    assert run.summary["device"] == "standin"
+    assert largest_difference(run.weights, fit(torch.clone).weights) < 1e-6
 
 
 @pytest.mark.parametrize("has_float64", [False, True])

@@ -95,6 +95,32 @@ def test_nodes_that_cannot_reach_each_other_are_told_of_the_interface(monkeypatc
     assert "GLOO_SOCKET_IFNAME" in raised.value.__notes__[0]
 
 
+RUINING_TESTS = """
+import torch
+from support.working_gpu import _ends_a_worker_whose_gpu_is_ruined
+
+torch.cuda.synchronize = lambda: None
+
+def fail():
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+def test_that_ruins():
+    torch.cuda.synchronize = fail
+    fail()
+
+def test_that_follows():
+    torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.slow
+def test_a_device_side_assert_hides_no_other_result():
+    Path("test_ruining.py").write_text(RUINING_TESTS)
+    command = [sys.executable, "-m", "pytest", "-q", "--numprocesses=1", "test_ruining.py"]
+    output = subprocess.run(command, env=environment(), capture_output=True, text=True).stdout
+    assert "1 passed" in output and "device-side assert triggered" in output, output
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run all CUDA tests")
 def test_the_gpu_check_says_what_to_send_and_fails_without_a_gpu():

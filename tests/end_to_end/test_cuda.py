@@ -1,4 +1,4 @@
-"""These need a GPU, and the last one two."""
+"""These need a GPU, and the last ones two."""
 
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from support import (
     steps,
 )
 from support.engine import trainer_for
+from support.working_gpu import _ends_a_worker_whose_gpu_is_ruined  # noqa: F401
 
 pytestmark = [
     pytest.mark.slow,
@@ -128,3 +129,19 @@ def test_nccl_is_the_same_experiment(train, ranks):
     assert statuses == [[0] * 3] * ranks, output
     for mode in modes:  # with BatchNorm too, since it is synchronised
         assert largest_difference(Run(Path(mode)).weights, train(*common).weights) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_virtual_ranks_give_the_same_bits_on_one_gpu_and_on_two(train, precision):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    common = (*TINY, *EXACT, "model.norm=batch", "model.dropout=0.2", "trainer.virtual_ranks=4")
+    common += (f"precision={precision}",)
+    modes = ("ddp", "zero")
+    statuses, output = on_ranks(
+        2, [(*common, f"distributed={m}", f"hydra.run.dir={m}") for m in modes]
+    )
+    assert statuses == [[0] * 2] * 2, output
+    alone = train(*common)
+    for run in (Run(Path(mode)) for mode in modes):
+        assert largest_difference(run.weights, alone.weights) == 0 and run.lines == alone.lines

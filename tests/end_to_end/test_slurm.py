@@ -2,8 +2,10 @@
 
 import csv
 import fcntl
+import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -33,6 +35,7 @@ UNHURRIED = (
     "trainer.threads=1",
     "report=false",
 )
+ONE_AT_A_TIME = "hydra.launcher.array_parallelism=1"
 TWO_RANKS = "hydra.launcher.tasks_per_node=2"
 
 
@@ -113,6 +116,65 @@ def test_branching_submits_the_trunk_and_then_its_branches(cluster, sweep):
     assert output.count("Submitted") == 2 and "took 44 updates instead of 70" in output
     sweep(*grid, folder="here")
     assert table() == table("here")
+
+
+DETACHED = ("hydra/launcher=slurm", "hydra.launcher.wait=false")
+EVENTFUL = (TINY[0], *TINY[2:], *own("model", "Eventful", event="raise"), "trainer.checks=false")
+WITH_ROUNDS = {
+    # The first setting passes its pause and then fails, which a replay must not see too early.
+    "halving": (*EVENTFUL, "hydra.sweeper.pauses=[0.5]", "+model.at=14,0", "optimizer.lr=0.01,0"),
+    "branching": (*TINY, "scheduler=wsd", "scheduler.warmup_steps=2", "trainer.max_steps=10,20,40"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweeper", WITH_ROUNDS)
+def test_a_sweep_that_is_not_waited_for_decides_the_same(cluster, sweep, cli, sweeper):
+    grid = (*WITH_ROUNDS[sweeper], f"hydra/sweeper={sweeper}")
+    folder = Path("100% of a sweep")
+    assert "scancel --name=" in sweep(*grid, *DETACHED, folder=folder)
+    assert "waiting" in cli("ls", folder) and not (folder / "sweep.csv").exists()
+    assert "still going on" in sweep(*grid, folder=folder, expect=2)
+    sweep(*grid, folder="here", expect=int(sweeper == "halving"))
+    wait_for(lambda: not slurm("squeue", "--noheader"), 200)
+    assert "Report:" in (log := (folder / "slurm.log").read_text()), log
+    assert table(folder) == table("here")
+    submissions = json.loads((folder / "slurm.json").read_text())["submissions"]
+    assert len({one["job_id"].partition("_")[0] for one in submissions}) == 2
+
+
+@pytest.mark.slow
+def test_the_printed_command_cancels_all_of_a_detached_sweep(cluster, sweep, cli):
+    output = sweep(*UNHURRIED, "trainer.max_steps=5000", "seed=0,1", *DETACHED, ONE_AT_A_TIME)
+    run = the_trial()
+    listed = {one["status"]: one for one in json.loads(cli("ls", "sweep", "--json"))}
+    assert 0 < listed["running"]["step"] < listed["running"]["total_steps"] == 5000
+    assert listed["waiting"]["differs"] == {"seed": 1}
+    slurm(*shlex.split(output.splitlines()[-1]))
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+    assert run.summary["status"] == "interrupted" and not Path("sweep/slurm.log").exists()
+
+
+@pytest.mark.slow
+def test_a_coordinator_that_slurm_refuses_leaves_no_trial_behind(cluster, sweep):
+    misplaced = "+hydra.launcher.coordinator.partition=nowhere"
+    assert "coordinator.partition" in sweep(*TINY, "seed=0,1", *DETACHED, misplaced, expect=2)
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+    assert not list(Path("sweep").glob("*/metrics.jsonl"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("TRUESTEP_LONG_TESTS"), reason="waits for a long update")
+def test_the_sbatch_file_waits_for_an_update_of_40_seconds(cluster, monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    slow = (*own("model", "Eventful", pause=40), *UNHURRIED[-3:], "trainer.checks=false")
+    script = str(ROOT / "scripts/torchrun.sbatch")
+    job = slurm("sbatch", "--parsable", script, *slow, "trainer.log_every=1")
+    run = Run(Path(f"outputs/slurm-{job}"))
+    wait_for(lambda: has_lines(run.path), 200)
+    slurm("scancel", "--signal=USR2", job)
+    wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job))
+    assert run.checkpoint()["step"] == 2
 
 
 @pytest.mark.slow

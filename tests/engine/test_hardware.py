@@ -35,8 +35,8 @@ def test_amp_on_cuda(monkeypatch, capability, chosen):
 def test_amp_falls_back_with_a_notice(monkeypatch, caplog):
     monkeypatch.setattr(precision, "_cpu_has_bf16", lambda: False)
     with caplog.at_level(logging.INFO):
-        assert precision.fastest_format(CPU) == "fp32"
-    assert len(caplog.messages) == 1 and "fp32 is used" in caplog.text
+        assert precision.PrecisionConfig(name="amp").build(CPU).name == "fp32"
+    assert len(caplog.messages) == 1 and "is fp32 here" in caplog.text
 
 
 def test_switches_are_set_for_the_run_and_put_back(train):

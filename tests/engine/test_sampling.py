@@ -5,8 +5,8 @@ import torch
 
 from support import assert_same_run, own, parts
 from truestep.data.dataset_examples import DatasetExamples
-from truestep.data.loader import Layout
 from truestep.data.samplers import IndexBatchSampler
+from truestep.distributed.layout import Layout
 
 
 def first(stream, count):

@@ -16,7 +16,6 @@ from wandb.util import get_core_path
 
 from support import TINY, Killed, assert_same_run, finish, own, start_forked, steps
 from support.hydra_cache import cached_hydra  # noqa: F401
-from truestep.observers.loggers import is_logged_in
 
 
 @pytest.fixture(autouse=True)
@@ -102,17 +101,11 @@ def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
     assert len(read_back("run")) == 1
 
 
-def test_a_netrc_that_others_can_read_is_a_login(monkeypatch):
+@pytest.mark.slow
+def test_an_older_login_is_tried_and_a_silent_server_means_offline(train, monkeypatch):
     for name in ("WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
-    Path(".netrc").write_text("machine 127.0.0.1:9 login user password key")
-    Path(".netrc").chmod(0o644)
-    assert is_logged_in("http://127.0.0.1:9") and not is_logged_in("http://127.0.0.1:8")
-
-
-@pytest.mark.slow
-def test_a_server_that_does_not_answer_means_offline(train, monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    Path(".netrc").write_text(f"machine 127.0.0.1 login user password {'0' * 40}")  # no port
     monkeypatch.setattr("truestep.observers.loggers.SECONDS_TO_CONNECT", 2)
     run = train(*TINY, "logger=wandb", "logger.mode=online")
     assert "can't be reached" in run.output and "wandb sync" in run.output

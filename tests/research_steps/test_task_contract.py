@@ -20,7 +20,7 @@ from torch.nn import functional
 import truestep
 from support import assert_same_bits, assert_same_run, steps
 from truestep.config.schema import parse_config
-from truestep.data.loader import Layout
+from truestep.distributed.layout import Layout
 
 
 class Squared(truestep.Task):

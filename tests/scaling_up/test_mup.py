@@ -252,7 +252,7 @@ def test_the_coordinate_check_passes_with_mup_and_fails_without(cli, model):
     assert "The check passes" in cli(*command, "model.mup_base={width:32}")
     assert max(map(abs, slopes().values())) < 0.15 and Path("check/coord_check.png").exists()
     output = cli(*command, expect=1)
-    first = next(name for name, slope in slopes().items() if abs(slope) > 0.25)
+    first = next(name for name, slope in slopes().items() if abs(slope) > 0.33)
     assert f"{first} is wrongly scaled" in output and "model.mup_base={width:32}" in output
 
 

@@ -20,6 +20,7 @@ from unittest import mock
 
 import torch
 
+from support import as_on_nccl
 from truestep.commands.cli import main
 from truestep.utils.environment import quieten_torch
 
@@ -112,6 +113,7 @@ def _rank(function, arguments):
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # torchrun's are inherited
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    as_on_nccl.install()
     faulthandler.dump_traceback_later(180)  # a test's timeout then shows where a rank hangs
     if status := function(*arguments):
         sys.exit(status)

@@ -1,7 +1,7 @@
 """A second device on a CPU build of torch, whose tensors wrap CPU tensors.
 
-As a GPU does, it refuses mixed devices and .numpy(), and if asked, float64. It counts the waits
-for the host. Importing this registers it for good, so it needs a process of its own.
+As a GPU does, it refuses mixed devices, .numpy(), what can't be pinned and, if asked, float64. It
+counts the waits for the host. Importing this registers it for good, so it needs its own process.
 """
 
 import types
@@ -122,6 +122,15 @@ def _copy_from(source, target, non_blocking=False):
     target.inner.copy_(source)
     return target
 
+
+def _pin_memory(tensor):
+    if isinstance(tensor, Held) or tensor.is_sparse:
+        raise RuntimeError("only dense CPU tensors can be pinned")
+    # As PyTorch pins, which fails if elements share their memory.
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+
+torch.Tensor.pin_memory = _pin_memory
 
 # These are reached below the dispatch mode.
 kernels = torch.library.Library("aten", "IMPL")

@@ -21,7 +21,7 @@ def scores(task, outputs, targets, cuts):
         tallies.append(Totals())
         for ids in filter(len, rank.tensor_split(2)):
             tallies[-1].add(task, None, outputs[ids], Batch(None, targets[ids], ids))
-    return finalise(task, [totals.on_cpu() for totals in tallies], "val", in_detail=True)
+    return finalise(task, tallies, "val", in_detail=True)
 
 
 def test_five_rows_in_batches_of_four_with_only_the_last_right(train):

@@ -1,9 +1,11 @@
 # A SLURM job array, with a job for each trial. Set these as hydra.launcher.KEY=VALUE. The other
 # settings of Hydra's submitit launcher (qos, constraint, gres, exclude, ...) work too.
 defaults:
-  - submitit_slurm
+  - /truestep/slurm_settings@_here_
+  - _self_
 
 _target_: hydra_plugins.truestep_launchers.Slurm
+wait: true # false: submit and exit; the sweep carries on by itself
 partition: null # null: the cluster's default
 account: null
 timeout_min: 60 # per start; near it the trial saves and is requeued
@@ -16,3 +18,6 @@ gpus_per_node: null # one for each task
 cpus_per_task: null
 array_parallelism: 256 # most trials at the same time
 setup: null # shell lines before each start, such as ["module load cuda"]
+coordinator: # under wait=false: sbatch's options for the small job that follows each round
+  time: 30 # minutes
+  mem: 3G

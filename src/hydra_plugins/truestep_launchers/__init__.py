@@ -5,12 +5,15 @@ machine. So the work is in `truestep.sweep`, which is imported late.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
 
 class InTurn(Launcher):
@@ -43,12 +46,25 @@ class Parallel(InTurn):
         self.sweep.runner = workers.run
 
 
+@dataclass
+class SlurmSettings(SlurmQueueConf):
+    wait: bool = True
+    coordinator: dict[str, Any] = field(default_factory=dict)
+
+
+ConfigStore.instance().store("slurm_settings", SlurmSettings, "truestep", "hydra.launcher")
+
+
 class Slurm(InTurn, submitit_launcher.SlurmLauncher):
     """Inherits only its settings from Hydra's submitit launcher, which waits for ever on a
     cluster without accounting, and whose tasks don't save before they are requeued."""
 
     def setup(self, *, task_function: Any, **_: Any) -> None:
+        from truestep.sweep.detached import Detached
         from truestep.sweep.slurm import run_array
 
-        self.sweep = task_function
-        self.sweep.runner = partial(run_array, self.params)
+        self.sweep = sweep = task_function
+        if self.params.get("wait", True):
+            sweep.runner = partial(run_array, self.params)
+        else:
+            sweep.runner = Detached(self.params, sweep.folder, sweep.argv).run

@@ -9,7 +9,8 @@ from torch import Tensor
 from truestep.adapters.additivity import has_own_collate
 from truestep.adapters.noise import HeldNoise
 from truestep.adapters.probe import PROBE_SIZE, Probe, guessing
-from truestep.data.loader import LocalBatch, MicroBatchSlice
+from truestep.data.loader import LocalBatch
+from truestep.distributed.layout import MicroBatchSlice
 from truestep.distributed.ranks import Ranks
 from truestep.engine.gradient_cache import NEEDS_ROWS, JoinedOutputs
 from truestep.engine.loss_terms import summed

@@ -8,9 +8,9 @@ import torch
 
 from truestep.adapters.additivity import has_own_collate, needs_whole_batches
 from truestep.adapters.comparing import needs_all_outputs
+from truestep.adapters.fsdp_units import find_fsdp_units
 from truestep.adapters.loss_usage import find_loss_arguments, find_loss_usage
 from truestep.adapters.model_usage import (
-    find_fsdp_layers,
     find_kept_in_eval,
     find_moving_weights,
     has_running_attributes,
@@ -22,8 +22,9 @@ from truestep.adapters.probe import Probe
 from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.tasks.reduced_loss import ReducedLoss
 from truestep.tasks.user_loss import LossFunction
-from truestep.utils.devices import is_out_of_memory
+from truestep.utils.devices import is_out_of_memory, widest_float
 from truestep.utils.modules import float_type
+from truestep.utils.randomness import CPU
 from truestep.utils.tensors import tensors_in
 
 
@@ -55,6 +56,7 @@ def make_plan(
 def _infer(
     probe: Probe, optimizer: OptimizerConfig, users: Collection[str], *, is_new: bool
 ) -> Plan:
+    probe = _with_needed_autocast(probe)
     if is_new:
         probe = probe.with_plan(pads_text=_needs_padded_text(probe))
         probe = _fit_batches_and_loss(probe, "model" in users)
@@ -69,8 +71,18 @@ def _infer(
         probe.plan,
         moving_weights=find_moving_weights(probe),
         has_running_attributes=not probe.plan.is_built_in and has_running_attributes(probe),
-        fsdp_layers=find_fsdp_layers(probe) if probe.setup.mode == "fsdp" else (),
+        fsdp_units=find_fsdp_units(probe) if probe.setup.mode == "fsdp" else (),
     )
+
+
+def _with_needed_autocast(probe: Probe) -> Probe:
+    """Keep autocast on outside training too, as a bf16 backbone with an fp32 head needs."""
+    types = {weight.dtype for weight in probe.model.parameters() if weight.is_floating_point()}
+    if len(types) < 2 or probe.setup.precision == "fp32" or probe.plan.needed_autocast:
+        return probe
+    if with_callable_model(probe).succeeds(_forward, training=False):
+        return probe
+    return probe.with_plan(needed_autocast=probe.setup.precision)
 
 
 def _needs_padded_text(probe: Probe) -> bool:
@@ -111,7 +123,8 @@ def with_callable_model(probe: Probe) -> Probe:
 
 
 def _casts_to_the_models_type(probe: Probe) -> dict[str, str]:
-    batch, model_type = probe.batch(), float_type(probe.model)
+    # As it is on the CPU, since a device without float64 gets float32 anyway.
+    batch, model_type = replace(probe, device=CPU).batch(), float_type(probe.model)
     wanted = {"inputs": model_type, "targets": torch.promote_types(model_type, torch.float32)}
     casts = {}
     for role, dtype in wanted.items():
@@ -134,7 +147,7 @@ def _find_inputs_as(probe: Probe) -> str | None:
 
 def _without_needless_cast(probe: Probe, role: str, action: Callable[[Probe], object]) -> Probe:
     """Drop the cast of the inputs or the targets if the action works without it."""
-    if role not in probe.plan.casts:
+    if role not in probe.plan.casts or widest_float(probe.device) != torch.float64:
         return probe
     without = probe.with_plan(casts={k: v for k, v in probe.plan.casts.items() if k != role})
     return without if without.succeeds(action, training=True) else probe

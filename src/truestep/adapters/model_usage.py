@@ -1,4 +1,4 @@
-"""What a model does when it runs: its frozen parts, moving weights, size and shardable layers."""
+"""What a model does when it runs: its frozen parts, moving weights, size and shapes."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -6,16 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truestep.adapters.probe import Probe, guessing
+from truestep.adapters.probe import TYPICAL_SIZE, Probe, guessing
 from truestep.adapters.trace import tracing
 from truestep.models.batch_norm import BatchNorm
 from truestep.state.attributes import Attributes
 from truestep.state.kept_tensors import keep
-from truestep.utils.intercepting import AfterEachCall
-from truestep.utils.modules import has_children, is_frozen, parts_in_eval, repeated_blocks
+from truestep.utils.modules import is_frozen, parts_in_eval
 from truestep.utils.tensors import tensors_in
-
-LARGE_LAYER = 2**19  # parameters; smaller layers aren't worth a collective of their own
 
 
 def find_kept_in_eval(model: nn.Module, frozen: Mapping[str, bool]) -> tuple[str, ...]:
@@ -88,37 +85,10 @@ def measure_forward(probe: Probe) -> dict[str, Any]:
     }
 
 
-def find_fsdp_layers(probe: Probe) -> tuple[str, ...]:
-    """Name large layers outside the repeated blocks, whose weights only their own forward uses."""
-    in_blocks = {one for block in repeated_blocks(probe.model).values() for one in block.modules()}
-    layers = {
-        name: module
-        for name, module in probe.model.named_modules()
-        if name
-        and module not in in_blocks
-        and sum(weight.numel() for weight in module.parameters(recurse=False)) >= LARGE_LAYER
-        and not has_children(module)
-    }
-    if not layers:
-        return ()
-    owners = {id(weight): name for name, layer in layers.items() for weight in layer.parameters()}
-    called, used_outside = set(), set()
-
-    def record_use(function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if next(tensors_in(result), None) is not None:  # a shape or a device is known anywhere
-            used = {owners.get(id(tensor)) for tensor in tensors_in((args, kwargs))}
-            used_outside.update(used - {call.name for call in trace.running})
-
-    with guessing():
-        for training in (True, False):
-            with (
-                probe.sandbox(training=training),
-                tracing(probe.model, lambda tensor: None) as trace,
-                AfterEachCall(record_use),
-            ):
-                probe.train_or_validate(probe.batch(2))
-                if not training:
-                    probe.task.samples(probe.model)
-            called |= {call.name for call in trace.calls}
-        return tuple(name for name in layers if name in called - used_outside)
-    return ()  # sharding them with the rest of the model is always safe
+def examples_vary_in_shape(probe: Probe) -> bool:
+    """Return whether batches are padded to their longest example, and so have many shapes."""
+    batches = (probe.fetch(ids) for ids in probe.spread_ids(TYPICAL_SIZE).split(1))
+    with guessing(), probe.data.own_state.kept(), probe.sandbox(training=False):
+        shapes = {tuple(t.shape for t in tensors_in(batch.inputs)) for batch in batches}
+        return len(shapes) > 1
+    return False

@@ -21,7 +21,7 @@ from truestep.utils.calling import as_arguments
 
 STORED_AS_THEY_ARE = (
     *("casts", "collates_whole", "widest_output", "compares_examples", "undoes_each_batch"),
-    *("pads_text", "clips_searches"),
+    *("pads_text", "clips_searches", "needed_autocast"),
 )
 
 
@@ -39,6 +39,7 @@ class Plan:
     undoes_each_batch: bool = False  # of evaluation, since it would affect the next
     pads_text: bool = True  # or else a text's last, shorter window is a batch by itself
     clips_searches: bool = False  # the gradients of LBFGS too, which that misleads
+    needed_autocast: str | None = None  # the precision without which weights of two types can't run
 
     # These are inferred again at every start.
     is_built_in: bool = False  # model, task, optimizer and scheduler all are truestep's
@@ -47,7 +48,7 @@ class Plan:
     has_running_attributes: bool = False  # it changes more than those and buffers, and is redone
     written_in_evaluation: tuple[str, ...] = ()  # large tensors
     work: int = 0  # roughly, the multiply-adds of a micro-batch's forward pass
-    fsdp_layers: tuple[str, ...] = ()  # large layers that can be sharded by themselves
+    fsdp_units: tuple[str, ...] = ()  # the modules that are gathered one at a time
     closure_use: ClosureUse | None = None
     unshardable_state: tuple[str, ...] = ()  # of the optimizer, under zero or fsdp
 
@@ -94,6 +95,7 @@ class Plan:
         model.moving_weights = [model.module.get_parameter(name) for name in self.moving_weights]
         model.has_running_attributes = self.has_running_attributes
         model.undoes_each_batch = self.undoes_each_batch
+        model.needed_autocast = self.needed_autocast
         if data or not self.is_built_in:
             large = self.written_in_evaluation
             model.undoing = partial(undoing_evaluation, model, task, large, data)

@@ -25,7 +25,7 @@ from truestep.tasks.classification import CrossEntropy
 from truestep.tasks.regression import Regression
 from truestep.utils import randomness
 from truestep.utils.console import log
-from truestep.utils.devices import allow_tf32, is_about_the_machine
+from truestep.utils.devices import allow_tf32, autocasting, is_about_the_machine
 from truestep.utils.modules import float_type, set_training
 from truestep.utils.tensors import is_dense
 
@@ -60,6 +60,7 @@ class Setup:
     has_micro_batches: bool  # several on one rank
     has_virtual_ranks: bool
     may_retry: bool  # or take back an update that overflowed, ran out of memory or spiked
+    precision: str
     most_at_once: int = PROBE_SIZE  # in a small trial; fewer if so many didn't fit
 
     @property
@@ -238,6 +239,7 @@ class Probe:
             state = undo.enter_context(Snapshot(self.reachable()))
             undo.callback(self._restore, state)
             undo.enter_context(torch.set_grad_enabled(training))
+            undo.enter_context(autocasting(self.device, self.plan.needed_autocast))
             allow_lone_examples(self.model, undo)
             if self.device.type != "cpu":
                 allow_tf32(False, undo)  # its rounding would pass for a difference

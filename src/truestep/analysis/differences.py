@@ -22,6 +22,7 @@ FREE_KEYS = {"device", "report", "resume", "allow", "data.num_workers"} | {
     for name in (
         *("max_minutes", "micro_batch_size", "eval_batch_size", "log_every", "sample_every"),
         *("checks", "deterministic", "compile", "activation_checkpointing", "threads"),
+        "cudnn_benchmark",
     )
 }
 FREE_SECTIONS = ("distributed.", "logger.", "checkpoint.", "debug.", "sweep.")

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,12 @@ from truestep.storage.runs import SweepFolder
 from truestep.sweep.coordinator import OWN_SWEEPERS, Sweep, SweepStopped
 from truestep.utils.concealing import key_of_typed, typed_in
 from truestep.utils.console import counted, nearby, say
-from truestep.utils.environment import importing_without_gc, is_main_rank, world_size
+from truestep.utils.environment import (
+    importing_without_gc,
+    is_main_rank,
+    python_arguments,
+    world_size,
+)
 from truestep.utils.keys import OWN_KEYS, key_of, quoted
 from truestep.utils.signals import StopRequest
 
@@ -38,7 +44,12 @@ OWN_LAUNCHERS = "hydra_plugins.truestep_launchers"
 
 
 def multirun(
-    composer: Composer, overrides: list[str], folder: Path, command: str, stop: StopRequest
+    composer: Composer,
+    overrides: list[str],
+    folder: Path,
+    argv: Sequence[str],
+    command: str,
+    stop: StopRequest,
 ) -> int:
     """Run a sweep, and return the exit status."""
     directory = quoted(escaped(str(folder)))
@@ -55,6 +66,7 @@ def multirun(
     if is_basic:  # which would give Hydra's job the sweep's folder instead of the trial's
         overrides.append(f"hydra.launcher._target_={OWN_LAUNCHERS}.InTurn")
     sweep = Sweep(composer, master, folder, command, stop)
+    sweep.argv = [*python_arguments(), *argv, f"hydra.sweep.dir={directory}"]
     # A trial's overrides leave out Hydra's, but the command that runs it again needs these.
     composer.flags += [o for o in overrides if key_of(o).startswith(("hydra.search", "hydra.job."))]
     cache_trial_configs(composer.hydra, master)
@@ -65,8 +77,10 @@ def multirun(
     if master.hydra.launcher._target_ == f"{OWN_LAUNCHERS}.Slurm":
         _refuse_typed_secrets([*typed_in(overrides), *(n for job in jobs for n in job.secrets)])
     _refuse_anothers_folder(sweep.folder)
+    from truestep.sweep.detached import Submitted, refuse_while_queued  # submitit takes a while
     from truestep.sweep.screening import screen  # which needs torch
 
+    refuse_while_queued(sweep.folder)
     with sweep.cleanup as stack:
         code = screen(sweep, jobs, run_here=is_basic)
         if is_main_rank():
@@ -77,6 +91,8 @@ def multirun(
         is_cut_short = False
         try:
             composer.hydra.multirun(composer.config_name, sweep, for_defaults(overrides))  # type: ignore[arg-type]
+        except Submitted:
+            return 0
         except (SweepStopped, KeyboardInterrupt):  # the latter while a search proposes
             is_cut_short = True
         except HydraException as error:
@@ -163,9 +179,12 @@ def _prepare_sweeper(sweep: Sweep) -> tuple[list[Job], str]:
     is_halving = node._target_ == f"{OWN_SWEEPERS}.Halving"
     is_branching = node._target_ == f"{OWN_SWEEPERS}.Branching"
     if not (is_halving or is_branching or node._target_.endswith(".BasicSweeper")):
+        own = "hydra/sweeper=basic, branching, halving or search"
         if sweep.axes.zip or is_typed(typed_overrides(sweep.master), "fork"):
             key = "sweep.zip" if sweep.axes.zip else "fork="
-            raise UsageError(f"{key} needs hydra/sweeper=basic, branching, halving or search.")
+            raise UsageError(f"{key} needs {own}.")
+        if not sweep.master.hydra.launcher.get("wait", True):  # its rounds can't be replayed
+            raise UsageError(f"hydra.launcher.wait=false needs {own}.")
         return [], "a sweep"
     jobs = sweep.jobs_for(sweep.grid_of(sweep.overrides))
     size = counted(len({job.folder for job in jobs}), "trial")

@@ -1,5 +1,6 @@
 """The commands that read results: `ls`, `compare` and `report`. Nothing here imports torch."""
 
+import math
 import shlex
 import sys
 import time
@@ -37,13 +38,14 @@ UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 def ls(words: list[str], json: bool) -> None:
     folders, filters = _folders_and_filters(words)
     default = "outputs" if Path("outputs").is_dir() else "."
-    runs = [run for folder in folders or [default] for run in runs_under(expanded(folder))]
+    tops = map(expanded, folders or [default])
+    runs = [run for top in tops for run in runs_under(top, with_waiting=True)]
     for run in runs:
-        if not run.config:  # it is damaged, and no filter would show it
+        if not run.config and run.status != "waiting":  # it is damaged, and no filter would show it
             say(" ".join(f"Warning: {run.summary.get('reason')}".split()), sys.stderr)
     chosen = _matching_runs(runs, filters)
     chosen.sort(key=_start_time)
-    keys = sorted(differing_keys([run for run in chosen if run.config]), key=_column_order)
+    keys = sorted(_keys_to_show(chosen), key=_column_order)
     parents = parents_of(runs)
     entries = [_json_entry(run, keys, parents.get(run)) for run in chosen]
     if json:
@@ -59,6 +61,15 @@ def ls(words: list[str], json: bool) -> None:
 def _folders_and_filters(words: list[str]) -> tuple[list[str], list[str]]:
     folders = [word for word in words if "=" not in word or Path(word).is_dir()]
     return folders, [word for word in words if word not in folders]
+
+
+def _keys_to_show(runs: list[Trial]) -> list[str]:
+    """Return the keys in which the runs differ. Of those that wait, only the typed are known."""
+    started = [run for run in runs if run.config and run.folder.config_file.exists()]
+    waiting = [run for run in runs if run.config and run not in started]
+    typed = dict.fromkeys(key for run in waiting for key in run.config)
+    differing = [key for key in typed if len({show(run.value(key)) for run in runs}) > 1]
+    return list(dict.fromkeys([*differing_keys(started), *differing]))
 
 
 def _column_order(key: str) -> tuple[bool, bool]:
@@ -96,7 +107,15 @@ def _alternatives(text: str) -> list[Any]:
 def _start_time(run: Trial) -> float:
     with suppress(LookupError, TypeError, ValueError):
         return datetime.fromisoformat(run.first_start["time"]).timestamp()
-    return run.folder.config_file.stat().st_mtime
+    with suppress(FileNotFoundError):
+        return run.folder.config_file.stat().st_mtime
+    return math.inf  # it is still waiting
+
+
+def _latest_step(run: Trial) -> int:
+    """Return how far a run is. While it trains, its metrics are ahead of its summary."""
+    lines = run.folder.metrics() if run.status == "running" else ()
+    return max([run.summary.get("step") or 0, *(line["step"] for line in lines)])
 
 
 def _json_entry(run: Trial, keys: list[str], parent: str | None) -> dict[str, Any]:
@@ -105,10 +124,11 @@ def _json_entry(run: Trial, keys: list[str], parent: str | None) -> dict[str, An
         "folder": run.name,
         "status": run.status,
         "reason": run.summary.get("reason"),
-        "step": run.summary.get("step"),
+        "step": _latest_step(run),
+        "total_steps": run.summary.get("total_steps"),
         "monitor": monitor,
         "score": run.best.get(monitor),
-        "age_seconds": round(time.time() - _start_time(run)),
+        "age_seconds": round(max(0, time.time() - _start_time(run))),
         "fork": run.fork and {"parent": parent, "step": run.fork.step},
         "differs": {shown_key(key): run.config[key] for key in keys if key in run.config},
     }
@@ -117,6 +137,7 @@ def _json_entry(run: Trial, keys: list[str], parent: str | None) -> dict[str, An
 def _print_table(entries: list[dict[str, Any]], keys: list[str]) -> None:
     monitors = {entry["monitor"] for entry in entries} - {None}
     rows, has_forks = [], any(entry["fork"] for entry in entries)
+    has_unfinished = any(entry["status"] != "finished" for entry in entries)
     for entry in entries:
         score = number(entry["score"])
         if len(monitors) > 1 and entry["score"] is not None:
@@ -124,12 +145,18 @@ def _print_table(entries: list[dict[str, Any]], keys: list[str]) -> None:
         values = [_short(entry["differs"].get(key, "")) for key in keys[:MOST_KEYS]]
         if fork := entry["fork"]:
             values.append(f"{fork['parent']} at step {fork['step']:,}")
-        rows.append([entry["folder"], entry["status"], score, _age(entry["age_seconds"]), *values])
+        state = [entry["status"], *[_progress(entry)] * has_unfinished]
+        rows.append([entry["folder"], *state, score, _age(entry["age_seconds"]), *values])
     title = monitors.pop() if len(monitors) == 1 else "score"
-    header = ["run", "status", title, "age", *keys[:MOST_KEYS], *["forked from"] * has_forks]
+    header = ["run", "status", *["step"] * has_unfinished, title, "age", *keys[:MOST_KEYS]]
+    header += ["forked from"] * has_forks
     answer(table_text(header, rows, len(rows)))
     if len(keys) > MOST_KEYS:
         answer(f"They also differ in {listed(keys[MOST_KEYS:])}; see --json.")
+
+
+def _progress(entry: dict[str, Any]) -> str:
+    return f"{entry['step']:,}/{entry['total_steps']:,}" if entry["total_steps"] else ""
 
 
 def _short(value: Any) -> str:
@@ -138,8 +165,8 @@ def _short(value: Any) -> str:
 
 
 def _age(seconds: int) -> str:
-    seconds = max(1, seconds)
-    return next(f"{seconds // size} {unit}" for unit, size in UNITS.items() if seconds >= size)
+    ages = (f"{seconds // size} {unit}" for unit, size in UNITS.items() if seconds >= size)
+    return next(ages, "0 s")
 
 
 def compare(

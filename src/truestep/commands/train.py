@@ -92,7 +92,7 @@ def train(argv: Sequence[str], *, exiting: bool) -> int:
             from truestep.commands.multirun import multirun
 
             folder = agreed_folder(composer, composed, "sweep", overrides)
-            return multirun(composer, overrides, folder, command, stop)
+            return multirun(composer, overrides, folder, argv, command, stop)
 
         job = _single_job(composer, composed, overrides, command)
         return EXIT_STATUS[run_hydra_job(job, stop)["status"]]

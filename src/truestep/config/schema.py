@@ -1,11 +1,13 @@
 """A run's whole config: the keys outside the groups, and the checks that span several groups."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, SerializeAsAny, ValidationError
 
 from truestep.config.mistakes import describe_range, unknown_key, unknown_option
@@ -21,6 +23,7 @@ from truestep.optim.optimizer_config import OptimizerConfig
 from truestep.optim.schedulers import SchedulerConfig
 from truestep.tasks.task_config import TaskConfig
 from truestep.utils.concealing import conceal, holds_only_a_secret, masked
+from truestep.utils.devices import global_switches
 from truestep.utils.environment import DEVICE_NAME
 from truestep.utils.keys import (
     HIGHER_IS_BETTER,
@@ -78,9 +81,13 @@ class TrainerConfig(Section):
     diverge_patience: Applied[Count] = 20
     checks: Free[bool] = True
     deterministic: Free[bool] = False
+    cudnn_benchmark: Free[bool] = True
     compile: Free[bool] = False
     activation_checkpointing: Free[bool] = False
     threads: Free[Annotated[Count, Field(le=MOST_THREADS)] | Auto] = "auto"
+
+    def switches(self, device: torch.device) -> AbstractContextManager[None]:
+        return global_switches(device, self.deterministic, self.cudnn_benchmark)
 
     def lengths(self) -> list[str]:
         """Return, as overrides, the keys that set the run's length in place of `epochs`."""

@@ -70,7 +70,7 @@ class ArrayExamples(Examples):
         if not isinstance(self.inputs, Tensor) or not room or self.inputs.nbytes > room:
             return self
         rows = slice(None) if self.rows is None else self.rows
-        inputs, targets = self.inputs[rows].to(device), self.targets[rows].to(device)
+        inputs, targets = to_device((self.inputs[rows], self.targets[rows]), device)
         return replace(self, inputs=inputs, targets=targets, rows=None)
 
 

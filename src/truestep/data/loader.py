@@ -7,13 +7,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from truestep.data.samplers import Examples, GlobalBatch, IndexBatchSampler, Replaying
 from truestep.data.streams.splits import StreamBatchSampler
+from truestep.distributed.layout import Layout, MicroBatchSlice
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Batch, Progress
@@ -24,53 +25,6 @@ from truestep.utils.randomness import CPU
 from truestep.utils.signals import children_shielded
 
 BatchSampler = IndexBatchSampler | StreamBatchSampler  # gives the global batches of a run
-
-
-class MicroBatchSlice(NamedTuple):
-    """Where a micro-batch lies in the global batch. If it is empty, a dummy batch runs instead."""
-
-    rows: slice  # of the global batch
-    part: int | None = None  # the virtual rank
-
-
-@dataclass
-class Layout:
-    """How ranks and micro-batches divide a global batch."""
-
-    rank: int = 0
-    world_size: int = 1
-    micro_batch_size: int | None = None
-    virtual_ranks: int | None = None
-
-    def slices(self, size: int) -> list[MicroBatchSlice]:
-        """Return this rank's slices. All ranks get equally many, so that collectives pair up."""
-        if self.virtual_ranks:
-            own = self._by_parts(size, self.virtual_ranks, self.rank)
-            most = len(self._by_parts(size, self.virtual_ranks, 0))
-            return own + [MicroBatchSlice(slice(0, 0), self.rank)] * (most - len(own))
-        count = self.world_size * self._micro_batches_for(math.ceil(size / self.world_size))
-        if count == 1:  # the usual case, on every update's path
-            return [MicroBatchSlice(slice(0, size))]
-        return list(map(MicroBatchSlice, _cut(0, size, count)[self.rank :: self.world_size]))
-
-    def _by_parts(self, size: int, parts: int, rank: int) -> list[MicroBatchSlice]:
-        """Return a rank's slices under virtual ranks, which fix the parts."""
-        own = []
-        for part, rows in list(enumerate(_cut(0, size, parts)))[rank :: self.world_size]:
-            if rows.stop > rows.start:
-                count = self._micro_batches_for(rows.stop - rows.start)
-                own += [MicroBatchSlice(one, part) for one in _cut(rows.start, rows.stop, count)]
-        return own
-
-    def _micro_batches_for(self, examples: int) -> int:
-        return math.ceil(examples / (self.micro_batch_size or examples))
-
-
-def _cut(start: int, stop: int, count: int) -> list[slice]:
-    """Cut a range into `count` slices, with the longer ones first, as `torch.tensor_split` does."""
-    length, longer_ones = divmod(stop - start, count)
-    starts = [start + index * length + min(index, longer_ones) for index in range(count + 1)]
-    return list(itertools.starmap(slice, itertools.pairwise(starts)))
 
 
 @dataclass(slots=True)
@@ -88,6 +42,10 @@ class LocalBatch:
         for batch in [*self.micro_batches, self.whole] if self.whole else self.micro_batches:
             batch.at(progress, phase)
         return self
+
+    @property
+    def parts(self) -> list[int | None]:
+        return [one.part for one in self.slices]
 
     def pin_memory(self) -> "LocalBatch":
         return self.map(Batch.pin_memory)
@@ -111,7 +69,9 @@ class _Slices(Dataset[LocalBatch]):
         if drawn.epoch is not None:
             self.examples.set_epoch(self.seed, drawn.epoch)
         slices = self.layout.slices(drawn.ids.shape[0])
-        keeps_whole = self.keeps_whole and len(slices) * self.layout.world_size > 1
+        # With virtual ranks, a batch takes the same path on any number of real ones.
+        is_split = len(slices) > 1 or (self.layout.virtual_ranks or self.layout.world_size) > 1
+        keeps_whole = self.keeps_whole and is_split
         whole = self._fetch(drawn, slice(None)) if self.collates_whole or keeps_whole else None
         take = whole.rows if whole and self.collates_whole else partial(self._fetch, drawn)
         micro_batches = [

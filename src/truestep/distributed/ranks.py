@@ -79,7 +79,11 @@ class Ranks:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with rank 0's."""
         for tensor in tensors if self.world_size > 1 else ():
-            dist.broadcast(tensor, src=0)
+            dist.broadcast(sent := tensor.contiguous(), src=0)  # NCCL takes no other
+            if sent is not tensor and not self.is_main:
+                # An expanded tensor can only be written through the values that it repeats.
+                own = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor.detach()[own] = sent[own]
 
     def from_main(self, value: T) -> T:
         """Return rank 0's value on every rank."""

@@ -1,8 +1,12 @@
-"""The model as one process holds it: alone, under DDP, or with ZeRO. `fsdp.py` shards it."""
+"""The model as one process holds it: alone, under DDP, or with ZeRO.
+
+`fsdp.py` shards it, and `fixed_order.py` takes DDP's place under virtual ranks.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,8 +18,9 @@ from truestep.errors import UsageError, listed
 from truestep.storage.state_dicts import load_weights, versions_in, with_versions
 from truestep.task import Batch, Task
 from truestep.utils import randomness
+from truestep.utils.devices import autocasting
 from truestep.utils.modules import explaining_misfit_weights, replace_method, set_training
-from truestep.utils.tensors import map_tensors
+from truestep.utils.tensors import is_plain, map_tensors, sums_of_bits
 
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -23,6 +28,18 @@ CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 @lru_cache(maxsize=16)
 def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
+
+
+@dataclass(slots=True)
+class Losses:
+    """The summed loss of each of a rank's micro-batches, and its named terms."""
+
+    factor: Tensor  # from `inverse_weight`
+    values: list[Tensor] = field(default_factory=list)
+    terms: list[dict[str, Tensor]] = field(default_factory=list)
+
+
+Measured = tuple[float, float, dict[str, float]]  # the loss, the gradient's norm, and the terms
 
 
 class Replica:
@@ -45,15 +62,20 @@ class Replica:
         # A context that undoes all that evaluation does to the model and the task.
         self.undoing: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.undoes_each_batch = False  # of an evaluation too, where one would affect the next
+        self.shares_of_loss = self.ranks.world_size  # by which the ranks' gradients are divided
+        self.needed_autocast: str | None = None  # by a model that can't be evaluated without
         self.norm_factors: Mapping[str, float] = {}  # under muP, by the weight's name
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         set_training(model, kept_in_eval)
 
-    def compile(self, undo: ExitStack) -> None:
+    def compile(self, undo: ExitStack, *, dynamic: bool) -> None:
         """Compile the forward pass of training. Evaluation stays eager."""
-        # Static shapes, or the kernels would depend on which batch sizes this process has met.
-        eager, compiled = self.module.forward, torch.compile(self.module.forward, dynamic=False)
+        # Never PyTorch's default, under which the kernels follow the shapes that came before.
+        eager, compiled = self.module.forward, torch.compile(self.module.forward, dynamic=dynamic)
+        # Beyond its limit of eight variants, PyTorch would run eagerly without a word.
+        limits = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 2**30)
+        undo.enter_context(torch._dynamo.config.patch(limits))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return (compiled if self.module.training else eager)(*args, **kwargs)
@@ -87,6 +109,10 @@ class Replica:
         """Return the optimizer that steps on this rank, which ZeRO wraps."""
         return vars(optimizer)["optim"] if self.shards_optimizer else optimizer
 
+    def begin_batch(self, parts: Sequence[int | None]) -> None:
+        """Begin a gradient, given the virtual rank of each micro-batch."""
+        self.zero_grad()
+
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
@@ -114,14 +140,20 @@ class Replica:
             return _scalar(1 / (weight or 1), dtype, ranks.device)
         return ranks.world_size / total.where(total != 0, 1.0)
 
+    def set_aside_shared_gradients(self) -> None:
+        """Take note that the gradients so far are the same on all ranks, and count only once."""
+
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         """Return the context of one micro-batch, in which ranks reduce their gradients if `now`."""
         return nullcontext()
 
-    def measure(
-        self, own_loss: Tensor, own_terms: dict[str, Tensor]
-    ) -> tuple[float, float, dict[str, float]]:
+    def measure(self, losses: Losses) -> Measured:
         """Return the global batch's loss, the gradient's norm, and the terms of the loss."""
+        own_loss = losses.factor * sum(losses.values[1:], losses.values[0])
+        own_terms = {
+            name: losses.factor * sum(terms[name] for terms in losses.terms if name in terms)
+            for name in dict.fromkeys(name for terms in losses.terms for name in terms)
+        }
         values = [self.ranks.sum(own_loss), *own_terms.values(), *self._gradient_norms()]
         loss, *others = torch.stack(values).tolist()
         terms = {}
@@ -154,6 +186,24 @@ class Replica:
         """Give all ranks rank 0's buffers, and the weights that a forward pass changes."""
         self.ranks.broadcast([*self.module.buffers(), *(w.data for w in self.moving_weights)])
 
+    def refuse_drift(self) -> None:
+        """Raise if the ranks hold different weights. Every rank must call this."""
+        if self.ranks.world_size == 1 or self.is_sharded:
+            return
+        moving = set(self.moving_weights)  # which all ranks take from rank 0
+        named = self.module.named_parameters()
+        weights = {name: w.data for name, w in named if w not in moving and is_plain(w.data)}
+        of_main, *others = self.ranks.gather(sums_of_bits(list(weights.values())))
+        for rank, theirs in enumerate(others, start=1):
+            if drifted := [
+                name for name, a, b in zip(weights, of_main, theirs, strict=True) if a != b
+            ]:
+                raise UsageError(
+                    f"The ranks have drifted apart: rank {rank} has another {listed(drifted, 4)} "
+                    "than rank 0. The model or the task writes to it, going by its own examples. "
+                    "Make it a buffer, or change it in the task's after_update."
+                )
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch to evaluation mode, without a graph, and leave no trace that training reads."""
@@ -162,7 +212,7 @@ class Replica:
             self.module.eval()
             try:
                 # Not inference_mode: a tensor that the model caches there breaks later training.
-                with torch.no_grad():
+                with torch.no_grad(), autocasting(self.ranks.device, self.needed_autocast):
                     yield
             finally:
                 self._end_evaluation()
@@ -216,10 +266,15 @@ class Scope(nn.Module):
 class DataParallel(Replica):
     """The model under DistributedDataParallel."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str]) -> None:
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], reuses_gradients: bool
+    ) -> None:
+        """With `reuses_gradients`, each backward pass overwrites the last one's, to save a copy."""
         # Looking for unused parameters also keeps DDP from rebuilding its buckets after the
         # first update, which would give a resumed run another order of summation.
-        self._ddp = nn.parallel.DistributedDataParallel(Scope(model), find_unused_parameters=True)
+        self._ddp = nn.parallel.DistributedDataParallel(
+            Scope(model), find_unused_parameters=True, gradient_as_bucket_view=reuses_gradients
+        )
         self._is_first_micro_batch = True  # of an update
         super().__init__(model, ranks, kept_in_eval)
 
@@ -236,8 +291,8 @@ class DataParallel(Replica):
         return nullcontext() if now else self._ddp.no_sync()
 
 
-class ShardedOptimizer(DataParallel):
-    """DDP, with each rank holding a share of the optimizer's state (ZeRO)."""
+class ZeroOptimizer(Replica):
+    """Makes each rank hold a share of the optimizer's state (ZeRO)."""
 
     shards_optimizer = True
 
@@ -263,4 +318,5 @@ class _SharedOutState(MutableMapping[Any, Any]):
     __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
 
 
-REPLICAS = {"single": Replica, "ddp": DataParallel, "zero": ShardedOptimizer}
+class DataParallelZero(ZeroOptimizer, DataParallel):
+    pass

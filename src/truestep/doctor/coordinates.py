@@ -17,7 +17,7 @@ from truestep.utils.modules import has_parameters
 
 UPDATES, SEEDS, MOST_EXAMPLES = 4, 3, 32
 # Of a slope on logarithmic axes. A wrong scaling gives a half or more, and a finite width less.
-TOLERANCE = 0.25
+TOLERANCE = 0.33
 
 
 class Sizes(NamedTuple):

@@ -21,7 +21,7 @@ from truestep.tasks.classification import Classification
 from truestep.tasks.reduced_loss import ModelLoss, ReducedLoss
 from truestep.utils.console import log
 from truestep.utils.modules import parts_in_eval
-from truestep.utils.tensors import are_equal, main_output
+from truestep.utils.tensors import are_equal, main_output, map_tensors
 
 CHEAP_CHECKS = (
     lambda probe: data_checks.values_in_batch(probe, probe.batch()),
@@ -109,7 +109,8 @@ def validation_metrics(probe: Probe, split: str | None = None) -> list[str]:
     if split:
         batches = probe.batches(len(probe.data.splits[split]), split)
     with probe.sandbox(training=False):
-        keys = finalise(probe.task, [probe.evaluate(batches).on_cpu()], "").metrics
+        totals = map_tensors(probe.evaluate(batches), torch.Tensor.cpu)
+        keys = finalise(probe.task, [totals], "").metrics
     return [name + key for name in probe.data.validation_sets() or ["val"] for key in keys]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truestep.data.loader import Loader
 from truestep.distributed.ranks import Ranks, broadcast_outline, broadcast_tensors
+from truestep.distributed.replica import Replica
 from truestep.engine.attributes import SavedAttributes
 from truestep.engine.history import History
 from truestep.errors import Diverged, Interrupted, Paused, UsageError, listed
@@ -80,13 +81,14 @@ class ProgressUse:
 class TrainingState:
     """The registry of all parts that have state, each under its name."""
 
-    def __init__(self, **parts: Any) -> None:
+    def __init__(self, replica: Replica, **parts: Any) -> None:
         self._parts: dict[str, Any] = {n: p for n, p in parts.items() if isinstance(p, Stateful)}
         self._history: History = parts["history"]
-        self._ranks: Ranks = parts["model"].ranks
+        self._replica, self._ranks = replica, replica.ranks
 
     def state_dict(self) -> dict[str, Any]:
         """Return the checkpoint's state. Every rank must call this, and rank 0 gets the values."""
+        self._replica.refuse_drift()
         states = {f"{name}_state_dict": part.state_dict() for name, part in self._parts.items()}
         if bad := self._ranks.from_main(self._ranks.is_main and self._first_not_finite(states)):
             raise Diverged(
@@ -105,7 +107,7 @@ class TrainingState:
     def _first_not_finite(self, states: dict[str, Any]) -> str | None:
         """Name the first weight or optimizer state that is not finite."""
         # Buffers may hold infinities, as attention masks do.
-        buffers = dict(self._parts["model"].module.named_buffers(remove_duplicate=False))
+        buffers = dict(self._replica.module.named_buffers(remove_duplicate=False))
         for name in ("model", "ema", "optimizer"):
             for key, value in states.get(f"{name}_state_dict", {}).items():
                 if any(_has_bad_values(tensor, key in buffers) for tensor in tensors_in(value)):

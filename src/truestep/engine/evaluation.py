@@ -1,6 +1,7 @@
 """Scoring a split so that every example, or token, counts once."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -38,7 +39,7 @@ class Scores:
 
 @dataclass
 class Totals:
-    """What one rank has added up over its share of a split."""
+    """What one rank, or one virtual rank, has added up over its share of a split."""
 
     split_size: int = 0
     sums: dict[str, list[Any]] = field(default_factory=dict)  # a total, and what divides it
@@ -72,9 +73,6 @@ class Totals:
         pair = self.sums.setdefault(name, [0.0, 0.0])
         pair[0] += precise_sum(values.detach())
         pair[1] += precise_sum(weight) if isinstance(weight, Tensor) else weight
-
-    def on_cpu(self) -> "Totals":
-        return map_tensors(self, Tensor.cpu)
 
 
 def _most_spare_values(examples: int) -> int:
@@ -217,18 +215,21 @@ class Evaluator:
         return finalise(self.task, totals, split, in_detail=in_detail)
 
     def _gather(self, loader: Loader, progress: Progress) -> list[Totals]:
-        """Return each rank's totals over one split."""
+        """Return the totals of each rank over one split, or else those of each virtual rank."""
         loader.set_epoch(progress.epoch)
         while True:
             randomness.seed_all(0, self.model.ranks.device)  # the same, whatever came before
             try:
-                return self.model.ranks.gather(self._add_up(loader, progress).on_cpu())
+                own = map_tensors(self._add_up(loader, progress), Tensor.cpu)
+                by_part = {k: v for one in self.model.ranks.gather(own) for k, v in one.items()}
+                return [by_part[part] for part in sorted(by_part)]
             except (RuntimeError, MemoryError) as error:
                 if not (self.may_shrink and loader.shrink_after(error)):
                     raise
 
-    def _add_up(self, loader: Loader, progress: Progress) -> Totals:
-        totals = Totals(loader.sampler.size or 0)
+    def _add_up(self, loader: Loader, progress: Progress) -> dict[int, Totals]:
+        """Keep the parts apart, so that virtual ranks add up in one order on any real ones."""
+        totals = defaultdict[int, Totals](partial(Totals, loader.sampler.size or 0))
         virtual_ranks = VirtualRanks(loader, self.model.ranks)
         for index, local in enumerate(loader):
             # A cluster won't wait for a long evaluation. The resumed run does it again.
@@ -237,21 +238,24 @@ class Evaluator:
             batches = virtual_ranks.micro_batches(local.at(progress), -1 - index)
             if local.whole:
                 self._add_whole(local, batches, totals)
-            else:
-                for batch in batches:
-                    with self._by_itself():
-                        self.model.evaluation_pass(partial(self._add, batch, totals))
-        return totals
+                continue
+            for batch, part in zip(batches, local.parts, strict=True):
+                place = self.model.ranks.rank if part is None else part
+                with self._by_itself():
+                    self.model.evaluation_pass(partial(self._add, batch, totals, place))
+        return dict(totals)
 
     def _by_itself(self) -> AbstractContextManager[Any]:
         return self.model.undoing() if self.model.undoes_each_batch else nullcontext()
 
-    def _add(self, batch: Batch, totals: Totals) -> None:
+    def _add(self, batch: Batch, totals: dict[int, Totals], place: int) -> None:
         outputs = self.task.forward(self.model.module, batch)
         if not batch.is_dummy:
-            totals.add(self.task, self.model.module, outputs, batch)
+            totals[place].add(self.task, self.model.module, outputs, batch)
 
-    def _add_whole(self, local: LocalBatch, batches: Iterable[Batch], totals: Totals) -> None:
+    def _add_whole(
+        self, local: LocalBatch, batches: Iterable[Batch], totals: dict[int, Totals]
+    ) -> None:
         """Join the outputs of all ranks, for a loss that compares examples. Rank 0 counts them."""
         own_outputs = []
         for batch in batches:
@@ -260,7 +264,7 @@ class Evaluator:
         joined = JoinedOutputs(local, own_outputs, self.model.ranks)
         if self.model.ranks.is_main and local.whole:
             with self._by_itself():
-                totals.add(self.task, self.model.module, joined.outputs, local.whole)
+                totals[0].add(self.task, self.model.module, joined.outputs, local.whole)
 
 
 def _pooled(by_split: Mapping[str, list[Totals]]) -> list[Totals]:

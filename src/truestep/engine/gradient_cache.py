@@ -14,8 +14,8 @@ from torch import Tensor
 
 from truestep.data.loader import LocalBatch
 from truestep.distributed.ranks import Ranks
-from truestep.distributed.replica import Replica
-from truestep.engine.loss_terms import LossSum
+from truestep.distributed.replica import Losses, Replica
+from truestep.engine.loss_terms import add_loss
 from truestep.engine.precision import Precision
 from truestep.engine.running_state import RunningState, VirtualRanks
 from truestep.errors import UsageError
@@ -106,7 +106,7 @@ class GradientCache:
     running: RunningState
     virtual_ranks: VirtualRanks
 
-    def backward(self, local: LocalBatch, precision: Precision, losses: LossSum) -> None:
+    def backward(self, local: LocalBatch, precision: Precision, losses: Losses) -> None:
         """Compute the gradient of the whole batch's loss, and add that loss to `losses`."""
         assert local.whole is not None
         whole = local.whole
@@ -118,9 +118,10 @@ class GradientCache:
         def differentiate(own_outputs: list[Any]) -> JoinedOutputs:
             joined = JoinedOutputs(local, own_outputs, self.model.ranks)
             with self._shared_randomness(whole), precision.autocast():
-                loss = losses.add(self.task.loss(joined.outputs, whole))
+                loss = add_loss(losses, self.task.loss(joined.outputs, whole))
             # A weight that the loss uses directly gets its gradient here, alike on all ranks.
             precision.scale(loss).backward(losses.factor)
+            self.model.set_aside_shared_gradients()
             return joined
 
         def surrogate(batch: Batch, index: int) -> Tensor:
@@ -173,8 +174,8 @@ class GradientCache:
         """Call backward on the surrogate loss of each micro-batch, given with its index."""
         model, step = self.model, local.micro_batches[0].step
         for index, batch in enumerate(self.virtual_ranks.micro_batches(local, step)):
-            with model.sync_gradients(index == len(local.slices) - 1):  # a mean over the ranks
-                (model.run_training(surrogate, batch, index) * model.ranks.world_size).backward()
+            with model.sync_gradients(index == len(local.slices) - 1):
+                (model.run_training(surrogate, batch, index) * model.shares_of_loss).backward()
 
     def _save_state(self) -> Callable[[], None]:
         """Capture the generators and the running state, and return what restores them."""

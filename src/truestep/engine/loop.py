@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.data.loader import Loader
-from truestep.distributed.replica import Replica
+from truestep.distributed.replica import Losses, Replica
 from truestep.engine.attributes import SavedAttributes
 from truestep.engine.averaging import Ema, ScheduleFree
 from truestep.engine.checkpoint import Checkpointer, Generators, ProgressUse, TrainingState
@@ -22,7 +22,7 @@ from truestep.engine.clipping import ClipNorm, Clipping
 from truestep.engine.evaluation import Average, Evaluator
 from truestep.engine.gradient_cache import GradientCache
 from truestep.engine.history import Best, ExplosionGuard, History, Outcome, Throughput
-from truestep.engine.loss_terms import LossSum
+from truestep.engine.loss_terms import add_loss
 from truestep.engine.optimizer_state import saver_for
 from truestep.engine.optimizers import ClosureUse, optimizer_of_phase, step_with_closure
 from truestep.engine.phases import AfterUpdate, BeforeStep, NotFinite, Phase, Phases
@@ -90,6 +90,7 @@ class Trainer:
             self.attributes = SavedAttributes(model.module, task, model.ranks, optimizer)
         # In the order of loading: the schedule sets the rates once the optimizer is restored.
         self.state = TrainingState(
+            self.model,
             model=self.schedule_free or self.model,
             optimizer=optimizer,
             scheduler=self.schedule,
@@ -167,16 +168,16 @@ class Trainer:
         optimizer = optimizer_of_phase(self.optimizer, phase.name)
         progress = Progress(self.history.step, self.total_steps, self.epoch)
 
-        def forward(batch: Batch, losses: LossSum) -> Tensor:
+        def forward(batch: Batch, losses: Losses) -> Tensor:
             with precision.autocast():
                 outputs = task.forward(model.module, batch)
                 loss = task.loss(outputs, batch)
-            return losses.add(loss, batch.is_dummy)
+            return add_loss(losses, loss, batch.is_dummy)
 
-        model.zero_grad()
         try:
             local = self.loader.take().at(progress, phase.name)
-            losses = LossSum(model.inverse_weight(task, local.micro_batches, local.whole))
+            model.begin_batch(local.parts)  # which drops the last gradient
+            losses = Losses(model.inverse_weight(task, local.micro_batches, local.whole))
             if local.whole:  # the loss compares examples, and no micro-batch holds them all
                 self.gradient_cache.backward(local, precision, losses)
             else:
@@ -206,9 +207,9 @@ class Trainer:
             optimizer.step()
         return outcome
 
-    def measure(self, phase: Phase, losses: LossSum) -> Outcome:
+    def measure(self, phase: Phase, losses: Losses) -> Outcome:
         """Return the loss and the gradient's norm, or raise if one of them is not finite."""
-        outcome = Outcome(*self.model.measure(*losses.means()))
+        outcome = Outcome(*self.model.measure(losses))
         if not outcome.is_finite():
             raise NotFinite(self.history.step + 1, phase, outcome)
         return outcome
@@ -263,6 +264,7 @@ class Trainer:
         if step % self.log_every == 0 or is_last:
             self.loader.refuse_drift(self.model.ranks)
         if self.validation and self.evaluation_is_due():
+            self.model.refuse_drift()
             with checkpointer.saving_on_failure(self.state):
                 scores = self.validation.validate(self.progress)
             improved = self.best.consider(scores, step)

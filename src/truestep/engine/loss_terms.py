@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.distributed.replica import Losses
 from truestep.errors import UsageError
 
 Terms = dict[str, Tensor]
@@ -42,25 +43,11 @@ def named_terms(loss: Any) -> Terms:
     return {name: torch.as_tensor(value, device=device) for name, value in loss.items()}
 
 
-class LossSum:
-    """The loss and its terms, added up over the micro-batches of one rank."""
-
-    def __init__(self, factor: Tensor) -> None:
-        self.factor = factor  # turns this rank's sum into its estimate of the global mean
-        self._losses: list[Tensor] = []
-        self._terms: Terms = {}
-
-    def add(self, returned: Any, is_dummy: bool = False) -> Tensor:
-        """Add what a task's loss returned, and return the number to call backward on."""
-        loss, terms = summed(returned)
-        if is_dummy:
-            loss, terms = 0 * loss, {name: 0 * value for name, value in terms.items()}
-        self._losses.append(loss.detach())
-        for name, value in terms.items():
-            self._terms[name] = self._terms.get(name, 0) + value.detach()
-        return loss
-
-    def means(self) -> tuple[Tensor, Terms]:
-        """Return this rank's estimate of the mean loss, and of each term."""
-        terms = {name: self.factor * value for name, value in self._terms.items()}
-        return self.factor * sum(self._losses[1:], self._losses[0]), terms
+def add_loss(losses: Losses, returned: Any, is_dummy: bool = False) -> Tensor:
+    """Note what a task's loss returned, and return the number to call backward on."""
+    loss, terms = summed(returned)
+    if is_dummy:
+        loss, terms = 0 * loss, {name: 0 * value for name, value in terms.items()}
+    losses.values.append(loss.detach())
+    losses.terms.append({name: value.detach() for name, value in terms.items()})
+    return loss

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from truestep.errors import UsageError
 from truestep.utils.console import log
+from truestep.utils.devices import DTYPES
 from truestep.utils.options import Applied, Option
 from truestep.utils.randomness import CPU
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Gradients that overflow even when scaled down a thousandfold are not fp16's fault.
 LOWEST_SCALE = 2.0**-10
 
@@ -20,14 +20,20 @@ class PrecisionConfig(Option):
     name: Applied[str]
 
     def may_overflow(self, device: torch.device) -> bool:
-        is_older_gpu = device.type == "cuda" and not has_bf16(device)
-        return self.name == "fp16" or (self.name == "amp" and is_older_gpu)
+        return self.format_on(device) == "fp16"
+
+    def format_on(self, device: torch.device) -> str:
+        return fastest_format(device) if self.name == "amp" else self.name
 
     def build(self, device: torch.device) -> "Precision":
         supports_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)
         if self.name == "bf16" and not supports_bf16():
             raise UsageError("This GPU can't compute in bf16. Use precision=fp16 or precision=amp.")
-        return Precision(fastest_format(device) if self.name == "amp" else self.name, device)
+        if self.name == "amp" and fastest_format(device) == "fp32":
+            log.info(
+                f"precision=amp is fp32 here: no 16-bit format is faster on this {device.type}."
+            )
+        return Precision(self.format_on(device), device)
 
 
 def fastest_format(device: torch.device) -> str:
@@ -36,7 +42,6 @@ def fastest_format(device: torch.device) -> str:
         return "bf16"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):
         return "fp16"
-    log.info(f"precision=amp: no 16-bit format is faster on this {device.type}, so fp32 is used.")
     return "fp32"
 
 

@@ -22,7 +22,8 @@ from truestep.storage import files
 from truestep.storage.migrate import FORMAT_VERSION
 from truestep.task import Batch
 from truestep.utils.calling import as_arguments
-from truestep.utils.randomness import new_generator
+from truestep.utils.devices import autocasting
+from truestep.utils.randomness import CPU, new_generator
 from truestep.utils.tensors import are_equal, main_output
 
 Inputs = tuple[Tensor, ...]
@@ -40,14 +41,15 @@ class _PositionalModel(nn.Module):
         self.model = trained.model
         self._call, self._at_saved_step = trained.task.forward, trained.at_saved_step
         self._keywords = [entry["keyword"] for entry in trained.spec.inputs]
-        self._inputs_as = trained.plan.inputs_as
+        self._inputs_as, self._autocast = trained.plan.inputs_as, trained.plan.needed_autocast
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs: Any = tensors[0] if len(tensors) == 1 else tensors
         if all(self._keywords):
             inputs = dict(zip(self._keywords, tensors, strict=True))
         batch = Batch(as_arguments(inputs, self._inputs_as), None, tensors[0])
-        return main_output(self._call(self.model, self._at_saved_step(batch)))
+        with autocasting(CPU, self._autocast):
+            return main_output(self._call(self.model, self._at_saved_step(batch)))
 
 
 def export_model(trained: TrainedModel, file_format: str, path: Path) -> float:

@@ -24,6 +24,7 @@ from truestep.task import Batch, Progress, Task
 from truestep.tasks.language_model import continue_tokens
 from truestep.tasks.reduced_loss import ModelLoss
 from truestep.utils.console import as_cell, nearby
+from truestep.utils.devices import autocasting
 from truestep.utils.randomness import new_generator
 from truestep.utils.tensors import at_least_float32, main_output, tensors_in
 
@@ -44,7 +45,7 @@ class TrainedModel:
     def run(self, batch: Batch) -> Any:
         if isinstance(self.task, ModelLoss):  # which would pass the dummy targets to the model
             batch = replace(batch, targets=None)
-        with torch.no_grad():  # as in validation
+        with torch.no_grad(), autocasting(self.device, self.plan.needed_autocast):  # as validation
             return self.task.forward(self.model, self.at_saved_step(batch.to(self.device)))
 
     def at_saved_step(self, batch: Batch) -> Batch:

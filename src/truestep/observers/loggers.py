@@ -6,8 +6,6 @@ Their libraries take seconds to import, and so are imported only when a logger s
 import base64
 import html
 import io
-import netrc
-import os
 import shlex
 import sys
 import threading
@@ -15,7 +13,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from textwrap import indent
 from typing import Any, ClassVar, Literal
-from urllib.parse import urlparse
 
 import numpy as np
 from PIL import Image
@@ -53,10 +50,11 @@ class WandbConfig(LoggerConfig):
 
         def start() -> WandbLogger:
             typed, sys.argv = sys.argv, list(map(conceal_override, sys.argv))  # which wandb records
+            terminal, sys.stdin = sys.stdin, io.StringIO()  # or it would wait for a key there
             try:
                 return WandbLogger(folder, **settings)
             finally:
-                sys.argv = typed
+                sys.argv, sys.stdin = typed, terminal
 
         return [GuardedLogger("wandb", start)]
 
@@ -115,9 +113,6 @@ class WandbLogger(Observer):
         mode = known.mode if mode == "auto" else mode  # WANDB_MODE, or `wandb offline`
         if labels["project"] == DEFAULT_PROJECT:
             labels["project"] = known.project or DEFAULT_PROJECT  # WANDB_PROJECT
-        if mode == "online" and not is_logged_in(known.base_url):
-            log.warning("wandb: you are not logged in (`wandb login`), so this run stays offline.")
-            mode = "offline"
 
         def start(mode: Any) -> wandb.Run:
             timeout = SECONDS_TO_CONNECT if mode == "online" else 90
@@ -138,7 +133,10 @@ class WandbLogger(Observer):
         except wandb.errors.Error as error:
             if mode != "online":
                 raise
-            log.warning(f"wandb can't be reached, so this run is logged offline. {error}")
+            problem = "wandb can't be reached"
+            if isinstance(error, wandb.errors.UsageError):
+                problem = "wandb: you are not logged in (`wandb login`)"
+            log.warning(f"{problem}, so this run is logged offline. {error}")
             wandb.teardown()  # its service still holds this run's id
             self._run = start("offline")
         # wandb drops a line for an earlier step of its own, and a resumed run repeats some.
@@ -177,17 +175,6 @@ class WandbLogger(Observer):
         if status == "interrupted":
             self._run.mark_preempting()
         self._run.finish(EXIT_CODES.get(status, 0))
-
-
-def is_logged_in(server: str) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        # By its path, or the module would refuse a file that others can read.
-        file = os.environ.get("NETRC") or str(Path.home() / ".netrc")
-        return urlparse(server).netloc in netrc.netrc(file).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
 
 
 class TensorBoardLogger(Observer):

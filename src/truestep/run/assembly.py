@@ -9,11 +9,13 @@ from pathlib import Path
 import torch
 from torch.optim import Optimizer
 
+from truestep.adapters.model_usage import examples_vary_in_shape
 from truestep.adapters.probe import Probe
 from truestep.config.schema import Config, parse_config
 from truestep.data.spec import Data
+from truestep.distributed.fixed_order import FixedOrder, FixedOrderZero
 from truestep.distributed.ranks import Ranks
-from truestep.distributed.replica import REPLICAS, Replica
+from truestep.distributed.replica import DataParallel, DataParallelZero, Replica
 from truestep.doctor.data_checks import refuse_data_that_holds_the_model
 from truestep.doctor.leak_checks import refuse_copying
 from truestep.doctor.task_checks import (
@@ -32,6 +34,7 @@ from truestep.engine.optimizers import (
     optimizers_in,
     parameters_of,
 )
+from truestep.engine.precision import Precision
 from truestep.engine.schedule import Schedule
 from truestep.errors import UsageError, listed
 from truestep.models.batch_norm import allow_lone_examples, synchronise
@@ -49,10 +52,10 @@ from truestep.run.loaders import (
     new_loader,
     training_sampler,
 )
-from truestep.task import modules_of_task, overrides
+from truestep.task import modules_of_task, overrides, user_hooks
 from truestep.utils import randomness
 from truestep.utils.console import log
-from truestep.utils.devices import choose_device, choose_threads, global_switches
+from truestep.utils.devices import choose_device, choose_threads
 from truestep.utils.options import CustomOption
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
@@ -118,7 +121,6 @@ def build_trainer(
 def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
     """Wrap the model for this rank, with recomputation and compilation if they are asked for."""
     config, model, plan, ranks = objects.config, objects.model, objects.plan, objects.ranks
-    mode = config.distributed.mode(ranks.world_size)
     if config.trainer.activation_checkpointing and not checkpoint_activations(model, undo):
         log.warning(
             "trainer.activation_checkpointing finds nothing to recompute, and saves no memory. "
@@ -130,21 +132,51 @@ def _wrap_model(objects: Objects, undo: ExitStack) -> Replica:
             f"{listed(left, 4)}: SyncBatchNorm would drop this BatchNorm's own code, so each rank "
             "normalises its own slice there. trainer.virtual_ranks is the same on any ranks."
         )
-    if mode == "fsdp":
-        from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
-
-        replica: Replica = FullySharded(model, ranks, plan.kept_in_eval, plan.fsdp_layers)
-        for module in modules_of_task(objects.task):
-            module.to(ranks.device)
-        try_after_update_on_shards(objects.probe(ranks.device))
-    else:
-        replica = REPLICAS[mode](model, ranks, plan.kept_in_eval)
+    replica = _new_replica(objects)
     plan.adapt_replica(replica, objects.task, objects.data.own_state)
     replica.norm_factors = objects.scaling.norm_factors()
     allow_lone_examples(model, undo)
     if config.trainer.compile:
-        replica.compile(undo)
+        _compile(objects, replica, undo)
     return replica
+
+
+def _new_replica(objects: Objects) -> Replica:
+    config, plan, task, ranks = objects.config, objects.plan, objects.task, objects.ranks
+    mode = config.distributed.mode(ranks.world_size)
+    common = objects.model, ranks, plan.kept_in_eval
+    if mode == "fsdp":
+        from truestep.distributed.fsdp import FullySharded  # FSDP takes a second to import
+
+        is_bf16 = config.precision.format_on(ranks.device) == "bf16"
+        replica = FullySharded(*common, plan.fsdp_units, gathers_bf16=is_bf16)
+        for module in modules_of_task(task):
+            module.to(ranks.device)
+        try_after_update_on_shards(objects.probe(ranks.device))
+        return replica
+    if parts := config.trainer.virtual_ranks:
+        return (FixedOrderZero if mode == "zero" else FixedOrder)(*common, parts)
+    if mode == "single":
+        return Replica(*common)
+    # Such code may hold on to a gradient while the next one is computed.
+    hooks = {"phases", "before_step", "after_update"}.intersection(user_hooks(task))
+    may_keep_gradients = bool(hooks) or "optimizer" in config.custom_options()
+    return (DataParallelZero if mode == "zero" else DataParallel)(*common, not may_keep_gradients)
+
+
+def _compile(objects: Objects, replica: Replica, undo: ExitStack) -> None:
+    """Compile for each shape of a batch or, if the examples have many lengths, once for all."""
+    probe = objects.probe(replica.ranks.device)
+    dynamic = not replica.is_sharded and examples_vary_in_shape(probe)
+    replica.compile(undo, dynamic=dynamic)
+    if dynamic:  # the first batch chooses the kernels, so a resumed run needs the same one
+        precision = Precision(objects.config.precision.format_on(probe.device), probe.device)
+        with ExitStack() as trial:
+            trial.enter_context(objects.data.own_state.kept())
+            trial.enter_context(probe.sandbox(training=True))
+            trial.enter_context(objects.config.trainer.switches(probe.device))  # as in training
+            trial.enter_context(precision.autocast())
+            probe.with_moments().outputs(probe.batch())
 
 
 def _build_optimizer(objects: Objects, model: Replica) -> Optimizer:
@@ -263,7 +295,7 @@ class DryRun:
         self.config.check_paths()
         self._ranks = Ranks(choose_device(config.device))
         cleanup.enter_context(working_in(Path.cwd()))
-        cleanup.enter_context(global_switches(self._ranks.device, config.trainer.deterministic))
+        cleanup.enter_context(config.trainer.switches(self._ranks.device))
         cleanup.enter_context(randomness.forked(self._ranks.device))
 
     @cached_property

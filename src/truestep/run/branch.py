@@ -43,7 +43,7 @@ class Branch:
 
     def details(self) -> dict[str, Any]:
         """Return the trunk that each trial should wait for, and why this one shares less."""
-        trunks = {name: one.trunk for name, one in self._tree.items() if one.step}
+        trunks = {name: one.trunk if one.step else None for name, one in self._tree.items()}
         return {"trunks": trunks, "unshared": self._unshared}
 
     def leave_trunk(self) -> None:

@@ -162,6 +162,7 @@ class Objects:
             has_micro_batches=largest < math.ceil(batch_size / ranks.world_size) or may_shrink,
             has_virtual_ranks=config.trainer.virtual_ranks is not None,
             may_retry=may_retry or config.trainer.skip_spikes,
+            precision=config.precision.format_on(ranks.device),
         )
         return Probe(self.model, self.task, self.data, device or self.device, setup, self.plan)
 

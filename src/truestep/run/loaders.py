@@ -10,7 +10,7 @@ from truestep.config.schema import Config
 from truestep.data.array_files import pickle_memmaps_by_name
 from truestep.data.dataset_examples import Batching, DatasetExamples
 from truestep.data.examples import unwrapped, usual_workers
-from truestep.data.loader import BatchSampler, Layout, Loader
+from truestep.data.loader import BatchSampler, Loader
 from truestep.data.samplers import (
     EndlessBatchSampler,
     Examples,
@@ -22,6 +22,7 @@ from truestep.data.samplers import (
 )
 from truestep.data.spec import Data
 from truestep.data.streams.splits import StreamBatchSampler, size_of, stream_of
+from truestep.distributed.layout import Layout
 from truestep.distributed.ranks import Ranks
 from truestep.errors import UsageError
 from truestep.task import Task

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from truestep.config.schema import Change
+from truestep.config.schema import Change, Config
 from truestep.data.spec import Data
 from truestep.data.streams.splits import size_of
+from truestep.distributed.fixed_order import FixedOrder
 from truestep.distributed.replica import Replica
 from truestep.doctor.preflight import Preflight
 from truestep.engine.loop import Trainer
@@ -95,6 +96,8 @@ def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> N
         )
     earlier = start.checkpoint["machine"]
     differences = [Change(k, earlier.get(k), v) for k, v in machine.items() if earlier.get(k) != v]
+    if isinstance(trainer.model, FixedOrder) and earlier.get("distributed") != "fsdp":
+        differences = [one for one in differences if one.key not in ("ranks", "distributed")]
     if differences:
         log.info(f"Float rounding may differ from an unbroken run's ({listed(differences)}).")
 
@@ -143,7 +146,20 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
         f"{updates}, {optimizer}, {schedule}, clip {show(trainer.clip_norm)}",
         f"data {config.data.label}: {sizes}; {task}",
         *data.notes,
+        *_virtual_rank_lines(config, trainer, machine),
     ]
+
+
+def _virtual_rank_lines(config: Config, trainer: Trainer, machine: dict[str, Any]) -> Iterator[str]:
+    """Say what it takes to get the same bits on another number of ranks."""
+    if not config.trainer.virtual_ranks:
+        return
+    if trainer.model.is_sharded:
+        yield "under fsdp, other numbers of ranks agree only within rounding"
+    elif machine["device"] == "cpu" and config.trainer.threads == "auto":
+        yield f"bit-identical on other numbers of ranks with trainer.threads={machine['threads']}"
+    elif machine["device"] != "cpu" and not config.trainer.deterministic:
+        yield "bit-identical on other numbers of ranks only with trainer.deterministic=true"
 
 
 def _describe_recipe(optimizer: Optimizer, model: Replica) -> str:

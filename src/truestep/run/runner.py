@@ -56,7 +56,7 @@ def run_job(
             components.refuse_findings(checks.warnings, config)
         objects = objects.following(plan)
         refuse_overruled_keys(job, objects)
-        set_threads(objects, job.cores, start.earlier_threads(ranks))
+        set_threads(objects, job.cores, start.earlier_threads(config, ranks))
 
         # Rehearse the guarantees, and find out under which rules the run can keep them.
         verdict = rehearse(objects, cached=is_trial)

@@ -50,7 +50,7 @@ from truestep.storage.files import output_file
 from truestep.storage.run_folder import RunFolder
 from truestep.task import Task, modules_of_task, refuse_misused_hooks
 from truestep.utils import randomness, user_code
-from truestep.utils.devices import choose_device, global_switches
+from truestep.utils.devices import choose_device
 from truestep.utils.environment import expanded, usable_cores
 from truestep.utils.modules import device_of, explaining_misfit_weights, keeping_modes
 from truestep.utils.options import CustomOption
@@ -91,7 +91,7 @@ def open_saved_run(
     with (
         working_in(checkout_of(file, began, checkpoint["config"])),
         importing_from_copy(copy if code == "saved" else None),
-        global_switches(device, config.trainer.deterministic),
+        config.trainer.switches(device),
         randomness.forked(device, config.seed),
     ):
         torch.set_num_threads(min(checkpoint["machine"]["threads"], usable_cores()))
@@ -197,7 +197,7 @@ class LoadedRun:
         device = device_of(self.model)
         for module in modules_of_task(self._trained.task):
             module.to(device)
-        with keeping_modes(self.model), global_switches(device, self._config.trainer.deterministic):
+        with keeping_modes(self.model), self._config.trainer.switches(device):
             yield replace(self._trained, model=self.model.eval(), device=device)
 
 

@@ -16,7 +16,7 @@ from truestep.run.recorder import Recorder
 from truestep.run.start import Start
 from truestep.utils import randomness, stalls
 from truestep.utils.console import log, routing_log
-from truestep.utils.devices import global_switches, is_out_of_memory
+from truestep.utils.devices import is_out_of_memory
 from truestep.utils.environment import is_main_rank, world_size
 from truestep.utils.signals import StopRequest
 from truestep.utils.user_code import working_in
@@ -44,7 +44,7 @@ def open_session(
             limit = 60 * job.config.distributed.timeout_minutes
             alone = stop if ranks.world_size == 1 else None  # ranks can only save together
             cleanup.enter_context(stalls.watch_for_stalls(limit, alone, recorder.write_failure))
-            cleanup.enter_context(global_switches(ranks.device, job.config.trainer.deterministic))
+            cleanup.enter_context(job.config.trainer.switches(ranks.device))
             cleanup.enter_context(randomness.forked(ranks.device))
             start = cleanup.enter_context(recorder.claiming(ranks))
             cleanup.enter_context(working_in(job.directory, job.folder if job.chdir else None))

@@ -82,10 +82,11 @@ class Start:
     def stored_plan(self) -> Plan | None:
         return Plan.from_checkpoint(self.checkpoint) if self.checkpoint else None
 
-    def earlier_threads(self, ranks: Ranks) -> int | None:
-        """Return the threads of the last start, if that had as many ranks."""
+    def earlier_threads(self, config: Config, ranks: Ranks) -> int | None:
+        """Return the threads of the last start, where keeping them keeps its rounding."""
         machine = self.checkpoint["machine"] if self.checkpoint else {}
-        return machine["threads"] if machine.get("ranks") == ranks.world_size else None
+        is_alike = config.trainer.virtual_ranks or machine.get("ranks") == ranks.world_size
+        return machine.get("threads") if is_alike else None
 
     def check_data(self, fingerprint: dict[str, str], ranks: Ranks) -> None:
         """Raise if the ranks have read different data, or other data than the checkpoint's."""

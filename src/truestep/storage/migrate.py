@@ -107,7 +107,7 @@ def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"reading_version": 1, "casts": {}, "loss_usage": {}}
     added |= {"collates_whole": False, "widest_output": 0}
     added |= {"compares_examples": False, "undoes_each_batch": False}
-    added |= {"pads_text": True, "clips_searches": True}
+    added |= {"pads_text": True, "clips_searches": True, "needed_autocast": None}
     checkpoint["preprocessing"] = added | checkpoint.get("preprocessing", {})
     if "steps_per_epoch" not in checkpoint:  # so that batch.progress is about 1
         epochs = checkpoint["config"]["trainer"]["epochs"]

@@ -26,7 +26,8 @@ FIGURES = re.compile(  # the names of the figures on the pages of runs and sweep
 # All that a run or a sweep may replace or delete in its folder.
 OWN_FILES = re.compile(
     r"config\.yaml|metrics\.jsonl|(summary|run|sweep)\.json|split\.npz|report\.html|sweep\.csv"
-    r"|multirun\.yaml|checkpoints/(last|previous|best|(step|best-at|best-until)-\d+)\.pt"
+    r"|multirun\.yaml|slurm\.(json|log)"
+    r"|checkpoints/(last|previous|best|(step|best-at|best-until)-\d+)\.pt"
     r"|details/(final|plane|profile|branches|(samples|regions|layers|pauses|spikes)/\d+)\.json"
     rf"|code(-\d+)?/.+|profile/trace\.json|{FIGURES.pattern}"
 )

@@ -189,7 +189,7 @@ def _without_secrets(config: dict[str, Any], folder: RunFolder) -> dict[str, Any
     return {key: value for key, value in config.items() if value != MASK}
 
 
-def runs_under(top: Path) -> Iterator[Trial]:
+def runs_under(top: Path, *, with_waiting: bool = False) -> Iterator[Trial]:
     """Yield the runs at any depth under `top`, or `top` itself if it is one."""
     if not top.is_dir():
         raise UsageError(f"{top} is not a folder." if top.exists() else f"{top} does not exist.")
@@ -204,6 +204,8 @@ def runs_under(top: Path) -> Iterator[Trial]:
         folders[:] = visible if is_new and not is_run else []
         if is_run and is_new:
             yield read_trial(str(nearby(Path(path))), RunFolder(Path(path)))
+        elif with_waiting and is_new and "sweep.json" in names:
+            yield from SweepFolder(Path(path)).waiting_trials()
 
 
 class SweepFolder:
@@ -212,6 +214,7 @@ class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.plan_file = path / "sweep.json"
+        self.jobs_file = path / "slurm.json"  # of a sweep that isn't waited for
         self.table_file = path / "sweep.csv"
         self.report_file = path / "report.html"
 
@@ -240,6 +243,15 @@ class SweepFolder:
         found = sorted(file.parent.name for file in self.path.glob("*/config.yaml"))
         names = dict.fromkeys([*planned, *found])
         return [read_trial(name, RunFolder(self.path / name), planned.get(name)) for name in names]
+
+    def waiting_trials(self) -> Iterator[Trial]:
+        """Yield the planned trials that haven't started. Their config is only what was typed."""
+        with suppress(UsageError):  # another program's sweep.json
+            for name, overrides in self.plan()["trials"].items():
+                if not (folder := RunFolder(self.path / name)).config_file.exists():
+                    trial = read_trial(str(nearby(folder.path)), folder, overrides)
+                    trial.config = {key: trial.value(key) for key in trial.typed_values}
+                    yield trial
 
     def swept_keys(self, trials: list[Trial]) -> list[str]:
         """Return the swept keys, and those that a later start of the sweep set otherwise."""

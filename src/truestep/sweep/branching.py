@@ -23,16 +23,29 @@ def run_branching(sweep: Sweep, jobs: list[Job]) -> None:
     families = _families(jobs, {folder for folder, one in earlier.items() if one.get("step")})
     if len(families) == len(jobs) > 1:
         say_once(f"No updates are shared: {_why_all_are_apart(jobs)}.")
-    left = [[job for job in family if job.folder not in over] for family in families]
-    firsts = [first for first, *_ in filter(None, left)]
+    waiting = {job.name_in_sweep: job for job in jobs if job.folder not in over}
+    trunks: dict[str, str | None] = {}
+    firsts = []
+    for family in families:
+        left = [job.name_in_sweep for job in family if job.folder not in over]
+        known = _trees_of([job for job in family if job.folder in over])
+        if covering := [tree for tree in known if tree.keys() >= set(left)]:
+            trunks |= covering[0]
+        elif left:
+            firsts.append(waiting.pop(left[0]))
     sweep.run_round([*over.values(), *firsts])
 
-    trees = as_on_main_rank([RunFolder(job.folder).branch_details() for job in firsts])
-    trunks = {name: trunk for tree in trees for name, trunk in tree.get("trunks", {}).items()}
-    waiting = {job.name_in_sweep: job for family in left for job in family[1:]}
+    for tree in _trees_of(firsts):
+        trunks |= tree
     while waiting:
         due = [name for name in waiting if trunks.get(name) not in waiting]
         sweep.run_round([waiting.pop(name) for name in due])
+
+
+def _trees_of(jobs: list[Job]) -> list[dict[str, str | None]]:
+    """Return what each of these trials has worked out: the trunk of each one in its family."""
+    details = as_on_main_rank([RunFolder(job.folder).branch_details() for job in jobs])
+    return [one.get("trunks", {}) for one in details]
 
 
 def _families(jobs: list[Job], begun: set[Path]) -> list[list[Job]]:

@@ -74,6 +74,7 @@ class Sweep:
         self.conduct: Callable[[], None] = lambda: None  # runs all trials; the sweeper calls it
         self.early_stopping: dict[str, Any] = {}  # the sweeper's facts for the report
         self.has_users_names = False  # hydra.sweep.subdir names the trials' folders
+        self.argv: list[str] = []  # with which Python runs this sweep again
         self._command = command
         self._code: CodeCopy | None = None  # which all trials run
         self._jobs: list[Job] = []
@@ -138,10 +139,24 @@ class Sweep:
         return summaries
 
     def _run_in_turn(self, jobs: Sequence[Job], stop: StopRequest) -> Outcomes:
-        for job in jobs:
+        for done, job in enumerate(jobs, start=1):
             self._raise_if_stopped()
-            job.callbacks = self.callbacks
-            yield job, run_trial(job, stop)
+            summary = run_trial(replace(job, callbacks=self.callbacks), stop)
+            yield job, summary
+            if summary.get("ruined_device"):
+                self._move_to_a_worker()
+                yield from self.runner(jobs[done:], stop)
+                return
+
+    def _move_to_a_worker(self) -> None:
+        """Run all further trials in a new process, since this one can't use its GPU any more."""
+        from truestep.sweep.local import WorkerPool  # which needs torch
+
+        if world_size() > 1:
+            say_once("That has ruined a rank's GPU context, so the other trials need a new start.")
+            raise SweepStopped
+        self.cleanup.callback((worker := WorkerPool(1, shares_out_gpus=False)).close)
+        self.runner = worker.run
 
     def grid_of(self, overrides: list[Override]) -> list[list[str]]:
         """Return the overrides of each trial of a grid."""

@@ -69,6 +69,18 @@ class Worker:
         with children_shielded():
             return self._pool.submit(_run_in_worker, job)
 
+    def outcome(self, job: Job, future: futures.Future[dict[str, Any]]) -> dict[str, Any]:
+        """Return an ended trial's summary. The next gets a new process if this one is of no use."""
+        try:
+            summary = future.result()
+        except BrokenProcessPool:
+            self.close()
+            reason = "Its process died: killed, out of memory, or crashed."
+            return record_lost(job.folder, job.pause_at, reason)
+        if summary.get("ruined_device"):
+            self.close()
+        return summary
+
     def ask_to_stop(self) -> None:
         for pid in getattr(self._pool, "_processes", None) or ():
             with suppress(ProcessLookupError):
@@ -89,12 +101,12 @@ def _visible_gpus() -> list[str]:
 class WorkerPool:
     """Workers that live as long as the sweep, so that each imports and parses data only once."""
 
-    def __init__(self, count: Any) -> None:
+    def __init__(self, count: Any, *, shares_out_gpus: bool = True) -> None:
         if count != "auto" and (type(count) is not int or count < 1):
             raise UsageError(
                 f"hydra.launcher.workers={count} must be auto or a whole number above 0."
             )
-        self._count = count
+        self._count, self._shares_out_gpus = count, shares_out_gpus
         self._workers: list[Worker] = []
 
     def run(self, jobs: Sequence[Job], stop: StopRequest) -> Outcomes:
@@ -102,7 +114,8 @@ class WorkerPool:
         if not jobs:
             return
         if not self._workers:
-            gpus = _visible_gpus() if any(job.config.device != "cpu" for job in jobs) else []
+            uses_gpus = self._shares_out_gpus and any(job.config.device != "cpu" for job in jobs)
+            gpus = _visible_gpus() if uses_gpus else []
             count = (len(gpus) or usable_cores()) if self._count == "auto" else self._count
             self._workers = [Worker(gpus[i % len(gpus)] if gpus else None) for i in range(count)]
         waiting, idle = deque(jobs), deque(self._workers[: len(jobs)])
@@ -118,12 +131,7 @@ class WorkerPool:
             for future in futures.wait(running, 0.1, futures.FIRST_COMPLETED).done:
                 worker, job = running.pop(future)
                 idle.append(worker)
-                try:
-                    yield job, future.result()
-                except BrokenProcessPool:
-                    worker.close()
-                    reason = "Its process died: killed, out of memory, or crashed."
-                    yield job, record_lost(job, reason)
+                yield job, worker.outcome(job, future)
 
     def close(self) -> None:
         with futures.ThreadPoolExecutor() as threads:  # a process with torch takes a second to end

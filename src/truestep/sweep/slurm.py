@@ -26,6 +26,7 @@ from truestep.utils.signals import StopRequest, catching_signals
 # submitit takes these without the prefix that it wants on SLURM's own settings.
 GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
 GENERAL |= {"name", "stderr_to_stdout"}
+NOT_FOR_SUBMITIT = ("wait", "coordinator")
 LONGEST_POLL, LONGEST_OUTAGE, LONGEST_DELAY = 15.0, 600.0, 90.0  # seconds
 LEFT_A_RESULT = {("COMPLETED", "0:0"), ("FAILED", f"{EXIT_STATUS['diverged']}:0")}
 NEVER_STARTS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "JobHeld", "held")
@@ -35,51 +36,57 @@ def run_array(settings: Mapping[str, Any], jobs: Sequence[Job], stop: StopReques
     """Submit the jobs, and yield each with its summary as it ends. A signal cancels them."""
     if not jobs:
         return
-    submitted = _submit(dict(settings), jobs)
+    submitted = submit(settings, jobs)
     waiting = {handle.job_id: (job, handle) for job, handle in zip(jobs, submitted, strict=True)}
-    array = submitted[0].job_id.partition("_")[0]
+    array = array_of(submitted)
     trials = counted(len(jobs), "trial")
     say(f"Submitted {trials} as SLURM job {array}. Ctrl-C cancels, and they save.")
     started, cancelled = time.monotonic(), False
     told: set[str] = set()
     while waiting:
         if stop and not cancelled:
-            cancelled = _slurm("scancel", array).returncode == 0
-        queue = _queue(array)
-        for reason in {r for r in queue.values() if any(w in r for w in NEVER_STARTS)} - told:
+            cancelled = call("scancel", array).returncode == 0
+        reasons = queue(array)
+        for reason in {r for r in reasons.values() if any(w in r for w in NEVER_STARTS)} - told:
             told.add(reason)
             say(f"SLURM holds job {array} back, perhaps for good: {reason}.")
-        for job_id in sorted(waiting.keys() - queue.keys()):
+        for job_id in sorted(waiting.keys() - reasons.keys()):
             job, handle = waiting.pop(job_id)
             had_not_begun = RunFolder(job.folder).summary().get("status", "stopped") == "stopped"
             if not (cancelled and had_not_begun):
-                yield job, _outcome(job, job_id, handle.paths.stderr)
+                yield job, outcome(job.folder, job.pause_at, job_id, handle.paths.stderr)
         # Often at first, and then seldom, to spare the controller.
         wake = time.monotonic() + min(LONGEST_POLL, 1 + (time.monotonic() - started) / 50)
         while waiting and time.monotonic() < wake and bool(stop) == cancelled:
             time.sleep(0.1)
 
 
-def _outcome(job: Job, job_id: str, output: Path) -> dict[str, Any]:
+def outcome(trial: Path, pause_at: float | None, job_id: str, output: Path) -> dict[str, Any]:
     """Return an ended job's summary, which a network file system may show a minute late."""
-    folder = RunFolder(job.folder)
-    if has_reached(summary := folder.summary(), job.pause_at):
+    folder = RunFolder(trial)
+    if has_reached(summary := folder.summary(), pause_at):
         return summary
     # SLURM forgets a job after some minutes, and by then its files are here.
     about = _fields("job", job_id)
     if (about.get("JobState"), about.get("ExitCode")) not in LEFT_A_RESULT:
-        return record_lost(job, f"SLURM job {job_id} ended without a result. Its output: {output}")
+        reason = f"SLURM job {job_id} ended without a result. Its output: {output}"
+        return record_lost(trial, pause_at, reason)
     deadline = time.monotonic() + LONGEST_DELAY
     while time.monotonic() < deadline:
-        list(job.folder.parent.iterdir())  # which renews the client's cache of names
-        if has_reached(summary := folder.summary(), job.pause_at):  # or else it is stale
+        list(trial.parent.iterdir())  # which renews the client's cache of names
+        if has_reached(summary := folder.summary(), pause_at):  # or else it is stale
             return summary
         time.sleep(0.5)
     reason = f"SLURM job {job_id} has ended well, but its summary.json can't be seen here yet."
     return {"status": "interrupted", "reason": reason, "step": summary.get("step", 0)}
 
 
-def _submit(settings: dict[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[Any]]:
+def array_of(handles: Sequence[submitit.Job[Any]]) -> str:
+    return handles[0].job_id.partition("_")[0]
+
+
+def submit(settings: Mapping[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[Any]]:
+    settings = {key: value for key, value in settings.items() if key not in NOT_FOR_SUBMITIT}
     most_requeues = settings.pop("max_num_timeout")
     executor = submitit.AutoExecutor(settings.pop("submitit_folder"), cluster="slurm")
     # The warning must leave a short job some time to train.
@@ -102,16 +109,16 @@ def _submit(settings: dict[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[
         ) from None
 
 
-def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
+def call(*command: str) -> subprocess.CompletedProcess[str]:
     # In a session of its own, or a Ctrl-C at the terminal would end it too.
     return subprocess.run(command, capture_output=True, text=True, start_new_session=True)
 
 
-def _queue(array: str) -> dict[str, str]:
+def queue(array: str) -> dict[str, str]:
     """Return the array's jobs that haven't ended, with SLURM's reasons. It needs no accounting."""
     deadline = time.monotonic() + LONGEST_OUTAGE
     while True:
-        answer = _slurm("squeue", "--noheader", "--array", "--format=%i %r", f"--jobs={array}")
+        answer = call("squeue", "--noheader", "--array", "--format=%i %r", f"--jobs={array}")
         if answer.returncode == 0 or "Invalid job id" in answer.stderr:
             return dict(line.partition(" ")[::2] for line in answer.stdout.splitlines())
         if time.monotonic() > deadline:
@@ -140,7 +147,7 @@ def run_task(packed_job: bytes, most_requeues: int) -> NoReturn:
         if not is_main_rank():  # any other status would have srun kill rank 0 before it requeues
             sys.exit(1 if status == "failed" else 0)
         if status == "interrupted" and _should_requeue(stop, most_requeues):
-            answer = _slurm("scontrol", "requeue", submitit.JobEnvironment().job_id)
+            answer = call("scontrol", "requeue", submitit.JobEnvironment().job_id)
             say(answer.stderr or "Requeued.", sys.stderr)
         sys.exit(EXIT_STATUS[status])
 
@@ -165,7 +172,7 @@ def _export_ranks() -> None:
 
 def _fields(kind: str, name: str) -> dict[str, str]:
     """Return what scontrol knows of a job or a node."""
-    records = _slurm("scontrol", "--oneliner", "show", kind, name).stdout
+    records = call("scontrol", "--oneliner", "show", kind, name).stdout
     return dict(re.findall(r"(\w+)=(\S*)", records.partition("\n")[0]))
 
 

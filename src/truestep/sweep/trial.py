@@ -67,7 +67,10 @@ def run_trial(job: Job, stop: StopRequest) -> dict[str, Any]:
         return run_hydra_job(job, stop)
     except Exception as error:
         rank = error.rank if isinstance(error, AnotherRankFailed) else 0
-        return {"status": "failed", "reason": reason_for(error), "failed_rank": rank}
+        from truestep.utils.devices import has_ruined_the_device  # which needs torch
+
+        failure = {"status": "failed", "reason": reason_for(error), "failed_rank": rank}
+        return failure | {"ruined_device": has_ruined_the_device(error)}
     finally:
         gc.collect()  # models and figures are full of cycles, and the next trial needs the room
         _freeze_the_libraries()
@@ -80,12 +83,12 @@ def has_reached(summary: dict[str, Any], pause_at: float | None) -> bool:
     return summary.get("status") in ("finished", "diverged")
 
 
-def record_lost(job: Job, reason: str) -> dict[str, Any]:
+def record_lost(trial: Path, pause_at: float | None, reason: str) -> dict[str, Any]:
     """Return the summary of a trial whose process has ended. With no outcome, it has failed."""
-    folder = RunFolder(job.folder)
+    folder = RunFolder(trial)
     summary = folder.summary()
     is_cut_short = summary.get("status") in ("failed", "interrupted")
-    if not (is_cut_short or has_reached(summary, job.pause_at)):  # an earlier pause is no outcome
+    if not (is_cut_short or has_reached(summary, pause_at)):  # an earlier pause is no outcome
         empty = {"format_version": FORMAT_VERSION, "step": 0, "last": {}, "best": {}, "test": {}}
         summary = empty | summary | {"status": "failed", "reason": reason}
         RunWriter(folder).write_summary(summary)

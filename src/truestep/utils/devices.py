@@ -1,9 +1,9 @@
-"""Choosing the device and the threads, never by a timing, and asking what a device can do."""
+"""Choosing the device and the threads, which no timing decides, and asking what a device can do."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from truestep.errors import UsageError
 from truestep.utils.console import log
 from truestep.utils.environment import local_world_size, usable_cores
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NVIDIA_DEVICE = Path("/dev/nvidia0")
 DEVICE_ERRORS = (
     r"deterministic implementation|Deterministic behavior|(CUDA|HIP|cuDNN|NCCL) error"
@@ -45,6 +46,13 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.float32
 
 
+def autocasting(device: torch.device, precision: str | None) -> AbstractContextManager[Any]:
+    """Return the autocast that a model needs for any forward pass, if it needs one."""
+    if precision is None:
+        return nullcontext()
+    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)  # weights may change
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
@@ -61,6 +69,16 @@ def is_about_the_machine(error: BaseException) -> bool:
         return True
     # PyTorch tells the others apart only by their text.
     return isinstance(error, RuntimeError) and bool(re.search(DEVICE_ERRORS, str(error)))
+
+
+def has_ruined_the_device(error: BaseException | None) -> bool:
+    """Return whether an error, or its cause, is one after which this process's GPU is of no use."""
+    while error is not None:
+        is_cudas = isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)
+        if is_cudas and not is_out_of_memory(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
@@ -134,7 +152,9 @@ def choose_threads(work: int | None, cores: int | None = None, earlier: int | No
 
 
 @contextmanager
-def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]:
+def global_switches(
+    device: torch.device, deterministic: bool, cudnn_benchmark: bool = True
+) -> Iterator[None]:
     """Set torch's process-wide switches for one run, and put them back for the next."""
     with ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -143,10 +163,11 @@ def global_switches(device: torch.device, deterministic: bool) -> Iterator[None]
             undo.callback(torch.use_deterministic_algorithms, False)
         switches: list[tuple[object, str, bool]] = [
             (torch.backends.cudnn, "deterministic", deterministic),
-            (torch.backends.cudnn, "benchmark", not deterministic),
+            (torch.backends.cudnn, "benchmark", cudnn_benchmark and not deterministic),
         ]
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic cuBLAS
+            if deterministic:  # older builds of PyTorch refuse without it, and it slows them down
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(torch.cuda.device(device))
             allow_tf32(not deterministic, undo)
         for owner, name, value in switches:

@@ -70,6 +70,11 @@ def program() -> str:
     return f"python {shlex.quote(sys.argv[0])}" if script.name == "train.py" else "truestep train"
 
 
+def python_arguments() -> list[str]:
+    """Return the arguments with which this Python starts training, wherever PATH leads."""
+    return [sys.argv[0]] if Path(sys.argv[0]).name == "train.py" else ["-m", "truestep", "train"]
+
+
 def quieten_torch(*, profiling: bool = False) -> None:
     """Silence the needless C++ warnings of DDP and the profiler. Call it before importing torch."""
     if is_launched() or profiling:

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from truestep.errors import UsageError
 from truestep.utils.devices import has_streams, widest_float
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -61,11 +63,20 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Move all tensors in `value`. An object that has its own `.to()` moves itself."""
 
     def move(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return item.to(device, non_blocking=has_streams(device))
-        return item.to(device)
+        if not isinstance(item, Tensor):
+            return item.to(device)
+        if item.dtype is torch.float64:  # as NumPy's and Python's floats are collated
+            item = item.to(widest_float(device))
+        return item.to(device, non_blocking=has_streams(device))
 
     return map_tensors(value, move, is_leaf=lambda item: hasattr(item, "to"))
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """Pin a tensor in main memory. One that is expanded would keep its strides, and not fit."""
+    if not (tensor.is_cpu and is_dense(tensor)):
+        return tensor
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -151,3 +162,15 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
 def checksum(tensor: Tensor) -> str:
     """Return a short text that changes with a tensor's type, shape or values."""
     return f"{tensor.dtype} {list(tensor.shape)} {zlib.crc32(bytes_of(tensor).data)}"
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """View a tensor's bits as integers, so that a NaN equals itself and a sum is exact."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(INTEGERS[tensor.itemsize])
+
+
+def sums_of_bits(tensors: Sequence[Tensor]) -> list[int]:
+    """Return a checksum of each tensor, in one pass on its device and with one wait."""
+    sums = [(bits := as_integers(tensor)).sum(dtype=bits.dtype).long() for tensor in tensors]
+    return torch.stack(sums).tolist() if sums else []

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from truestep.adapters.probe import guessing
-from truestep.data.loader import Layout
+from truestep.distributed.layout import Layout
 from truestep.engine.phases import NotFinite
 from truestep.errors import first_line, listed
 from truestep.task import is_built_in

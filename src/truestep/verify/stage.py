@@ -14,8 +14,9 @@ from truestep.adapters.probe import Probe
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import FixedExamples, unwrapped
 from truestep.data.items import ItemReader
-from truestep.data.loader import Layout, Loader
+from truestep.data.loader import Loader
 from truestep.data.samplers import Examples, IndexBatchSampler
+from truestep.distributed.layout import Layout
 from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Replica
 from truestep.engine.averaging import ScheduleFree, is_schedule_free
