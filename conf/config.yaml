@@ -34,7 +34,7 @@ trainer:
   max_minutes: null # save and stop (exit 75) after training this long
   batch_size: 64 # examples per update, over all ranks and micro-batches
   micro_batch_size: null # most examples per forward pass on one rank; auto halves on out-of-memory
-  virtual_ranks: null # fixed parts of a batch: dropout and BatchNorm then ignore the real ranks
+  virtual_ranks: null # fixed parts of a batch: the number of real ranks then changes no bit
   eval_batch_size: auto # over all ranks; auto is up to four times batch_size
   clip_norm: 1.0 # limit on the gradient's global L2 norm; auto follows recent norms; null is off
   skip_spikes: false # leave out an update whose loss or gradient norm is far above the recent ones

@@ -19,7 +19,7 @@ from measuring import measure
 
 from truestep.analysis.ranking import RATE
 from truestep.analysis.sweep_study import SweepStudy
-from truestep.analysis.transfer import seed_noise, transfers_in
+from truestep.analysis.transfer import Transfer, seed_noise, transfers_in
 from truestep.reports.page import FULL_WIDTH, drawing
 from truestep.reports.study_figures import draw, score_plot
 from truestep.storage.runs import SweepFolder
@@ -88,7 +88,7 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
     experiments = {"MLP": "width_transfer", "GPT": f"width_transfer_gpt data.path={text}"}
     yield [
         *("Model", "muP", "Widths", "Best rates", "Wide, at the narrow one's rate"),
-        *("Wide, at its own", "Seed noise", "The study took"),
+        *("At its fitted rate", "Wide, at its own", "Seed noise", "The study took"),
     ]
     with drawing(None):
         figure = Figure((FULL_WIDTH, 7))
@@ -96,6 +96,7 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
         for (name, experiment), row in zip(experiments.items(), panels, strict=True):
             study, seconds = swept(folder / name, f"experiment={experiment}")
             by_mup = sorted(transfers_in(study), key=lambda one: one.has_mup)
+            limits: list[float] = []
             for one, axes in zip(by_mup, row, strict=True):
                 wide = one.rankings[-1]
                 bests = [one.tuned, wide.ranked[0]]
@@ -105,6 +106,7 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
                     *(name, "yes" if one.has_mup else "no"),
                     *(" and ".join(str(s.values[key]) for s in bests) for key in (one.key, RATE)),
                     "breaks" if carried.is_broken else number(carried.mean),
+                    _at_the_fitted_rate(folder / f"{name}-{one.has_mup}", experiment, one),
                     *(number(bests[1].mean), number(seed_noise(wide)), f"{seconds:.0f} s"),
                 ]
                 settings = [setting for ranking in one.rankings for setting in ranking.settings]
@@ -112,7 +114,19 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
                 title = f"{name} {'with' if one.has_mup else 'without'} muP"
                 axes.set(title=title, xlabel="learning rate", ylabel=study.monitor)
                 axes.legend(fontsize=8)
+                limits += axes.get_ylim()
+            row[0].set_ylim(min(limits), max(limits))
         figure.savefig(folder / "width_transfer.png", dpi=90)
+
+
+def _at_the_fitted_rate(folder: Path, experiment: str, transfer: Transfer) -> str:
+    """Train the widest model at the narrowest one's fitted rate, which lies between the grid's."""
+    fitted, wide = transfer.rankings[0].best_rate, transfer.rankings[-1].ranked[0]
+    assert fitted is not None
+    chosen = f"{RATE}={fitted.value:.2g} {transfer.key}={wide.values[transfer.key]} sweep.by=[]"
+    base = BASE if transfer.has_mup else "model.mup_base=null"
+    study, _ = swept(folder, f"experiment={experiment} {chosen} {base}")
+    return f"{number(study.rankings[0].ranked[0].mean)} at {fitted.value:.2g}"
 
 
 def _write_tables(folder: Path) -> dict[str, str]:

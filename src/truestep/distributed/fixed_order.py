@@ -9,7 +9,7 @@ finishes the tree for that chunk, and an all-gather shares the chunks out.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 import torch.distributed as dist
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 
 from truestep.distributed.layout import block_size
 from truestep.distributed.ranks import Ranks, broadcast_tensors
-from truestep.distributed.replica import Losses, Measured, Replica, ZeroOptimizer
+from truestep.distributed.replica import Losses, Measured, Replica, ZeroOptimizer, scalar
 from truestep.task import Batch, Task
 
-BUCKET_BYTES = 2**25  # that travel together; this bounds the buffers
+BUCKET_BYTES = 2**25  # that travel together; this bounds the buffer that receives them
+ALIGNMENT = 64  # values
+ZERO = 0.0  # is added to each sum, or a -0.0 would tell where zeros stood in for None
 Gradients = list[Tensor | None]  # one for each weight. None is a weight that wasn't used.
 
 
@@ -64,99 +66,113 @@ class PairwiseSum:
 class Bucket:
     """Some weights of one type, whose gradients travel as one flat tensor."""
 
-    def __init__(self, indices: list[int], weights: Sequence[Tensor], ranks: Ranks) -> None:
-        self._indices, self._ranks = indices, ranks
-        self._weights = [weights[index] for index in indices]
-        self._ends = list(accumulate(weight.numel() for weight in self._weights))
-        self._chunk = math.ceil(self._ends[-1] / ranks.world_size)
-        self.sum = PairwiseSum()  # of this rank's chunk
+    def __init__(self, weights: dict[int, Tensor], ranks: Ranks) -> None:
+        """Take the weights by their places in a list of gradients."""
+        # Kernels may add in another order where a tensor starts at an odd address.
+        sizes = [math.ceil(one.numel() / ALIGNMENT) * ALIGNMENT for one in weights.values()]
+        chunk = math.ceil(sum(sizes) / ranks.world_size)
+        self.rows = next(iter(weights.values())).new_zeros(ranks.world_size, chunk)
+        self.views = {
+            index: self.rows.as_strided(weight.shape, _strides_of_gradient(weight), start)
+            for (index, weight), start in zip(
+                weights.items(), accumulate([0, *sizes]), strict=False
+            )
+        }
+        self._sum = PairwiseSum()  # of this rank's chunk
 
-    def _new_flat(self) -> Tensor:
-        return self._weights[0].new_empty(self._ranks.world_size, self._chunk)
+    def exchange(self, block: Gradients, scratch: Tensor, *, is_last: bool) -> None:
+        """Send each rank its chunk of a block, and add those that arrive.
 
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        *parts, _padding = flat.view(-1).tensor_split(self._ends)
-        return [part.view(weight.shape) for part, weight in zip(parts, self._weights, strict=True)]
-
-    def exchange(self, block: Gradients) -> None:
-        """Send each rank its chunk of this rank's block, and add the chunks that arrive."""
-        sent, received = self._new_flat(), self._new_flat()
-        sent.view(-1)[self._ends[-1] :] = 0
-        for view, index in zip(self._views(sent), self._indices, strict=True):
+        After the last block, the views hold the whole sums.
+        """
+        for index, view in self.views.items():
             gradient, block[index] = block[index], None
             view.zero_() if gradient is None else view.copy_(gradient)
-        dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8))
-        for chunk in received:
-            self.sum.add([chunk])
+        as_bytes = self.rows.view(torch.uint8)
+        received = scratch[: as_bytes.numel()].view_as(as_bytes)
+        dist.all_to_all_single(received, as_bytes)
+        for chunk in received.view(self.rows.dtype):
+            self._sum.add([chunk if is_last else chunk.clone()])
+        if is_last:
+            (total,) = self._sum.take()
+            assert total is not None
+            dist.all_gather(list(as_bytes), total.add_(ZERO).view(torch.uint8))
 
-    def gather_into(self, total: Gradients) -> None:
-        """Put the whole sums in `total`, laid out in memory as their weights are."""
-        (chunk,), flat = self.sum.take(), self._new_flat()
-        assert chunk is not None
-        dist.all_gather(list(flat.view(torch.uint8)), chunk.view(torch.uint8))
-        for view, weight, index in zip(
-            self._views(flat), self._weights, self._indices, strict=True
-        ):
-            total[index] = torch.empty_like(weight).copy_(view)
+
+def _strides_of_gradient(weight: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(weight, device="meta").stride()
 
 
 def _buckets_of(weights: Sequence[Tensor], ranks: Ranks) -> list[Bucket]:
-    buckets: list[list[int]] = []
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    buckets: list[dict[int, Tensor]] = []
+    filling: dict[torch.dtype, tuple[dict[int, Tensor], int]] = {}
     for index, weight in enumerate(weights):
-        indices, size = filling.get(weight.dtype, ([], BUCKET_BYTES))
-        if size + weight.nbytes > BUCKET_BYTES or not indices:
-            buckets.append(indices := [])
+        members, size = filling.get(weight.dtype, ({}, 0))
+        if size + weight.nbytes > BUCKET_BYTES or not members:
+            buckets.append(members := {})
             size = 0
-        indices.append(index)
-        filling[weight.dtype] = indices, size + weight.nbytes
-    return [Bucket(indices, weights, ranks) for indices in buckets]
+        members[index] = weight.detach()
+        filling[weight.dtype] = members, size + weight.nbytes
+    return [Bucket(members, ranks) for members in buckets]
 
 
 class FixedOrder(Replica):
     """The model under virtual ranks. It takes the place of DDP, and runs on one process too."""
 
     def __init__(
-        self, model: nn.Module, ranks: Ranks, kept_in_eval: Sequence[str], parts: int
+        self,
+        model: nn.Module,
+        ranks: Ranks,
+        kept_in_eval: Sequence[str],
+        reuses_gradients: bool,
+        parts: int,
     ) -> None:
         super().__init__(model, ranks, kept_in_eval)
         ranks.broadcast(tensor.data for tensor in (*model.parameters(), *model.buffers()))
-        self.shares_of_loss = 1
+        self.shares_of_loss, self._reuses_gradients = 1, reuses_gradients
         self._count, self._block = parts, block_size(parts, ranks.world_size)
+        self._buckets = _buckets_of(self._parameters, ranks) if ranks.world_size > 1 else []
+        largest = max((bucket.rows.nbytes for bucket in self._buckets), default=0)
+        self._scratch = torch.empty(largest, dtype=torch.uint8, device=ranks.device)
         self.begin_batch([])
 
     def begin_batch(self, parts: Sequence[int | None]) -> None:
         super().begin_batch(parts)
         self._parts, self._waiting = parts, list(parts)
         self._has_whole_loss = False
-        self._leaves, self._own = 0, PairwiseSum()
-        self._used = [False] * len(self._parameters)
-        self._shared: Gradients = [None] * len(self._parameters)
-        is_alone = self.ranks.world_size == 1
-        self._buckets = [] if is_alone else _buckets_of(self._parameters, self.ranks)
+        self._parts_left, self._own = self._count // self.ranks.world_size, PairwiseSum()
+        self._used: set[int] = set()  # the weights that have a gradient in this rank's blocks
+        self._shared: Gradients = []
+        self._total: Gradients = []
 
     def _by_part(self, values: Sequence[Tensor | float | None]) -> Tensor:
         """Add each micro-batch's value to its part's place in a vector.
 
         The other ranks have zeros in that place, so an all-reduce of it rounds nothing.
         """
-        places = torch.zeros(self._count, dtype=self._dtype, device=self.ranks.device)
+        dtype, device = self._dtype, self.ranks.device
         parts = [0 if self.ranks.is_main else None] if self._has_whole_loss else self._parts
+        sums: dict[int, Tensor] = {}
         for part, value in zip(parts, values, strict=True):
-            if part is not None and value is not None:
-                places[part].add_(value)
-        return places
+            if part is None or value is None:
+                continue
+            one = (
+                value.to(device, dtype) if torch.is_tensor(value) else scalar(value, dtype, device)
+            )
+            sums[part] = sums[part] + one if part in sums else one
+        zero = scalar(0, dtype, device)
+        return torch.stack([sums.get(part, zero) for part in range(self._count)])
 
     def inverse_weight(self, task: Task, batches: list[Batch], whole: Batch | None) -> Tensor:
         self._has_whole_loss = whole is not None
         if not task.divides_by_weight:
-            return torch.ones((), dtype=self._dtype, device=self.ranks.device)
+            return scalar(1, self._dtype, self.ranks.device)
         weights = [
             None if one.is_dummy else task.weight(one) for one in ([whole] if whole else batches)
         ]
         sums = [one.sum(dtype=self._dtype) if torch.is_tensor(one) else one for one in weights]
         total = self.ranks.sum(self._by_part(sums)).sum()
-        return 1 / total.where(total != 0, 1.0)
+        return total.where(total.bool(), 1.0).reciprocal()
 
     def set_aside_shared_gradients(self) -> None:
         self._shared = self._take_gradients()
@@ -164,7 +180,7 @@ class FixedOrder(Replica):
     def _take_gradients(self) -> Gradients:
         gradients = [weight.grad for weight in self._parameters]
         self.zero_grad()
-        return [one if one is None else one.to_dense() for one in gradients]
+        return [one.to_dense() if one is not None and one.is_sparse else one for one in gradients]
 
     @contextmanager
     def sync_gradients(self, now: bool) -> Iterator[None]:
@@ -175,42 +191,47 @@ class FixedOrder(Replica):
         elif self._waiting[:1] != [part]:
             self._add_part(self._take_gradients())
         if now:
-            self._finish()
+            while self._parts_left:  # a short batch has left the last ones empty
+                self._add_part([None] * len(self._parameters))
+            total = _add_in_place(self._total, self._shared) if self._shared else self._total
+            for weight, gradient in zip(self._parameters, total, strict=True):
+                weight.grad = gradient
 
     def _add_part(self, gradients: Gradients) -> None:
-        self._used = [
-            used or one is not None for used, one in zip(self._used, gradients, strict=True)
-        ]
         self._own.add(gradients)
-        self._leaves += 1
+        self._parts_left -= 1
         if self._buckets and self._own.count == self._block:
-            block = self._own.take()
-            for bucket in self._buckets:
-                bucket.exchange(block)
+            self._exchange(self._own.take())
+        elif not self._parts_left:
+            self._total = self._own.take()
+            if present := [one for one in self._total if one is not None]:
+                torch._foreach_add_(present, ZERO)
 
-    def _finish(self) -> None:
-        """Give each weight the sum over all parts. A short batch has left the last ones empty."""
-        while self._leaves < self._count // self.ranks.world_size:
-            self._add_part([None] * len(self._parameters))
-        total: Gradients = [None] * len(self._parameters) if self._buckets else self._own.take()
+    def _exchange(self, block: Gradients) -> None:
+        self._used.update(index for index, one in enumerate(block) if one is not None)
+        if self._parts_left:
+            for bucket in self._buckets:
+                bucket.exchange(block, self._scratch, is_last=False)
+            return
+        used = torch.tensor([index in self._used for index in range(len(block))], dtype=torch.int32)
+        counting = dist.all_reduce(used, async_op=True)
         for bucket in self._buckets:
-            bucket.gather_into(total)
-        used = self.ranks.any(*self._used)
-        total = [one if is_used else None for one, is_used in zip(total, used, strict=True)]
-        for weight, gradient in zip(
-            self._parameters, _add_in_place(total, self._shared), strict=True
-        ):
-            weight.grad = gradient
-        if gradients := self.gradients():
-            torch._foreach_add_(gradients, 0.0)  # or -0.0 would tell where zeros stood in for None
+            bucket.exchange(block, self._scratch, is_last=True)
+        counting.wait()
+        self._total, is_used = block, used.tolist()
+        for index, view in (item for bucket in self._buckets for item in bucket.views.items()):
+            if is_used[index]:
+                self._total[index] = view if self._reuses_gradients else view.clone()
 
     def measure(self, losses: Losses) -> Measured:
         names = list(dict.fromkeys(name for terms in losses.terms for name in terms))
-        columns = [self._by_part([terms.get(name) for terms in losses.terms]) for name in names]
+        columns = [
+            losses.factor * self._by_part([terms.get(name) for terms in losses.terms])
+            for name in names
+        ]
         loss = losses.factor * self.ranks.sum(self._by_part(losses.values)).sum()
         norms = self._gradient_norms()
-        numbers = torch.cat([torch.stack([loss, *norms]), *(losses.factor * c for c in columns)])
-        loss, *others = numbers.tolist()
+        loss, *others = torch.stack([loss, *norms, *chain(*columns)]).tolist()
         by_part = others[len(norms) :]
         own = {name: by_part[i * self._count :][: self._count] for i, name in enumerate(names)}
         terms: dict[str, list[float]] = {}

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -25,25 +26,30 @@ class Layout:
     def slices(self, size: int) -> list[MicroBatchSlice]:
         """Return this rank's slices. All ranks get equally many, so that collectives pair up."""
         if self.virtual_ranks:
-            own = self._by_parts(size, self.virtual_ranks, self.rank)
-            most = len(self._by_parts(size, self.virtual_ranks, 0))
-            return own + [MicroBatchSlice(slice(0, 0))] * (most - len(own))
-        count = self.world_size * self._micro_batches_for(math.ceil(size / self.world_size))
-        if count == 1:  # the usual case, on every update's path
+            layout = self.virtual_ranks, self.world_size, self.micro_batch_size
+            own, of_main = _by_parts(size, self.rank, *layout), _by_parts(size, 0, *layout)
+            return [*own, *[MicroBatchSlice(slice(0, 0))] * (len(of_main) - len(own))]
+        each = _micro_batches_for(math.ceil(size / self.world_size), self.micro_batch_size)
+        if (count := self.world_size * each) == 1:  # the usual case, on every update's path
             return [MicroBatchSlice(slice(0, size))]
         return list(map(MicroBatchSlice, _cut(0, size, count)[self.rank :: self.world_size]))
 
-    def _by_parts(self, size: int, parts: int, rank: int) -> list[MicroBatchSlice]:
-        """Return a rank's slices under virtual ranks, which fix the parts."""
-        own, block = [], block_size(parts, self.world_size)
-        for part, rows in enumerate(_cut(0, size, parts)):
-            if part // block % self.world_size == rank and rows.stop > rows.start:
-                count = self._micro_batches_for(rows.stop - rows.start)
-                own += [MicroBatchSlice(one, part) for one in _cut(rows.start, rows.stop, count)]
-        return own
 
-    def _micro_batches_for(self, examples: int) -> int:
-        return math.ceil(examples / (self.micro_batch_size or examples))
+@lru_cache(maxsize=64)
+def _by_parts(
+    size: int, rank: int, parts: int, world_size: int, micro_batch_size: int | None
+) -> tuple[MicroBatchSlice, ...]:
+    """Return a rank's slices under virtual ranks, which fix the parts."""
+    own, block = [], block_size(parts, world_size)
+    for part, rows in enumerate(_cut(0, size, parts)):
+        if part // block % world_size == rank and rows.stop > rows.start:
+            count = _micro_batches_for(rows.stop - rows.start, micro_batch_size)
+            own += [MicroBatchSlice(one, part) for one in _cut(rows.start, rows.stop, count)]
+    return tuple(own)
+
+
+def _micro_batches_for(examples: int, micro_batch_size: int | None) -> int:
+    return math.ceil(examples / (micro_batch_size or examples))
 
 
 def _cut(start: int, stop: int, count: int) -> list[slice]:

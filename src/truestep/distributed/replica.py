@@ -26,7 +26,7 @@ CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 @lru_cache(maxsize=16)
-def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
@@ -128,16 +128,16 @@ class Replica:
         """
         ranks, dtype = self.ranks, self._dtype
         if not task.divides_by_weight:
-            return _scalar(1 if whole else ranks.world_size, dtype, ranks.device)
+            return scalar(1 if whole else ranks.world_size, dtype, ranks.device)
         batches = [whole] if whole else batches
         weights = [task.weight(batch) for batch in batches if not batch.is_dummy]
         weight = weights[0] if len(weights) == 1 else sum(weights)
         if isinstance(weight, Tensor):
             total = ranks.sum(weight.sum(dtype=dtype).to(ranks.device))
         elif ranks.world_size > 1:
-            total = ranks.sum(_scalar(weight, dtype, ranks.device).clone())
+            total = ranks.sum(scalar(weight, dtype, ranks.device).clone())
         else:
-            return _scalar(1 / (weight or 1), dtype, ranks.device)
+            return scalar(1 / (weight or 1), dtype, ranks.device)
         return ranks.world_size / total.where(total != 0, 1.0)
 
     def set_aside_shared_gradients(self) -> None:

@@ -154,14 +154,14 @@ def _new_replica(objects: Objects) -> Replica:
             module.to(ranks.device)
         try_after_update_on_shards(objects.probe(ranks.device))
         return replica
-    if parts := config.trainer.virtual_ranks:
-        return (FixedOrderZero if mode == "zero" else FixedOrder)(*common, parts)
-    if mode == "single":
-        return Replica(*common)
     # Such code may hold on to a gradient while the next one is computed.
     hooks = {"phases", "before_step", "after_update"}.intersection(user_hooks(task))
-    may_keep_gradients = bool(hooks) or "optimizer" in config.custom_options()
-    return (DataParallelZero if mode == "zero" else DataParallel)(*common, not may_keep_gradients)
+    reuses_gradients = not hooks and "optimizer" not in config.custom_options()
+    if parts := config.trainer.virtual_ranks:
+        return (FixedOrderZero if mode == "zero" else FixedOrder)(*common, reuses_gradients, parts)
+    if mode == "single":
+        return Replica(*common)
+    return (DataParallelZero if mode == "zero" else DataParallel)(*common, reuses_gradients)
 
 
 def _compile(objects: Objects, replica: Replica, undo: ExitStack) -> None:
