@@ -92,7 +92,7 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
     ]
     with drawing(None):
         figure = Figure((FULL_WIDTH, 7))
-        panels = figure.subplots(2, 2, sharex="row", sharey="row")
+        panels = figure.subplots(2, 2, sharex="row")
         for (name, experiment), row in zip(experiments.items(), panels, strict=True):
             study, seconds = swept(folder / name, f"experiment={experiment}")
             by_mup = sorted(transfers_in(study), key=lambda one: one.has_mup)
@@ -115,7 +115,8 @@ def transfer(folder: Path, text: Path) -> Iterator[list[str]]:
                 axes.set(title=title, xlabel="learning rate", ylabel=study.monitor)
                 axes.legend(fontsize=8)
                 limits += axes.get_ylim()
-            row[0].set_ylim(min(limits), max(limits))
+            for axes in row:
+                axes.set_ylim(min(limits), max(limits))
         figure.savefig(folder / "width_transfer.png", dpi=90)
 
 

@@ -18,6 +18,8 @@ from support import Run, assert_same_bits, assert_same_run, largest_difference, 
 from support.scaling_up import named
 from truestep.engine.history import Outcome
 from truestep.engine.spikes import LONGEST_STREAK, Spikes
+from truestep.reports.spikes import bursts_in
+from truestep.storage.run_folder import RunFolder
 
 SHORT = ("data.points=400", "model.width=8", "trainer.batch_size=16", "trainer.max_steps=40")
 COMMON = (*SHORT, "trainer.clip_norm=null", "trainer.checks=false")
@@ -140,3 +142,12 @@ def test_the_report_marks_a_spike_and_its_command_skips_it(train, cli):
     assert command[2].endswith("step-20.pt")
     cli(*command[1:], "hydra.run.dir=fork", "report=false")
     assert_same_bits(Run(Path("fork")).weights, train(*overrides, SKIP).weights)
+
+
+def test_a_forks_report_goes_to_the_parent_for_a_spike_from_before_it(train, cli):
+    parent = train(*COMMON, *poisoned(25), "checkpoint.keep_every=10")
+    cli("train", f"fork={parent.path}/checkpoints/step-30.pt", "hydra.run.dir=fork")
+    (burst,) = bursts_in(RunFolder(Path("fork")), Run(Path("fork")).summary)
+    assert f"{parent.path.name}/checkpoints/step-20.pt" in burst.command
+    parent.path.rename("elsewhere")
+    assert bursts_in(RunFolder(Path("fork")), Run(Path("fork")).summary)[0].command is None

@@ -129,7 +129,7 @@ def metrics_figure(curves: Curves, keys: list[str], marks: Marks) -> Figure:
     figure, axes = new_axes("Validation metrics", ", ".join(names))
     for key, style in zip(keys, ("-", "--", "-."), strict=False):  # they may lie on each other
         draw(axes, curves[key], label=short(key, 40), linestyle=style)
-    _add_legend(axes, marks)
+    _add_legend(axes, Marks(marks.best, None, []))  # more would cover its three curves
     return figure
 
 

@@ -3,8 +3,10 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from truestep.storage.lineage import fork_in
 from truestep.storage.run_folder import RunFolder, first_start
 from truestep.utils.console import nearby
 from truestep.utils.keys import quoted
@@ -16,26 +18,36 @@ class Burst:
 
     first: dict[str, Any]  # as details/spikes has it
     last_step: int
-    command: str
+    command: str | None
 
 
 def bursts_in(folder: RunFolder, summary: Mapping[str, Any]) -> list[Burst]:
-    checkpoints = folder.kept_checkpoints()
-    best = folder.checkpoints / "best.pt"
-    if (best_step := (summary.get("best") or {}).get("step")) and best.exists():
-        checkpoints.setdefault(best_step, best)
-    is_from_fit = first_start(folder.record()).get("command") == "truestep.fit"
     bursts: list[Burst] = []
     for step, spike in folder.step_details("spikes").items():
         follows = bursts and bursts[-1].last_step == step - 1
         if follows and not (spike["is_skipped"] or bursts[-1].first["is_skipped"]):
             bursts[-1].last_step = step
             continue
-        before = max((one for one in checkpoints if one < step), default=None)
-        fork = None if before is None else str(nearby(checkpoints[before]))
-        command = _call(fork, spike) if is_from_fit else _command(folder, fork, spike)
-        bursts.append(Burst(spike, step, command))
+        bursts.append(Burst(spike, step, _way_around(folder, summary, step, spike)))
     return bursts
+
+
+def _way_around(
+    folder: RunFolder, summary: Mapping[str, Any], step: int, spike: Mapping[str, Any]
+) -> str | None:
+    """Return what starts a run before the spike. One from before a fork needs the parent."""
+    record = folder.record()
+    if (origin := fork_in(record)) and not origin.is_branch and step <= origin.step:
+        parent = RunFolder(Path(origin.parent))
+        return _way_around(parent, parent.summary(), step, spike) if parent.holds_run() else None
+    checkpoints = folder.kept_checkpoints()
+    best = folder.checkpoints / "best.pt"
+    if (best_step := (summary.get("best") or {}).get("step")) and best.exists():
+        checkpoints.setdefault(best_step, best)
+    before = max((one for one in checkpoints if one < step), default=None)
+    fork = None if before is None else str(nearby(checkpoints[before]))
+    is_from_fit = first_start(record).get("command") == "truestep.fit"
+    return _call(fork, spike) if is_from_fit else _command(folder, fork, spike)
 
 
 def _command(folder: RunFolder, fork: str | None, spike: Mapping[str, Any]) -> str:
