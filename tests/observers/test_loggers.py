@@ -105,7 +105,7 @@ def test_with_no_login_it_logs_offline_and_only_from_rank_0(monkeypatch):
 def test_an_older_login_is_tried_and_a_silent_server_means_offline(train, monkeypatch):
     for name in ("WANDB_API_KEY", "NETRC"):
         monkeypatch.delenv(name, raising=False)
-    Path(".netrc").write_text(f"machine 127.0.0.1 login user password {'0' * 40}")  # no port
+    Path(".netrc").write_text(f"default login user password {'0' * 40}")  # under another name
     monkeypatch.setattr("truestep.observers.loggers.SECONDS_TO_CONNECT", 2)
     run = train(*TINY, "logger=wandb", "logger.mode=online")
     assert "can't be reached" in run.output and "wandb sync" in run.output

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, Run, on_ranks
+from truestep.config.schema import parse_config
+from truestep.storage.runs import runs_under
+from truestep.utils.keys import flatten
 
 FIXTURES = ROOT / "tests/fixtures"
 # Add a line for a new release. Never change one: write a new fixture instead.
@@ -50,3 +53,12 @@ def test_runs_go_on_with_two_ranks(cli):
             assert summary[key] == pytest.approx(outcome[key], rel=1e-4, abs=1e-6), (name, key)
     best = {key: value for key, value in outcomes["two_ranks"]["best"].items() if key != "step"}
     assert json.loads(cli("evaluate", "two_ranks", "--json")) == pytest.approx(best, rel=1e-4)
+
+
+def test_no_key_that_came_later_sets_an_older_run_apart():
+    today = flatten(parse_config({}).plain())
+    valued = {
+        key for key, value in today.items() if key.startswith("trainer.") and value is not None
+    }
+    runs = [run for run in runs_under(FIXTURES) if run.config]
+    assert runs and all(valued <= run.config.keys() for run in runs)

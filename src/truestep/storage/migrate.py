@@ -147,6 +147,12 @@ def _optimizer_counters(path: str, state: Mapping[str, Any]) -> dict[tuple[str, 
     return counters
 
 
+def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Give a flat config the keys that came after its release. One that it lacks counts as null."""
+    added = {"trainer.skip_spikes": False, "trainer.cudnn_benchmark": True}
+    return config and config | {key: old for key, old in added.items() if key not in config}
+
+
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """Give the content of a run.json the keys that today's have."""
     record.get("data", {}).setdefault("reading_version", 1)

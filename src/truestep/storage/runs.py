@@ -16,7 +16,7 @@ import numpy as np
 from truestep.errors import UsageError
 from truestep.storage.files import write_json
 from truestep.storage.lineage import fork_in
-from truestep.storage.migrate import FORMAT_VERSION, data_seen
+from truestep.storage.migrate import FORMAT_VERSION, data_seen, with_added_keys
 from truestep.storage.run_folder import RunFolder, first_start, read_versioned
 from truestep.utils.concealing import MASK, conceal_override, masked
 from truestep.utils.console import nearby
@@ -175,6 +175,7 @@ def read_trial(name: str, folder: RunFolder, overrides: list[str] | None = None)
         record, summary = folder.record(), folder.current_summary()
         config = flatten(folder.config(whole=False)) if folder.config_file.is_file() else {}
         config.pop(f"data.{OWN_KEYS}", None)
+        config = with_added_keys(config)
         config = _without_secrets(config, folder)
     except UsageError as problem:
         record, config, summary = {}, {}, {"status": "failed", "reason": str(problem)}
