@@ -1,13 +1,10 @@
 #!/usr/bin/env bash
 # Runs the CUDA tests and the GPU part of the benchmark, and writes gpu-report.txt for us.
-# With PYTHON set, it uses that environment, which needs: pip install -e '.[dev,benchmark]'
+# With PYTHON set, it uses that environment, which needs: pip install -e '.[dev]'
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${PYTHON:-.venv/bin/python}
-if [ -z "${PYTHON:-}" ]; then
-  scripts/setup.sh dev || exit
-  "$python" -m pip install --quiet --constraint scripts/requirements-dev.txt lightning accelerate || exit
-fi
+[ -n "${PYTHON:-}" ] || scripts/setup.sh dev || exit
 
 report() {
   echo "truestep $(git describe --always --dirty)"

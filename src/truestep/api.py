@@ -49,14 +49,23 @@ _calls = count()
 
 @dataclass(frozen=True)
 class Result:
-    """How a call of `fit` ended."""
+    """How a call of `fit` ended.
 
-    status: str  # finished, diverged or interrupted
+    Attributes:
+        status: "finished", "diverged" or "interrupted".
+        reason: Why it didn't finish, or stopped early.
+        folder: The run folder, with the checkpoints and the report.
+        best: The best evaluation: its `step`, `val/loss` and other metrics.
+        test: The best checkpoint's scores on the test set, if there is one.
+        history: The lines of `metrics.jsonl`.
+    """
+
+    status: str
     reason: str | None
     folder: Path
-    best: Mapping[str, float]  # the best evaluation: its step, val/loss, ...
+    best: Mapping[str, float]
     test: Mapping[str, float]
-    history: Sequence[Mapping[str, float]]  # the lines of metrics.jsonl
+    history: Sequence[Mapping[str, float]]
 
 
 def fit(
@@ -80,6 +89,7 @@ def fit(
 ) -> Result:
     """Train `model` in place. After a finished run it holds the best checkpoint's weights.
 
+    Example:
         result = truestep.fit(model, train, val, epochs=10, settings={"optimizer": "sgd"})
 
     Args:
@@ -164,11 +174,16 @@ def load(
 ) -> LoadedRun:
     """Open a run's best model, with its preprocessing, to predict, evaluate or export.
 
+    Example:
         outputs = truestep.load("outputs/my_run").predict(inputs)
 
-    A run that `fit` made needs the `model` to fill, and its `task` and `collate` unless their
-    names are enough to rebuild them. If your code has changed since the run, `code` must say
-    whether to use the run's copy of it or the current one.
+    Args:
+        folder: The run folder.
+        model: The module to fill with the weights. A run that `fit` made needs it.
+        task: The task that `fit` was given, unless its name is enough to rebuild it.
+        collate: The same for the collate function.
+        code: "saved" or "current". If your code has changed since the run, it must say whether to
+            use the run's copy or today's.
     """
     from truestep.run.hydra_job import as_in_saved_run  # `fit` does without Hydra
 

@@ -7,9 +7,10 @@ from typing import Any
 class Observer:
     """Watches a run on rank 0. It must not change weights or draw random numbers.
 
-    class PrintLines(truestep.Observer):
-        def on_record(self, record):
-            print(record)
+    Example:
+        class PrintLines(truestep.Observer):
+            def on_record(self, record):
+                print(record)
     """
 
     def on_start(self, step: int, total_steps: int) -> None:

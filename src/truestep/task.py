@@ -42,16 +42,27 @@ class Progress(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """The examples of one forward pass. `len(batch)` is their number."""
+    """The examples of one forward pass, as a task gets them. `len(batch)` is their number.
 
-    inputs: Any  # a tensor, a tuple of positional arguments or a dict of keyword arguments
+    Attributes:
+        inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
+        targets: What the outputs are compared with.
+        ids: Each example's position in its split.
+        is_dummy: Whether it only keeps an idle rank in step with the others. It counts for nothing.
+        step: The number of updates done.
+        progress: The step, divided by the run's length.
+        phase: The name of the phase. It is None in evaluation, and for a task without phases.
+        epoch: The epoch, counted from 0. In evaluation it is that of the last update.
+    """
+
+    inputs: Any
     targets: Any
-    ids: Tensor  # each example's position in its split
-    is_dummy: bool = False  # it keeps an idle rank in step with the others, and counts for nothing
-    step: int = 0  # the number of updates done
-    progress: float = 0.0  # the step, divided by the run's length
-    phase: str | None = None  # None in evaluation, and for a task without phases
-    epoch: int = 0  # counted from 0; in evaluation, that of the last update
+    ids: Tensor
+    is_dummy: bool = False
+    step: int = 0
+    progress: float = 0.0
+    phase: str | None = None
+    epoch: int = 0
 
     def __len__(self) -> int:
         return self.ids.shape[0]
@@ -118,16 +129,21 @@ Batch.progress = WatchedProgress(Batch.progress)  # type: ignore[assignment, mis
 class Task:
     """How a model is called, trained and scored. Subclass it and write `loss`.
 
+    Example:
         class Squared(truestep.Task):
             def loss(self, outputs, batch):
                 return (outputs - batch.targets).square().sum()
 
     All other methods are optional. `model` is always the user's own module, never a wrapper.
     A task with `state_dict` and `load_state_dict` is saved with the run.
+
+    Attributes:
+        compares_examples: If true, `loss` gets the whole global batch at once. False by default.
+        divides_by_weight: If false, the loss stays a sum. True by default.
     """
 
-    compares_examples = False  # if true, `loss` gets the whole global batch at once
-    divides_by_weight = True  # if false, the loss stays a sum
+    compares_examples = False
+    divides_by_weight = True
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model. A dict of inputs gives it the keyword arguments that it takes."""

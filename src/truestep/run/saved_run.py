@@ -137,7 +137,12 @@ def score_examples(
 
 
 class LoadedRun:
-    """A run's best model, with its preprocessing. It works on the device where `model` is."""
+    """What `load` returns: a run's best model, with its preprocessing.
+
+    Attributes:
+        model: The module. Move it, and the methods below work on that device.
+        config: The run's config, as plain data.
+    """
 
     def __init__(self, trained: TrainedModel, config: Config, given: "GivenObjects") -> None:
         self.model: nn.Module = trained.model
