@@ -191,7 +191,10 @@ def _without_secrets(config: dict[str, Any], folder: RunFolder) -> dict[str, Any
 
 
 def runs_under(top: Path, *, with_waiting: bool = False) -> Iterator[Trial]:
-    """Yield the runs at any depth under `top`, or `top` itself if it is one."""
+    """Yield the runs at any depth under `top`, or `top` itself if it is one.
+
+    `with_waiting` adds the trials that a sweep has submitted without waiting for them.
+    """
     if not top.is_dir():
         raise UsageError(f"{top} is not a folder." if top.exists() else f"{top} does not exist.")
     seen = set()
@@ -205,8 +208,8 @@ def runs_under(top: Path, *, with_waiting: bool = False) -> Iterator[Trial]:
         folders[:] = visible if is_new and not is_run else []
         if is_run and is_new:
             yield read_trial(str(nearby(Path(path))), RunFolder(Path(path)))
-        elif with_waiting and is_new and "sweep.json" in names:
-            yield from SweepFolder(Path(path)).waiting_trials()
+        elif with_waiting and is_new and (sweep := SweepFolder(Path(path))).jobs_file.exists():
+            yield from sweep.waiting_trials()
 
 
 class SweepFolder:
