@@ -28,7 +28,7 @@ from truestep.storage.run_folder import (
     refuse_foreign_files,
 )
 from truestep.storage.runs import SweepFolder
-from truestep.sweep.coordinator import OWN_SWEEPERS, Sweep, SweepStopped
+from truestep.sweep.coordinator import OWN_SWEEPERS, Submitted, Sweep, SweepStopped
 from truestep.utils.concealing import key_of_typed, typed_in
 from truestep.utils.console import counted, nearby, say
 from truestep.utils.environment import (
@@ -77,10 +77,12 @@ def multirun(
     if master.hydra.launcher._target_ == f"{OWN_LAUNCHERS}.Slurm":
         _refuse_typed_secrets([*typed_in(overrides), *(n for job in jobs for n in job.secrets)])
     _refuse_anothers_folder(sweep.folder)
-    from truestep.sweep.detached import Submitted, refuse_while_queued  # submitit takes a while
+    if sweep.folder.jobs_file.exists():
+        from truestep.sweep.detached import refuse_while_queued  # submitit takes a while
+
+        refuse_while_queued(sweep.folder)
     from truestep.sweep.screening import screen  # which needs torch
 
-    refuse_while_queued(sweep.folder)
     with sweep.cleanup as stack:
         code = screen(sweep, jobs, run_here=is_basic)
         if is_main_rank():

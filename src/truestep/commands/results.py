@@ -65,8 +65,8 @@ def _folders_and_filters(words: list[str]) -> tuple[list[str], list[str]]:
 
 def _keys_to_show(runs: list[Trial]) -> list[str]:
     """Return the keys in which the runs differ. Of those that wait, only the typed are known."""
-    started = [run for run in runs if run.config and run.folder.config_file.exists()]
-    waiting = [run for run in runs if run.config and run not in started]
+    started = [run for run in runs if run.config and run.status != "waiting"]
+    waiting = [run for run in runs if run.status == "waiting"]
     typed = dict.fromkeys(key for run in waiting for key in run.config)
     differing = [key for key in typed if len({show(run.value(key)) for run in runs}) > 1]
     return list(dict.fromkeys([*differing_keys(started), *differing]))

@@ -13,10 +13,10 @@ from truestep.config.interpolation import escaped
 from truestep.config.mistakes import unknown_key
 from truestep.config.registry import GROUPS
 from truestep.errors import UsageError
-from truestep.storage.run_folder import RunFolder, first_start
+from truestep.storage.run_folder import RunFolder, began_in_fit, first_start
 from truestep.utils.concealing import REFERENCE, conceal
 from truestep.utils.environment import expanded, is_launched, quieten_torch, world_size
-from truestep.utils.keys import flatten, key_of
+from truestep.utils.keys import LENGTH_KEYS, flatten, key_of
 
 
 def is_typed(overrides: Sequence[str], key: str) -> bool:
@@ -53,10 +53,9 @@ class SavedConfig:
 
     @classmethod
     def of_run(cls, run: RunFolder) -> "SavedConfig":
-        start = first_start(run.record())
-        if start.get("command") == "truestep.fit":
-            raise _began_in_fit(run, "with that folder, it resumes")
-        return cls(run, run.config(), Path(start.get("directory", ".")).absolute())
+        if began_in_fit(record := run.record()):
+            raise _needs_fit(run, "with that folder, it resumes")
+        return cls(run, run.config(), Path(first_start(record).get("directory", ".")).absolute())
 
     @classmethod
     def to_fork(cls, named: Path) -> "SavedConfig":
@@ -67,7 +66,7 @@ class SavedConfig:
         checkpoint = checkpoint_files.read_run_checkpoint(file)
         run = checkpoint_files.run_around(file)
         if checkpoint["from_python"]:
-            raise _began_in_fit(run, 'with "fork" in its settings, it forks')
+            raise _needs_fit(run, 'with "fork" in its settings, it forks')
         began = first_start(run.record()).get("directory") or checkpoint["code_directory"] or "."
         plain = conceal(checkpoint["config"])
         return cls(run, plain, Path(began).absolute(), checkpoint["step"])
@@ -78,7 +77,7 @@ class SavedConfig:
         return _with_overrides(composer, saved, record, overrides)
 
 
-def _began_in_fit(run: RunFolder, way: str) -> UsageError:
+def _needs_fit(run: RunFolder, way: str) -> UsageError:
     return UsageError(
         f"truestep.fit began {run.path}, on objects that its config can't rebuild. "
         f"Call it again; {way}."
@@ -134,7 +133,7 @@ def _with_overrides(
 
 
 def _refuse_idle_epochs(trainer: DictConfig, saved: Mapping[str, Any]) -> None:
-    lengths = [key for key in ("max_steps", "max_examples", "max_tokens") if trainer[key]]
+    lengths = [key for key in LENGTH_KEYS if trainer[key]]
     if lengths and trainer.epochs != saved["epochs"]:
         raise UsageError(
             f"trainer.epochs would have no effect: trainer.{lengths[0]}={trainer[lengths[0]]} "

@@ -27,6 +27,7 @@ from truestep.utils.devices import global_switches
 from truestep.utils.environment import DEVICE_NAME
 from truestep.utils.keys import (
     HIGHER_IS_BETTER,
+    LENGTH_KEYS,
     LOWER_IS_BETTER,
     flatten,
     is_validation,
@@ -91,7 +92,7 @@ class TrainerConfig(Section):
 
     def lengths(self) -> list[str]:
         """Return, as overrides, the keys that set the run's length in place of `epochs`."""
-        given = self.model_dump(include={"max_steps", "max_examples", "max_tokens"})
+        given = self.model_dump(include=set(LENGTH_KEYS))
         return [f"trainer.{key}={value}" for key, value in given.items() if value]
 
     def chosen_monitor_mode(self) -> Literal["min", "max"]:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truestep.distributed.layout import block_size
-from truestep.distributed.ranks import Ranks, broadcast_tensors
+from truestep.distributed.ranks import Ranks
 from truestep.distributed.replica import Losses, Measured, Replica, ZeroOptimizer, scalar
 from truestep.task import Batch, Task
 
@@ -36,7 +36,7 @@ def _add_in_place(ours: Gradients, theirs: Gradients) -> Gradients:
 class PairwiseSum:
     """Adds values as the leaves of a binary tree, holding one subtotal for each of its levels.
 
-    Adding the sums of aligned blocks of 2^k leaves gives the same bits as adding the leaves.
+    Adding the sums of aligned blocks of 2^k leaves is bit-identical to adding the leaves.
     """
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Bucket:
         }
         self._sum = PairwiseSum()  # of this rank's chunk
 
-    def exchange(self, block: Gradients, scratch: Tensor, *, is_last: bool) -> None:
+    def reduce(self, block: Gradients, scratch: Tensor, *, is_last: bool) -> None:
         """Send each rank its chunk of a block, and add those that arrive.
 
         After the last block, the views hold the whole sums.
@@ -201,22 +201,22 @@ class FixedOrder(Replica):
         self._own.add(gradients)
         self._parts_left -= 1
         if self._buckets and self._own.count == self._block:
-            self._exchange(self._own.take())
+            self._reduce(self._own.take())
         elif not self._parts_left:
             self._total = self._own.take()
             if present := [one for one in self._total if one is not None]:
                 torch._foreach_add_(present, ZERO)
 
-    def _exchange(self, block: Gradients) -> None:
+    def _reduce(self, block: Gradients) -> None:
         self._used.update(index for index, one in enumerate(block) if one is not None)
         if self._parts_left:
             for bucket in self._buckets:
-                bucket.exchange(block, self._scratch, is_last=False)
+                bucket.reduce(block, self._scratch, is_last=False)
             return
         used = torch.tensor([index in self._used for index in range(len(block))], dtype=torch.int32)
         counting = dist.all_reduce(used, async_op=True)
         for bucket in self._buckets:
-            bucket.exchange(block, self._scratch, is_last=True)
+            bucket.reduce(block, self._scratch, is_last=True)
         counting.wait()
         self._total, is_used = block, used.tolist()
         for index, view in (item for bucket in self._buckets for item in bucket.views.items()):
@@ -240,9 +240,6 @@ class FixedOrder(Replica):
                 terms.setdefault(name, []).extend(values)
         sums = {name: sum(sorted(values)) for name, values in terms.items()}
         return loss, math.hypot(*others[: len(norms)]), sums
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        super().load_state_dict(broadcast_tensors(state, self.ranks))
 
 
 class FixedOrderZero(ZeroOptimizer, FixedOrder):

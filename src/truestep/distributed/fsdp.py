@@ -70,7 +70,7 @@ class FullySharded(Replica):
             unit.register_forward_hook(_without_views)
         mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
         self._scope = Scope(model)
-        self._replaced = ReplacedWeights(model, units, ranks)
+        self._replaced = ReplacedWeights(model, units, ranks, gathers_bf16=gathers_bf16)
         self._units = [fully_shard(unit, mesh=mesh) for unit in [*units.values(), self._scope]]
         self._all_gather = Bf16AllGather()
         for sharded in self._units if gathers_bf16 else ():

@@ -127,9 +127,11 @@ class ReplacedWeights:
     It carries over the attributes that a model sets on them, and raises on a write to a copy.
     """
 
-    def __init__(self, model: nn.Module, units: dict[str, nn.Module], ranks: Ranks) -> None:
+    def __init__(
+        self, model: nn.Module, units: dict[str, nn.Module], ranks: Ranks, *, gathers_bf16: bool
+    ) -> None:
         """Record the weights. Call this before the model is sharded."""
-        self._model, self._ranks = model, ranks
+        self._model, self._ranks, self._gathers_bf16 = model, ranks, gathers_bf16
         named = dict(model.named_parameters())
         self._attributes = {name: dict(vars(weight)) for name, weight in named.items()}
         # Weakly, or the device would come to hold them all while they are sharded.
@@ -180,10 +182,10 @@ class ReplacedWeights:
             shard = self._shards.get(name, weight)
             if shard is not weight and (own := shard.to_local()).numel():
                 part = weight.chunk(self._ranks.world_size)[self._ranks.rank]
-                # It was gathered either as it is, or through bf16.
-                versions = [own, own.bfloat16().float()] if own.dtype == torch.float32 else [own]
-                differs = [(as_integers(part) != as_integers(one)).any() for one in versions]
-                self._differs.append((name, torch.stack(differs).all()))
+                differs = (as_integers(part) != as_integers(own)).any()
+                if self._gathers_bf16 and own.dtype == torch.float32:  # except in evaluation
+                    differs &= (as_integers(part) != as_integers(own.bfloat16().float())).any()
+                self._differs.append((name, differs))
 
 
 class WholeWeights(TorchFunctionMode):

@@ -243,6 +243,8 @@ class Replica:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load weights. Every rank must call this, with what `broadcast_outline` gave it."""
+        if self.ranks.world_size > 1:
+            state = broadcast_tensors(state, self.ranks)
         with explaining_misfit_weights():
             load_weights(self.module, state)
 
@@ -280,9 +282,6 @@ class DataParallel(Replica):
 
     def run_training(self, compute_loss: Callable[..., Tensor], *args: Any) -> Tensor:
         return self._ddp(partial(compute_loss, *args))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(broadcast_tensors(state, self.ranks))
 
     def sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         if self._is_first_micro_batch:  # as DDP does with buffers

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.storage.lineage import fork_in
-from truestep.storage.run_folder import RunFolder, first_start
+from truestep.storage.run_folder import RunFolder, began_in_fit
 from truestep.utils.console import nearby
 from truestep.utils.keys import quoted
 
@@ -46,8 +46,7 @@ def _way_around(
         checkpoints.setdefault(best_step, best)
     before = max((one for one in checkpoints if one < step), default=None)
     fork = None if before is None else str(nearby(checkpoints[before]))
-    is_from_fit = first_start(record).get("command") == "truestep.fit"
-    return _call(fork, spike) if is_from_fit else _command(folder, fork, spike)
+    return _call(fork, spike) if began_in_fit(record) else _command(folder, fork, spike)
 
 
 def _command(folder: RunFolder, fork: str | None, spike: Mapping[str, Any]) -> str:

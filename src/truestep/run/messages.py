@@ -151,7 +151,7 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
 
 
 def _virtual_rank_lines(config: Config, trainer: Trainer, machine: dict[str, Any]) -> Iterator[str]:
-    """Say what it takes to get the same bits on another number of ranks."""
+    """Say what it takes for a run on another number of ranks to be bit-identical."""
     if not config.trainer.virtual_ranks:
         return
     if trainer.model.is_sharded:

@@ -68,6 +68,10 @@ def refuse_foreign_files(folder: Path, foreign: list[str], key: str) -> None:
         )
 
 
+def began_in_fit(record: Mapping[str, Any]) -> bool:
+    return first_start(record).get("command") == "truestep.fit"
+
+
 def first_start(record: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a run.json says of the run's first start, or {} if that is lost."""
     return (record.get("starts") or [{}])[0]

@@ -250,7 +250,7 @@ class SweepFolder:
 
     def waiting_trials(self) -> Iterator[Trial]:
         """Yield the planned trials that haven't started. Their config is only what was typed."""
-        with suppress(UsageError):  # another program's sweep.json
+        with suppress(UsageError):  # a plan that can't be read hides no other run
             for name, overrides in self.plan()["trials"].items():
                 if not (folder := RunFolder(self.path / name)).config_file.exists():
                     trial = read_trial(str(nearby(folder.path)), folder, overrides)

@@ -7,9 +7,9 @@ from truestep.run.job import Job
 from truestep.storage.run_folder import RunFolder
 from truestep.sweep.coordinator import Sweep
 from truestep.sweep.trial import has_reached, say_once
-from truestep.utils.keys import flatten
+from truestep.utils.keys import LENGTH_KEYS, flatten
 
-LENGTHS = ("max_steps", "max_examples", "max_tokens", "epochs")
+LENGTHS = (*LENGTH_KEYS, "epochs")
 MAY_DIFFER = ("scheduler.", *(f"trainer.{key}" for key in LENGTHS))  # within a family
 
 

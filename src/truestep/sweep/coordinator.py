@@ -49,6 +49,10 @@ class SweepStopped(BaseException):
     """The sweep must end now. Hydra would take an Exception for one trial's failure."""
 
 
+class Submitted(BaseException):
+    """The next round is in SLURM's queue, and a job that follows it will carry the sweep on."""
+
+
 class Sweep:
     """A sweep's trials. Hydra hands it to truestep's plugins in place of a task function."""
 

@@ -20,7 +20,7 @@ from truestep.storage.code.meaning import digest
 from truestep.storage.files import read_json, write_json, write_text
 from truestep.storage.runs import SweepFolder
 from truestep.sweep import slurm
-from truestep.sweep.coordinator import SweepStopped
+from truestep.sweep.coordinator import Submitted, SweepStopped
 from truestep.sweep.trial import Outcomes
 from truestep.utils.console import counted, nearby, say
 from truestep.utils.signals import StopRequest
@@ -29,10 +29,6 @@ MARKER = "TRUESTEP_COORDINATES"  # in a coordinator's environment: the name of i
 INHERITED = ("partition", "account", "qos")  # by the coordinator, from the trials' settings
 # Or the trials that a coordinator submits would get its cores and its memory.
 FORGET_OWN_JOB = 'for name in "${!SLURM_@}"; do [[ $name = SLURM_CONF ]] || unset "$name"; done'
-
-
-class Submitted(BaseException):
-    """The next round is in the queue, and a coordinator will go on after it."""
 
 
 @dataclass
@@ -62,9 +58,11 @@ class Detached:
             self._write_script()
 
     def _settle_last_round(self) -> None:
-        for one in (one for one in self._submissions if one.summary is None):
-            while slurm.queue(one.job_id):  # only if it was requeued as it ended
+        unsettled = [one for one in self._submissions if one.summary is None]
+        for array in {slurm.array_of(one.job_id) for one in unsettled}:
+            while slurm.queue(array):  # only if a job was requeued as it ended
                 time.sleep(slurm.LONGEST_POLL)
+        for one in unsettled:
             trial = self._folder.path / one.trial
             one.summary = slurm.outcome(trial, one.pause_at, one.job_id, Path(one.output))
         self._save()
@@ -78,7 +76,7 @@ class Detached:
 
     def _submit(self, jobs: Sequence[Job], stop: StopRequest) -> None:
         handles = slurm.submit(self._settings | {"name": self._name}, jobs)
-        array = slurm.array_of(handles)
+        array = slurm.array_of(handles[0].job_id)
         self._submissions += [
             Submission(job.name_in_sweep, job.pause_at, handle.job_id, str(handle.paths.stderr))
             for job, handle in zip(jobs, handles, strict=True)

@@ -38,7 +38,7 @@ def run_array(settings: Mapping[str, Any], jobs: Sequence[Job], stop: StopReques
         return
     submitted = submit(settings, jobs)
     waiting = {handle.job_id: (job, handle) for job, handle in zip(jobs, submitted, strict=True)}
-    array = array_of(submitted)
+    array = array_of(submitted[0].job_id)
     trials = counted(len(jobs), "trial")
     say(f"Submitted {trials} as SLURM job {array}. Ctrl-C cancels, and they save.")
     started, cancelled = time.monotonic(), False
@@ -81,8 +81,8 @@ def outcome(trial: Path, pause_at: float | None, job_id: str, output: Path) -> d
     return {"status": "interrupted", "reason": reason, "step": summary.get("step", 0)}
 
 
-def array_of(handles: Sequence[submitit.Job[Any]]) -> str:
-    return handles[0].job_id.partition("_")[0]
+def array_of(job_id: str) -> str:
+    return job_id.partition("_")[0]
 
 
 def submit(settings: Mapping[str, Any], jobs: Sequence[Job]) -> list[submitit.Job[Any]]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 # truestep's, since they were typed without a +, are listed under OWN_KEYS.
 SAMPLING_KEYS = ("data.folds", "data.fold", "data.sampler")
 OWN_KEYS = "_own_keys_"
+LENGTH_KEYS = ("max_steps", "max_examples", "max_tokens")  # of the trainer; each overrules epochs
 MUP_BASE = "model.mup_base"  # a mapping that counts as one value
 LOWER_IS_BETTER = {"loss", "rmse", "mae", "mse", "error", "perplexity"}
 HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "r2", "precision", "recall", "iou"}
