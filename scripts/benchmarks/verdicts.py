@@ -56,7 +56,7 @@ CASES: dict[str, tuple[Sequence[Truth], Callable[[Ranking], bool]]] = {
     "2 equal, among 8 worse": ([PLAIN, PLAIN, *WORSE], has_winner),
     "2 equal and noisy, among 8 quiet worse": ([*[Truth(0, 3, 1.5)] * 2, *WORSE], has_winner),
     "1 of 10 ahead by 3 standard deviations": ([Truth(-3), *[PLAIN] * 9], first_wins),
-    "One plateau, the first with five times the noise between evaluations": (
+    "2 equal, one with five times the noise between evaluations": (
         [Truth(0, 0.2, 5), Truth(0, 0.2, 1)],
         first_leads,
     ),

@@ -138,7 +138,8 @@ class Task:
     A task with `state_dict` and `load_state_dict` is saved with the run.
 
     Attributes:
-        compares_examples: If true, `loss` gets the whole global batch at once. False by default.
+        compares_examples: If true, `loss` gets the whole global batch at once. If you don't set
+            it, truestep detects a loss that needs this.
         divides_by_weight: If false, the loss stays a sum. True by default.
     """
 
@@ -182,11 +183,12 @@ class Task:
     def before_step(self, model: nn.Module, optimizer: Optimizer, step: int) -> None:
         """Change the gradients or the groups' settings, after backward and before clipping.
 
-        It runs on every rank, on the global batch's gradient. `step` updates are done.
+        It runs on every rank, on the global batch's gradient. `step` is the number of updates that
+        came before this one.
         """
 
     def after_update(self, model: nn.Module, step: int) -> None:
-        """Change the weights after an update, without gradients. `step` updates are done."""
+        """Change the weights after an update, without gradients. `step` counts that update too."""
 
     def collect(
         self, model: nn.Module, outputs: Any, batch: Batch

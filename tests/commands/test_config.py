@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from itertools import zip_longest
@@ -155,7 +156,8 @@ def imports_of(*arguments):
 
 def test_help_shows_the_groups_without_importing_torch():
     text, imported = imports_of(ROOT / "train.py", "--help")
-    assert all(f"\n{group}: " in text for group in [*GROUPS, "experiment", "hydra/launcher"])
+    shown = re.findall(r"(?m)^(\S+): ", text.partition("== Groups ==")[2].partition("== Keys")[0])
+    assert set(shown) == {*GROUPS, "experiment", "hydra/launcher", "hydra/sweeper"}
     assert "hydra" in imported and not imported & {"torch", "wandb", "matplotlib"}
 
 

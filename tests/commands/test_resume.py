@@ -327,7 +327,7 @@ def test_a_finished_run_can_be_made_longer(train, resume):
     steady = (*TINY, "scheduler=constant", "model.dropout=0.2", "trainer.log_every=6")
     run = train(*steady)
     assert "would have no effect" in resume(run, "optimizer.lr=0.1", expect=2).output
-    assert "laid out anew over 30 updates" in resume(run, "trainer.epochs=5").output
+    assert "recomputed for 30 updates" in resume(run, "trainer.epochs=5").output
     assert_same_run(run, train(*steady, "trainer.epochs=5"))
 
 

@@ -81,7 +81,7 @@ FAULTS = [
     (data("unseeded"), "the data: Two identical short runs differ"),
     ("task._target_=support.patients.MeanLoss", "the task's loss (MeanLoss): It gives"),
     ("optimizer.lr=10", "optimizer.lr: At a rate of 10, one update changes"),
-    ("optimizer.lr=1e-9", "the rate is too low"),
+    ("optimizer.lr=1e-9", "The rate is too low"),
     (
         "model.norm=batch trainer.micro_batch_size=1",
         "hidden.0.1 (BatchNorm1d): Every forward pass holds one example",

@@ -92,10 +92,8 @@ def test_a_runs_history_sets_it_apart(train, resume, cli):
     resume(changed, "optimizer.lr=1e-5", "trainer.max_steps=9", "trainer.log_every=3")
     result = json.loads(cli("compare", slow.path, changed.path, "--format=json"))
     histories = {one["values"]["history"]: one["mean"] for one in result["settings"]}
-    assert histories[None] == slow.summary["last"]["val/loss"]
-    assert len(histories) == 2 and "optimizer.lr 0.01 until step 8" in "".join(
-        filter(None, histories)
-    )
+    assert histories["unchanged"] == slow.summary["last"]["val/loss"]
+    assert len(histories) == 2 and "optimizer.lr 0.01 until step 8" in "".join(histories)
 
 
 def test_unequal_budgets_stand_beside_the_scores_and_in_the_verdict(compared, cli):

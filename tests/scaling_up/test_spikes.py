@@ -134,7 +134,7 @@ def test_a_loss_that_stays_not_finite_still_ends_the_run(train):
 def test_the_report_marks_a_spike_and_its_command_skips_it(train, cli):
     overrides = (*COMMON, *poisoned(25, 26), "checkpoint.keep_every=10")
     run = train(*overrides, report=True)
-    assert "spiked at the steps 25, 26" in run.output
+    assert "spiked at steps 25, 26" in run.output
     assert_same_run(run, train(*overrides))  # looking at the examples leaves no trace
     page = (run.path / "report.html").read_text()
     assert "Step 25 to 26" in page and "The 16 examples of its batch" in page

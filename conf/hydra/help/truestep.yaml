@@ -18,7 +18,8 @@ template: |
   hydra/sweeper: basic, branching, halving, search
 
   == Keys ==
-  Those of the chosen options; `data=csv --help` shows another's. The files in conf/ explain each.
+  These are the keys of the options that you chose, with their values. To see another option's keys,
+  choose it: `data=csv --help`. docs/configuration.md explains every key.
 
   $CONFIG
   hydra.run.dir and hydra.sweep.dir choose the folder. --hydra-help lists Hydra's own flags.

@@ -1,7 +1,7 @@
 # A SLURM job array, with a job for each trial. Set these as hydra.launcher.KEY=VALUE. The other
 # settings of Hydra's submitit launcher (qos, constraint, gres, exclude, ...) work too.
 defaults:
-  - /truestep/slurm_settings@_here_
+  - /hydra/truestep/slurm_settings@_here_
   - _self_
 
 _target_: hydra_plugins.truestep_launchers.Slurm

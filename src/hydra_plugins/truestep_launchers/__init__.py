@@ -52,7 +52,8 @@ class SlurmSettings(SlurmQueueConf):
     coordinator: dict[str, Any] = field(default_factory=dict)
 
 
-ConfigStore.instance().store("slurm_settings", SlurmSettings, "truestep", "hydra.launcher")
+# A group outside hydra/ would show in the --help of every Hydra program.
+ConfigStore.instance().store("slurm_settings", SlurmSettings, "hydra/truestep", "hydra.launcher")
 
 
 class Slurm(InTurn, submitit_launcher.SlurmLauncher):

@@ -201,10 +201,10 @@ def mark_histories(
     for run, history in zip(runs, histories, strict=True):
         run.config[HISTORY] = history
     when = "at a fork or on resume" if any(run.fork for run in runs) else "on resume"
-    return {HISTORY: f"Some runs had keys changed {when}, so they trained with other values too."}
+    return {HISTORY: f"Some runs had keys changed {when}. The history has their earlier values."}
 
 
-def _history_of(run: Trial, changes: Changes) -> str | None:
+def _history_of(run: Trial, changes: Changes) -> str:
     """Describe the values that a run trained with before those of its config."""
     now, phrases = dict(run.config), []
     for change in reversed(changes):
@@ -215,7 +215,7 @@ def _history_of(run: Trial, changes: Changes) -> str | None:
         if step and not is_harmless and comparable(old) != comparable(now.get(key)):
             phrases.append(f"{shown_key(key)} {show(old)} until step {step}")
             now[key] = old
-    return ", ".join(reversed(phrases)) or None
+    return ", ".join(reversed(phrases)) or "unchanged"
 
 
 def parents_of(runs: Sequence[Trial]) -> dict[Trial, str]:

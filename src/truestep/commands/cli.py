@@ -84,18 +84,21 @@ def _build_parser() -> argparse.ArgumentParser:
     add("train", "train a model; `truestep train --help` lists the options")
     doctor = add("doctor", "find out why training is broken; writes no run")
     lr_find = add("lr-find", "suggest a learning rate from a range test")
-    coord_check = add("coord-check", "verify muP over a key's values, as model.width=32,64,128")
+    coord_check = add("coord-check", "check that muP scales each layer rightly as the model widens")
     evaluate = add("evaluate", "score a run on a split, or on a new file")
-    predict = add("predict", "predict for raw rows, images, arrays or a prompt")
+    predict = add("predict", "apply a run to new rows, images, arrays or a prompt")
     export = add("export", "write a model file that runs without truestep")
     report = add("report", "write the report of a run or a sweep, at any time")
     ls = add("ls", "list runs with their status, score and the keys in which they differ")
     compare = add("compare", "compare settings over their seeds, as a table, a figure or a page")
-    rerun = add("rerun", "repeat a run from its saved config and code; check it is bit-identical")
+    rerun = add("rerun", "repeat a run from its saved config and code, and compare the weights")
 
     for command in (doctor, lr_find, coord_check):
-        command.add_argument("overrides", nargs="*", help="the same as for train")
-        command.add_argument("--config-dir", "-cd", help="a folder with more options")
+        about = "KEY=VALUE, as for train"
+        if command is coord_check:
+            about += "; one key lists the sizes, as in model.width=32,64,128,256"
+        command.add_argument("overrides", nargs="*", help=about)
+        command.add_argument("--config-dir", "-cd", help="a folder with your own config files")
     for command in (
         doctor,
         lr_find,
@@ -108,7 +111,7 @@ def _build_parser() -> argparse.ArgumentParser:
         ls,
         compare,
     ):
-        about = "accept a finding that would stop the command"
+        about = "overrule the refusal that printed this name"
         command.add_argument(
             "--allow", action="append", choices=ALLOWABLE, metavar="NAME", help=about
         )
@@ -116,14 +119,14 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("run", metavar="RUN", type=Path, help="a run folder or a checkpoint")
         command.add_argument("--checkpoint", choices=["best", "last"], help="default: best")
     for command in (evaluate, predict, export, rerun):
-        about = "if your code has changed: the run's copy of it, or the checkout"
+        about = "if your code has changed since the run: use its copy, or today's"
         default = "saved" if command is rerun else None
         command.add_argument("--code", choices=["saved", "current"], default=default, help=about)
     for command in (evaluate, predict):
         command.add_argument("--device", type=_device_name, default="auto", help="default: auto")
 
-    evaluate.add_argument("--split", help="val, test or val_NAME; default: val; for --data, test")
-    evaluate.add_argument("--data", metavar="FILE", type=Path, help="labelled data to score")
+    evaluate.add_argument("--split", help="val (the default), test or val_NAME")
+    evaluate.add_argument("--data", metavar="FILE", type=Path, help="a labelled file to score")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     formats = ".csv, or .npy for raw outputs; for text, also .txt"
@@ -131,35 +134,36 @@ def _build_parser() -> argparse.ArgumentParser:
     predict.add_argument("source", metavar="INPUT", help="a file, a folder of images or a prompt")
     predict.add_argument("--out", metavar="FILE", type=Path, required=True, help=formats)
     predict.add_argument("--layer", metavar="NAME", help="write this layer's activations instead")
-    predict.add_argument("--length", type=whole, default=500, help="text: new tokens (500)")
-    predict.add_argument("--temperature", type=amount, default=0.8, help="text: 0 is greedy (0.8)")
-    predict.add_argument("--seed", type=int, default=0, help="text: the sample's seed (0)")
+    text = predict.add_argument_group("for a language model")
+    text.add_argument("--length", type=whole, default=500, help="tokens to write (default: 500)")
+    text.add_argument("--temperature", type=amount, default=0.8, help="0 is greedy (default: 0.8)")
+    text.add_argument("--seed", type=int, default=0, help="seeds the sampling (default: 0)")
 
     export.add_argument("--format", choices=["pt2", "torchscript", "onnx", "hf"], required=True)
     export.add_argument("--out", metavar="FILE", type=Path, required=True, help="for hf, a folder")
 
     report.add_argument("folder", metavar="RUN_OR_SWEEP", type=Path)
 
-    where = "a folder (default: outputs), and filters"
+    where = "a folder (default: outputs), and filters such as optimizer=sgd"
     ls.add_argument("words", nargs="*", metavar="FOLDER | KEY=VALUE", help=where)
     ls.add_argument("--json", action="store_true", help="print a list of objects")
 
-    where = "runs, or folders of them, and filters"
+    where = "runs or folders of runs, and filters such as optimizer=sgd"
     compare.add_argument("words", nargs="+", metavar="FOLDER | KEY=VALUE", help=where)
     compare.add_argument("--metric", help="such as test/accuracy (default: trainer.monitor)")
-    about = "a condition: each of its values gets a ranking (default: sweep.by)"
+    about = "rank the runs separately for each value of this key (default: sweep.by)"
     compare.add_argument("--by", metavar="KEY", action="append", help=about)
-    about = "where a run is scored; auto, the default, doesn't reward noise"
+    about = "where on its curve a run is scored; auto, the default, ignores lucky evaluations"
     compare.add_argument("--score", choices=["auto", "best", "last"], help=about)
-    compare.add_argument("--pivot", metavar="KEY", help="its values become the table's columns")
+    compare.add_argument("--pivot", metavar="KEY", help="a key whose values become the columns")
     about = "a figure's x axis: a key, or step, examples or tokens (default: the rate)"
     compare.add_argument("--x", metavar="KEY", help=about)
-    compare.add_argument("--format", choices=FORMATS, help="default: table, or as --out ends")
-    about = "a table, a page (.html) or a figure (.pdf, .svg, .png); give it again for more"
+    compare.add_argument("--format", choices=FORMATS, help="default: by the ending of --out")
+    about = "write a table, a page (.html) or a figure (.pdf, .svg, .png); may be repeated"
     compare.add_argument("--out", metavar="FILE", type=Path, action="append", help=about)
 
     rerun.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    rerun.add_argument("overrides", nargs="*", help="the same as for resume=, and hydra.run.dir")
+    rerun.add_argument("overrides", nargs="*", help="KEY=VALUE, as on resume, or hydra.run.dir")
     return parser
 
 

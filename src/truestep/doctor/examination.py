@@ -135,8 +135,8 @@ def _guarantee_stages(
     repeats = [training_checks.data_is_built_alike(new_trainer), stands("repeatable")]
     return [
         Stage("The run repeats", repeats),
-        Stage("A resumed run is the same", [stands("resumable")]),
-        Stage("Any layout gives the same", [stands("any_layout")]),
+        Stage("A resumed run ends as an unbroken one", [stands("resumable")]),
+        Stage("Ranks and micro-batches don't change the result", [stands("any_layout")]),
         Stage("The metrics are exact", [stands("exact_metrics")]),
     ]
 

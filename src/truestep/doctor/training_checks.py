@@ -105,14 +105,14 @@ def steps_are_sensible(new_trainer: NewTrainer) -> Iterator[Finding]:
         if not before.any():
             return
         share = float((_flat_weights(trainer) - before).norm() / before.norm())
-        change = f"At a rate of {rate:g}, one update changes the weights by {share:.2g}"
+        change = f"At a rate of {rate:g}, one update changes the weights by {share:.3g} times"
         # A handful of weights, as in a linear model, may rightly double in one update.
         if not share <= (1 if len(before) > 100 else 10):
-            evidence = f"{change} of their size: the rate is too high."
+            evidence = f"{change} their size. The rate is too high."
             yield Finding("fault", "optimizer.lr", evidence, "`truestep lr-find` suggests one.")
         elif share < 3e-5:
             severity: Severity = "fault" if share < 3e-6 else "warning"
-            evidence = f"{change} of their size: the rate is too low."
+            evidence = f"{change} their size. The rate is too low."
             fix = "Raise it, or trainer.clip_norm; `truestep lr-find` suggests a rate."
             yield Finding(severity, "optimizer.lr", evidence, fix)
 

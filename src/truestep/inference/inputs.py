@@ -89,7 +89,7 @@ def batches_to_predict(source: str, trained: TrainedModel) -> tuple[Iterable[Bat
     if spec.kind == "text":
         window = prompt_tokens(source, spec)[-spec.encoding["context"] :]
         return [as_batch(torch.tensor([window]))], []
-    examples, files = _unlabelled_examples(existing_path(str(expanded(source)), "INPUT"), spec)
+    examples, files = _unlabelled_examples(existing_path(str(expanded(source)), "predict"), spec)
     return trained.batches(examples), files
 
 

@@ -50,7 +50,7 @@ class _ProgressLines(Observer):
         if done > 0 and seconds > 0:
             left = timedelta(seconds=round((self._total - step) * seconds / done))
             decimals = 0 if done > 10 * seconds else 2
-            parts += [f"{done / seconds:,.{decimals}f}/s", f"{left} left"]
+            parts += [f"{done / seconds:,.{decimals}f} it/s", f"{left} left"]
         return "  ".join(parts)
 
 

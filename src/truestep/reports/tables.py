@@ -18,7 +18,7 @@ from truestep.utils.keys import show
 
 MOST_KEY_COLUMNS = 4  # with more keys, one column names the setting
 RULES = {
-    "auto": "at steps chosen without a run's own luck",
+    "auto": "where each setting's curve ends or was clearly best",
     "best": "at each run's best evaluation",
     "last": "at each run's last evaluation",
 }

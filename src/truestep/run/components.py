@@ -345,8 +345,8 @@ def _steps_for_examples(config: Config, data: Data, sampler: BatchSampler) -> in
     if tokens := config.trainer.max_tokens:
         if not (context := data.spec.encoding.get("context")):
             raise UsageError(
-                "trainer.max_tokens needs data=text or data=tokens, whose examples have "
-                "data.context tokens each. Use trainer.max_examples."
+                "trainer.max_tokens needs data=text, whose examples have data.context tokens "
+                "each. Use trainer.max_examples."
             )
         wanted = -(-tokens // context)
     if wanted is None:

@@ -29,7 +29,7 @@ from truestep.utils.console import (
     nearby,
     table_text,
 )
-from truestep.utils.keys import show
+from truestep.utils.keys import LENGTH_KEYS, show
 
 MOST_COLUMNS = 20
 SHAPES_THE_SCHEDULE = (
@@ -37,9 +37,7 @@ SHAPES_THE_SCHEDULE = (
     "trainer.epochs",
     "trainer.batch_size",
     "scheduler.",
-    "trainer.max_steps",
-    "trainer.max_examples",
-    "trainer.max_tokens",
+    *(f"trainer.{key}" for key in LENGTH_KEYS),
 )
 
 
@@ -91,8 +89,8 @@ def _print_restart(trainer: Trainer, start: Start, machine: dict[str, Any]) -> N
         return
     if any(change.key.startswith(SHAPES_THE_SCHEDULE) for change in start.changes):
         log.info(
-            f"The schedule is laid out anew over {total:,} updates and goes on from step {step:,}: "
-            f"the last rate was {trainer.history.lr:.3g}, the next is {trainer.schedule.lr:.3g}."
+            f"The schedule is recomputed for {total:,} updates, and goes on from step {step:,}. "
+            f"The last rate was {trainer.history.lr:.3g}; the next is {trainer.schedule.lr:.3g}."
         )
     earlier = start.checkpoint["machine"]
     differences = [Change(k, earlier.get(k), v) for k, v in machine.items() if earlier.get(k) != v]
@@ -140,10 +138,11 @@ def _banner_lines(job: Job, trainer: Trainer, data: Data, machine: dict[str, Any
         schedule = f"{' and '.join(names)} after each {trainer.schedule.interval}"
     types = {str(p.dtype).removeprefix("torch.") for p in model.trainable.values()} - {"float32"}
     weights = f", weights in {' and '.join(sorted(types))}" if types else ""
+    clipping = "no clipping" if trainer.clip_norm is None else f"clip {show(trainer.clip_norm)}"
     return [
         f"{place}, precision {machine['precision']}{weights}",
         f"model {config.model.label}, {parameters:,} parameters{frozen}",
-        f"{updates}, {optimizer}, {schedule}, clip {show(trainer.clip_norm)}",
+        f"{updates}, {optimizer}, {schedule}, {clipping}",
         f"data {config.data.label}: {sizes}; {task}",
         *data.notes,
         *_virtual_rank_lines(config, trainer, machine),
@@ -204,7 +203,7 @@ def print_end(job: Job, summary: Mapping[str, Any]) -> None:
         header, *rows = metrics_rows(summary)
         log.info(table_text(header, rows))
     if spikes := summary["spikes"]:
-        at = f"step {spikes[0]}" if len(spikes) == 1 else f"the steps {listed(spikes)}"
+        at = f"step {spikes[0]}" if len(spikes) == 1 else f"steps {listed(spikes)}"
         log.info(f"The loss or the gradient spiked at {at}. The report names the examples.")
     _print_folder(job)
 

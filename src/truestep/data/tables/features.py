@@ -193,13 +193,13 @@ def describe(feature: Feature) -> str:
         count = len(feature["categories"])
         text = f"{count} categories: {listed(feature['categories'], 4)}"
         text = f"the most frequent {text}" if count == MOST_CATEGORIES else text
-        return f"{text}; missing values are one more" if feature["has_gaps"] else text
+        return f"{text}; missing values are another" if feature["has_gaps"] else text
     if feature["type"] == "date":
         text = f"date ({feature['order']}), as days"
     elif feature["type"] == "time":
         text = "time of day, as a sine and a cosine"
     else:
-        text = f"number, mean {feature['mean']:.4g}, spread {feature['std']:.3g}"
+        text = f"number, mean {feature['mean']:.4g}, std {feature['std']:.3g}"
     return f"{text}; missing values filled and marked" if feature["has_gaps"] else text
 
 

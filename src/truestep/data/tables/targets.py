@@ -206,7 +206,7 @@ def describe(spec: DataSpec) -> list[str]:
         return [f"{yes} or {no}" for no, yes in spec.encoding["answers"]]
     if spec.labels is None:
         pairs = zip(np.atleast_1d(spec.target_mean), np.atleast_1d(spec.target_std), strict=True)
-        return [f"regression, mean {mean:.4g}, spread {spread:.3g}" for mean, spread in pairs]
+        return [f"regression, mean {mean:.4g}, std {std:.3g}" for mean, std in pairs]
     classes = f"{len(spec.labels)} classes: {listed(spec.labels, 6)}"
     if spec.encoding["numeric_target"]:
         return [f"{classes} (task=regression reads them as amounts)"]
