@@ -45,7 +45,9 @@ def test_runs_go_on_with_two_ranks(cli):
     shutil.copy(second / "stored_data.py", ".")
     older, newer = (json.loads((one / "outcomes.json").read_text()) for one in (first, second))
     outcomes = {"two_ranks": older["two_ranks"], "virtual_ranks": newer["virtual_ranks"]["resumed"]}
-    assert on_ranks(2, [[f"resume={name}"] for name in outcomes])[0] == [[0, 0], [0, 0]]
+    # The ranks are other processes, in which uncommitted edits to truestep count as changed code.
+    statuses, output = on_ranks(2, [[f"resume={name}", "code=current"] for name in outcomes])
+    assert statuses == [[0, 0], [0, 0]], output
     for name, outcome in outcomes.items():
         summary = Run(Path(name)).summary
         assert (summary["status"], summary["step"]) == (outcome["status"], outcome["step"])
