@@ -1,4 +1,4 @@
-"""With virtual ranks, every bit is the same on any number of real ones."""
+"""With virtual ranks, runs on any number of real ones are bit-identical."""
 
 import hashlib
 import random
@@ -10,7 +10,7 @@ import torch
 
 from support import Run, assert_same_bits, call_on_ranks, on_ranks, steps
 from support.scaling_up import some_text
-from truestep.distributed.fixed_order import PairwiseSum
+from truestep.distributed.fixed_order import SMALL_BYTES, PairwiseSum
 from truestep.distributed.layout import Layout, block_size
 
 CPU = ("device=cpu", "trainer.threads=1", "report=false", "trainer.checks=false")
@@ -70,11 +70,15 @@ def assert_same_training(run, alone):
 
 
 def models(parts):
-    """A GPT with dropout and a CNN with BatchNorm. Their epochs end on a short batch."""
+    """A GPT with dropout and a CNN with BatchNorm. Their epochs end on a short batch.
+
+    The GPT's gradient is small enough to be gathered whole. The CNN's goes in chunks.
+    """
     images = np.random.default_rng(0).integers(256, size=(67, 6, 6), dtype="u1")
     np.savez("images.npz", x=images, y=np.arange(67) % 3)
     gpt = (*some_text(), "model=gpt", "model.width=16", "model.depth=1", "model.heads=2")
-    cnn = ("data=npz", "data.path=images.npz", "model=cnn", "model.channels=[4]", "model.width=8")
+    cnn = ("data=npz", "data.path=images.npz", "model=cnn", "model.channels=[4]")
+    cnn += ("model.width=2048",)
     common = (*CPU, f"trainer.virtual_ranks={parts}", "trainer.batch_size=12", "model.dropout=0.1")
     common += ("trainer.max_steps=200", "trainer.eval_every=50", "trainer.clip_norm=auto")
     return {"gpt": (*gpt, *common), "cnn": (*cnn, *common, "trainer.ema_decay=0.9")}
@@ -101,6 +105,8 @@ def test_200_updates_give_one_hash_on_any_ranks_and_when_moved(
     assert statuses == [[0] * 4] * few and "Float rounding" not in output, output
     for key, plan in plans.items():
         alone = train(*plan)
+        size = sum(weight.nbytes for weight in alone.weights.values())
+        assert many * size < SMALL_BYTES if key == "gpt" else few * size > SMALL_BYTES
         for name in ("many", "few", "moved"):
             assert_same_training(Run(Path(f"{key}-{name}")), alone)
 

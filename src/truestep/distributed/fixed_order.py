@@ -3,7 +3,8 @@
 Float addition isn't associative, and an all-reduce adds in an order that follows the ranks. Here
 the parts are the leaves of one binary tree. A rank adds its own blocks of neighbouring parts, which
 are whole subtrees. An all-to-all then gives each rank one chunk of every rank's block, so that it
-finishes the tree for that chunk, and an all-gather shares the chunks out.
+finishes the tree for that chunk, and an all-gather shares the chunks out. Small gradients take one
+collective instead of two: every rank gathers the whole blocks, and finishes the same tree.
 """
 
 import math
@@ -21,6 +22,7 @@ from truestep.distributed.replica import Losses, Measured, Replica, ZeroOptimize
 from truestep.task import Batch, Task
 
 BUCKET_BYTES = 2**25  # that travel together; this bounds the buffer that receives them
+SMALL_BYTES = 2**19  # over all ranks; up to here a collective's latency costs more than its bytes
 ALIGNMENT = 64  # values
 ZERO = 0.0  # is added to each sum, or a -0.0 would tell where zeros stood in for None
 Gradients = list[Tensor | None]  # one for each weight. None is a weight that wasn't used.
@@ -78,10 +80,12 @@ class Bucket:
                 weights.items(), accumulate([0, *sizes]), strict=False
             )
         }
-        self._sum = PairwiseSum()  # of this rank's chunk
+        self._is_small = self.rows.nbytes * ranks.world_size <= SMALL_BYTES
+        self.received_bytes = self.rows.nbytes * (ranks.world_size if self._is_small else 1)
+        self._sum = PairwiseSum()  # of what this rank receives
 
     def reduce(self, block: Gradients, scratch: Tensor, *, is_last: bool) -> None:
-        """Send each rank its chunk of a block, and add those that arrive.
+        """Send each rank its chunk of a block, or all of a small one, and add those that arrive.
 
         After the last block, the views hold the whole sums.
         """
@@ -89,13 +93,20 @@ class Bucket:
             gradient, block[index] = block[index], None
             view.zero_() if gradient is None else view.copy_(gradient)
         as_bytes = self.rows.view(torch.uint8)
-        received = scratch[: as_bytes.numel()].view_as(as_bytes)
-        dist.all_to_all_single(received, as_bytes)
+        received = scratch[: self.received_bytes].view(len(self.rows), -1)
+        if self._is_small:
+            dist.all_gather(list(received), as_bytes.flatten())
+        else:
+            dist.all_to_all_single(received, as_bytes)
         for chunk in received.view(self.rows.dtype):
             self._sum.add([chunk if is_last else chunk.clone()])
-        if is_last:
-            (total,) = self._sum.take()
-            assert total is not None
+        if not is_last:
+            return
+        (total,) = self._sum.take()
+        assert total is not None
+        if self._is_small:
+            torch.add(total, ZERO, out=self.rows.view(-1))
+        else:
             dist.all_gather(list(as_bytes), total.add_(ZERO).view(torch.uint8))
 
 
@@ -132,7 +143,7 @@ class FixedOrder(Replica):
         self.shares_of_loss, self._reuses_gradients = 1, reuses_gradients
         self._count, self._block = parts, block_size(parts, ranks.world_size)
         self._buckets = _buckets_of(self._parameters, ranks) if ranks.world_size > 1 else []
-        largest = max((bucket.rows.nbytes for bucket in self._buckets), default=0)
+        largest = max((bucket.received_bytes for bucket in self._buckets), default=0)
         self._scratch = torch.empty(largest, dtype=torch.uint8, device=ranks.device)
         self.begin_batch([])
 
