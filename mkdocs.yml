@@ -18,6 +18,7 @@ nav:
       - index.md
       - tutorial.md
       - porting.md
+      - words.md
   - Your code:
       - own-code.md
       - recipes.md
