@@ -12,6 +12,9 @@ theme:
   name: readthedocs
   navigation_depth: 3
 extra_css: [site.css]
+plugins:
+  - search:
+      separator: '[\s\-=,:()\[\]]+' # so that trainer.clip_norm finds trainer.clip_norm=1
 
 nav:
   - Start:
