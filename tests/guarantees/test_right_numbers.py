@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import truestep
 from support import cases, largest_difference
@@ -43,6 +43,46 @@ def test_ready_batches_are_all_evaluated():
     assert run.summary["best"]["val/loss"] == pytest.approx(true)
     with pytest.raises(truestep.UsageError, match=r"data\.collate"):
         fit(lambda: model, batch_size=2, **ready)
+
+
+class MeanOverTime(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mean(1))
+
+
+@pytest.mark.parametrize("form", ["list", "loaders", "train loader"])
+@pytest.mark.parametrize("lengths", [[3] * 20 + [2] + [3] * 19, range(1, 41)], ids=["one", "all"])
+def test_items_of_any_shape_train_in_batches_of_one(form, lengths):
+    items = [(torch.randn(length, 4), number % 2) for number, length in enumerate(lengths)]
+    torch.manual_seed(0)
+    model, held_out = MeanOverTime(4, 2), items[::-1]
+
+    def loss(x, y):
+        return functional.cross_entropy(model(x[None]), torch.tensor([y]))
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    for item in items:
+        optimizer.zero_grad()
+        loss(*item).backward()
+        optimizer.step()
+    given = {"train": items, "val": DataLoader(held_out) if form == "loaders" else held_out}
+    settings = {"trainer.max_steps": 40, "data.shuffle": False}
+    if form != "list":
+        given["train"] = DataLoader(items)
+        del settings["data.shuffle"]
+    run = fit(lambda: MeanOverTime(4, 2), settings, batch_size=1, **given)
+    assert largest_difference(run.weights, model.state_dict()) < 1e-6 and not not_verified(run)
+    true = sum(loss(*item).item() for item in items) / len(items)
+    assert run.summary["best"]["val/loss"] == pytest.approx(true, rel=1e-5)
+    with pytest.raises(truestep.UsageError, match="can't be stacked"):
+        fit(lambda: MeanOverTime(4, 2), train=items, val=items, batch_size=2)
+
+
+def test_the_classes_are_counted_in_every_ready_batch():
+    batches = [(torch.randn(8, 4), torch.full((8,), label)) for label in (0, 1, 4, 1)]
+    loader = DataLoader(batches, batch_size=None)
+    run = fit(lambda: nn.Linear(4, 5), train=loader, val=loader, batch_size=1)
+    assert run.checkpoint()["label_map"] == list("01234")
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])

@@ -60,6 +60,7 @@ class DatasetExamples(Examples):
     batch_size: int = 1  # of training, which the collate function is sure to take
     batching: Batching | None = None
     has_repeats: bool = False
+    is_single: bool = False  # the run never puts two of its items into one forward pass
     is_filled_up: bool = False  # the collate function was seen to insist on a number of items
 
     def __len__(self) -> int:
@@ -72,6 +73,9 @@ class DatasetExamples(Examples):
 
     def batch_ends(self, size: int) -> list[int] | None:
         return self.batching.ends if self.batching else None
+
+    def comes_singly(self) -> bool:
+        return self.is_single
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         ids, rows, numbers = self._locate(ids)
@@ -144,9 +148,12 @@ class DatasetExamples(Examples):
         try:
             return _stacked(items)
         except (RuntimeError, TypeError) as error:
+            if self.is_single and len(items) > 1:  # only checks ask for several
+                return self._collate(items[:1])
             raise UsageError(
                 f"The dataset's items can't be stacked into a batch ({error}). "
-                "Name a function that does it, by padding for example, in data.collate."
+                "Name a function that does it, by padding for example, in data.collate, "
+                "or give it to fit as collate=."
             ) from error
 
     def _inputs_and_targets(self, collated: Any) -> tuple[Any, Any]:

@@ -77,7 +77,8 @@ class GivenSplits:
             rules=self._request.rules,
             reader=self._reader(source),
             epochs=self._epochs[source],
-            batch_size=self._request.batch_size,
+            batch_size=self._request.batch_size or 1,
+            is_single=self._comes_singly(source),
         )
         if loader := self.loaders.get(source):
             examples.rows, examples.batching = loader.rows, loader.batching
@@ -88,6 +89,13 @@ class GivenSplits:
         if source in self.streams:
             return stream_examples(*self.streams[source], examples)
         return examples if rows is None else replace(examples, rows=rows)
+
+    def _comes_singly(self, split: str) -> bool:
+        train, own = (self.loaders.get(name) for name in ("train", split))
+        trains_singly = (train.batching.size if train else self._request.batch_size) == 1
+        if own is None:
+            return trains_singly
+        return own.batching.size == 1 and (trains_singly or own.batching.ends is not None)
 
     def _reader(self, split: str) -> ItemReader:
         dataset, uses_getitems = self.datasets[split], self._request.rules.uses_getitems

@@ -58,17 +58,18 @@ def read_labels(examples: Examples, dataset: Any) -> np.ndarray:
         first = examples.fetch(torch.arange(min(8, len(examples))), 0).targets
         if first.tolist() == stated[:8].tolist():  # else a transform changes them
             return stated
-    return _labels_of(examples, torch.arange(len(examples)))
+    return labels_of(examples, torch.arange(len(examples)))
 
 
 def sampled_labels(examples: Examples) -> np.ndarray:
     """Return the labels of a random sample of the examples."""
     ids = Permutation(len(examples), "labels")[np.arange(min(SAMPLED, len(examples)))]
-    return _labels_of(examples, torch.from_numpy(ids))
+    return labels_of(examples, torch.from_numpy(ids))
 
 
-def _labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
-    parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(SCAN_BATCH)]
+def labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
+    size = 1 if examples.comes_singly() else SCAN_BATCH
+    parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(size)]
     return torch.cat(parts).numpy()
 
 

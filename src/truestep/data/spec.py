@@ -88,7 +88,7 @@ class DataRequest:
     ignore_index: int = IGNORE_INDEX
     stored: DataSpec | None = None  # of the run that is resumed or evaluated
     first_rules: ReadingRules = field(default_factory=ReadingRules)  # for a run that begins
-    batch_size: int = 1  # only a user's own collate function is told
+    batch_size: int | None = None  # of training; only a user's own data is told
 
     @property
     def rules(self) -> ReadingRules:

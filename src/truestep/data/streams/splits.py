@@ -12,6 +12,7 @@ import torch
 
 from truestep.data.dataset_examples import DatasetExamples
 from truestep.data.examples import AdaptedExamples, unwrapped
+from truestep.data.labels import labels_of
 from truestep.data.samplers import EqualBatches, Examples, GlobalBatch, Replaying
 from truestep.data.streams import checks
 from truestep.data.streams.reader import START, Chunk, Position, Stream
@@ -36,8 +37,8 @@ class StreamExamples(DatasetExamples):
         """Return the labels in the first few thousand examples, since all could take hours."""
         chunks = islice(self.stream.chunks(HEAD_SIZE), SCANNED_CHUNKS)
         parts = (replace(self, dataset=chunk.items) for chunk in chunks)
-        batches = (part.fetch(torch.arange(len(part.dataset)), 0) for part in parts)
-        return torch.cat([batch.targets.flatten().long().unique() for batch in batches]).numpy()
+        labels = (labels_of(part, torch.arange(len(part.dataset))) for part in parts)
+        return np.concatenate([np.unique(some) for some in labels])
 
 
 def open_stream(dataset: Any, name: str, stored: dict[str, Any] | None) -> tuple[Stream, list[Any]]:
