@@ -235,6 +235,15 @@ def test_the_suggested_seeds_would_mostly_settle_it():
     assert 0.75 < np.mean(stats.ttest_1samp(differences, 0, axis=1).pvalue < 0.05) < 0.87
 
 
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_seeds_that_agree_exactly_are_not_called_noise(seeds):
+    verdict = Verdict(
+        {"a": dict.fromkeys(range(seeds), 0.7), "b": dict.fromkeys(range(seeds), 1.3)}
+    )
+    assert verdict.has_winner == (seeds == 3)
+    assert "agree exactly" in str(verdict) and "noise between seeds" not in str(verdict)
+
+
 def test_ls_filters_by_value_and_imports_no_torch(cli):
     setting("a", LOW)
     setting("b", HIGH, optimizer__name="sgd", optimizer__lr=1)

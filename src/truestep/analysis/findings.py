@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from truestep.analysis.differences import held_out_data_differ
@@ -210,13 +210,13 @@ def _values_beyond(edge: float, neighbour: float, key: str) -> list[float]:
 
 
 def _stable_rate(ranking: Ranking) -> Iterator[str]:
-    parts, has_any_broken = [], False
-    for limit, settings in _by_clip_limit(ranking).items():
+    parts, has_any_broken, by_limit = [], False, _by_clip_limit(ranking)
+    for limit, settings in by_limit.items():
         broken = [s for s in settings if s.is_broken or _has_stalled(s, ranking)]
         first_broken = min((setting.values[RATE] for setting in broken), default=math.inf)
         stable = [s.values[RATE] for s in settings if s.values[RATE] < first_broken]
         rate = show(max(stable)) if stable else "none of those tried"
-        parts.append(f"{rate}{'' if broken else ' or more'} {_describe_limit(limit)}")
+        parts.append(f"{rate}{'' if broken else ' or more'}{_describe_limit(limit, by_limit)}")
         has_any_broken |= bool(broken)
     if has_any_broken:
         yield (
@@ -251,23 +251,26 @@ def _by_clip_limit(ranking: Ranking) -> dict[Any, list[Setting]]:
     return {limit: found[limit] for limit in order}
 
 
-def _describe_limit(limit: Any) -> str:
-    return "without clipping" if limit is None else f"with clipping at {show(limit)}"
+def _describe_limit(limit: Any, limits: Collection[Any]) -> str:
+    """Name a clip limit if it was swept. Otherwise it may not even apply, as under LBFGS."""
+    if len(limits) == 1:
+        return ""
+    return " without clipping" if limit is None else f" with clipping at {show(limit)}"
 
 
 def _lr_sensitivity(ranking: Ranking) -> Iterator[str]:
     """Give each clip limit's LR sensitivity, as in Wortsman et al. (arXiv 2309.14322)."""
-    parts = []
-    for limit, settings in _by_clip_limit(ranking).items():
+    parts, by_limit = [], _by_clip_limit(ranking)
+    for limit, settings in by_limit.items():
         losses = [statistics.fmean(_capped_loss(s, trial) for trial in s.trials) for s in settings]
         has_all_rates = len(settings) == len(ranking.values_of(RATE)) > 1
         if has_all_rates and any(s.scored for s in settings) and not any(map(math.isnan, losses)):
             sensitivity = statistics.fmean(losses) - min(losses)
-            parts.append(f"{number(sensitivity)} {_describe_limit(limit)}")
+            parts.append(f"{number(sensitivity)}{_describe_limit(limit, by_limit)}")
     if parts:
         yield (
-            f"The LR sensitivity is {'; '.join(parts)}. That is how far val/loss is above that "
-            "limit's best, on average over the rates, counting none as worse than untrained."
+            f"The LR sensitivity is {'; '.join(parts)}. That is how far val/loss is above the "
+            "best rate's, on average over the rates, counting none as worse than untrained."
         )
 
 

@@ -16,6 +16,7 @@ Scores = Mapping[Any, float]  # of one setting, by seed and split
 LEVEL = 0.025  # of each one-sided test. Either of two equal settings may lead, which makes 5%.
 POWER = 0.8  # with which the suggested seeds would show a lead of the size that was seen
 MOST_SEEDS = 200
+SAME_SEEDS = "If your code sets a seed of its own, take that out, since it hides the noise."
 
 
 @cache  # a curve asks for it at each of its points
@@ -97,6 +98,8 @@ class Verdict:
     def __str__(self) -> str:
         name, lead = next(iter(self.leads.items()))
         opening = f"The lead over the runner-up ({name}) is {number(lead.size)}"
+        if self.has_winner and not lead.spread:
+            return f"{opening}, and the seeds of each agree exactly. {SAME_SEEDS}"
         if self.has_winner:
             return f"{opening}, more than the noise between seeds ({self._describe_test(lead)})."
         if name not in self.unclear:
@@ -106,6 +109,8 @@ class Verdict:
             return (
                 f"{opening}, but with only one seed its noise is unknown. Run more seeds of each."
             )
+        if not lead.spread and lead.size and lead.seeds == 2:
+            return f"{opening}, but two seeds that agree exactly don't show the noise. {SAME_SEEDS}"
         advice = f"If it is no larger, even {MOST_SEEDS} seeds would hardly show it."
         if more := self.more_seeds(lead):
             advice = f"If it is real, about {counted(more, 'more seed')} of each would show it."
