@@ -127,7 +127,7 @@ def test_the_table_of_findings_has_every_name_and_no_other():
 def test_each_port_ends_on_the_weights_of_its_original():
     """The guide's last block compares them."""
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/porting.md").read_text())
-    assert blocks[-1].count("\nassert_same_weights(") == 3
+    assert blocks[-1].count("\nassert_same_weights(") == 4
     Path("ported.py").write_text("\n\n".join(blocks))
     result = finish(start(script="ported.py"))
     assert result.status == 0, result.output

@@ -25,7 +25,7 @@ ALLOWABLE = (
 
 
 class UsageError(Exception):
-    """A mistake that the user can fix. The message names cause and fix; no traceback is shown."""
+    """A mistake that the user can fix. Its message names the cause and the fix."""
 
 
 class Diverged(Exception):
