@@ -315,7 +315,7 @@ def test_overrides_apply_to_the_saved_config(stopped, resume):
     run = resume(stopped("optimizer=sgd", "scheduler=constant"), *changes)
     assert run.logged("lr") == [0.1, 0.1, 1e-5, 1e-5, 1e-5] and run.logged("clip_fraction")[-1] == 1
     assert run.checkpoint()["optimizer_state_dict"]["param_groups"][0]["momentum"] == 0.8
-    assert "the last rate was 0.1, the next is 1e-05" in run.output
+    assert "The last rate was 0.1; the next is 1e-05" in run.output
     recorded = json.loads((run.path / "run.json").read_text())["starts"][1]
     assert (
         recorded["step"] == 8
