@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import truestep
 from support import TINY, Run, devices, largest_difference, on_ranks, parity, parts
 from support.sweeps import SMALL, rows
 from truestep.engine.loop import Trainer
+from truestep.utils.devices import global_switches
 
 CPU = ("device=cpu", "trainer.threads=1", "report=false")
 
@@ -103,6 +105,14 @@ def test_every_padded_batch_runs_compiled_and_resumes_bit_identically():
     assert fit("stopped", stop_at=9).summary["status"] == "interrupted"
     assert fit("stopped").lines == whole.lines
     assert largest_difference(Run(Path("stopped")).weights, whole.weights) == 0
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_cublas_gets_a_fixed_workspace_only_in_a_deterministic_run(monkeypatch, deterministic):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    with global_switches(torch.device("cuda"), deterministic):
+        assert ("CUBLAS_WORKSPACE_CONFIG" in os.environ) == deterministic
 
 
 def test_the_autotuner_can_be_turned_off_alone(train, monkeypatch):
