@@ -9,6 +9,7 @@ import pytest
 
 from support import ROOT, Run, on_ranks
 from truestep.config.schema import parse_config
+from truestep.storage.provenance import own_edits
 from truestep.storage.runs import runs_under
 from truestep.utils.keys import flatten
 
@@ -46,7 +47,8 @@ def test_runs_go_on_with_two_ranks(cli):
     older, newer = (json.loads((one / "outcomes.json").read_text()) for one in (first, second))
     outcomes = {"two_ranks": older["two_ranks"], "virtual_ranks": newer["virtual_ranks"]["resumed"]}
     # The ranks are other processes, in which uncommitted edits to truestep count as changed code.
-    statuses, output = on_ranks(2, [[f"resume={name}", "code=current"] for name in outcomes])
+    edits = ["code=current"] if own_edits().meanings else []
+    statuses, output = on_ranks(2, [[f"resume={name}", *edits] for name in outcomes])
     assert statuses == [[0, 0], [0, 0]], output
     for name, outcome in outcomes.items():
         summary = Run(Path(name)).summary
