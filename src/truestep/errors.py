@@ -78,6 +78,12 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def listed_apart(items: Sequence[object], most: int = 6) -> str:
+    """Join items that may hold commas by semicolons, with a count in place of a long tail."""
+    shown = "; ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown}; and {len(items) - most:,} more"
+
+
 def missing_extra(feature: str, extra: str) -> UsageError:
     return UsageError(
         f"{feature} needs the {extra} extra. In truestep's checkout, run: pip install '.[{extra}]'"

@@ -13,7 +13,7 @@ from truestep.analysis.significance import Verdict
 from truestep.analysis.study import Study
 from truestep.analysis.sweep_study import SweepStudy
 from truestep.analysis.transfer import describe_transfer, transfers_in
-from truestep.errors import listed
+from truestep.errors import listed, listed_apart
 from truestep.storage.migrate import first_loss
 from truestep.storage.runs import Trial, is_number
 from truestep.utils.console import counted, number
@@ -80,12 +80,8 @@ def _verdict(ranking: Ranking) -> Iterator[str]:
         yield f"By {ranking.scorer.monitor}, {best.label} {outcome}. {verdict}{budgets}"
         if verdict.knows_noise and not verdict.has_winner:
             labels = [setting.label for setting in ranking.contenders]
-            yield f"{len(labels)} of {len(ranking.ranked)} may still be the best: {_each(labels)}."
-
-
-def _each(labels: list[str]) -> str:
-    more = f"; and {len(labels) - 6} more" if len(labels) > 6 else ""
-    return "; ".join(labels[:6]) + more
+            share = f"{len(labels)} of {len(ranking.ranked)}"
+            yield f"{share} may still be the best: {listed_apart(labels)}."
 
 
 def _describe_budgets(ranked: list[Setting]) -> str:
@@ -110,7 +106,7 @@ def _among_conditions(study: Study) -> Iterator[str]:
         return
     order = sorted(bests, key=lambda label: study.scorer.sign * bests[label].mean)
     verdict = Verdict({label: bests[label].outcomes for label in order})
-    scores = _each([f"{number(bests[label].mean)} for {label}" for label in order])
+    scores = listed_apart([f"{number(bests[label].mean)} for {label}" for label in order])
     budgets = _describe_budgets([bests[label] for label in order])
     yield f"Each at its best setting, {study.monitor} is {scores}. {verdict}{budgets}"
 
@@ -128,7 +124,7 @@ def _folds_won(ranking: Ranking) -> Iterator[str]:
 
 def _broken(ranking: Ranking) -> Iterator[str]:
     if unstable := [setting.label for setting in ranking.settings if setting.diverged]:
-        yield f"A setting with a diverged run can't win: {_each(unstable)}."
+        yield f"A setting with a diverged run can't win: {listed_apart(unstable)}."
     ruined = [s for s in ranking.settings if s.ruined]
     if cases := [f"{s.label} ({next(iter(s.ruined.values()))})" for s in ruined]:
         yield f"A setting with a run that learnt and was then ruined can't win: {listed(cases, 3)}."

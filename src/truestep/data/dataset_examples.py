@@ -60,7 +60,7 @@ class DatasetExamples(Examples):
     batch_size: int = 1  # of training, which the collate function is sure to take
     batching: Batching | None = None
     has_repeats: bool = False
-    is_single: bool = False  # the run never puts two of its items into one forward pass
+    is_single: bool = False  # each batch has one item, so a fetch of several may give the first
     is_filled_up: bool = False  # the collate function was seen to insist on a number of items
 
     def __len__(self) -> int:
@@ -73,9 +73,6 @@ class DatasetExamples(Examples):
 
     def batch_ends(self, size: int) -> list[int] | None:
         return self.batching.ends if self.batching else None
-
-    def comes_singly(self) -> bool:
-        return self.is_single
 
     def fetch(self, ids: Tensor, seed: int) -> Batch:
         ids, rows, numbers = self._locate(ids)

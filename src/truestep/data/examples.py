@@ -123,9 +123,6 @@ class AdaptedExamples(Examples):
     def batch_ends(self, size: int) -> list[int] | None:
         return self.source.batch_ends(size)
 
-    def comes_singly(self) -> bool:
-        return self.source.comes_singly()
-
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)

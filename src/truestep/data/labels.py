@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from truestep.data.dataset_examples import DatasetExamples
+from truestep.data.examples import unwrapped
 from truestep.data.samplers import BalancedSampler, Examples, Permutation
 from truestep.data.spec import Data, DataSpec
 from truestep.errors import UsageError
@@ -68,7 +70,8 @@ def sampled_labels(examples: Examples) -> np.ndarray:
 
 
 def labels_of(examples: Examples, ids: Tensor) -> np.ndarray:
-    size = 1 if examples.comes_singly() else SCAN_BATCH
+    source = unwrapped(examples)
+    size = 1 if isinstance(source, DatasetExamples) and source.is_single else SCAN_BATCH
     parts = [examples.fetch(part, 0).targets.flatten().long() for part in ids.split(size)]
     return torch.cat(parts).numpy()
 

@@ -43,10 +43,6 @@ class Examples(Protocol):
         """Return where evaluation's batches end, unless they can all have this size."""
         return None
 
-    def comes_singly(self) -> bool:
-        """Return whether each batch has one item. A fetch of several may then give the first."""
-        return False
-
 
 class Permutation:
     """A random permutation of any size in constant memory: a Feistel network with cycle walking."""

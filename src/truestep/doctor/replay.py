@@ -15,7 +15,7 @@ from truestep.engine.history import Outcome
 from truestep.engine.loop import Trainer
 from truestep.engine.phases import NotFinite
 from truestep.engine.precision import Precision
-from truestep.errors import Diverged, reason_for
+from truestep.errors import Diverged, listed_apart, reason_for
 from truestep.task import Batch
 from truestep.utils.modules import replace_method
 from truestep.utils.tensors import all_finite, tensors_in
@@ -146,9 +146,8 @@ def _for_examples(rows: Tensor | None, batch: Batch, locate: Locate) -> str:
     if rows.all() and len(batch) > 1:
         return ", for every example"
     involved = batch.ids[rows.cpu()].tolist()
-    places = "; ".join(locate("train", example) for example in involved[:3])  # they hold commas
-    more = f"; and {len(involved) - 3:,} more" if len(involved) > 3 else ""
-    return f", for {places}{more}"
+    places = [locate("train", example) for example in involved[:3]] + involved[3:]
+    return f", for {listed_apart(places, 3)}"
 
 
 def _largest_gradient(trainer: Trainer) -> str:

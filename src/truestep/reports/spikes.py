@@ -23,30 +23,39 @@ class Burst:
 
 def bursts_in(folder: RunFolder, summary: Mapping[str, Any]) -> list[Burst]:
     bursts: list[Burst] = []
+    restarts = Restarts(folder, summary)
     for step, spike in folder.step_details("spikes").items():
         follows = bursts and bursts[-1].last_step == step - 1
         if follows and not (spike["is_skipped"] or bursts[-1].first["is_skipped"]):
             bursts[-1].last_step = step
             continue
-        bursts.append(Burst(spike, step, _way_around(folder, summary, step, spike)))
+        bursts.append(Burst(spike, step, restarts.before(step, spike)))
     return bursts
 
 
-def _way_around(
-    folder: RunFolder, summary: Mapping[str, Any], step: int, spike: Mapping[str, Any]
-) -> str | None:
-    """Return what starts a run before the spike. One from before a fork needs the parent."""
-    record = folder.record()
-    if (origin := fork_in(record)) and not origin.is_branch and step <= origin.step:
-        parent = RunFolder(Path(origin.parent))
-        return _way_around(parent, parent.summary(), step, spike) if parent.holds_run() else None
-    checkpoints = folder.kept_checkpoints()
-    best = folder.checkpoints / "best.pt"
-    if (best_step := (summary.get("best") or {}).get("step")) and best.exists():
-        checkpoints.setdefault(best_step, best)
-    before = max((one for one in checkpoints if one < step), default=None)
-    fork = None if before is None else str(nearby(checkpoints[before]))
-    return _call(fork, spike) if began_in_fit(record) else _command(folder, fork, spike)
+class Restarts:
+    """The checkpoints from which a run, or the parent of a fork, can start again."""
+
+    def __init__(self, folder: RunFolder, summary: Mapping[str, Any]) -> None:
+        self._folder, self._record = folder, folder.record()
+        self._checkpoints = folder.kept_checkpoints()
+        best = folder.checkpoints / "best.pt"
+        if (best_step := (summary.get("best") or {}).get("step")) and best.exists():
+            self._checkpoints.setdefault(best_step, best)
+        self._of_parent: Restarts | None = None
+
+    def before(self, step: int, spike: Mapping[str, Any]) -> str | None:
+        """Return what starts a run before the spike. One from before a fork needs the parent."""
+        if (origin := fork_in(self._record)) and not origin.is_branch and step <= origin.step:
+            parent = RunFolder(Path(origin.parent))
+            if self._of_parent is None and parent.holds_run():
+                self._of_parent = Restarts(parent, parent.summary())
+            return self._of_parent.before(step, spike) if self._of_parent else None
+        latest = max((one for one in self._checkpoints if one < step), default=None)
+        fork = None if latest is None else str(nearby(self._checkpoints[latest]))
+        if began_in_fit(self._record):
+            return _call(fork, spike)
+        return _command(self._folder, fork, spike)
 
 
 def _command(folder: RunFolder, fork: str | None, spike: Mapping[str, Any]) -> str:
